@@ -1,0 +1,17 @@
+# Enables CUDA when nvcc is there, and clears TIDEPOOL_CUDA when it is not.
+if(TIDEPOOL_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT TIDEPOOL_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  set(TIDEPOOL_CUDA OFF)
+  return()
+endif()
+
+# Machine code for these cards, and PTX from which the driver compiles for newer ones.
+set(CMAKE_CUDA_ARCHITECTURES "75-real;80;90" CACHE STRING "GPU architectures to compile for")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall>")

@@ -1,0 +1,100 @@
+#include "base/thread_pool.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace tidepool {
+namespace {
+
+constexpr int kSpinsBeforeSleep = 4096;
+
+int physical_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 1;
+  std::set<std::string> cores;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    std::string siblings = std::to_string(cpu);
+    std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >> siblings;
+    cores.insert(siblings);
+  }
+  return std::max(1, static_cast<int>(cores.size()));
+}
+
+// Returns the atomic's value once it satisfies `ready`.
+template <typename Ready>
+int await(const std::atomic<int>& value, Ready ready) {
+  for (int spins = 0;; ++spins) {
+    const int seen = value.load(std::memory_order_acquire);
+    if (ready(seen)) return seen;
+    if (spins >= kSpinsBeforeSleep) value.wait(seen);
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+}  // namespace
+
+// A loop ends when its tasks are done, not when every thread has looked in: a descheduled thread delays nobody.
+struct ThreadPool::Shared {
+  alignas(64) std::atomic<int> unclaimed = 0;  // negative tells the workers to leave
+  alignas(64) std::atomic<int> unfinished = 0;
+  int tasks = 0;
+  const void* body = nullptr;
+  void (*call)(const void*, int, int) = nullptr;
+  std::vector<std::jthread> workers;
+
+  void work(int thread) {
+    int left = unclaimed.load(std::memory_order_relaxed);
+    while (left > 0) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
+      call(body, tasks - left, thread);
+      if (unfinished.fetch_sub(1) == 1) unfinished.notify_one();
+      left = unclaimed.load(std::memory_order_relaxed);
+    }
+  }
+};
+
+ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>()) {
+  threads = resolve_size(threads);
+  for (int thread = 1; thread < threads; ++thread) {
+    shared_->workers.emplace_back([&shared = *shared_, thread] {
+      while (await(shared.unclaimed, [](int left) { return left != 0; }) > 0) shared.work(thread);
+    });
+  }
+}
+
+ThreadPool::~ThreadPool() {
+  shared_->unclaimed = -1;
+  shared_->unclaimed.notify_all();
+}
+
+int ThreadPool::resolve_size(int threads) { return threads == 0 ? physical_cores() : threads; }
+
+int ThreadPool::size() const { return static_cast<int>(shared_->workers.size()) + 1; }
+
+void ThreadPool::run(int tasks, const void* body, void (*call)(const void*, int, int)) {
+  if (tasks <= 1 || shared_->workers.empty()) {
+    for (int task = 0; task < tasks; ++task) call(body, task, 0);
+    return;
+  }
+  shared_->tasks = tasks;
+  shared_->body = body;
+  shared_->call = call;
+  shared_->unfinished = tasks;
+  shared_->unclaimed = tasks;
+  shared_->unclaimed.notify_all();
+  shared_->work(0);
+  await(shared_->unfinished, [](int left) { return left == 0; });
+}
+
+}  // namespace tidepool

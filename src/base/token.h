@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tidepool {
+
+using Token = int32_t;
+
+}  // namespace tidepool

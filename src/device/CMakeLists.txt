@@ -1,0 +1,29 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp cpu/*.cpp)
+add_library(tidepool_device STATIC ${sources})
+target_link_libraries(tidepool_device PUBLIC tidepool_format)
+
+# cpu/isa is compiled once per instruction set, each time into a namespace of that name. The portable copy comes
+# first, so that it supplies any inline function that the copies share.
+file(GLOB isa_sources CONFIGURE_DEPENDS cpu/isa/*.cpp)
+function(add_isa name)
+  if(isa_sources)
+    add_library(tidepool_isa_${name} OBJECT ${isa_sources})
+    target_compile_definitions(tidepool_isa_${name} PRIVATE TIDEPOOL_ISA=${name})
+    target_compile_options(tidepool_isa_${name} PRIVATE -O3 ${ARGN})
+    target_link_libraries(tidepool_isa_${name} PRIVATE tidepool_format)
+    target_sources(tidepool_device PRIVATE $<TARGET_OBJECTS:tidepool_isa_${name}>)
+  endif()
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+if(TIDEPOOL_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp)
+  target_sources(tidepool_device PRIVATE ${cuda_sources})
+  set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS TIDEPOOL_CUDA)
+  target_link_libraries(tidepool_device PRIVATE CUDA::cudart_static CUDA::cublas)
+endif()

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/batch.h"
+#include "device/buffer.h"
+#include "device/page_format.h"
+
+// Arguments of the ops of an attention layer: append, choose_pages, fetch_pages, attend. Pointers are to device
+// memory unless they say otherwise.
+namespace tidepool {
+
+// Where a chunk's bytes are. A chunk that is being written is on the device; one on the host never changes.
+struct ChunkHome {
+  std::byte* data;
+  Location location;
+};
+
+struct ChunkTables {
+  const int32_t* ids = nullptr;      // [sequence][chunks_per_sequence]
+  const ChunkHome* homes = nullptr;  // [chunk id]
+};
+
+// One layer's view of the chunks of all sequences.
+struct KvLayer {
+  AttentionShape shape;
+  ChunkTables tables;
+  ChunkTables host_tables;  // the same in host memory, for copies that the host starts
+  int chunks_per_sequence = 0;
+  size_t offset = 0;         // of this layer within a chunk
+  uint8_t* index = nullptr;  // [chunk id][shape.chunk_index_bytes()]; null if nothing is ranked
+  bool pageable = false;     // some home is pageable, so ops may wait for the device and cannot be replayed
+};
+
+struct Rope {
+  const double* turns = nullptr;  // [dimensions / 2]: revolutions per position
+  int dimensions = 0;             // the leading ones of a head
+  bool adjacent = false;          // pairs are (2j, 2j + 1), not (j, j + dimensions / 2)
+  float magnitude = 1;            // multiplies cosine and sine
+};
+
+// A row of projections: per query head its values and, if gated, as many gate values; then the keys; then the values.
+struct Projections {
+  const float* data = nullptr;  // [row_count][row_size]
+  bool gated = false;
+
+  constexpr int query_stride(const AttentionShape& s) const { return gated ? 2 * s.head_size : s.head_size; }
+  constexpr int keys_offset(const AttentionShape& s) const { return s.heads * query_stride(s); }
+  constexpr int values_offset(const AttentionShape& s) const { return keys_offset(s) + s.kv_heads * s.head_size; }
+  constexpr int row_size(const AttentionShape& s) const { return values_offset(s) + s.kv_heads * s.head_size; }
+};
+
+// Normalises each query and key head, applies RoPE and the rotation, and stores keys, values and index codes.
+struct AppendArgs {
+  KvLayer kv;
+  Batch batch;
+  Projections projections;
+  const float* query_norm = nullptr;  // [head_size] RMS norm weights; both or neither
+  const float* key_norm = nullptr;
+  float epsilon = 0;
+  Rope rope;
+  float score_scale = 1;
+  float* queries = nullptr;         // out: [row_count][heads][head_size], rotated and times score_scale
+  float* key_magnitudes = nullptr;  // out: [generated_rows][kv_heads], mean |value| of the row's own rotated key
+};
+
+// Which pages a generated row attends to. Below position `dense`, all of them. From there on: the first chunk, the
+// `recent_pages` that end at its position, and the `ranked_pages` best of those between. A layer with a window takes
+// the pages that the window touches instead.
+struct Recall {
+  int dense = 0;
+  int recent_pages = 0;  // more than kMaxDraftRows / kPageTokens, so that no page of a draft is ranked
+  int ranked_pages = 0;
+};
+
+// Pages chosen by each generated row. A list ascends, and runs on to the page in which the row itself is stored.
+struct PageChoice {
+  int32_t* counts = nullptr;              // [generated_rows][kv_heads]
+  int32_t* pages = nullptr;               // [generated_rows][kv_heads][capacity]: storage index / kPageTokens
+  const std::byte** addresses = nullptr;  // the same shape: where fetch_pages left each page
+  int capacity = 0;
+};
+
+// A page's rank is its estimated share of attention, summed over the query heads of the group. Each query is rounded
+// to int8 (step = max|q| / 127), and each key stands as its signs times the row's key magnitude. With
+// mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of mass[h][p']),
+// p' running over the candidates. It stays in the log domain, or a sharp head would round all but one page to zero.
+// Ties go to the later page.
+struct ChooseArgs {
+  KvLayer kv;
+  Batch batch;
+  Recall recall;
+  const float* queries = nullptr;
+  const float* key_magnitudes = nullptr;
+  PageChoice choice;  // out: counts and pages
+};
+
+struct PoolCounters {
+  unsigned long long chosen;  // pages in all lists; the type is that of CUDA's atomics
+  unsigned long long missed;  // of those, the distinct ones read from the host
+};
+
+// One layer's cache of pages whose home is on the host. Each KV head has its own slots. A page, numbered
+// chunk id * kChunkPages + i, is resident if slot_of names a slot and that slot's owner is the page.
+struct PoolLayer {
+  int slots = 0;               // per KV head; 0 if nothing pages
+  std::byte* pages = nullptr;  // [kv_heads][slots][page_bytes]
+  int32_t* slot_of = nullptr;  // at chunk id * slot_of_stride + kv head * kChunkPages + i; starts at -1
+  int slot_of_stride = 0;
+  int32_t* owners = nullptr;    // [kv_heads][slots]; starts at -1
+  uint32_t* used_at = nullptr;  // [kv_heads][slots]; starts at 0
+  uint32_t* clocks = nullptr;   // [kv_heads]: fetches so far
+  PoolCounters* counters = nullptr;
+};
+
+// Copies missing pages into the least recently used slots that this step does not need, and writes every chosen
+// page's address. Pages on the device, and those for which no slot is left, keep the address of their home: the pool
+// changes where attention reads a page and never whether it does.
+struct FetchArgs {
+  KvLayer kv;
+  Batch batch;
+  PoolLayer pool;
+  PageChoice choice;  // out: addresses
+};
+
+// Softmax attention over keys and values as stored. A row sees the stored tokens and its own ancestors, within the
+// window. Prompt rows read history on the host through a staging buffer; generated rows read their chosen pages.
+struct AttendArgs {
+  KvLayer kv;
+  Batch batch;
+  const float* queries = nullptr;
+  Projections projections;  // if gated, the result is multiplied by sigmoid(gate)
+  PageChoice choice;        // capacity 0 means every page, which needs all homes on the device
+  float* out = nullptr;     // [row_count][heads][head_size]
+};
+
+}  // namespace tidepool

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/token.h"
+
+namespace tidepool {
+
+inline constexpr int kMaxDraftRows = 64;
+
+enum class SpanKind : uint8_t {
+  prompt,  // a chain that attends to everything before it
+  reply,   // a chain whose rows each attend to the pages that they choose
+  draft,   // a tree of such rows, parents first; it leaves recurrent state as it was
+};
+
+// The rows that one sequence adds in a step. Row first_row + i stores its key and value at index start + i.
+struct Span {
+  int32_t sequence;
+  int32_t first_row;
+  int32_t rows;
+  int32_t start;  // tokens that the sequence held before the step
+  SpanKind kind;
+};
+
+struct Row {
+  Token token;
+  int32_t position;  // span.start plus its number of ancestors in the span
+  int32_t parent;    // a row of the batch, or -1 if it follows the stored tokens
+  int32_t span;
+  uint64_t hidden;  // bit i: the span's row i comes before this one and is no ancestor of it
+};
+
+// One ragged step, with at most one span per sequence. Reply and draft spans, the generated ones, come first. Ops
+// read those from device memory alone, so that a step without prompt spans can be replayed at other positions.
+struct Batch {
+  const Row* rows = nullptr;    // [row_count], on the device
+  const Span* spans = nullptr;  // [generated_spans + prompts.size()], on the device
+  int row_count = 0;
+  int generated_rows = 0;
+  int generated_spans = 0;
+  std::span<const Span> prompts;  // the host's copy of the prompt spans
+};
+
+}  // namespace tidepool

@@ -1,0 +1,93 @@
+#include "device/cpu/cpu_device.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "device/cpu/ops.h"
+
+namespace tidepool {
+
+CpuIsa best_cpu_isa() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return CpuIsa::portable;
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  return avx512 ? CpuIsa::avx512 : CpuIsa::avx2;
+#else
+  return CpuIsa::portable;
+#endif
+}
+
+namespace cpu {
+namespace {
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const DeviceOptions& options)
+      : context_{ThreadPool(options.threads), std::min(options.max_isa, best_cpu_isa()), {}} {}
+
+  std::string name() const override {
+    constexpr std::array kNames = {"portable", "AVX2", "AVX-512"};
+    return fmt::format("CPU ({} threads, {})", context_.threads.size(), kNames[static_cast<size_t>(context_.isa)]);
+  }
+
+  Buffer allocate(size_t bytes) override { return cpu::allocate(bytes); }
+  Buffer allocate_host(size_t bytes) override { return cpu::allocate(bytes, Location::pinned); }
+  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) override {
+    return cpu::load_matrix(context_, source);
+  }
+  void reserve(const OpLimits& limits) override {
+    context_.workspace = allocate(workspace_bytes(limits, context_.threads.size()));
+  }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
+  }
+  void fill(void* to, uint8_t byte, size_t bytes) override { std::fill_n(static_cast<uint8_t*>(to), bytes, byte); }
+  void synchronize() override {}
+  void replay(uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+
+  void embed(const EmbedArgs& args) override { cpu::embed(context_, args); }
+  void gather(const GatherArgs& args) override {
+    const auto width = static_cast<size_t>(args.width);
+    for (int row = 0; row < args.rows; ++row)
+      std::copy_n(args.in + args.indices[row] * width, width, args.out + row * width);
+  }
+  void matmul(const MatmulArgs& args) override { cpu::matmul(context_, args); }
+  void gated_delta(const DeltaArgs& args) override { cpu::gated_delta(context_, args); }
+  void sample(const SampleArgs& args) override { cpu::sample(context_, args); }
+
+  void append(const AppendArgs& args) override { cpu::append(context_, args); }
+  void choose_pages(const ChooseArgs& args) override { cpu::choose_pages(context_, args); }
+  void fetch_pages(const FetchArgs& args) override { cpu::fetch_pages(context_, args); }
+  void attend(const AttendArgs& args) override { cpu::attend(context_, args); }
+
+  double measure_read_bandwidth() override { return cpu::measure_read_bandwidth(context_); }
+
+ private:
+  Context context_;
+};
+
+}  // namespace
+
+Buffer allocate(size_t bytes, Location location) {
+  if (bytes == 0) return {};
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) fail("cannot take {} MiB of host memory; lower --max-ctx or free some memory", bytes >> 20);
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return {data, bytes, location, [bytes](void* mapped) { munmap(mapped, bytes); }};
+}
+
+std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::make_unique<CpuDevice>(options); }
+
+size_t workspace_bytes(const OpLimits& limits, int threads) {
+  threads = ThreadPool::resolve_size(threads);
+  return std::max(dense_workspace_bytes(limits, threads), attention_workspace_bytes(limits, threads));
+}
+
+}  // namespace cpu
+}  // namespace tidepool

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "base/thread_pool.h"
+#include "device/devices.h"
+
+// The CPU's ops. A row's result never depends on the other rows of the batch or on the number of threads.
+namespace tidepool::cpu {
+
+struct Context {
+  ThreadPool threads;
+  CpuIsa isa;
+  Buffer workspace;  // each op may use all of it
+};
+
+size_t dense_workspace_bytes(const OpLimits& limits, int threads);
+std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source);
+void embed(Context& context, const EmbedArgs& args);
+void matmul(Context& context, const MatmulArgs& args);
+void gated_delta(Context& context, const DeltaArgs& args);
+void sample(Context& context, const SampleArgs& args);
+double measure_read_bandwidth(Context& context);
+
+size_t attention_workspace_bytes(const OpLimits& limits, int threads);
+void append(Context& context, const AppendArgs& args);
+void choose_pages(Context& context, const ChooseArgs& args);
+void fetch_pages(Context& context, const FetchArgs& args);
+void attend(Context& context, const AttendArgs& args);
+
+// Untouched pages cost nothing, and large buffers ask for huge pages.
+Buffer allocate(size_t bytes, Location location = Location::device);
+
+}  // namespace tidepool::cpu

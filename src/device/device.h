@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/attention_ops.h"
+#include "device/buffer.h"
+#include "device/dense_ops.h"
+
+namespace tidepool {
+
+// The largest step that a device will be asked to run, from which it sizes its workspace.
+struct OpLimits {
+  int rows = 0;
+  int generated_rows = 0;
+  int sampled_rows = 0;
+  int context = 0;  // tokens of one sequence
+  int vocabulary = 0;
+  bool paged = false;                  // some chunks may be on the host
+  std::vector<MatrixSource> matrices;  // shapes and types only
+  std::vector<AttentionShape> attention;
+  std::vector<DeltaShape> delta;
+};
+
+// The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate nothing and read
+// nothing back.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+
+  // Contents start undefined. Both throw Error when memory runs out.
+  virtual Buffer allocate(size_t bytes) = 0;
+  // Pinned where that is possible, which is slow, so any thread may call it.
+  virtual Buffer allocate_host(size_t bytes) = 0;
+
+  virtual std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) = 0;
+
+  // Takes the workspace. Call it before the first op.
+  virtual void reserve(const OpLimits& limits) = 0;
+
+  // Between any two kinds of memory. Ordinary host memory may be reused as soon as a copy from it returns.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void fill(void* to, uint8_t byte, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  // Runs the ops that `enqueue` calls. A device may record them the first time that it meets `key` and replay them
+  // afterwards, so one key must always stand for the same calls.
+  virtual void replay(uint64_t key, const std::function<void()>& enqueue) = 0;
+
+  virtual void embed(const EmbedArgs& args) = 0;
+  virtual void gather(const GatherArgs& args) = 0;
+  virtual void matmul(const MatmulArgs& args) = 0;
+  virtual void gated_delta(const DeltaArgs& args) = 0;
+  virtual void sample(const SampleArgs& args) = 0;
+
+  virtual void append(const AppendArgs& args) = 0;
+  virtual void choose_pages(const ChooseArgs& args) = 0;
+  virtual void fetch_pages(const FetchArgs& args) = 0;
+  virtual void attend(const AttendArgs& args) = 0;
+
+  // Bytes per second at which this device reads its memory, measured now: the limit of decoding.
+  virtual double measure_read_bandwidth() = 0;
+};
+
+}  // namespace tidepool

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+
+// Finding and opening devices.
+namespace tidepool {
+
+enum class DeviceKind : uint8_t { cpu, cuda };
+enum class CpuIsa : uint8_t { portable, avx2, avx512 };
+
+struct DeviceOptions {
+  DeviceKind kind = DeviceKind::cpu;
+  int ordinal = 0;
+  int threads = 0;                  // 0 for one per core
+  CpuIsa max_isa = CpuIsa::avx512;  // the best that the processor has, up to this, is used
+  // Host memory beyond this stays pageable.
+  size_t max_pinned_bytes = std::numeric_limits<size_t>::max();
+};
+
+std::unique_ptr<Device> open_device(const DeviceOptions& options);
+
+// What a device would take, known without opening it.
+size_t matrix_bytes(DeviceKind kind, const MatrixSource& source);
+size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits);
+
+CpuIsa best_cpu_isa();
+
+// Zero without a card, a driver or the CUDA back end.
+int gpu_count();
+
+struct GpuMemory {
+  size_t free_bytes;     // once this process has its context
+  size_t context_bytes;  // what that context, the kernels and the libraries take, beside our own buffers
+};
+
+GpuMemory gpu_memory(int ordinal);
+
+}  // namespace tidepool

@@ -1,0 +1,119 @@
+#include "format/tensor.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/assert.h"
+#include "base/half.h"
+
+namespace tidepool {
+namespace {
+
+constexpr std::array<TypeInfo, 11> kTypes = {{
+    {TensorType::f32, "F32", 1, 4},
+    {TensorType::f16, "F16", 1, 2},
+    {TensorType::bf16, "BF16", 1, 2},
+    {TensorType::q8_0, "Q8_0", 32, 34},
+    {TensorType::q6_k, "Q6_K", 256, 210},
+    {TensorType::q5_k, "Q5_K", 256, 176},
+    {TensorType::q4_k, "Q4_K", 256, 144},
+    {TensorType::q5_0, "Q5_0", 32, 22},
+    {TensorType::q5_1, "Q5_1", 32, 24},
+    {TensorType::q4_0, "Q4_0", 32, 18},
+    {TensorType::q4_1, "Q4_1", 32, 20},
+}};
+
+template <typename T>
+T read(const uint8_t* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+float half_at(const uint8_t* bytes) { return f16_to_float(read<uint16_t>(bytes)); }
+
+// Q4_0 to Q5_1: scale, an offset if the type has one, fifth bits if it has them, then 16 bytes of nibbles.
+float small_block_value(const uint8_t* block, int i, bool has_offset, bool has_fifth_bit) {
+  const uint8_t* fifth_bits = block + (has_offset ? 4 : 2);
+  const uint8_t* nibbles = fifth_bits + (has_fifth_bit ? 4 : 0);
+  int code = nibbles[i % 16] >> (i / 16 * 4) & 15;
+  if (has_fifth_bit) code |= (fifth_bits[i / 8] >> (i % 8) & 1) << 4;
+  if (has_offset) return half_at(block) * static_cast<float>(code) + half_at(block + 2);
+  return half_at(block) * static_cast<float>(code - (has_fifth_bit ? 16 : 8));
+}
+
+// Q4_K and Q5_K: two f16 factors, eight 6-bit scales and minima in 12 bytes, fifth bits if any, then nibbles.
+float k_block_value(const uint8_t* block, int i, bool has_fifth_bit) {
+  const int group = i / 32;
+  const uint8_t* packed = block + 4;
+  const int scale = group < 4 ? packed[group] & 63 : (packed[group + 4] & 15) | (packed[group - 4] >> 6) << 4;
+  const int minimum = group < 4 ? packed[group + 4] & 63 : packed[group + 4] >> 4 | (packed[group] >> 6) << 4;
+  const uint8_t* nibbles = block + (has_fifth_bit ? 48 : 16);
+  int code = nibbles[group / 2 * 32 + i % 32] >> (group % 2 * 4) & 15;
+  if (has_fifth_bit) code |= (block[16 + i % 32] >> group & 1) << 4;
+  return half_at(block) * static_cast<float>(scale) * static_cast<float>(code) -
+         half_at(block + 2) * static_cast<float>(minimum);
+}
+
+// 128 bytes of nibbles, 64 of bit pairs, a signed scale for each 16 values, then an f16 factor.
+float q6_k_value(const uint8_t* block, int i) {
+  const int half = i / 128;
+  const int low = block[half * 64 + i % 64] >> (i % 128 / 64 * 4) & 15;
+  const int high = block[128 + half * 32 + i % 32] >> (i % 128 / 32 * 2) & 3;
+  return half_at(block + 208) * static_cast<float>(read<int8_t>(block + 192 + i / 16)) *
+         static_cast<float>((low | high << 4) - 32);
+}
+
+float block_value(TensorType type, const uint8_t* block, int i) {
+  switch (type) {
+    case TensorType::f32:
+      return read<float>(block);
+    case TensorType::f16:
+      return half_at(block);
+    case TensorType::bf16:
+      return bf16_to_float(read<uint16_t>(block));
+    case TensorType::q8_0:
+      return half_at(block) * static_cast<float>(read<int8_t>(block + 2 + i));
+    case TensorType::q6_k:
+      return q6_k_value(block, i);
+    case TensorType::q5_k:
+    case TensorType::q4_k:
+      return k_block_value(block, i, type == TensorType::q5_k);
+    default:
+      return small_block_value(block, i, type == TensorType::q4_1 || type == TensorType::q5_1,
+                               type == TensorType::q5_0 || type == TensorType::q5_1);
+  }
+}
+
+}  // namespace
+
+std::span<const TypeInfo> tensor_types() { return kTypes; }
+
+const TypeInfo& type_info(TensorType type) {
+  const auto* found =
+      std::find_if(kTypes.begin(), kTypes.end(), [&](const TypeInfo& info) { return info.type == type; });
+  TIDEPOOL_ASSERT(found != kTypes.end());
+  return *found;
+}
+
+size_t TensorView::row_bytes() const {
+  const TypeInfo& info = type_info(type);
+  return static_cast<size_t>(columns / info.block_values) * info.block_bytes;
+}
+
+void dequantize(TensorType type, const std::byte* blocks, std::span<float> out) {
+  const TypeInfo& info = type_info(type);
+  const auto* block = reinterpret_cast<const uint8_t*>(blocks);
+  for (size_t first = 0; first < out.size(); first += info.block_values, block += info.block_bytes) {
+    for (int i = 0; i < info.block_values; ++i) out[first + i] = block_value(type, block, i);
+  }
+}
+
+std::vector<float> dequantize(const TensorView& tensor) {
+  std::vector<float> values(static_cast<size_t>(tensor.rows) * tensor.columns);
+  dequantize(tensor.type, tensor.data, values);
+  return values;
+}
+
+}  // namespace tidepool

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace tidepool {
+
+// The values are GGUF's type ids, and blocks are laid out as GGUF has them.
+enum class TensorType : uint8_t {
+  f32 = 0,
+  f16 = 1,
+  q4_0 = 2,
+  q4_1 = 3,
+  q5_0 = 6,
+  q5_1 = 7,
+  q8_0 = 8,
+  q4_k = 12,
+  q5_k = 13,
+  q6_k = 14,
+  bf16 = 30,
+};
+
+struct TypeInfo {
+  TensorType type;
+  std::string_view name;
+  int block_values;
+  int block_bytes;
+};
+
+std::span<const TypeInfo> tensor_types();
+const TypeInfo& type_info(TensorType type);
+
+// A row-major tensor in memory that someone else owns. Dimensions of one are dropped, the fastest of the rest makes
+// the columns and the others the rows. Blocks run along a row. The data may be unaligned.
+struct TensorView {
+  TensorType type = TensorType::f32;
+  int rows = 0;
+  int columns = 0;
+  const std::byte* data = nullptr;
+
+  size_t row_bytes() const;
+  size_t bytes() const { return row_bytes() * rows; }
+  const std::byte* row(int index) const { return data + row_bytes() * index; }
+};
+
+// The plain definition of each type, against which the kernels are tested. Fills `out` from whole blocks.
+void dequantize(TensorType type, const std::byte* blocks, std::span<float> out);
+std::vector<float> dequantize(const TensorView& tensor);
+
+}  // namespace tidepool

@@ -1,0 +1,23 @@
+find_package(GTest REQUIRED)
+
+# A folder of *_test.cpp files becomes the program <folder>_test, linked to the layer of that name.
+foreach(layer base format text device kv model engine)
+  file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(sources)
+    add_executable(${layer}_test ${sources})
+    target_include_directories(${layer}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+    target_compile_options(${layer}_test PRIVATE -O1)
+    target_link_libraries(${layer}_test PRIVATE tidepool_${layer} GTest::gmock GTest::gtest_main)
+    add_test(NAME ${layer} COMMAND ${layer}_test)
+  endif()
+endforeach()
+
+# probes/<layer>_probe.cpp is a small program through which the Python tests compare a layer with outside references.
+file(GLOB probes CONFIGURE_DEPENDS probes/*_probe.cpp)
+foreach(source ${probes})
+  get_filename_component(name ${source} NAME_WE)
+  string(REPLACE _probe "" layer ${name})
+  add_executable(${name} ${source})
+  target_compile_options(${name} PRIVATE -O1)
+  target_link_libraries(${name} PRIVATE tidepool_${layer})
+endforeach()

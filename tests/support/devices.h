@@ -1,0 +1,46 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <ostream>
+#include <string>
+
+#include "device/devices.h"
+
+namespace tidepool::testing {
+
+struct TestDevice {
+  std::string name;
+  DeviceOptions options;
+};
+
+inline std::ostream& operator<<(std::ostream& out, const TestDevice& device) { return out << device.name; }
+
+inline auto all_devices() {
+  return ::testing::Values(TestDevice{"portable", {.threads = 2, .max_isa = CpuIsa::portable}},
+                           TestDevice{"avx2", {.threads = 2, .max_isa = CpuIsa::avx2}},
+                           TestDevice{"avx512", {.threads = 2, .max_isa = CpuIsa::avx512}},
+                           TestDevice{"cuda", {.kind = DeviceKind::cuda}});
+}
+
+// A suite that runs on every device, and is skipped on those that this machine lacks.
+class DeviceTest : public ::testing::TestWithParam<TestDevice> {
+ protected:
+  void SetUp() override {
+    if (on_gpu() && gpu_count() == 0) GTEST_SKIP() << "no CUDA device";
+    if (!on_gpu() && GetParam().options.max_isa > best_cpu_isa()) GTEST_SKIP() << "no " << GetParam().name;
+    device_ = open_device(GetParam().options);
+  }
+
+  static bool on_gpu() { return GetParam().options.kind == DeviceKind::cuda; }
+  Device& device() { return *device_; }
+
+ private:
+  std::unique_ptr<Device> device_;
+};
+
+}  // namespace tidepool::testing
+
+#define TIDEPOOL_ON_ALL_DEVICES(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::tidepool::testing::all_devices(), ::testing::PrintToStringParamName())
