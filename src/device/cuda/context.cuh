@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <utility>
+
+#include "device/buffer.h"
+
+// Throws Error, naming the call, if it fails.
+#define TIDEPOOL_CUDA_CHECK(call) ::tidepool::cuda::check((call), #call)
+
+namespace tidepool::cuda {
+
+void check(cudaError_t status, const char* call);
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;  // dynamic
+};
+
+// What every op needs of one card. The numbers are those of the code that runs: a build for an older architecture
+// keeps that architecture's limits on a newer card, which is how its paths are tested.
+class Context {
+ public:
+  explicit Context(int ordinal);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  int ordinal() const { return ordinal_; }
+  cudaStream_t stream() const { return stream_; }
+  int sm_count() const { return sm_count_; }
+  int capability() const { return capability_; }             // __CUDA_ARCH__ / 10
+  size_t max_shared_bytes() const { return shared_bytes_; }  // per block
+
+  // Taken and given back in the order of the stream.
+  Buffer allocate(size_t bytes) const;
+
+  // Shared by all ops; its contents do not survive from one to the next.
+  const Buffer& workspace() const { return workspace_; }
+  void reserve_workspace(size_t bytes);
+
+  // From sm_90 on, the kernel may start while earlier ones still run. So every kernel must call
+  // wait_for_earlier_kernels(), and before that touch nothing but weights.
+  template <typename... Parameters, typename... Arguments>
+  void launch(void (*kernel)(Parameters...), const Grid& grid, Arguments&&... arguments) const {
+    [&](Parameters... values) {
+      void* addresses[] = {&values..., nullptr};
+      launch_untyped(reinterpret_cast<const void*>(kernel), grid, addresses);
+    }(std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  void launch_untyped(const void* kernel, const Grid& grid, void** arguments) const;
+
+  int ordinal_;
+  cudaStream_t stream_ = nullptr;
+  int sm_count_ = 0;
+  int capability_ = 0;
+  size_t shared_bytes_ = 0;
+  bool pooled_ = false;
+  Buffer workspace_;
+};
+
+// Cuts a workspace into aligned arrays. Without a base it only adds up their sizes.
+class Carver {
+ public:
+  explicit Carver(std::byte* base = nullptr) : base_(base) {}
+
+  template <typename T>
+  T* take(size_t count) {
+    const size_t offset = std::exchange(bytes_, bytes_ + (count * sizeof(T) + 255) / 256 * 256);
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* base_;
+  size_t bytes_ = 0;
+};
+
+int device_attribute(cudaDeviceAttr attribute, int ordinal);
+
+}  // namespace tidepool::cuda

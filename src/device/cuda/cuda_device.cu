@@ -1,0 +1,128 @@
+#include "device/cuda/cuda_device.h"
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "device/cuda/attention.cuh"
+#include "device/cuda/context.cuh"
+#include "device/cuda/dense.cuh"
+#include "device/cuda/host_memory.cuh"
+
+namespace tidepool::cuda {
+namespace {
+
+using Graph = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
+
+// The capture is local to this thread, so others may go on pinning memory.
+Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
+  TIDEPOOL_CUDA_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  cudaGraph_t recording = nullptr;
+  try {
+    enqueue();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream, &recording) == cudaSuccess) cudaGraphDestroy(recording);
+    throw;
+  }
+  TIDEPOOL_CUDA_CHECK(cudaStreamEndCapture(stream, &recording));
+  cudaGraphExec_t graph = nullptr;
+  const cudaError_t status = cudaGraphInstantiate(&graph, recording, 0);
+  cudaGraphDestroy(recording);
+  check(status, "cudaGraphInstantiate");
+  return {graph, cudaGraphExecDestroy};
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const DeviceOptions& options)
+      : context_(options.ordinal), host_memory_(options.ordinal, options.max_pinned_bytes) {}
+  ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }
+
+  std::string name() const override {
+    cudaDeviceProp properties{};
+    TIDEPOOL_CUDA_CHECK(cudaGetDeviceProperties(&properties, context_.ordinal()));
+    return properties.name;
+  }
+
+  Buffer allocate(size_t bytes) override { return context().allocate(bytes); }
+  Buffer allocate_host(size_t bytes) override { return host_memory_.allocate(bytes); }
+  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) override {
+    return cuda::load_matrix(context(), source);
+  }
+
+  void reserve(const OpLimits& limits) override {
+    synchronize();
+    graphs_.clear();
+    attention_.reset();
+    context_.reserve_workspace(workspace_bytes(limits));
+    if (!limits.attention.empty()) attention_.emplace(context_, limits);
+  }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, context().stream()));
+  }
+  void fill(void* to, uint8_t byte, size_t bytes) override {
+    if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(to, byte, bytes, context().stream()));
+  }
+  void synchronize() override { TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context().stream())); }
+
+  void replay(uint64_t key, const std::function<void()>& enqueue) override {
+    auto found = graphs_.find(key);
+    if (found == graphs_.end()) found = graphs_.emplace(key, capture(context().stream(), enqueue)).first;
+    TIDEPOOL_CUDA_CHECK(cudaGraphLaunch(found->second.get(), context().stream()));
+  }
+
+  void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
+  void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
+  void matmul(const MatmulArgs& args) override { cuda::matmul(context(), args); }
+  void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
+  void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
+
+  void append(const AppendArgs& args) override { attention().append(args); }
+  void choose_pages(const ChooseArgs& args) override { attention().choose_pages(args); }
+  void fetch_pages(const FetchArgs& args) override { attention().fetch_pages(args); }
+  void attend(const AttendArgs& args) override { attention().attend(args); }
+
+  double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(context()); }
+
+ private:
+  // CUDA's current card belongs to the thread, which may be a new one or may have used another device since.
+  Context& context() {
+    TIDEPOOL_CUDA_CHECK(cudaSetDevice(context_.ordinal()));
+    return context_;
+  }
+  Attention& attention() {
+    TIDEPOOL_ASSERT(attention_.has_value());
+    context();
+    return *attention_;
+  }
+
+  Context context_;
+  HostMemory host_memory_;
+  std::optional<Attention> attention_;
+  std::unordered_map<uint64_t, Graph> graphs_;
+};
+
+}  // namespace
+
+int device_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+GpuMemory memory(int ordinal) {
+  const Context context(ordinal);
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  TIDEPOOL_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
+  return {free_bytes, size_t{600} << 20};
+}
+
+std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::make_unique<CudaDevice>(options); }
+
+size_t workspace_bytes(const OpLimits& limits) {
+  return std::max(size_t{0}, limits.attention.empty() ? 0 : attention_workspace_bytes(limits));
+}
+
+}  // namespace tidepool::cuda

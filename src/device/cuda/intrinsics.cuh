@@ -1,0 +1,131 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+// The warp's width and every instruction that differs between architectures.
+namespace tidepool::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % kWarpSize; }
+__device__ inline int warp_index() { return static_cast<int>(threadIdx.x) / kWarpSize; }
+
+template <typename T>
+__device__ T shuffle(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+template <typename T>
+__device__ T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+template <typename T>
+__device__ T shuffle_up(T value, int distance) {
+  return __shfl_up_sync(kAllLanes, value, distance);
+}
+__device__ inline unsigned ballot(bool predicate) { return __ballot_sync(kAllLanes, predicate); }
+__device__ inline void sync_warp() { __syncwarp(); }
+
+// Over each aligned run of kLanes lanes, all of which get the result.
+template <int kLanes = kWarpSize, typename T>
+__device__ T warp_sum(T value) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+template <int kLanes = kWarpSize, typename T>
+__device__ T warp_max(T value) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value = max(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// Returns once earlier kernels have ended. Read what they wrote through plain pointers: a load through __ldg or
+// `const __restrict__` may be moved above this call.
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this or ended, the next kernel may run as far as its own wait.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The opening of a kernel that has nothing to do ahead of its inputs.
+__device__ inline void begin_kernel() {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+}
+
+// Two halves in one register, the first in the low bits.
+__device__ inline uint32_t as_bits(half2 pair) { return reinterpret_cast<uint32_t&>(pair); }
+__device__ inline half2 as_half2(uint32_t bits) { return reinterpret_cast<half2&>(bits); }
+__device__ inline uint32_t pack_halves(float first, float second) { return as_bits(__floats2half2_rn(first, second)); }
+
+// c[16][8] += a[16][16] * b[16][8], with f16 inputs. With g = lane / 4 and t = 2 * (lane % 4), a lane holds
+//   a: (g, t..t+1), (g+8, t..t+1), (g, t+8..t+9), (g+8, t+8..t+9)
+//   b: (t..t+1, g), (t+8..t+9, g)
+//   c: (g, t), (g, t+1), (g+8, t), (g+8, t+1)
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};\n"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 8 matrices of halves from shared memory. Lane 8m + r names row r of matrix m, and out[m] gets that
+// matrix's (g, t..t+1), or (t..t+1, g) if transposed.
+__device__ inline void load_matrices(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+__device__ inline void load_matrices_transposed(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Starts copying 16 aligned bytes from global to shared memory; sm_75 copies them at once.
+__device__ inline void copy_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+#else
+  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+#endif
+}
+
+// Closes this thread's group of copies.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's last kPending groups. Other threads see the bytes after a barrier.
+template <int kPending>
+__device__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+}  // namespace tidepool::cuda
