@@ -9,7 +9,8 @@ namespace tidepool {
 inline constexpr int kChunkTokens = 64;
 inline constexpr int kPageTokens = 16;
 inline constexpr int kChunkPages = kChunkTokens / kPageTokens;
-inline constexpr int kKvBlock = 32;  // values that share a scale
+inline constexpr int kKvBlock = 32;   // values that share a scale
+inline constexpr int kMaxGroup = 16;  // query heads to a KV head
 
 // q8_0: scale = max|x| / 127, code = x / scale, rounded to nearest even, as int8.
 // q4_0: scale = (the x of largest magnitude) / -8, code = x / scale, rounded likewise, + 8, at most 15. Byte j of a
@@ -39,6 +40,9 @@ struct AttentionShape {
   KvType value_type = KvType::q8_0;
 
   constexpr int group() const { return heads / kv_heads; }
+  constexpr int first_visible(int position) const {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+  }
   constexpr Plane keys() const { return {key_type, head_size}; }
   constexpr Plane values() const { return {value_type, head_size}; }
   constexpr int page_bytes() const { return keys().bytes() + values().bytes(); }

@@ -21,6 +21,7 @@ void sample(Context& context, const SampleArgs& args);
 double measure_read_bandwidth(Context& context);
 
 size_t attention_workspace_bytes(const OpLimits& limits, int threads);
+size_t choice_workspace_bytes(const AttentionShape& shape, int context);
 void append(Context& context, const AppendArgs& args);
 void choose_pages(Context& context, const ChooseArgs& args);
 void fetch_pages(Context& context, const FetchArgs& args);

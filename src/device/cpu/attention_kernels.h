@@ -1,0 +1,64 @@
+#pragma once
+
+#include "device/attention_ops.h"
+#include "device/cpu/dispatch.h"
+
+namespace tidepool::cpu {
+
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kBlockTokens = 2 * kPageTokens;
+
+inline int32_t chunk_id(const KvLayer& kv, int sequence, int page) {
+  return kv.tables.ids[static_cast<size_t>(sequence) * kv.chunks_per_sequence + page / kChunkPages];
+}
+
+inline std::byte* page_home(const KvLayer& kv, int sequence, int kv_head, int page) {
+  const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
+  return kv.tables.homes[chunk_id(kv, sequence, page)].data + kv.offset + within * kv.shape.page_bytes();
+}
+
+inline uint8_t* page_codes(const KvLayer& kv, int sequence, int kv_head, int page) {
+  const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
+  return kv.index + chunk_id(kv, sequence, page) * kv.shape.chunk_index_bytes() +
+         within * kPageTokens * kv.shape.code_bytes();
+}
+
+// One query's softmax over some of its keys: `weighted` / `sum` is the result, and both are relative to exp(max).
+struct Softmax {
+  static constexpr float kEmpty = -1e30F;
+
+  alignas(64) float weighted[kMaxHeadSize];
+  float max;
+  float sum;
+};
+
+struct Query {
+  const float* values;  // [head_size]
+  int first_visible;    // positions
+  int last_visible;
+};
+
+// Consecutive positions, wherever they are stored. A null page marks one that no query sees.
+struct TokenBlock {
+  struct Place {
+    const std::byte* page;
+    int token;
+  };
+
+  Place places[kBlockTokens];
+  int first_position;
+};
+
+inline constexpr int kMaxTileQueries = 96;
+
+TIDEPOOL_DECLARE_KERNEL(void append_row(const AppendArgs& args, int row))
+
+// Takes the block into softmaxes[i] for each queries[i]. A block that a query cannot see leaves its bits alone.
+TIDEPOOL_DECLARE_KERNEL(void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,
+                                          int count, Softmax* softmaxes))
+
+// log_masses[head * stride + i] for the pages from `first_page` on, as ChooseArgs defines them.
+TIDEPOOL_DECLARE_KERNEL(void estimate_pages(const ChooseArgs& args, int row, int kv_head, int first_page, int pages,
+                                            float* log_masses, size_t stride))
+
+}  // namespace tidepool::cpu

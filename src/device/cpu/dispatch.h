@@ -1,0 +1,25 @@
+#pragma once
+
+#include "device/devices.h"
+
+// The files in isa/ are compiled once per instruction set, into the namespace that TIDEPOOL_ISA names.
+
+// Declares a function that those files define.
+#define TIDEPOOL_DECLARE_KERNEL(...) \
+  namespace portable {               \
+  __VA_ARGS__;                       \
+  }                                  \
+  namespace avx2 {                   \
+  __VA_ARGS__;                       \
+  }                                  \
+  namespace avx512 {                 \
+  __VA_ARGS__;                       \
+  }
+
+// Its copy for one CpuIsa.
+#if defined(__x86_64__)
+#define TIDEPOOL_KERNEL(isa, name) \
+  ((isa) == CpuIsa::avx512 ? avx512::name : (isa) == CpuIsa::avx2 ? avx2::name : portable::name)
+#else
+#define TIDEPOOL_KERNEL(isa, name) portable::name
+#endif

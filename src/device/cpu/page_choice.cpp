@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "device/cpu/attention_kernels.h"
+#include "device/cpu/ops.h"
+
+namespace tidepool::cpu {
+namespace {
+
+constexpr int kPagesPerTask = 256;
+
+float log_sum_exp(const float* values, int count, size_t stride) {
+  float peak = -INFINITY;
+  for (int i = 0; i < count; ++i) peak = std::max(peak, values[i * stride]);
+  float sum = 0;
+  for (int i = 0; i < count; ++i) sum += std::exp(values[i * stride] - peak);
+  return peak + std::log(sum);
+}
+
+// log_masses is [group][candidates] and is overwritten. Leaves the best `keep` candidates, ascending, in `order`.
+void rank(float* log_masses, int group, int candidates, int keep, int32_t* order) {
+  for (int g = 0; g < group; ++g) {
+    float* head = log_masses + static_cast<size_t>(g) * candidates;
+    const float total = log_sum_exp(head, candidates, 1);
+    for (int i = 0; i < candidates; ++i) head[i] -= total;
+  }
+  for (int i = 0; i < candidates; ++i) {
+    const float share = log_sum_exp(log_masses + i, group, candidates);
+    log_masses[i] = std::isnan(share) ? -INFINITY : share;
+  }
+  std::iota(order, order + candidates, 0);
+  std::nth_element(order, order + keep, order + candidates,
+                   [&](int a, int b) { return std::pair(log_masses[a], a) > std::pair(log_masses[b], b); });
+  std::sort(order, order + keep);
+}
+
+// Writes the best of the pages [kChunkPages, kChunkPages + candidates) into each of the row's lists, after the first
+// chunk.
+void choose_ranked(Context& context, const ChooseArgs& args, int row, int candidates) {
+  const AttentionShape& shape = args.kv.shape;
+  const size_t per_kv_head = static_cast<size_t>(shape.group()) * candidates;
+  auto* log_masses = context.workspace.data<float>();  // [heads][candidates]
+  auto* orders = reinterpret_cast<int32_t*>(log_masses + per_kv_head * shape.kv_heads);
+
+  context.threads.for_each(ceil_div(candidates, kPagesPerTask) * shape.kv_heads, [&](int task, int /*thread*/) {
+    const int kv_head = task % shape.kv_heads;
+    const int first = task / shape.kv_heads * kPagesPerTask;
+    const auto estimate = TIDEPOOL_KERNEL(context.isa, estimate_pages);
+    estimate(args, row, kv_head, kChunkPages + first, std::min(kPagesPerTask, candidates - first),
+             log_masses + kv_head * per_kv_head + first, candidates);
+  });
+  context.threads.for_each(shape.kv_heads, [&](int kv_head, int /*thread*/) {
+    int32_t* order = orders + static_cast<size_t>(kv_head) * candidates;
+    rank(log_masses + kv_head * per_kv_head, shape.group(), candidates, args.recall.ranked_pages, order);
+    int32_t* list = args.choice.pages + (static_cast<size_t>(row) * shape.kv_heads + kv_head) * args.choice.capacity;
+    for (int i = 0; i < args.recall.ranked_pages; ++i) list[kChunkPages + i] = kChunkPages + order[i];
+  });
+}
+
+}  // namespace
+
+size_t choice_workspace_bytes(const AttentionShape& shape, int context) {
+  return sizeof(float) * (shape.heads + shape.kv_heads) * ceil_div(context, kPageTokens);
+}
+
+void choose_pages(Context& context, const ChooseArgs& args) {
+  const AttentionShape& shape = args.kv.shape;
+  for (int row = 0; row < args.batch.generated_rows; ++row) {
+    const int position = args.batch.rows[row].position;
+    const Span& span = args.batch.spans[args.batch.rows[row].span];
+    const int first_recent = position / kPageTokens + 1 - args.recall.recent_pages;
+    const int candidates = first_recent - kChunkPages;
+    const bool partial = shape.window == 0 && position >= args.recall.dense && candidates > args.recall.ranked_pages;
+
+    // A list is `older` chosen pages, then a run up to the row's own.
+    const int older = partial ? kChunkPages + args.recall.ranked_pages : 0;
+    const int run_first = partial ? first_recent : shape.first_visible(position) / kPageTokens;
+    const int run_pages = (span.start + row - span.first_row) / kPageTokens + 1 - run_first;
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      const size_t index = static_cast<size_t>(row) * shape.kv_heads + kv_head;
+      int32_t* list = args.choice.pages + index * args.choice.capacity;
+      std::iota(list, list + older, 0);
+      std::iota(list + older, list + older + run_pages, run_first);
+      args.choice.counts[index] = older + run_pages;
+    }
+    if (older > kChunkPages) choose_ranked(context, args, row, candidates);
+  }
+}
+
+}  // namespace tidepool::cpu
