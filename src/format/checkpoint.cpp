@@ -6,6 +6,7 @@
 #include "base/printable.h"
 #include "format/gguf.h"
 #include "format/gguf_names.h"
+#include "format/hub/hub.h"
 #include "format/json_file.h"
 #include "format/safetensors.h"
 
@@ -30,10 +31,11 @@ fs::path model_in(const fs::path& folder) {
 }
 
 // The GGUF file or Hugging Face folder that `model` stands for.
-fs::path locate(const std::string& model, const Progress& /*progress*/) {
+fs::path locate(const std::string& model, const Progress& progress) {
   const fs::path path = model;
   if (fs::is_directory(path)) return model_in(path);
   if (!fs::exists(path)) {
+    if (const auto name = HubName::parse(model)) return fetch_from_hub(*name, progress);
     fail("'{}' does not exist; give a GGUF file, a Hugging Face folder or a hub name org/name[:QUANT]",
          printable_path(path));
   }
