@@ -1,0 +1,341 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "device/transfer.h"
+#include "support/devices.h"
+#include "support/random_tensor.h"
+#include "support/uploaded_batch.h"
+
+namespace tidepool::testing {
+namespace {
+
+using enum TensorType;
+
+constexpr float kEpsilon = 1e-5F;
+constexpr float kPoison = std::numeric_limits<float>::quiet_NaN();
+constexpr int kGuardFloats = 64;
+constexpr int kInputBlock = 32;
+
+enum class Inputs : uint8_t {
+  ordinary,  // rows of very different sizes
+  outliers,  // a few channels a thousand times the rest, and a row of zeros
+  whole,     // whole numbers that both int8 and f16 hold exactly
+  largest,   // all 127, against the largest codes
+};
+
+struct Part {
+  TensorType type;
+  int rows;
+};
+
+struct Case {
+  std::vector<Part> parts;
+  int columns = 0;
+  int rows = 0;
+  bool norm = false;
+  bool bias = false;
+  bool gated = false;
+  bool accumulate = false;
+  Inputs inputs = Inputs::ordinary;
+};
+
+struct Estimate {
+  double value;
+  double tolerance;
+};
+
+bool is_quantised(TensorType type) { return type_info(type).block_values > 1; }
+
+std::vector<float> make_inputs(const Case& shape, Noise& noise) {
+  std::vector<float> values = noise.bells(static_cast<size_t>(shape.rows) * shape.columns);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const size_t row = i / shape.columns;
+    if (shape.inputs == Inputs::ordinary) values[i] *= std::array{1.0F, 0.03F, 20.0F}[row % 3];
+    if (shape.inputs == Inputs::outliers) values[i] *= row == 1 ? 0.0F : i % shape.columns % 331 == 5 ? 3000.0F : 1.0F;
+    if (shape.inputs == Inputs::whole) values[i] = i % kInputBlock == 3 ? -127 : std::round(values[i] * 36);
+    if (shape.inputs == Inputs::largest) values[i] = row % 2 == 0 ? 127 : -127;
+  }
+  return values;
+}
+
+// A case's operands, and its result in doubles.
+struct Problem {
+  explicit Problem(Case wanted) : shape(std::move(wanted)) {
+    Noise noise(shape.columns + shape.rows);
+    for (const Part& part : shape.parts)
+      tensors.emplace_back(part.type, part.rows, shape.columns, noise.bits(), shape.inputs == Inputs::largest);
+    for (const RandomTensor& tensor : tensors) source.parts.push_back(tensor.view());
+    source.gated = shape.gated;
+    in = make_inputs(shape, noise);
+    if (shape.norm) norm = noise.bells(shape.columns, 0.3F, 1);
+    if (shape.bias) bias = noise.bells(source.rows());
+    before = noise.bells(static_cast<size_t>(shape.rows) * source.outputs());
+    if (!shape.accumulate) std::ranges::fill(before, kPoison);
+  }
+
+  std::vector<double> normed(int row) const {
+    const auto given = std::span(in).subspan(static_cast<size_t>(row) * shape.columns, shape.columns);
+    std::vector<double> x(given.begin(), given.end());
+    if (!shape.norm) return x;
+    double squares = 0;
+    for (const double value : x) squares += value * value;
+    for (size_t i = 0; i < x.size(); ++i) x[i] *= norm[i] / std::sqrt(squares / shape.columns + kEpsilon);
+    return x;
+  }
+
+  // The variance that rounding adds to each term of a product with `x`, per unit of squared weight.
+  std::vector<double> term_variances(const std::vector<double>& x, TensorType type, bool gpu) const {
+    // The GPU rounds both operands to f16, by up to 2^-11 each; a chain of n sums in f32 drifts by sqrt(n) roundings.
+    double relative = gpu ? 0x1p-11 : 0x1p-24 * std::sqrt(shape.columns);
+    // Terms that are all alike round alike, so their errors add up in full.
+    if (shape.inputs == Inputs::largest) relative *= std::sqrt(shape.columns);
+    // Against quantised weights the CPU rounds each block of inputs to 127 steps.
+    const bool int8 = !gpu && is_quantised(type) && shape.inputs != Inputs::whole && shape.inputs != Inputs::largest;
+    std::vector<double> variances(x.size());
+    for (size_t first = 0; first < x.size(); first += kInputBlock) {
+      double step = 0;
+      for (size_t i = first; int8 && i < first + kInputBlock; ++i) step = std::max(step, std::abs(x[i]) / 127);
+      for (size_t i = first; i < first + kInputBlock; ++i)
+        variances[i] = x[i] * x[i] * relative * relative + step * step / 12;
+    }
+    return variances;
+  }
+
+  // [rows][matrix rows], with six deviations of the rounding noise as the tolerance.
+  std::vector<std::vector<Estimate>> products(bool gpu) const {
+    std::vector<std::vector<Estimate>> all(shape.rows);
+    for (const TensorView& part : source.parts) {
+      const std::vector<float> weights = dequantize(part);
+      // A weight that is a difference of two terms carries their rounding, however small it is itself.
+      const double typical = is_quantised(part.type) ? 1.0 / shape.columns : 0;
+      for (int row = 0; row < shape.rows; ++row) {
+        const std::vector<double> x = normed(row);
+        const std::vector<double> variances = term_variances(x, part.type, gpu);
+        for (const float* w = weights.data(); w != weights.data() + weights.size(); w += shape.columns) {
+          double sum = shape.bias ? bias[all[row].size()] : 0;
+          double variance = 0;
+          for (int i = 0; i < shape.columns; ++i) {
+            sum += w[i] * x[i];
+            variance += (w[i] * w[i] + typical) * variances[i];
+          }
+          all[row].push_back({sum, 6 * std::sqrt(variance) + 1e-6 * std::abs(sum)});
+        }
+      }
+    }
+    return all;
+  }
+
+  std::vector<Estimate> expected(bool gpu) const {
+    std::vector<Estimate> out;
+    for (const std::vector<Estimate>& row : products(gpu)) {
+      for (int i = 0; i < source.outputs(); ++i) {
+        Estimate result = row[i];
+        if (shape.gated) {
+          const Estimate up = row[source.outputs() + i];
+          const double gate = result.value / (1 + std::exp(-result.value));
+          const double steepest_silu = 1.1;
+          result = {gate * up.value, steepest_silu * result.tolerance * (std::abs(up.value) + up.tolerance) +
+                                         std::abs(gate) * up.tolerance};
+        }
+        if (shape.accumulate) result.value += before[out.size()];
+        out.push_back({result.value, result.tolerance + 1e-6 * std::abs(result.value)});
+      }
+    }
+    return out;
+  }
+
+  // Takes the rows `step` at a time.
+  std::vector<float> run(Device& device, int step) const {
+    const auto matrix = device.load_matrix(source);
+    device.reserve({.rows = step, .generated_rows = step, .matrices = {source}});
+    std::vector<float> guarded = before;
+    guarded.resize(before.size() + kGuardFloats, 7);
+    const Buffer inputs = upload(device, in);
+    const Buffer norms = upload(device, norm);
+    const Buffer biases = upload(device, bias);
+    const Buffer out = upload(device, guarded);
+    for (int row = 0; row < shape.rows; row += step) {
+      device.matmul({.matrix = matrix.get(),
+                     .in = inputs.data<float>() + static_cast<size_t>(row) * shape.columns,
+                     .rows = std::min(step, shape.rows - row),
+                     .norm = shape.norm ? norms.data<float>() : nullptr,
+                     .epsilon = kEpsilon,
+                     .bias = shape.bias ? biases.data<float>() : nullptr,
+                     .accumulate = shape.accumulate,
+                     .out = out.data<float>() + static_cast<size_t>(row) * source.outputs()});
+    }
+    EXPECT_EQ(download(device, out.data<float>() + before.size(), kGuardFloats), std::vector<float>(kGuardFloats, 7));
+    return download(device, out.data<float>(), before.size());
+  }
+
+  Case shape;
+  std::vector<RandomTensor> tensors;
+  MatrixSource source;
+  std::vector<float> in;
+  std::vector<float> norm;
+  std::vector<float> bias;
+  std::vector<float> before;  // what the output holds
+};
+
+int columns_for(TensorType type, int wanted) {
+  const int block = type_info(type).block_values;
+  return (wanted + block - 1) / block * block;
+}
+
+class MatmulTest : public DeviceTest {
+ protected:
+  void check(const Case& shape) {
+    const Problem problem(shape);
+    const std::vector<float> actual = problem.run(device(), shape.rows);
+    const std::vector<Estimate> expected = problem.expected(on_gpu());
+    const int outputs = problem.source.outputs();
+    for (size_t i = 0; i < actual.size(); ++i) {
+      ASSERT_NEAR(actual[i], expected[i].value, expected[i].tolerance)
+          << type_info(shape.parts[0].type).name << " of " << shape.columns << " columns, row " << i / outputs << " of "
+          << shape.rows << ", output " << i % outputs << " of " << outputs;
+    }
+  }
+};
+
+TEST_P(MatmulTest, EveryTypeAtEveryBatchSize) {
+  for (const TypeInfo& info : tensor_types()) {
+    for (const int rows : {1, 2, 7, 8, 9, 17, 33, 200})
+      check({.parts = {{info.type, 48}}, .columns = columns_for(info.type, rows == 200 ? 96 : 576), .rows = rows});
+  }
+}
+
+TEST_P(MatmulTest, OddShapes) {
+  for (const TypeInfo& info : tensor_types()) {
+    for (const int rows : {1, 5, 19}) {
+      check({.parts = {{info.type, 261}}, .columns = columns_for(info.type, 96), .rows = rows});
+      check({.parts = {{info.type, 4}}, .columns = columns_for(info.type, 960), .rows = rows});
+      check({.parts = {{info.type, 21}}, .columns = 5120, .rows = rows, .norm = true});
+    }
+  }
+}
+
+TEST_P(MatmulTest, UnusualInputs) {
+  for (const TypeInfo& info : tensor_types()) {
+    for (const int rows : {1, 3, 20}) {
+      for (const Inputs inputs : {Inputs::outliers, Inputs::whole, Inputs::largest})
+        check({.parts = {{info.type, 19}}, .columns = 512, .rows = rows, .inputs = inputs});
+      check({.parts = {{info.type, 19}}, .columns = 512, .rows = rows, .norm = true, .inputs = Inputs::outliers});
+    }
+  }
+}
+
+TEST_P(MatmulTest, NormBiasGateAndResidualInEveryCombination) {
+  for (const TensorType type : {bf16, q4_k}) {
+    for (const int rows : {1, 6, 35}) {
+      for (int options = 0; options < 16; ++options) {
+        SCOPED_TRACE(options);
+        check({.parts = {{type, 37}, {type, 37}},
+               .columns = 256,
+               .rows = rows,
+               .norm = (options & 1) != 0,
+               .bias = (options & 2) != 0,
+               .gated = (options & 4) != 0,
+               .accumulate = (options & 8) != 0});
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTest, PartsOfDifferentTypes) {
+  for (const int rows : {1, 8, 50}) {
+    check({{{q6_k, 261}, {q4_k, 64}, {f32, 4}, {q8_0, 4}}, 512, rows, true, true});
+    check({{{q5_0, 48}, {bf16, 5}, {q4_1, 35}}, 576, rows, true, true});
+    check({{{q4_k, 70}, {q5_k, 70}}, 512, rows, true, false, true});
+    check({{{f16, 70}, {q5_1, 70}}, 96, rows, false, true, true});
+  }
+}
+
+TEST_P(MatmulTest, ManyOutputs) {
+  for (const int rows : {1, 4, 18}) check({{{q4_k, 1100}, {q4_k, 1100}}, 256, rows, true, false, true});
+  check({.parts = {{q6_k, 9001}}, .columns = 256, .rows = 2});
+}
+
+TEST_P(MatmulTest, CpuBitsDependOnNeitherBatchNorThreads) {
+  if (on_gpu()) GTEST_SKIP() << "only the CPU promises equal bits";
+  DeviceOptions options = GetParam().options;
+  for (const TypeInfo& info : tensor_types()) {
+    SCOPED_TRACE(info.name);
+    const Problem problem(
+        {{{info.type, 53}, {info.type, 53}}, columns_for(info.type, 288), 61, true, true, true, true});
+    const std::vector<float> whole = problem.run(device(), problem.shape.rows);
+    for (const int step : {1, 2, 7, 17}) EXPECT_EQ(problem.run(device(), step), whole) << step << " rows at a time";
+    for (const int threads : {1, 3}) {
+      options.threads = threads;
+      EXPECT_EQ(problem.run(*open_device(options), problem.shape.rows), whole) << threads << " threads";
+    }
+  }
+}
+
+TEST_P(MatmulTest, EmbedReadsRowsOfEveryType) {
+  const std::vector<Token> tokens = {260, 0, 17, 17, 131};
+  BatchBuilder builder;
+  builder.add(SpanKind::reply, 0, 9, std::span(tokens).first(1));
+  builder.add(SpanKind::prompt, 1, 0, std::span(tokens).subspan(1));
+  const UploadedBatch batch(device(), builder);
+  for (const TypeInfo& info : tensor_types()) {
+    const size_t columns = columns_for(info.type, 576);
+    const RandomTensor tensor(info.type, 261, static_cast<int>(columns), 1);
+    const MatrixSource source{{tensor.view()}};
+    const auto table = device().load_matrix(source);
+    device().reserve({.rows = 5, .generated_rows = 1, .matrices = {source}});
+    const Buffer out = upload(device(), std::vector<float>(tokens.size() * columns, kPoison));
+    device().embed({table.get(), batch.batch(), out.data<float>()});
+    const std::vector<float> actual = download(device(), out.data<float>(), tokens.size() * columns);
+    const std::vector<float> weights = dequantize(tensor.view());
+    for (size_t i = 0; i < actual.size(); ++i)
+      ASSERT_NEAR(actual[i], weights[tokens[i / columns] * columns + i % columns], 1e-7) << info.name << " at " << i;
+  }
+}
+
+TEST_P(MatmulTest, GatherCopiesRows) {
+  const size_t width = 96;
+  const std::vector<float> values = Noise(1).bells(7 * width);
+  const std::vector<int32_t> indices = {6, 0, 6, 3};
+  device().reserve({.rows = 7});
+  const Buffer in = upload(device(), values);
+  const Buffer chosen = upload(device(), indices);
+  const Buffer out = upload(device(), std::vector<float>(indices.size() * width, kPoison));
+  device().gather({in.data<float>(), chosen.data<int32_t>(), 4, width, out.data<float>()});
+  const std::vector<float> actual = download(device(), out.data<float>(), indices.size() * width);
+  for (size_t i = 0; i < actual.size(); ++i) ASSERT_EQ(actual[i], values[indices[i / width] * width + i % width]);
+}
+
+TEST_P(MatmulTest, ReplayReadsFreshInputsAndKeepsKeysApart) {
+  const int width = 256;
+  const RandomTensor tensor(q4_k, width, width, 1);
+  const MatrixSource source{{tensor.view()}};
+  const auto matrix = device().load_matrix(source);
+  device().reserve({.rows = 2, .generated_rows = 2, .matrices = {source}});
+  Noise noise(2);
+  const Buffer x = upload(device(), noise.bells(size_t{2} * width));
+  const Buffer y = device().allocate(x.bytes());
+  for (const int rows : {1, 2, 1, 1, 2}) {
+    const auto enqueue = [&] {
+      device().matmul({.matrix = matrix.get(), .in = x.data<float>(), .rows = rows, .out = y.data<float>()});
+      device().matmul(
+          {.matrix = matrix.get(), .in = y.data<float>(), .rows = rows, .accumulate = true, .out = x.data<float>()});
+    };
+    const std::vector<float> fresh = noise.bells(size_t{2} * width);
+    device().copy(x.data(), fresh.data(), x.bytes());
+    enqueue();
+    const std::vector<float> direct = download(device(), x.data<float>(), fresh.size());
+    device().copy(x.data(), fresh.data(), x.bytes());
+    device().replay(rows, enqueue);
+    EXPECT_NE(direct, fresh);
+    EXPECT_EQ(download(device(), x.data<float>(), fresh.size()), direct);
+  }
+}
+
+TIDEPOOL_ON_ALL_DEVICES(MatmulTest);
+
+}  // namespace
+}  // namespace tidepool::testing
