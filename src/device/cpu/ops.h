@@ -12,7 +12,9 @@ struct Context {
   Buffer workspace;  // each op may use all of it
 };
 
-size_t dense_workspace_bytes(const OpLimits& limits, int threads);
+size_t dense_workspace_bytes(const OpLimits& limits, int threads);  // the most that any dense op needs
+size_t delta_workspace_bytes(const OpLimits& limits, int threads);
+size_t sample_workspace_bytes(const OpLimits& limits, int threads);
 std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source);
 void embed(Context& context, const EmbedArgs& args);
 void matmul(Context& context, const MatmulArgs& args);

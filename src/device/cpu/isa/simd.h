@@ -131,4 +131,24 @@ inline Floats exp(Floats x) {
   return x < -87.0F ? Floats{} : series * scale;
 }
 
+inline Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
+
+// `count` is a multiple of 32.
+inline float sum_of_squares(const float* values, int count) {
+  Floats even{};
+  Floats odd{};
+  for (const float* end = values + count; values < end; values += size_t{2} * kLanes) {
+    even = fma(load(values), load(values), even);
+    odd = fma(load(values + kLanes), load(values + kLanes), odd);
+  }
+  return reduce_sum(even + odd);
+}
+
+// Asks for the part of a stream that a loop now reading `bytes` at `from` will soon reach. The processor's own
+// prefetcher stops at page borders, and keeps too few reads in flight for one core to fill its share of the bus.
+inline void prefetch_ahead(const void* from, size_t bytes) {
+  constexpr size_t kDistance = 2048;
+  for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(from) + kDistance + line);
+}
+
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

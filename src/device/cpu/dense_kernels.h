@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/cpu/dispatch.h"
+#include "device/cpu/panel.h"
+
+// The inner loops of the dense ops. Their callers share the work out among threads.
+namespace tidepool::cpu {
+
+// Input rows that meet a panel together.
+inline constexpr int kTileRows = 48;
+
+// kGroupColumns inputs, as float weights and as quantised weights read them.
+struct FloatGroup {
+  float values[kGroupColumns];
+};
+
+struct QuantisedGroup {
+  int8_t codes[kGroupColumns];
+  float scale;
+  float sum;  // of scale * codes
+  float half_sums[2];
+};
+
+// Rows of normed inputs, in an order that is the kernels' own. A form that no part of the matrix needs is null.
+struct Tile {
+  int rows;
+  int groups;  // in a row
+  FloatGroup* floats;
+  QuantisedGroup* quantised;
+};
+
+// A tile's products with a panel.
+struct alignas(64) PanelSums {
+  float rows[kTileRows][kPanelRows];
+};
+
+// Where those go: `columns` outputs in each of `rows` rows.
+struct PanelOutput {
+  float* out;
+  size_t stride;
+  int rows;
+  int columns;
+  bool accumulate;
+};
+
+TIDEPOOL_DECLARE_KERNEL(void prepare_row(const float* in, const float* norm, float epsilon, const Tile& tile, int row))
+TIDEPOOL_DECLARE_KERNEL(void multiply_floats(TensorType type, const std::byte* panel, const Tile& tile,
+                                             PanelSums& sums))
+TIDEPOOL_DECLARE_KERNEL(void multiply_quantised(TensorType type, const std::byte* panel, const Tile& tile,
+                                                PanelSums& sums))
+// Stores `sums`, or silu(gate) * sums if there is a gate.
+TIDEPOOL_DECLARE_KERNEL(void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput& output))
+
+// A sequence's DeltaNet state is [value head][strip][key][kStripValues], then the latest inputs as [age][channel].
+inline constexpr int kStripValues = 32;
+inline constexpr size_t kStripFloats = size_t{DeltaShape::kHeadSize} * kStripValues;
+
+// `mixed` is q, k and v after the convolution: [head of channels][row_count][kHeadSize].
+TIDEPOOL_DECLARE_KERNEL(void convolve_head(const DeltaArgs& args, int head, float* mixed))
+// `branches` has room for a strip for each row of a draft.
+TIDEPOOL_DECLARE_KERNEL(void advance_head(const DeltaArgs& args, const Span& span, int head, const float* mixed,
+                                          float* branches))
+
+// Both pass over NaNs. The weight of a logit is exp((logit - largest) / temperature).
+TIDEPOOL_DECLARE_KERNEL(float largest_value(const float* values, size_t count))
+TIDEPOOL_DECLARE_KERNEL(float total_weight(const float* logits, size_t count, float largest, float temperature))
+
+}  // namespace tidepool::cpu

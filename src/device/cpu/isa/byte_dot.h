@@ -1,0 +1,63 @@
+#pragma once
+
+#include "device/cpu/isa/simd.h"
+
+// Exact dot products of bytes. Each lane of codes[i] holds four codes of its own, for the inputs 4 * i to 4 * i + 3.
+namespace tidepool::cpu::TIDEPOOL_ISA {
+
+inline Ints broadcast_four(const int8_t* inputs) { return broadcast(load<int32_t>(inputs)); }
+
+#if defined(__AVX512F__)
+// Whether codes of eight bits are signed. Narrower ones never are.
+inline constexpr bool kSignedBytes = false;
+
+template <int kBits, int kCount>
+inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
+  Ints sum{};
+  for (size_t i = 0; i < kCount; ++i) sum = dot4(sum, codes[i], broadcast_four(inputs + 4 * i));
+  return sum;
+}
+#else
+inline constexpr bool kSignedBytes = true;
+
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+
+// pair_products: the sums of two neighbouring products. widen: the sums of two neighbouring shorts.
+#if defined(__AVX2__)
+template <int kBits>
+inline Shorts pair_products(Ints codes, Ints inputs) {
+  // The instruction wants one side unsigned, so signed codes hand their signs to the inputs.
+  const auto a = __m256i(codes);
+  const auto b = __m256i(inputs);
+  return Shorts(kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a))
+                           : _mm256_maddubs_epi16(a, b));
+}
+
+inline Ints widen(Shorts sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+#else
+template <int kBits>
+inline Shorts pair_products(Ints codes, Ints inputs) {
+  return (Shorts(codes << 8) >> 8) * (Shorts(inputs << 8) >> 8) + (Shorts(codes) >> 8) * (Shorts(inputs) >> 8);
+}
+
+inline Ints widen(Shorts sums) { return (Ints(sums) << 16 >> 16) + (Ints(sums) >> 16); }
+#endif
+
+template <int kBits, int kCount>
+inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
+  // As many pairs of products as 16 bits hold are added before they are widened, which costs a multiplication.
+  constexpr size_t kRun = kBits == 8 ? 1 : 128 >> kBits;
+  static_assert(kCount % kRun == 0);
+  Ints sum{};
+#pragma GCC unroll 8
+  for (size_t first = 0; first < kCount; first += kRun) {
+    Shorts run{};
+#pragma GCC unroll 8
+    for (size_t i = first; i < first + kRun; ++i) run += pair_products<kBits>(codes[i], broadcast_four(inputs + 4 * i));
+    sum += widen(run);
+  }
+  return sum;
+}
+#endif
+
+}  // namespace tidepool::cpu::TIDEPOOL_ISA

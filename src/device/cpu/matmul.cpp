@@ -1,0 +1,195 @@
+#include <algorithm>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/assert.h"
+#include "device/cpu/cpu_device.h"
+#include "device/cpu/dense_kernels.h"
+#include "device/cpu/ops.h"
+
+namespace tidepool::cpu {
+namespace {
+
+// A thread that falls behind hands tasks to the others, but each new task restarts a stream of reads.
+constexpr size_t kTasksPerThread = 4;
+// With several tiles, a task's weights should still be cached when the next tile comes for them.
+constexpr size_t kCachedRunBytes = 256 << 10;
+
+struct Panel {
+  TensorType type;
+  int first_row;  // of the matrix
+  int rows;
+  size_t offset;
+};
+
+// In the order in which a product reads them: a gate's panel comes just before the one that it gates.
+std::vector<Panel> lay_out_panels(const MatrixSource& source) {
+  std::vector<Panel> panels;
+  int part_start = 0;
+  for (const TensorView& part : source.parts) {
+    for (int row = 0; row < part.rows; row += kPanelRows)
+      panels.push_back({part.type, part_start + row, std::min(kPanelRows, part.rows - row)});
+    part_start += part.rows;
+  }
+  std::ranges::stable_sort(panels, {}, [outputs = source.outputs()](const Panel& p) { return p.first_row % outputs; });
+  size_t offset = 0;
+  for (Panel& panel : panels) {
+    panel.offset = offset;
+    offset += panel_bytes(panel.type, source.inputs());
+  }
+  return panels;
+}
+
+// Of the prepared inputs, in each form.
+struct RowBytes {
+  explicit RowBytes(const MatrixSource& source) {
+    const size_t groups = source.inputs() / kGroupColumns;
+    for (const TensorView& part : source.parts) {
+      if (is_float(part.type)) {
+        floats = groups * sizeof(FloatGroup);
+      } else {
+        quantised = groups * sizeof(QuantisedGroup);
+      }
+    }
+  }
+
+  size_t floats = 0;
+  size_t quantised = 0;
+};
+
+struct PanelMatrix final : Matrix {
+  PanelMatrix(ThreadPool& threads, const MatrixSource& weights)
+      : Matrix(weights),
+        source(weights),
+        row_bytes(weights),
+        panels(lay_out_panels(weights)),
+        memory(allocate(matrix_bytes(weights))) {
+    const size_t tasks = kTasksPerThread * threads.size();
+    threads.for_each(static_cast<int>(tasks), [&](int task, int /*thread*/) {
+      for (size_t i = panels.size() * task / tasks; i < panels.size() * (task + 1) / tasks; ++i) pack(panels[i]);
+    });
+  }
+
+  void pack(const Panel& panel) const {
+    int row = panel.first_row;
+    auto part = source.parts.begin();
+    for (; row >= part->rows; ++part) row -= part->rows;
+    pack_panel(*part, row, memory.data() + panel.offset);
+  }
+
+  MatrixSource source;  // only embed reads its data again
+  RowBytes row_bytes;
+  std::vector<Panel> panels;
+  Buffer memory;
+};
+
+class Product {
+ public:
+  Product(Context& context, const MatmulArgs& args)
+      : isa_(context.isa),
+        workspace_(context.workspace.data()),
+        args_(args),
+        matrix_(static_cast<const PanelMatrix&>(*args.matrix)) {
+    TIDEPOOL_ASSERT(input_bytes(matrix_.source, args.rows) <= context.workspace.bytes());
+  }
+
+  static size_t input_bytes(const MatrixSource& source, int rows) {
+    const RowBytes bytes(source);
+    return rows * (bytes.floats + bytes.quantised);
+  }
+
+  void run(ThreadPool& threads) const {
+    // Neighbouring rows share cache lines, so a task takes several.
+    constexpr int kRowsPerTask = 12;
+    threads.for_each(ceil_div(args_.rows, kRowsPerTask), [&](int task, int /*thread*/) {
+      for (int row = task * kRowsPerTask; row < std::min(args_.rows, (task + 1) * kRowsPerTask); ++row) prepare(row);
+    });
+    const int tiles = ceil_div(args_.rows, kTileRows);
+    const size_t step = matrix_.source.gated ? 2 : 1;
+    const size_t steps = matrix_.panels.size() / step;
+    const size_t cached_runs = tiles > 1 ? matrix_.memory.bytes() / kCachedRunBytes : 0;
+    const size_t runs = std::min(steps, std::max(kTasksPerThread * threads.size(), cached_runs));
+    threads.for_each(static_cast<int>(runs) * tiles, [&](int task, int /*thread*/) {
+      const size_t run = task / tiles;
+      for (size_t i = steps * run / runs; i < steps * (run + 1) / runs; ++i)
+        produce(&matrix_.panels[i * step], task % tiles * kTileRows);
+    });
+  }
+
+ private:
+  Tile tile_at(int first_row) const {
+    const RowBytes& bytes = matrix_.row_bytes;
+    std::byte* floats = workspace_ + first_row * bytes.floats;
+    std::byte* quantised = workspace_ + args_.rows * bytes.floats + first_row * bytes.quantised;
+    return {std::min(kTileRows, args_.rows - first_row), matrix_.inputs() / kGroupColumns,
+            bytes.floats > 0 ? reinterpret_cast<FloatGroup*>(floats) : nullptr,
+            bytes.quantised > 0 ? reinterpret_cast<QuantisedGroup*>(quantised) : nullptr};
+  }
+
+  void prepare(int row) const {
+    const float* in = args_.in + static_cast<size_t>(row) * matrix_.inputs();
+    TIDEPOOL_KERNEL(isa_, prepare_row)(in, args_.norm, args_.epsilon, tile_at(row - row % kTileRows), row % kTileRows);
+  }
+
+  void multiply(const Panel& panel, const Tile& tile, PanelSums& sums) const {
+    const auto kernel =
+        is_float(panel.type) ? TIDEPOOL_KERNEL(isa_, multiply_floats) : TIDEPOOL_KERNEL(isa_, multiply_quantised);
+    kernel(panel.type, matrix_.memory.data() + panel.offset, tile, sums);
+    for (int row = 0; args_.bias != nullptr && row < tile.rows; ++row) {
+      for (int i = 0; i < panel.rows; ++i) sums.rows[row][i] += args_.bias[panel.first_row + i];
+    }
+  }
+
+  // The outputs of one panel, or of a gated pair, for the tile that starts at `first_row`.
+  void produce(const Panel* panel, int first_row) const {
+    const Tile tile = tile_at(first_row);
+    const bool gated = matrix_.source.gated;
+    PanelSums gate;
+    PanelSums sums;
+    if (gated) multiply(panel[0], tile, gate);
+    multiply(panel[gated ? 1 : 0], tile, sums);
+    const size_t stride = matrix_.outputs();
+    const PanelOutput output{args_.out + first_row * stride + panel->first_row, stride, tile.rows, panel->rows,
+                             args_.accumulate};
+    TIDEPOOL_KERNEL(isa_, store_sums)(sums, gated ? &gate : nullptr, output);
+  }
+
+  CpuIsa isa_;
+  std::byte* workspace_;
+  const MatmulArgs& args_;
+  const PanelMatrix& matrix_;
+};
+
+}  // namespace
+
+size_t matrix_bytes(const MatrixSource& source) {
+  size_t bytes = 0;
+  for (const TensorView& part : source.parts)
+    bytes += ceil_div(part.rows, kPanelRows) * panel_bytes(part.type, part.columns);
+  return bytes;
+}
+
+size_t dense_workspace_bytes(const OpLimits& limits, int threads) {
+  size_t bytes = std::max(delta_workspace_bytes(limits, threads), sample_workspace_bytes(limits, threads));
+  for (const MatrixSource& source : limits.matrices) bytes = std::max(bytes, Product::input_bytes(source, limits.rows));
+  return bytes;
+}
+
+std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source) {
+  TIDEPOOL_ASSERT(source.inputs() % kGroupColumns == 0);
+  return std::make_unique<PanelMatrix>(context.threads, source);
+}
+
+void embed(Context& context, const EmbedArgs& args) {
+  const TensorView& table = static_cast<const PanelMatrix&>(*args.table).source.parts.front();
+  const size_t width = table.columns;
+  context.threads.for_each(args.batch.row_count, [&](int row, int /*thread*/) {
+    const Token token = args.batch.rows[row].token;
+    TIDEPOOL_ASSERT(token >= 0 && token < table.rows);
+    dequantize(table.type, table.row(token), {args.out + row * width, width});
+  });
+}
+
+void matmul(Context& context, const MatmulArgs& args) { Product(context, args).run(context.threads); }
+
+}  // namespace tidepool::cpu

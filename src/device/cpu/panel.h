@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "format/tensor.h"
+
+// Weights lie in panels of 16 rows, interleaved so that a vector lane serves one row: a product needs no horizontal
+// sum and reads one stream. The layout is the same for every instruction set.
+namespace tidepool::cpu {
+
+inline constexpr int kPanelRows = 16;
+inline constexpr int kGroupColumns = 32;  // columns whose inputs share a scale
+
+// A panel is a run of blocks. Each holds one of the file's blocks from every row: first the 16-bit fields, as
+// [halves][kPanelRows], then the other bytes in their order, as 32-bit [words][kPanelRows].
+struct BlockLayout {
+  int columns;
+  int halves;
+  int words;
+  bool halves_last = false;  // in the file
+
+  constexpr size_t row_bytes() const { return 2 * halves + 4 * words; }
+  constexpr size_t bytes() const { return row_bytes() * kPanelRows; }
+  constexpr size_t half_offset(int half, int row) const { return size_t{2} * (half * kPanelRows + row); }
+  constexpr size_t word_offset(int word, int row) const {
+    return half_offset(halves, 0) + size_t{4} * (word * kPanelRows + row);
+  }
+};
+
+constexpr BlockLayout block_layout(TensorType type) {
+  using enum TensorType;
+  switch (type) {
+    case f32:
+      return {32, 0, 32};
+    case f16:
+      return {32, 32, 0};
+    case bf16:
+      return {32, 0, 16};
+    case q8_0:
+      return {32, 1, 8};
+    case q6_k:
+      return {256, 1, 52, true};
+    case q5_k:
+      return {256, 2, 43};
+    case q4_k:
+      return {256, 2, 35};
+    case q5_0:
+      return {32, 1, 5};
+    case q5_1:
+      return {32, 2, 5};
+    case q4_0:
+      return {32, 1, 4};
+    case q4_1:
+      return {32, 2, 4};
+  }
+  return {};
+}
+
+constexpr bool is_float(TensorType type) {
+  return type == TensorType::f32 || type == TensorType::f16 || type == TensorType::bf16;
+}
+
+constexpr size_t panel_bytes(TensorType type, int columns) {
+  return columns / block_layout(type).columns * block_layout(type).bytes();
+}
+
+// Writes the panel that starts at `first_row`. Rows beyond the tensor's repeat its last.
+void pack_panel(const TensorView& tensor, int first_row, std::byte* panel);
+
+}  // namespace tidepool::cpu
