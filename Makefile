@@ -1,0 +1,89 @@
+# Each target installs what it needs first.
+#   make run [MODEL=name-or-path] [FILE=document] [PROMPT=question]
+#   make build | test | test-gpu | lint | format | clean
+
+DEFAULT_FILE := /usr/share/common-licenses/Apache-2.0
+DEFAULT_PROMPT := What must I do if I redistribute a modified copy of this work?
+
+MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
+FILE := $(DEFAULT_FILE)
+ifeq ($(value FILE),$(DEFAULT_FILE))
+PROMPT := $(DEFAULT_PROMPT)
+POOL := --kvflash 1024
+else
+PROMPT := $(if $(value FILE),Summarise this document.)
+POOL :=
+endif
+
+# These three are the user's text. They reach the recipe through the environment, so that neither make nor the shell
+# interprets a quote or a dollar sign in them.
+override MODEL := $(value MODEL)
+override FILE := $(value FILE)
+override PROMPT := $(value PROMPT)
+export MODEL FILE PROMPT
+MAKEOVERRIDES :=
+
+BUILD := build
+VENV := .venv
+LLAMA_CPP := .llama.cpp
+CMAKE_ARGS :=
+
+PYTEST := TIDEPOOL_BUILD="$(BUILD)" TIDEPOOL_LLAMA_CPP="$(LLAMA_CPP)" $(VENV)/bin/python -m pytest
+CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+CXX_FILES = $(shell find src tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+SHELL := bash
+.PHONY: build run test test-gpu lint format clean build-all configure-all venv llama-cpp test-packages gpu
+
+build:
+	@scripts/install-packages.sh build
+	@scripts/configure.sh $(BUILD) $(CMAKE_ARGS)
+	@cmake --build $(BUILD) --target tidepool >&2
+
+run: build
+	@$(BUILD)/tidepool run "$${MODEL/#\~\//$$HOME/}" $${FILE:+-f "$${FILE/#\~\//$$HOME/}"} \
+	    $${PROMPT:+-p "$$PROMPT"} $(POOL)
+
+test: build-all venv llama-cpp
+	$(CTEST) --parallel 2
+	$(PYTEST)
+
+test-gpu: gpu build-all venv llama-cpp
+	GTEST_FILTER='*cuda*' $(CTEST)
+	$(PYTEST) -k cuda --require-gpu
+
+lint: configure-all venv
+	@scripts/install-packages.sh lint
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	shellcheck scripts/*.sh .ci/run
+	$(VENV)/bin/python scripts/tidy.py $(BUILD)
+
+format: venv
+	@scripts/install-packages.sh lint
+	@clang-format -i $(CXX_FILES)
+	$(VENV)/bin/ruff check --select I --fix
+	$(VENV)/bin/ruff format
+
+clean:
+	rm -rf $(BUILD)
+
+test-packages:
+	@scripts/install-packages.sh build test
+
+configure-all: test-packages
+	@scripts/configure.sh $(BUILD) -DTIDEPOOL_TESTS=ON $(CMAKE_ARGS)
+
+build-all: configure-all
+	cmake --build $(BUILD)
+
+venv: test-packages
+	@scripts/install-python.sh $(VENV)
+
+llama-cpp: test-packages
+	@scripts/install-llama-cpp.sh $(LLAMA_CPP)
+
+gpu:
+	@nvidia-smi -L || { echo "nvidia-smi finds no GPU; 'make test' runs the tests that need none" >&2; exit 1; }

@@ -1,0 +1,44 @@
+"""What `make run` passes to the program, seen by a stand-in that prints its arguments."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    program = tmp_path / "tidepool"
+    program.write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
+    program.chmod(0o755)
+
+    def run(*variables):
+        command = ["make", "--assume-old=build", "run", f"BUILD={tmp_path}", *variables]
+        environment = {"PATH": "/usr/bin:/bin", "HOME": "/home/me", "PROMPT": "a shell's own"}
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+        return result.stdout.split("\0")[:-1]
+
+    return run
+
+
+def test_the_default_asks_about_a_document_from_a_small_pool(make_run):
+    command, model, _, document, _, question, *pool = make_run()
+    assert (command, pool) == ("run", ["--kvflash", "1024"])
+    assert "/" in model and question != "a shell's own"
+    assert document == "/usr/share/common-licenses/Apache-2.0"
+
+
+@pytest.mark.parametrize("text", ['it\'s "so"  ; `false` \\n * #1', "$5 $HOME $$ $(error expanded) ${", "a\nb, é)"])
+def test_values_stay_text(make_run, text):
+    assert make_run(f"MODEL={text}", f"FILE={text}", f"PROMPT={text}") == ["run", text, "-f", text, "-p", text]
+
+
+def test_a_leading_tilde_is_the_home_folder(make_run):
+    assert make_run("MODEL=~/m", "FILE=~/a b", "PROMPT=~/") == ["run", "/home/me/m", "-f", "/home/me/a b", "-p", "~/"]
+
+
+def test_without_a_file_there_is_only_the_prompt_or_a_chat(make_run):
+    assert make_run("MODEL=m", "FILE=", "PROMPT=hi") == ["run", "m", "-p", "hi"]
+    assert make_run("MODEL=m", "FILE=") == ["run", "m"]
