@@ -13,6 +13,9 @@ set(CMAKE_CUDA_ARCHITECTURES "75-real;80;90" CACHE STRING "GPU architectures to 
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+# CMake learnt this flag in 3.25.2.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 find_package(CUDAToolkit REQUIRED)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall>")
 # fmt 9 turns constexpr off under nvcc, yet still checks format strings at compile time, which needs it.
