@@ -26,6 +26,11 @@ struct MatrixSource {
     for (const TensorView& part : parts) total += part.rows;
     return total;
   }
+  size_t bytes() const {
+    size_t total = 0;
+    for (const TensorView& part : parts) total += part.bytes();
+    return total;
+  }
   int outputs() const { return gated ? rows() / 2 : rows(); }
 };
 

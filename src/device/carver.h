@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/arithmetic.h"
+#include "device/device.h"
+
+namespace tidepool {
+
+// Cuts one allocation into arrays. Without a base it only adds up sizes, so that the code which plans memory is the
+// code which takes it.
+class Carver {
+ public:
+  explicit Carver(std::byte* base = nullptr, size_t alignment = 256) : base_(base), alignment_(alignment) {}
+
+  template <typename T>
+  T* take(size_t count) {
+    const size_t offset = bytes_;
+    bytes_ += round_up(count * sizeof(T), alignment_);
+    return base_ != nullptr && count > 0 ? reinterpret_cast<T*>(base_ + offset) : nullptr;
+  }
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* base_;
+  size_t alignment_;
+  size_t bytes_ = 0;
+};
+
+// An allocation, and the Arrays that their constructor (Carver&, args...) cuts from it.
+template <typename Arrays>
+class Carved {
+ public:
+  template <typename... Args>
+  explicit Carved(Device& device, const Args&... args)
+      : memory_(device.allocate(bytes(args...))), carver_(memory_.data()), arrays_(carver_, args...) {}
+
+  template <typename... Args>
+  static size_t bytes(const Args&... args) {
+    Carver carver;
+    const Arrays unplaced(carver, args...);
+    return carver.bytes();
+  }
+
+  const Arrays* operator->() const { return &arrays_; }
+
+ private:
+  Buffer memory_;
+  Carver carver_;
+  Arrays arrays_;
+};
+
+}  // namespace tidepool

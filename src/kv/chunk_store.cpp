@@ -1,0 +1,55 @@
+#include "kv/chunk_store.h"
+
+#include "base/assert.h"
+
+namespace tidepool {
+namespace {
+
+template <typename T>
+T take_lowest(std::set<T>& free) {
+  TIDEPOOL_ASSERT(!free.empty());
+  return free.extract(free.begin()).value();
+}
+
+}  // namespace
+
+ChunkStore::ChunkStore(Device& device, const KvConfig& config, size_t chunk_bytes)
+    : device_(device),
+      chunk_bytes_(chunk_bytes),
+      device_memory_(device.allocate(chunk_bytes * device_chunks(config))),
+      homes_(device, config.chunks()) {
+  if (config.paged()) host_.emplace(device, config.chunks(), chunk_bytes);
+  for (int chunk = 0; chunk < config.chunks(); ++chunk) free_chunks_.insert(chunk);
+  for (int i = 0; i < device_chunks(config); ++i) free_device_homes_.insert(device_memory_.data() + i * chunk_bytes);
+}
+
+int ChunkStore::create() {
+  const int chunk = take_lowest(free_chunks_);
+  homes_.set(chunk, take_device_home());
+  if (host_) host_->expect(chunk);
+  return chunk;
+}
+
+void ChunkStore::release(int chunk) {
+  vacate(chunk);
+  free_chunks_.insert(chunk);
+}
+
+void ChunkStore::move_to_host(int chunk) { move(chunk, host_.value().home(chunk)); }
+
+void ChunkStore::move_to_device(int chunk) { move(chunk, take_device_home()); }
+
+ChunkHome ChunkStore::take_device_home() { return {take_lowest(free_device_homes_), Location::device}; }
+
+// The old home is free at once: whatever writes there next is enqueued after this copy.
+void ChunkStore::move(int chunk, ChunkHome to) {
+  device_.copy(to.data, homes_[chunk].data, chunk_bytes_);
+  vacate(chunk);
+  homes_.set(chunk, to);
+}
+
+void ChunkStore::vacate(int chunk) {
+  if (!on_host(chunk)) free_device_homes_.insert(homes_[chunk].data);
+}
+
+}  // namespace tidepool

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kv/chunk_store.h"
+#include "kv/page_pool.h"
+
+namespace tidepool {
+
+// Running totals. A page is kPageTokens tokens of one KV head of one layer.
+struct PagingStats {
+  uint64_t pages_chosen = 0;  // by generated rows
+  uint64_t pages_in = 0;      // of those, read from the host
+  uint64_t pages_out = 0;     // written to the host
+
+  PagingStats& operator+=(const PagingStats& other);
+  PagingStats operator-(const PagingStats& other) const;
+  double miss_share() const;
+};
+
+// The keys and values of some attention layers on one device, for all sequences. A step is open(), the ops, keep().
+class KvCache {
+ public:
+  KvCache(Device& device, std::vector<AttentionShape> layers, const KvConfig& config);
+
+  static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
+
+  // Makes room on the device for the rows of these spans.
+  void open(std::span<const Span> spans);
+
+  // Drops a sequence's tokens from `length` on, and sends the chunks that are now full to the host.
+  void keep(int sequence, int length);
+
+  KvLayer layer(int index);
+
+  // Stores the step's keys and values and attends, through the recall policy. Fills in the parts of `append` that
+  // belong to the cache.
+  void attend(int index, AppendArgs append, float* out);
+
+  // Whether the ops that attend() calls may be recorded and replayed.
+  bool replayable() const { return !store_.any_pageable(); }
+
+  PagingStats read_stats();
+
+ private:
+  struct Scratch {
+    Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config);
+
+    PageChoice choice;
+    float* key_magnitudes;
+  };
+
+  struct Held {
+    int chunks = 0;
+    int sealed = 0;  // the leading chunks that are on the host
+  };
+
+  size_t table_entry(int sequence, int index) const;
+
+  Device& device_;
+  std::vector<AttentionShape> layers_;
+  KvConfig config_;
+  ChunkStore store_;
+  PagePool pool_;
+  MirroredTable<int32_t> chunk_ids_;
+  std::vector<Held> held_;       // per sequence
+  std::vector<Buffer> indexes_;  // per layer
+  Carved<Scratch> scratch_;
+  uint64_t chunks_out_ = 0;
+};
+
+}  // namespace tidepool

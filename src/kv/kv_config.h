@@ -1,0 +1,45 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "base/arithmetic.h"
+#include "device/attention_ops.h"
+
+namespace tidepool {
+
+// What a cache is built for. The planner chooses it, and it never changes afterwards.
+struct KvConfig {
+  int context = 0;  // tokens of one sequence
+  int sequences = 1;
+  int step_rows = 0;       // the most rows in one step
+  int generated_rows = 1;  // the most reply and draft rows among them
+  int pool_tokens = 0;     // 0 keeps every chunk on the device
+  Recall recall;
+
+  bool paged() const { return pool_tokens > 0; }
+  int budget() const { return (kChunkPages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
+  // Generated rows from here on leave pages out.
+  int first_partial_position() const { return std::max(recall.dense, budget()); }
+  bool partial() const { return first_partial_position() < context; }
+  bool indexed() const { return partial() && recall.ranked_pages > 0; }
+
+  int chunks_per_sequence() const { return ceil_div(context, kChunkTokens); }
+  int chunks() const { return sequences * chunks_per_sequence(); }
+  // A span may begin and end in the middle of a chunk.
+  int open_chunks() const { return std::min(chunks(), step_rows / kChunkTokens + 2 * sequences); }
+};
+
+// All but the last are on the device.
+struct MemoryUse {
+  size_t weights_bytes = 0;
+  size_t pool_bytes = 0;     // keys and values
+  size_t index_bytes = 0;    // key codes, and the tables that locate pages
+  size_t state_bytes = 0;    // of recurrent layers
+  size_t scratch_bytes = 0;  // activations, staging, and the chunks being written
+  size_t host_bytes = 0;     // chunks in host memory, with the window full
+
+  size_t device_bytes() const { return weights_bytes + pool_bytes + index_bytes + state_bytes + scratch_bytes; }
+};
+
+}  // namespace tidepool

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device/carver.h"
+#include "device/device.h"
+#include "kv/kv_config.h"
+
+namespace tidepool {
+
+// The memory of the device's page cache. Device::fetch_pages alone decides what it holds.
+class PagePool {
+ public:
+  PagePool(Device& device, std::span<const AttentionShape> layers, const KvConfig& config);
+
+  static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
+
+  const PoolLayer& layer(int index) const { return layers_[index]; }
+
+  // Drops any copies of a chunk's pages, because it is about to change.
+  void forget(int chunk);
+
+  PoolCounters read_counters();
+
+ private:
+  // The tables start as all zeros or all ones.
+  struct Regions {
+    Carver pages;
+    Carver zeros;
+    Carver ones;
+  };
+
+  static std::vector<PoolLayer> lay_out(std::span<const AttentionShape> layers, const KvConfig& config,
+                                        Regions& regions);
+
+  Device& device_;
+  Buffer pages_;
+  Buffer zeros_;
+  Buffer ones_;
+  std::vector<PoolLayer> layers_;
+};
+
+}  // namespace tidepool
