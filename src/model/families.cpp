@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "model/blocks.h"
+
+namespace tidepool {
+namespace {
+
+constexpr Name kMixerNorm{"attn_norm", "input_layernorm"};
+
+Layer read_dense_layer(const Reader& reader, int hidden, const AttentionStyle& style) {
+  Layer layer;
+  layer.mixer_norm = reader.norm(kMixerNorm, hidden);
+  read_attention(reader, hidden, style, layer);
+  layer.ffn_norm = reader.norm({"ffn_norm", "post_attention_layernorm"}, hidden);
+  read_feed_forward(reader, hidden, layer);
+  return layer;
+}
+
+// A Qwen configuration always has a sliding_window, which applies only when it is switched on, and to the later layers.
+int qwen_window(const Reader& reader) {
+  if (reader.find_count({"", "use_sliding_window"}).value_or(0) == 0) return 0;
+  const auto kind = reader.find_text({"", "layer_types"});
+  const bool slides =
+      kind ? kind == "sliding_attention" : reader.layer_index() >= reader.find_count({"", "max_window_layers"});
+  return slides ? reader.positive_count({"", "sliding_window"}) : 0;
+}
+
+// GGUF interleaves the two halves of each query and key head, which RoPE can follow without moving a weight.
+Layer read_llama_layer(const Reader& reader, int hidden) {
+  return read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf()});
+}
+
+Layer read_qwen2_layer(const Reader& reader, int hidden) {
+  return read_dense_layer(reader, hidden, {.window = qwen_window(reader)});
+}
+
+Layer read_qwen3_layer(const Reader& reader, int hidden) {
+  return read_dense_layer(reader, hidden, {.head_norms = true, .window = qwen_window(reader)});
+}
+
+// Files describe the order of mixers in three ways, but each layer's tensors tell as well.
+Layer read_qwen35_layer(const Reader& reader, int hidden) {
+  Layer layer;
+  layer.mixer_norm = reader.norm(kMixerNorm, hidden, true);
+  if (reader.has_tensor({"ssm_a", "linear_attn.A_log"})) {
+    read_gated_delta(reader, hidden, layer);
+  } else {
+    read_attention(reader, hidden, {.head_norms = true, .gated = true, .norms_less_one = true}, layer);
+  }
+  layer.ffn_norm = reader.norm({"post_attention_norm", "post_attention_layernorm"}, hidden, true);
+  read_feed_forward(reader, hidden, layer);
+  return layer;
+}
+
+struct Family {
+  Name architecture;  // the text part of a multimodal Hugging Face model adds _text
+  Layer (*read_layer)(const Reader&, int hidden);
+  bool norms_less_one = false;
+};
+
+constexpr std::array kFamilies = {
+    Family{{"llama", "llama"}, read_llama_layer},
+    Family{{"qwen2", "qwen2"}, read_qwen2_layer},
+    Family{{"qwen3", "qwen3"}, read_qwen3_layer},
+    Family{{"qwen35", "qwen3_5"}, read_qwen35_layer, true},
+};
+
+const Family& find_family(const Reader& reader) {
+  std::string supported;
+  for (const Family& family : kFamilies) {
+    const std::string name(reader.is_gguf() ? family.architecture.gguf : family.architecture.huggingface);
+    if (reader.architecture() == name || reader.architecture() == name + "_text") return family;
+    supported += (supported.empty() ? "" : ", ") + name;
+  }
+  fail("the architecture '{}' is not supported; choose a model of one of these: {}", reader.architecture(), supported);
+}
+
+}  // namespace
+
+Model read_model(const Checkpoint& checkpoint, KvType key_type, KvType value_type) {
+  const Reader reader(checkpoint);
+  const Family& family = find_family(reader);
+  Model model{.checkpoint = checkpoint,
+              .family = std::string(family.architecture.gguf),
+              .hidden = reader.positive_count({"embedding_length", "hidden_size"}),
+              .vocabulary = reader.tensor({"token_embd.weight", "embed_tokens.weight"}).rows,
+              .trained_context = reader.positive_count({"context_length", "max_position_embeddings"}),
+              .epsilon = static_cast<float>(
+                  reader.find_number({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}).value_or(1e-6))};
+
+  constexpr Name kEmbedding{"token_embd", "embed_tokens"};
+  const bool tied =
+      !reader.has_tensor({"output.weight", "lm_head.weight"}) && reader.find_count({"", "tie_word_embeddings"}) != 0;
+  model.embedding = reader.linear(model.hidden, {{kEmbedding, model.vocabulary}});
+  model.head = reader.linear(model.hidden, {{tied ? kEmbedding : Name{"output", "lm_head"}, model.vocabulary}});
+  model.output_norm = reader.norm({"output_norm", "norm"}, model.hidden, family.norms_less_one);
+
+  // GGUF counts the blocks that predict further tokens, which plain decoding skips.
+  const int layers = reader.positive_count({"block_count", "num_hidden_layers"}) -
+                     reader.find_count({"nextn_predict_layers", ""}).value_or(0);
+  if (layers <= 0) reader.refuse("it has no decoder layers");
+  for (int index = 0; index < layers; ++index) {
+    Layer& layer = model.layers.emplace_back(family.read_layer(reader.layer(index), model.hidden));
+    if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
+      attention->shape.key_type = key_type;
+      attention->shape.value_type = value_type;
+    }
+  }
+  return model;
+}
+
+}  // namespace tidepool

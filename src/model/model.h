@@ -1,0 +1,93 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "device/device.h"
+#include "format/checkpoint.h"
+
+// A decoder as its family describes it. Each weight knows its source from the start, which is enough to plan memory,
+// and gains a copy on a device when it is loaded.
+namespace tidepool {
+
+// A small tensor, converted on the host. An empty one stands for an absent weight.
+template <typename T>
+struct Constants {
+  std::vector<T> values;
+  Buffer loaded;
+
+  const T* data() const { return loaded.data<T>(); }
+};
+
+struct Linear {
+  MatrixSource source;
+  Constants<float> bias;
+  std::shared_ptr<const Matrix> loaded;
+};
+
+struct RopeSpec {
+  Constants<double> turns;  // as in Rope
+  bool adjacent = false;
+  float magnitude = 1;
+};
+
+struct AttentionMixer {
+  AttentionShape shape;
+  bool gated = false;
+  float score_scale = 1;
+  RopeSpec rope;
+  Constants<float> query_norm;
+  Constants<float> key_norm;
+};
+
+struct DeltaMixer {
+  DeltaShape shape;
+  Constants<float> conv;
+  Constants<float> decay;
+  Constants<float> dt_bias;
+  Constants<float> norm;
+};
+
+// x += mixer_out(mixer(mixer_in(norm(x))));  x += down(gate_up(norm(x)))
+struct Layer {
+  Constants<float> mixer_norm;
+  Linear mixer_in;
+  std::variant<AttentionMixer, DeltaMixer> mixer;
+  Linear mixer_out;
+  Constants<float> ffn_norm;
+  Linear gate_up;
+  Linear down;
+
+  // Calls visit(weight) for each Linear and Constants. `Self` is Layer, const or not.
+  template <typename Self, typename Visit>
+  static void for_each_weight(Self& layer, Visit&& visit) {
+    const auto each = [&](auto&... weights) { (visit(weights), ...); };
+    each(layer.mixer_norm, layer.mixer_in, layer.mixer_out, layer.ffn_norm, layer.gate_up, layer.down);
+    if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer))
+      each(attention->rope.turns, attention->query_norm, attention->key_norm);
+    if (auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
+      each(delta->conv, delta->decay, delta->dt_bias, delta->norm);
+  }
+};
+
+struct Model {
+  Checkpoint checkpoint;  // keeps the sources mapped
+  std::string family;
+  int hidden = 0;
+  int vocabulary = 0;
+  int trained_context = 0;
+  float epsilon = 0;
+  Linear embedding;
+  std::vector<Layer> layers;
+  Constants<float> output_norm;
+  Linear head;
+
+  bool tied() const { return head.source.parts.front().data == embedding.source.parts.front().data; }
+};
+
+// Checks every setting and shape, and touches none of the large tensors.
+Model read_model(const Checkpoint& checkpoint, KvType key_type, KvType value_type);
+
+}  // namespace tidepool

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <initializer_list>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/model.h"
+
+namespace tidepool {
+
+// What the two layouts call one setting or tensor. An empty name means that the layout has no such thing.
+struct Name {
+  std::string_view gguf;
+  std::string_view huggingface;
+};
+
+// A checkpoint's settings and tensors under either layout's names, for the whole model or for one layer. Whatever is
+// missing or misshapen becomes an Error that names it.
+class Reader {
+ public:
+  explicit Reader(const Checkpoint& checkpoint);
+
+  // Tensor names are then those within the layer, and a setting given per layer yields this layer's entry.
+  Reader layer(int index) const;
+  int layer_index() const { return layer_; }
+
+  bool is_gguf() const { return checkpoint_.layout() == Checkpoint::Layout::gguf; }
+  const std::string& architecture() const { return architecture_; }
+
+  // Settings. A dot in a Hugging Face name descends into an object. Counts are from 0 to kMaxCount.
+  static constexpr int kMaxCount = 1 << 24;
+  std::optional<double> find_number(Name name) const;
+  std::optional<int> find_count(Name name) const;
+  std::optional<std::string> find_text(Name name) const;
+  int positive_count(Name name, std::optional<int> fallback = {}) const;
+
+  // Tensors, by their whole names.
+  bool has_tensor(Name name) const;
+  const TensorView& tensor(Name name) const;
+  Constants<float> constants(Name name, size_t size) const;
+
+  // Modules, whose tensors end in .weight and .bias.
+  struct Part {
+    Name name;
+    int rows;
+  };
+  Linear linear(int inputs, std::initializer_list<Part> parts) const;
+  // Hugging Face files of some families store a norm's weights less one; GGUF files never do.
+  Constants<float> norm(Name name, int size, bool stored_less_one = false) const;
+
+  [[noreturn]] void refuse(std::string_view problem) const;
+
+ private:
+  const nlohmann::json* find_setting(Name name) const;
+  std::string setting_name(Name name) const;
+  std::string tensor_name(Name name) const;
+  const TensorView& named_tensor(const std::string& name) const;
+  std::vector<float> values(const std::string& name, size_t size) const;
+
+  const Checkpoint& checkpoint_;
+  std::string architecture_;
+  std::string text_prefix_;  // of Hugging Face tensors
+  int layer_ = -1;
+};
+
+}  // namespace tidepool

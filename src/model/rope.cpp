@@ -1,0 +1,99 @@
+#include "model/rope.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace tidepool {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// transformers has kept these in rope_parameters, in rope_scaling and at the root.
+template <typename T>
+std::optional<T> find_setting(const Reader& model, std::optional<T> (Reader::*find)(Name) const, Name name) {
+  for (const std::string_view parent : {"rope_parameters.", "rope_scaling.", ""}) {
+    if (auto value = (model.*find)({name.gguf, fmt::format("{}{}", parent, name.huggingface)})) return value;
+  }
+  return {};
+}
+
+double positive(const Reader& model, Name name, double fallback) {
+  const double value = find_setting(model, &Reader::find_number, name).value_or(fallback);
+  if (value <= 0) model.refuse(fmt::format("the RoPE setting {} is not positive", name.huggingface));
+  return value;
+}
+
+double original_context(const Reader& model) {
+  return positive(model, {"rope.scaling.original_context_length", "original_max_position_embeddings"},
+                  model.positive_count({"context_length", "max_position_embeddings"}));
+}
+
+// Slows the pairs that turn too few times over the original context, and leaves the fast ones alone.
+void scale_llama3(const Reader& model, double factor, std::vector<double>& turns) {
+  const double context = original_context(model);
+  const double low = positive(model, {"", "low_freq_factor"}, 1);
+  const double high = positive(model, {"", "high_freq_factor"}, 4);
+  for (double& rate : turns) {
+    const double kept = high > low ? std::clamp((context * rate - low) / (high - low), 0.0, 1.0) : context * rate > low;
+    rate *= kept + (1 - kept) / factor;
+  }
+}
+
+void scale_yarn(const Reader& model, double base, double factor, RopeSpec& rope) {
+  std::vector<double>& turns = rope.turns.values;
+  const auto pairs = static_cast<double>(turns.size());
+  const auto pair_turning = [&](double times) {
+    return pairs * std::log(original_context(model) / (kTurn * times)) / std::log(base);
+  };
+  const double low =
+      std::max(0.0, std::floor(pair_turning(positive(model, {"rope.scaling.yarn_beta_fast", "beta_fast"}, 32))));
+  const double high = std::min(
+      2 * pairs - 1, std::ceil(pair_turning(positive(model, {"rope.scaling.yarn_beta_slow", "beta_slow"}, 1))));
+  for (size_t j = 0; j < turns.size(); ++j) {
+    const double slowed = std::clamp((static_cast<double>(j) - low) / std::max(high - low, 1e-3), 0.0, 1.0);
+    turns[j] *= 1 - slowed + slowed / factor;
+  }
+  rope.magnitude =
+      static_cast<float>(positive(model, {"", "attention_factor"}, 1 + 0.1 * std::log(std::max(factor, 1.0))));
+}
+
+}  // namespace
+
+RopeSpec read_rope(const Reader& model, int head_size) {
+  const double share = std::min(1.0, positive(model, {"", "partial_rotary_factor"}, 1));
+  const int dimensions = model.positive_count({"rope.dimension_count", ""}, static_cast<int>(share * head_size));
+  if (dimensions % 2 != 0 || dimensions > head_size) {
+    model.refuse(fmt::format("RoPE over {} dimensions does not suit heads of {}", dimensions, head_size));
+  }
+  const double base = positive(model, {"rope.freq_base", "rope_theta"}, 10000);
+  RopeSpec rope;
+  std::vector<double>& turns = rope.turns.values;
+  for (int j = 0; j < dimensions; j += 2) turns.push_back(std::pow(base, -static_cast<double>(j) / dimensions) / kTurn);
+
+  std::optional<std::string> kind = find_setting(model, &Reader::find_text, {"rope.scaling.type", "rope_type"});
+  if (!kind) kind = model.find_text({"", "rope_scaling.type"});
+  if (kind && kind != "default" && kind != "none") {
+    const double factor = positive(model, {"rope.scaling.factor", "factor"}, 1);
+    if (kind == "llama3") {
+      scale_llama3(model, factor, turns);
+    } else if (kind == "yarn") {
+      scale_yarn(model, base, factor, rope);
+    } else if (kind == "linear") {
+      for (double& rate : turns) rate /= factor;
+    } else {
+      model.refuse(fmt::format("its RoPE scaling is {}, and only linear, llama3 and yarn are supported", *kind));
+    }
+  }
+  // GGUF stores Llama 3's scaling as divisors.
+  const Reader whole = model.layer(-1);
+  if (const Name name{"rope_freqs.weight", ""}; whole.has_tensor(name)) {
+    const std::vector<float> divisors = whole.constants(name, turns.size()).values;
+    for (size_t j = 0; j < turns.size(); ++j) turns[j] /= divisors[j];
+  }
+  return rope;
+}
+
+}  // namespace tidepool

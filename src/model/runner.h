@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "model/stage.h"
+
+namespace tidepool {
+
+// The tokens that one sequence adds in a step.
+struct Extension {
+  int sequence = 0;
+  SpanKind kind = SpanKind::prompt;
+  std::span<const Token> tokens;
+  std::span<const int> parents;  // of a draft, as for BatchBuilder
+  int outputs = 0;               // how many of a prompt's last rows yield logits; all generated rows do
+};
+
+// A point to which a sequence can return, for as long as its tokens up to there stay as they are.
+struct Snapshot {
+  int length = 0;
+  std::vector<std::vector<float>> states;  // per stage
+};
+
+// A model, loaded over one device or several, and the sequences that it holds.
+class Runner {
+ public:
+  // Layers from the end of the previous placement up to `end`. Each placement needs a Device of its own.
+  struct Placement {
+    Device* device;
+    int end;
+  };
+
+  Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress = {});
+
+  const Model& model() const { return model_; }
+  const StepLimits& limits() const { return limits_; }
+  int length(int sequence) const { return lengths_[sequence]; }
+
+  // Enqueues one ragged step, generated extensions first. Prompts and replies lengthen their sequences; drafts do
+  // not. `samples` is empty or has an entry for each row that yields logits.
+  void forward(std::span<const Extension> extensions, std::span<const SampleRow> samples = {},
+               std::span<const LogitEdit> edits = {});
+
+  // The last step's results, in the order of its rows. These wait for it.
+  std::vector<float> read_logits() { return stages_.back()->read_logits(outputs_); }
+  std::vector<Token> read_samples() { return stages_.back()->read_samples(outputs_); }
+  void synchronize();
+
+  // A model with recurrent layers can go back only to the start or to a snapshot; others to any {length}.
+  bool recurrent() const;
+  Snapshot snapshot(int sequence);
+  void rewind(int sequence, const Snapshot& to);
+
+  PagingStats read_stats();
+
+ private:
+  Model model_;
+  StepLimits limits_;
+  std::vector<std::unique_ptr<Stage>> stages_;
+  std::vector<int> lengths_;
+  int outputs_ = 0;
+};
+
+}  // namespace tidepool

@@ -1,0 +1,156 @@
+#include <algorithm>
+#include <array>
+
+#include "device/transfer.h"
+#include "model/stage.h"
+
+// What a stage holds: planning it and taking it, side by side so that they agree.
+namespace tidepool {
+namespace {
+
+template <typename... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <typename... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+bool is_last(const Model& model, LayerRange range) { return range.end == std::ssize(model.layers); }
+
+bool shares_embedding(const Model& model, LayerRange range) {
+  return range.first == 0 && is_last(model, range) && model.tied();
+}
+
+template <typename Self, typename Visit>
+void for_each_weight(Self& model, LayerRange range, const Visit& visit) {
+  if (range.first == 0) visit(model.embedding);
+  for (int index = range.first; index < range.end; ++index) Layer::for_each_weight(model.layers[index], visit);
+  if (!is_last(model, range)) return;
+  visit(model.output_norm);
+  if (!shares_embedding(model, range)) visit(model.head);
+}
+
+template <typename T>
+size_t bytes_of(const Constants<T>& constants) {
+  return constants.values.size() * sizeof(T);
+}
+
+OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& step) {
+  OpLimits limits{.rows = step.kv.step_rows,
+                  .generated_rows = step.kv.generated_rows,
+                  .sampled_rows = step.output_rows,
+                  .context = step.kv.context,
+                  .vocabulary = model.vocabulary,
+                  .paged = step.kv.paged()};
+  for_each_weight(model, range,
+                  Overloaded{[&](const Linear& linear) { limits.matrices.push_back(linear.source); },
+                             [](const auto& /*constants*/) {}});
+  for (int index = range.first; index < range.end; ++index) {
+    std::visit(Overloaded{[&](const AttentionMixer& mixer) { limits.attention.push_back(mixer.shape); },
+                          [&](const DeltaMixer& mixer) { limits.delta.push_back(mixer.shape); }},
+               model.layers[index].mixer);
+  }
+  return limits;
+}
+
+size_t state_bytes(const DeltaShape& shape, const KvConfig& config) {
+  return shape.state_floats() * sizeof(float) * config.sequences;
+}
+
+void load_weights(Device& device, Model& model, LayerRange range, const OpLimits& limits, const Progress& progress) {
+  size_t done = 0;
+  size_t total = 0;
+  for (const MatrixSource& source : limits.matrices) total += source.bytes();
+
+  const auto load_constants = [&](auto& constants) { constants.loaded = upload(device, constants.values); };
+  const auto load_linear = [&](Linear& linear) {
+    linear.loaded = device.load_matrix(linear.source);
+    load_constants(linear.bias);
+    done += linear.source.bytes();
+    if (progress) progress("loading weights", done, total);
+  };
+  for_each_weight(model, range, Overloaded{load_linear, load_constants});
+  if (shares_embedding(model, range)) model.head.loaded = model.embedding.loaded;
+}
+
+}  // namespace
+
+Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits) {
+  int projected_width = 0;
+  int mixed_width = 0;
+  for (int index = range.first; index < range.end; ++index) {
+    const Layer& layer = model.layers[index];
+    projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), layer.gate_up.source.outputs()});
+    mixed_width = std::max(mixed_width, layer.mixer_out.source.inputs());
+  }
+  const size_t rows = limits.kv.step_rows;
+  const size_t outputs = is_last(model, range) ? limits.output_rows : 0;
+  const size_t per_output = sizeof(int32_t) + sizeof(SampleRow) + kMaxEditsPerRow * sizeof(LogitEdit);
+  input =
+      carver.take<std::byte>(rows * sizeof(Row) + limits.kv.sequences * sizeof(Span) + limits.output_rows * per_output);
+  residual = carver.take<float>(rows * model.hidden);
+  projected = carver.take<float>(rows * projected_width);
+  queries = carver.take<float>(rows * mixed_width);
+  mixed = carver.take<float>(rows * mixed_width);
+  selected = carver.take<float>(outputs * model.hidden);
+  logits = carver.take<float>(outputs * model.vocabulary);
+  samples = carver.take<Token>(outputs);
+}
+
+MemoryUse Stage::plan_memory(const DeviceOptions& device, const Model& model, LayerRange range,
+                             const StepLimits& limits) {
+  MemoryUse use;
+  for_each_weight(model, range,
+                  Overloaded{[&](const Linear& linear) {
+                               use.weights_bytes += matrix_bytes(device.kind, linear.source) + bytes_of(linear.bias);
+                             },
+                             [&](const auto& constants) { use.weights_bytes += bytes_of(constants); }});
+  const OpLimits ops = op_limits(model, range, limits);
+  if (!ops.attention.empty()) KvCache::add_memory(ops.attention, limits.kv, use);
+  for (const DeltaShape& shape : ops.delta) use.state_bytes += state_bytes(shape, limits.kv);
+  use.scratch_bytes += workspace_bytes(device, ops) + Carved<Activations>::bytes(model, range, limits);
+  return use;
+}
+
+Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits, const Progress& progress)
+    : device_(device),
+      model_(model),
+      range_(range),
+      sequences_(limits.kv.sequences),
+      activations_(device, model, range, limits) {
+  const OpLimits ops = op_limits(model, range, limits);
+  load_weights(device, model, range, ops, progress);
+  device.reserve(ops);
+  if (!ops.attention.empty()) cache_.emplace(device, ops.attention, limits.kv);
+  for (const DeltaShape& shape : ops.delta) {
+    const Buffer& state = states_.emplace_back(device.allocate(state_bytes(shape, limits.kv)));
+    device.fill(state.data(), 0, state.bytes());
+  }
+  std::array<int, std::variant_size_v<decltype(Layer::mixer)>> seen{};
+  for (int index = range.first; index < range.end; ++index)
+    state_index_.push_back(seen[model.layers[index].mixer.index()]++);
+}
+
+std::vector<float> Stage::save_state(int sequence) {
+  std::vector<float> saved;
+  for (const Buffer& state : states_) {
+    const size_t floats = state.bytes() / sizeof(float) / sequences_;
+    const std::vector<float> part = download(device_, state.data<float>() + sequence * floats, floats);
+    saved.insert(saved.end(), part.begin(), part.end());
+  }
+  return saved;
+}
+
+void Stage::restore_state(int sequence, std::span<const float> saved) {
+  for (const Buffer& state : states_) {
+    const size_t bytes = state.bytes() / sequences_;
+    if (saved.empty()) {
+      device_.fill(state.data() + sequence * bytes, 0, bytes);
+    } else {
+      device_.copy(state.data() + sequence * bytes, saved.data(), bytes);
+      saved = saved.subspan(bytes / sizeof(float));
+    }
+  }
+}
+
+}  // namespace tidepool
