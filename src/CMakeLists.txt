@@ -26,3 +26,9 @@ add_subdirectory(device)
 add_layer(kv tidepool_device)
 add_layer(model tidepool_kv)
 add_layer(engine tidepool_model tidepool_text)
+add_layer(cli tidepool_engine CLI11::CLI11)
+# Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.
+target_compile_options(tidepool_cli PRIVATE -O0)
+
+add_executable(tidepool main.cpp)
+target_link_libraries(tidepool PRIVATE tidepool_cli)

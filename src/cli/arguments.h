@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/benchmark.h"
+#include "engine/sampling.h"
+#include "engine/settings.h"
+
+namespace tidepool::cli {
+
+enum class Command : uint8_t { run, inspect, tokenize, bench };
+
+struct Input {
+  std::vector<std::string> files;
+  std::optional<std::string> text;
+  bool raw = false;
+
+  bool given() const { return text || !files.empty(); }
+};
+
+struct Arguments {
+  Command command = Command::run;
+  std::string model;
+  bool json = false;
+  bool quiet = false;
+  Settings settings;
+
+  Input input;
+  std::optional<std::string> system;
+  std::optional<bool> thinking;
+  std::optional<int> max_tokens;
+  Sampling sampling;
+
+  BenchmarkRequest benchmark;
+};
+
+// `words` leaves out the program's name. Returns nothing after printing help, and throws Error on a mistake.
+std::optional<Arguments> parse_arguments(std::vector<std::string> words);
+
+}  // namespace tidepool::cli

@@ -1,0 +1,92 @@
+#include "cli/commands.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/terminal.h"
+#include "text/text_file.h"
+
+namespace tidepool::cli {
+namespace {
+
+void print(const Lines& lines) {
+  for (const std::string& line : lines) fmt::print("{}\n", line);
+}
+
+}  // namespace
+
+Progress progress_for(const Arguments& arguments) { return arguments.quiet ? Progress() : progress_bar(); }
+
+std::string read_input(const Input& input) {
+  std::string all;
+  const auto add = [&](const std::string& part) {
+    while (!input.raw && !all.empty() && !part.empty() && !all.ends_with("\n\n")) all += '\n';
+    all += part;
+  };
+  for (const std::string& path : input.files) add(read_text_file(path));
+  add(input.text.value_or(""));
+  return all;
+}
+
+PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings) {
+  Model model = read_model(checkpoint, settings.key_type, settings.value_type);
+  const Plan plan = make_plan(model, settings, find_resources(settings));
+  return {std::move(model), plan};
+}
+
+void announce(const PlannedModel& planned) {
+  const int window = planned.plan.limits.kv.context;
+  const int trained = planned.model.trained_context;
+  if (window > trained) log_warning("the window is longer than the {} tokens that the model was trained for", trained);
+  if (window < trained && !planned.plan.settings.context) {
+    log_warning("memory allows a window of {} tokens, not the model's {}; --max-ctx {} says what is short", window,
+                trained, trained);
+  }
+  for (const std::string& line : describe_plan(planned.plan)) log_info("{}", line);
+}
+
+int inspect(const Arguments& arguments) {
+  const auto [model, plan] = plan_model(Checkpoint::open(arguments.model, progress_for(arguments)), arguments.settings);
+  if (arguments.json) {
+    print({inspect_json(model, plan)});
+  } else {
+    print(describe_model(model));
+    print(describe_plan(plan));
+  }
+  return 0;
+}
+
+int tokenize(const Arguments& arguments) {
+  if (!arguments.input.given()) fail("there is nothing to tokenize; give some text with -p or -f");
+  const std::string text = read_input(arguments.input);
+  const Tokenizer tokenizer(Checkpoint::open(arguments.model, progress_for(arguments)));
+  const std::vector<Token> tokens = tokenizer.encode(text, arguments.input.raw ? Specials::parse : Specials::as_text);
+  print({arguments.json ? tokens_json(tokens) : fmt::format("{}", fmt::join(tokens, " "))});
+  return 0;
+}
+
+int bench(const Arguments& arguments) {
+  const Progress progress = progress_for(arguments);
+  Settings settings = arguments.settings;
+  const int needed = arguments.benchmark.window();
+  if (settings.context && settings.context < needed)
+    fail("this benchmark needs a window of {} tokens; raise --max-ctx or leave it out", needed);
+  settings.context = settings.context.value_or(needed);
+  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
+  PlannedModel planned = plan_model(checkpoint, settings);
+  announce(planned);
+
+  Engine engine(std::move(planned.model), Tokenizer(checkpoint), planned.plan, progress);
+  log_info("device   {}", engine.device().name());
+  const Sampling sampling = with_defaults(arguments.sampling, recommended_sampling(checkpoint));
+  const BenchmarkResult result =
+      run_benchmark(engine.device(), engine.runner(), arguments.benchmark, sampling, progress);
+  print(arguments.json ? Lines{benchmark_json(engine.plan(), result, engine.device().name())}
+                       : describe_benchmark(result));
+  return 0;
+}
+
+}  // namespace tidepool::cli

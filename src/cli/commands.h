@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "cli/arguments.h"
+#include "cli/report.h"
+
+// Each command returns the exit status.
+namespace tidepool::cli {
+
+int run(const Arguments& arguments);
+int inspect(const Arguments& arguments);
+int tokenize(const Arguments& arguments);
+int bench(const Arguments& arguments);
+
+// Shared by the commands.
+
+Progress progress_for(const Arguments& arguments);
+
+// The files and then the text. Blank lines part them, except in raw input, which is joined as it is.
+std::string read_input(const Input& input);
+
+struct PlannedModel {
+  Model model;
+  Plan plan;
+};
+
+PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings);
+
+// Logs the plan, and anything about the window that the user might not expect.
+void announce(const PlannedModel& planned);
+
+}  // namespace tidepool::cli

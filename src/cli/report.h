@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/benchmark.h"
+#include "engine/engine.h"
+
+// What the commands say, for people as lines and for programs as JSON.
+namespace tidepool::cli {
+
+using Lines = std::vector<std::string>;
+
+Lines describe_model(const Model& model);
+Lines describe_plan(const Plan& plan);
+Lines describe_reply(const Plan& plan, const Reply& reply);
+Lines describe_benchmark(const BenchmarkResult& result);
+
+std::string inspect_json(const Model& model, const Plan& plan);
+std::string tokens_json(std::span<const Token> tokens);
+std::string reply_json(const Plan& plan, const Reply& reply, std::string_view text, uint64_t seed);
+std::string benchmark_json(const Plan& plan, const BenchmarkResult& result, std::string_view device);
+
+struct TypeShare {
+  std::string_view type;
+  int tensors = 0;
+  size_t bytes = 0;
+};
+
+// The file's tensors by type, the largest share first.
+std::vector<TypeShare> tensor_type_shares(const Model& model);
+
+}  // namespace tidepool::cli

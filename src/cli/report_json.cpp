@@ -1,0 +1,89 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/report.h"
+
+namespace tidepool::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+Json memory_json(const MemoryUse& memory) {
+  return {{"weights_bytes", memory.weights_bytes}, {"pool_bytes", memory.pool_bytes},
+          {"index_bytes", memory.index_bytes},     {"state_bytes", memory.state_bytes},
+          {"scratch_bytes", memory.scratch_bytes}, {"host_bytes", memory.host_bytes}};
+}
+
+Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
+  return {{"policy", name_of(plan.settings.policy)},
+          {"window_tokens", plan.limits.kv.context},
+          {"pool_tokens", plan.pool_tokens()},
+          {"budget_tokens", plan.limits.kv.budget()},
+          {"dense_tokens", plan.limits.kv.recall.dense},
+          {"pages_in", paging.pages_in},
+          {"pages_out", paging.pages_out},
+          {"miss_share", paging.miss_share()},
+          {"exact", exact}};
+}
+
+Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResult& at) {
+  return {{"depth", at.depth},
+          {"fill_s", at.fill_seconds},
+          {"prefill_tok_s", at.prefill.median},
+          {"prefill_tok_s_range", {at.prefill.slowest, at.prefill.fastest}},
+          {"decode_tok_s", at.decode.median},
+          {"decode_tok_s_range", {at.decode.slowest, at.decode.fastest}},
+          {"decode_share_of_limit", at.decode.median / result.decode_limit},
+          {"kv", kv_json(plan, at.paging, at.exact)}};
+}
+
+}  // namespace
+
+std::string inspect_json(const Model& model, const Plan& plan) {
+  Json types = Json::object();
+  for (const TypeShare& share : tensor_type_shares(model))
+    types[std::string(share.type)] = {{"tensors", share.tensors}, {"bytes", share.bytes}};
+  return dump({{"family", model.family},
+               {"layers", model.layers.size()},
+               {"hidden_size", model.hidden},
+               {"vocabulary", model.vocabulary},
+               {"trained_context", model.trained_context},
+               {"tensor_types", types},
+               {"device", plan.device.kind == DeviceKind::cuda ? "cuda" : "cpu"},
+               {"step_tokens", plan.limits.kv.step_rows},
+               {"memory", memory_json(plan.memory)},
+               {"kv", kv_json(plan, {}, !plan.limits.kv.partial())}});
+}
+
+std::string tokens_json(std::span<const Token> tokens) {
+  return dump({{"tokens", std::vector(tokens.begin(), tokens.end())}});
+}
+
+std::string reply_json(const Plan& plan, const Reply& reply, std::string_view text, uint64_t seed) {
+  constexpr std::array kFinishes = {"stop", "length", "window", "cancelled"};
+  return dump({{"text", text},
+               {"tokens", reply.tokens},
+               {"finish", kFinishes[static_cast<size_t>(reply.finish)]},
+               {"seed", seed},
+               {"prompt_tokens", reply.prompt_tokens},
+               {"cached_tokens", reply.cached_tokens},
+               {"prefill_s", reply.prefill_seconds},
+               {"decode_tok_s", reply.decode_tokens_per_second()},
+               {"tokens_per_step", 1},
+               {"memory", memory_json(plan.memory)},
+               {"kv", kv_json(plan, reply.paging, reply.partial_steps == 0)}});
+}
+
+// The greatest depth's figures stand at the top level as well.
+std::string benchmark_json(const Plan& plan, const BenchmarkResult& result, std::string_view device) {
+  Json all = depth_json(plan, result, result.depths.back());
+  all["device"] = device;
+  all["read_bytes_per_s"] = result.read_bytes_per_second;
+  all["decode_limit_tok_s"] = result.decode_limit;
+  all["memory"] = memory_json(plan.memory);
+  for (const DepthResult& at : result.depths) all["depths"].push_back(depth_json(plan, result, at));
+  return dump(all);
+}
+
+}  // namespace tidepool::cli

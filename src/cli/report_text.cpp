@@ -1,0 +1,103 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/memory_size.h"
+#include "cli/report.h"
+
+namespace tidepool::cli {
+namespace {
+
+std::string describe_mixer(const Layer& layer) {
+  if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer)) {
+    return fmt::format("Gated DeltaNet, {} key and {} value heads", delta->shape.key_heads, delta->shape.value_heads);
+  }
+  const AttentionShape& shape = std::get<AttentionMixer>(layer.mixer).shape;
+  return fmt::format("attention, {} query and {} KV heads of {}{}", shape.heads, shape.kv_heads, shape.head_size,
+                     shape.window > 0 ? fmt::format(", window {}", shape.window) : "");
+}
+
+std::string describe_speed(const Speed& speed) {
+  if (speed.median == 0) return "-";
+  return fmt::format("{:.1f} ({:.1f} to {:.1f})", speed.median, speed.slowest, speed.fastest);
+}
+
+}  // namespace
+
+std::vector<TypeShare> tensor_type_shares(const Model& model) {
+  std::vector<TypeShare> shares;
+  for (const TypeInfo& info : tensor_types()) {
+    TypeShare share{info.name};
+    for (const auto& [name, tensor] : model.checkpoint.tensors()) {
+      if (tensor.type == info.type) share = {info.name, share.tensors + 1, share.bytes + tensor.bytes()};
+    }
+    if (share.tensors > 0) shares.push_back(share);
+  }
+  std::sort(shares.begin(), shares.end(), [](const TypeShare& a, const TypeShare& b) { return a.bytes > b.bytes; });
+  return shares;
+}
+
+Lines describe_model(const Model& model) {
+  Lines lines = {fmt::format("model    {}, hidden size {}, vocabulary {}, trained for {} tokens", model.family,
+                             model.hidden, model.vocabulary, model.trained_context)};
+  std::map<std::string, int> mixers;
+  for (const Layer& layer : model.layers) ++mixers[describe_mixer(layer)];
+  for (const auto& [mixer, count] : mixers) lines.push_back(fmt::format("layers   {} of {}", count, mixer));
+  for (const TypeShare& share : tensor_type_shares(model)) {
+    lines.push_back(fmt::format("tensors  {} of {}, {}", share.tensors, share.type, format_memory_size(share.bytes)));
+  }
+  return lines;
+}
+
+Lines describe_plan(const Plan& plan) {
+  const KvConfig& kv = plan.limits.kv;
+  const MemoryUse& memory = plan.memory;
+  return {
+      fmt::format("context  window {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
+                  kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool",
+                  name_of(plan.settings.key_type), name_of(plan.settings.value_type), kv.step_rows),
+      kv.partial() ? fmt::format("recall   {}: full attention up to position {}, then a budget of {} tokens",
+                                 name_of(plan.settings.policy), kv.first_partial_position(), kv.budget())
+                   : "recall   full attention throughout",
+      fmt::format("memory   weights {}, pool {}, index {}, state {}, scratch {}; {} in all on the {}, and up to {} "
+                  "paged to the host",
+                  format_memory_size(memory.weights_bytes), format_memory_size(memory.pool_bytes),
+                  format_memory_size(memory.index_bytes), format_memory_size(memory.state_bytes),
+                  format_memory_size(memory.scratch_bytes), format_memory_size(memory.device_bytes()),
+                  plan.device.kind == DeviceKind::cuda ? "GPU" : "CPU", format_memory_size(memory.host_bytes)),
+  };
+}
+
+Lines describe_reply(const Plan& plan, const Reply& reply) {
+  constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the window is full", ", interrupted"};
+  Lines lines = {fmt::format("speed    read {} tokens ({} more were cached) in {:.2f} s; wrote {} at {:.1f} tok/s{}",
+                             reply.prompt_tokens - reply.cached_tokens, reply.cached_tokens, reply.prefill_seconds,
+                             reply.tokens.size(), reply.decode_tokens_per_second(),
+                             kEndings[static_cast<size_t>(reply.finish)])};
+  if (reply.partial_steps > 0) {
+    lines.push_back(fmt::format(
+        "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
+        "came from the host",
+        reply.partial_steps, plan.limits.kv.budget(), name_of(plan.settings.policy), 100 * reply.paging.miss_share()));
+  }
+  return lines;
+}
+
+Lines describe_benchmark(const BenchmarkResult& result) {
+  constexpr std::string_view kRow = "{:>7}  {:>7}  {:<30}  {:<26}  {:>8}  {:>12}";
+  Lines lines = {fmt::format(kRow, "depth", "fill s", "prefill tok/s", "decode tok/s", "of limit", "pages missed")};
+  for (const DepthResult& at : result.depths) {
+    lines.push_back(fmt::format(kRow, at.depth, fmt::format("{:.1f}", at.fill_seconds), describe_speed(at.prefill),
+                                describe_speed(at.decode),
+                                fmt::format("{:.0f} %", 100 * at.decode.median / result.decode_limit),
+                                fmt::format("{:.1f} %", 100 * at.paging.miss_share())));
+  }
+  lines.push_back(
+      fmt::format("Medians, with the slowest and fastest run. Reading the weights at the measured {:.0f} GB/s limits "
+                  "decode to {:.1f} tok/s.",
+                  result.read_bytes_per_second / 1e9, result.decode_limit));
+  return lines;
+}
+
+}  // namespace tidepool::cli

@@ -1,0 +1,151 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/terminal.h"
+#include "text/chat_template.h"
+#include "text/text_file.h"
+#include "text/text_stream.h"
+
+namespace tidepool::cli {
+namespace {
+
+constexpr int kInterruptedStatus = 130;
+
+// The messages so far, and the requests that they make.
+class Conversation {
+ public:
+  Conversation(const Arguments& arguments, const Checkpoint& checkpoint)
+      : arguments_(arguments), tokenizer_(checkpoint), template_(checkpoint) {
+    clear();
+  }
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
+  void clear() {
+    messages_.clear();
+    if (arguments_.system) messages_.push_back({"system", *arguments_.system});
+  }
+
+  Request request_for(const std::string& message) const {
+    Request request{.max_tokens = arguments_.max_tokens, .sampling = arguments_.sampling};
+    if (arguments_.input.raw) {
+      request.prompt = tokenizer_.with_bos(tokenizer_.encode(message, Specials::parse));
+      return request;
+    }
+    std::vector<ChatMessage> messages = messages_;
+    messages.push_back({"user", message});
+    request.prompt = chat_prompt(tokenizer_, template_, messages, {true, arguments_.thinking});
+    // Templates may write an earlier turn's opening differently, as when they drop its reasoning.
+    if (!arguments_.input.given()) {
+      request.stable_tokens =
+          static_cast<int>(chat_prompt(tokenizer_, template_, messages, {false, arguments_.thinking}).size());
+    }
+    return request;
+  }
+
+  void add_turn(std::string message, std::string answer) {
+    messages_.push_back({"user", std::move(message)});
+    messages_.push_back({"assistant", std::move(answer)});
+  }
+
+ private:
+  const Arguments& arguments_;
+  Tokenizer tokenizer_;
+  ChatTemplate template_;
+  std::vector<ChatMessage> messages_;
+};
+
+struct Answer {
+  std::string text;
+  Finish finish;
+};
+
+// Prints the reply, as it is written or as JSON, and its summary.
+Answer answer(const Arguments& arguments, Engine& engine, const Tokenizer& tokenizer, Request request) {
+  std::string text;
+  const auto write = [&](const std::string& piece) {
+    text += piece;
+    if (!arguments.json) print_reply_text(piece);
+  };
+  TextStream stream(tokenizer, arguments.input.raw ? TextStream::Start::continuation : TextStream::Start::new_text);
+  const InterruptGuard guard;
+  request.progress = progress_for(arguments);
+  request.on_token = [&](Token token) { write(stream.push(token)); };
+  request.cancelled = InterruptGuard::interrupted;
+  const Reply reply = engine.generate(request);
+  request.progress = {};
+  write(stream.flush());
+
+  if (arguments.json) fmt::print("{}", reply_json(engine.plan(), reply, text, request.sampling.seed));
+  print_reply_text("\n");
+  for (const std::string& line : describe_reply(engine.plan(), reply)) log_info("{}", line);
+  return {text, reply.finish};
+}
+
+// A backslash at the end of a line continues the message.
+std::optional<std::string> read_message() {
+  const bool terminal = isatty(STDIN_FILENO) != 0;
+  std::string message;
+  for (std::string line;; message.back() = '\n') {
+    if (terminal) fmt::print(stderr, "{}", message.empty() ? "> " : ". ");
+    if (!std::getline(std::cin, line)) return message.empty() ? std::nullopt : std::optional(message);
+    if (line.ends_with('\r')) line.pop_back();
+    message += line;
+    if (!line.ends_with('\\')) return message;
+  }
+}
+
+void chat(const Arguments& arguments, Engine& engine, Conversation& conversation) {
+  log_info("Ctrl-C stops a reply, /clear starts afresh, /exit or Ctrl-D leaves. End a line with \\ to add another.");
+  while (const std::optional<std::string> typed = read_message()) {
+    if (typed == "/exit") return;
+    if (typed == "/clear") conversation.clear();
+    if (typed == "/clear" || typed->empty()) continue;
+    std::optional<Request> request;
+    try {
+      request = conversation.request_for(decode_text(*typed, "the message"));
+      check_prompt(engine.runner().model(), engine.plan(), request->prompt);
+    } catch (const Error& error) {
+      log(LogLevel::error, error.what());
+      continue;
+    }
+    Answer reply = answer(arguments, engine, conversation.tokenizer(), std::move(*request));
+    conversation.add_turn(decode_text(*typed, "the message"), std::move(reply.text));
+  }
+}
+
+}  // namespace
+
+int run(const Arguments& arguments) {
+  const bool once = arguments.input.given();
+  if (arguments.input.raw && !once) fail("--raw cannot chat; give it some text with -p or -f");
+  if (arguments.input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
+
+  // Whatever is wrong with the input should be said before the weights load.
+  const std::string text = read_input(arguments.input);
+  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
+  PlannedModel planned = plan_model(checkpoint, arguments.settings);
+  Conversation conversation(arguments, checkpoint);
+  if (once && text.empty()) fail("the prompt is empty; give some text with -p or -f");
+  Request first = conversation.request_for(text);
+  if (once) check_prompt(planned.model, planned.plan, first.prompt);
+
+  announce(planned);
+  Engine engine(std::move(planned.model), conversation.tokenizer(), planned.plan, progress_for(arguments));
+  log_info("device   {}", engine.device().name());
+  if (!once) {
+    chat(arguments, engine, conversation);
+    return 0;
+  }
+  return answer(arguments, engine, conversation.tokenizer(), std::move(first)).finish == Finish::cancelled
+             ? kInterruptedStatus
+             : 0;
+}
+
+}  // namespace tidepool::cli

@@ -1,0 +1,112 @@
+#include "engine/benchmark.h"
+
+#include <random>
+
+#include "base/stopwatch.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kWarmUpTokens = 64;
+
+Speed summarize(std::vector<double> speeds) {
+  if (speeds.empty()) return {};
+  std::sort(speeds.begin(), speeds.end());
+  return {(speeds[speeds.size() / 2] + speeds[(speeds.size() - 1) / 2]) / 2, speeds.front(), speeds.back()};
+}
+
+size_t weight_bytes_per_step(const Model& model) {
+  size_t bytes = model.head.source.bytes();
+  for (const Layer& layer : model.layers) {
+    for (const Linear* linear : {&layer.mixer_in, &layer.mixer_out, &layer.gate_up, &layer.down})
+      bytes += linear->source.bytes();
+  }
+  return bytes;
+}
+
+// Feeds sequence 0 with random tokens. Both methods return the seconds taken.
+class Feeder {
+ public:
+  Feeder(Runner& runner, const Sampling& sampling) : runner_(runner), sampling_(sampling) {}
+
+  double prefill(int tokens, const Progress& progress = {}) {
+    const Stopwatch watch;
+    for (int done = 0; done < tokens;) {
+      const int count = std::min(runner_.limits().kv.step_rows, tokens - done);
+      done += count;
+      step(SpanKind::prompt, count, done == tokens);
+      if (progress) progress("filling the context", done, tokens);
+    }
+    return watch.seconds();
+  }
+
+  double decode(int tokens) {
+    const Stopwatch watch;
+    for (int i = 0; i < tokens; ++i) step(SpanKind::reply, 1, true);
+    return watch.seconds();
+  }
+
+ private:
+  void step(SpanKind kind, int count, bool sample) {
+    history_.resize(runner_.length(0));
+    std::uniform_int_distribution<Token> any(0, runner_.model().vocabulary - 1);
+    for (int i = 0; i < count; ++i) history_.push_back(any(random_));
+    const Extension extension{.kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0};
+    std::vector<LogitEdit> edits;
+    const SampleRow row = sample_row(sampling_, history_, 0, edits);
+    if (sample) {
+      runner_.forward({&extension, 1}, {&row, 1}, edits);
+      runner_.read_samples();
+    } else {
+      runner_.forward({&extension, 1});
+      runner_.synchronize();
+    }
+  }
+
+  Runner& runner_;
+  const Sampling& sampling_;
+  std::vector<Token> history_;
+  std::mt19937 random_{1};
+};
+
+}  // namespace
+
+BenchmarkResult run_benchmark(Device& device, Runner& runner, const BenchmarkRequest& request, const Sampling& sampling,
+                              const Progress& progress) {
+  BenchmarkResult result{.read_bytes_per_second = device.measure_read_bandwidth()};
+  result.decode_limit = result.read_bytes_per_second / static_cast<double>(weight_bytes_per_step(runner.model()));
+
+  // The first steps pay for loading kernels and recording the graph.
+  Feeder feeder(runner, sampling);
+  runner.rewind(0, {});
+  feeder.prefill(std::min(kWarmUpTokens, request.window() - 1));
+  feeder.decode(1);
+  runner.rewind(0, {});
+
+  double fill_seconds = 0;
+  for (const int depth : request.depths) {
+    fill_seconds += feeder.prefill(depth - runner.length(0), progress);
+    const Snapshot start = runner.snapshot(0);
+    const auto repeat = [&](std::string_view task, int tokens, const auto& run) {
+      std::vector<double> speeds;
+      for (int i = 0; i < request.repetitions && tokens > 0; ++i) {
+        runner.synchronize();
+        speeds.push_back(tokens / run(tokens));
+        runner.rewind(0, start);
+        if (progress) progress(task, i + 1, request.repetitions);
+      }
+      return summarize(speeds);
+    };
+    const Speed prefill =
+        repeat("timing prefill", request.prompt_tokens, [&](int tokens) { return feeder.prefill(tokens); });
+    const PagingStats before = runner.read_stats();
+    const Speed decode =
+        repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens); });
+    const bool exact =
+        request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position();
+    result.depths.push_back({depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact});
+  }
+  return result;
+}
+
+}  // namespace tidepool

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "engine/sampling.h"
+#include "model/runner.h"
+
+namespace tidepool {
+
+struct BenchmarkRequest {
+  std::vector<int> depths = {0};  // tokens of context, in ascending order
+  int prompt_tokens = 512;
+  int decode_tokens = 128;
+  int repetitions = 3;
+
+  int window() const { return depths.back() + std::max({prompt_tokens, decode_tokens, 1}); }
+};
+
+struct Speed {
+  double median = 0;  // tokens per second
+  double slowest = 0;
+  double fastest = 0;
+};
+
+struct DepthResult {
+  int depth = 0;
+  double fill_seconds = 0;  // to read the context, from empty
+  Speed prefill;
+  Speed decode;
+  PagingStats paging;  // while decoding
+  bool exact = true;
+};
+
+struct BenchmarkResult {
+  std::vector<DepthResult> depths;
+  double read_bytes_per_second = 0;
+  double decode_limit = 0;  // tokens per second, if a step did nothing but read the weights
+};
+
+// The context is really read, and every token is random, the decoded ones too. So keys differ from page to page, and
+// no two steps ask the same query.
+BenchmarkResult run_benchmark(Device& device, Runner& runner, const BenchmarkRequest& request, const Sampling& sampling,
+                              const Progress& progress);
+
+}  // namespace tidepool

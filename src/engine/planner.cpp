@@ -1,0 +1,193 @@
+#include "engine/planner.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/memory_size.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kGranule = 256;  // of pools and of windows that we choose
+constexpr int kMinPool = 512;
+constexpr int kMaxAutomaticPool = 16384;
+constexpr int kMinBudget = 256;
+constexpr int kMaxDefaultBudget = 8192;
+constexpr int kMinRecentPages = 8;
+constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
+constexpr int kCpuStep = 256;
+constexpr int kMinStep = 256;
+constexpr size_t kTypicalContextBytes = size_t{640} << 20;
+
+// The largest multiple of kGranule in [low, high] that passes, where all below a passing one pass too.
+template <typename Test>
+std::optional<int> largest_passing(int low, int high, const Test& passes) {
+  std::optional<int> best;
+  for (low = ceil_div(low, kGranule), high /= kGranule; low <= high;) {
+    const int middle = (low + high) / 2;
+    if (passes(middle * kGranule)) {
+      best = middle * kGranule;
+      low = middle + 1;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return best;
+}
+
+Recall make_recall(const Settings& settings, int pool, int context) {
+  const int fallback = settings.policy == Policy::lru ? pool : std::min(pool / 2, kMaxDefaultBudget);
+  const int pages = ceil_div(std::max(settings.budget.value_or(fallback), kMinBudget), kPageTokens);
+  const int recent = settings.policy == Policy::lru ? pages - kChunkPages : std::max(kMinRecentPages, pages / 8);
+  return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
+          .recent_pages = recent,
+          .ranked_pages = pages - kChunkPages - recent};
+}
+
+class Planner {
+ public:
+  Planner(const Model& model, const Settings& settings, const Resources& resources)
+      : model_(model), settings_(settings), resources_(resources) {}
+
+  // The best plan for this window or, if none fits, the smallest.
+  Plan for_window(int context) const {
+    int step = settings_.step_tokens.value_or(on_gpu() ? kGpuStep : kCpuStep);
+    const auto roomy = [&](const Plan& plan) {
+      const bool pool_wants_room = settings_.pool.kind != PoolRequest::Kind::tokens && plan.limits.kv.paged();
+      return fits_device(plan) && !(pool_wants_room && plan.memory.scratch_bytes > room_beside_weights(plan) / 3);
+    };
+    while (true) {
+      Plan plan = with_pool(context, choose_pool(context, step), step);
+      if (settings_.step_tokens || step <= kMinStep || roomy(plan)) return plan;
+      step /= 2;
+    }
+  }
+
+  bool fits(const Plan& plan) const { return fits_device(plan) && host_kv_bytes(plan) <= resources_.host_kv_bytes; }
+
+  std::optional<int> largest_window(int limit) const {
+    return largest_passing(kMinPool, limit, [&](int context) { return fits(for_window(context)); });
+  }
+
+  [[noreturn]] void refuse(const Plan& plan) const {
+    const int context = plan.limits.kv.context;
+    const std::optional<int> window = largest_window(context);
+    const std::string smaller = window ? fmt::format("use --max-ctx {}, or ", *window) : "";
+    if (fits_device(plan)) {
+      fail("keys and values for {} tokens need {} of host memory and {} is allowed; {}raise --host-memory", context,
+           format_memory_size(host_kv_bytes(plan)), format_memory_size(resources_.host_kv_bytes), smaller);
+    }
+    const auto pool = largest_passing(kMinPool, plan.pool_tokens(), [&](int tokens) {
+      return fits(with_pool(context, tokens, plan.limits.kv.step_rows));
+    });
+    const std::string_view more = !on_gpu()              ? "free some memory"
+                                  : settings_.gpu_memory ? "raise --gpu-memory"
+                                                         : "use --device cpu";
+    fail("a window of {} tokens needs {} of {} memory, {} of it for weights, and {} is available; {}{}", context,
+         format_memory_size(plan.memory.device_bytes() + resources_.context_bytes), on_gpu() ? "GPU" : "host",
+         format_memory_size(plan.memory.weights_bytes),
+         format_memory_size(resources_.device_bytes + resources_.context_bytes),
+         pool     ? fmt::format("use --kvflash {}, or ", *pool)
+         : window ? smaller
+                  : "choose a smaller model, or ",
+         more);
+  }
+
+ private:
+  bool on_gpu() const { return resources_.device.kind == DeviceKind::cuda; }
+
+  bool fits_device(const Plan& plan) const {
+    return plan.memory.device_bytes() + (on_gpu() ? 0 : plan.memory.host_bytes) <= resources_.device_bytes;
+  }
+
+  size_t host_kv_bytes(const Plan& plan) const {
+    return plan.memory.host_bytes + (on_gpu() ? 0 : plan.memory.pool_bytes);
+  }
+
+  size_t room_beside_weights(const Plan& plan) const {
+    return resources_.device_bytes - std::min(resources_.device_bytes, plan.memory.weights_bytes);
+  }
+
+  Plan with_pool(int context, int pool, int step) const {
+    pool = std::min(pool, context);
+    step = std::min(step, context);
+    const KvConfig kv{.context = context,
+                      .step_rows = step,
+                      .pool_tokens = pool < context ? pool : 0,
+                      .recall = make_recall(settings_, pool, context)};
+    const StepLimits limits{kv, std::min(settings_.output_rows, step)};
+    const LayerRange all{0, static_cast<int>(model_.layers.size())};
+    return {settings_, resources_.device, limits, Stage::plan_memory(resources_.device, model_, all, limits)};
+  }
+
+  int choose_pool(int context, int step) const {
+    const auto largest = [&](int limit, const auto& passes) {
+      return largest_passing(kMinPool, limit, [&](int pool) { return passes(with_pool(context, pool, step)); })
+          .value_or(kMinPool);
+    };
+    switch (settings_.pool.kind) {
+      case PoolRequest::Kind::off:
+        return context;
+      case PoolRequest::Kind::tokens:
+        return std::max(kMinPool, round_up(settings_.pool.tokens, kGranule));
+      case PoolRequest::Kind::automatic:
+        return largest(kMaxAutomaticPool, [&](const Plan& plan) {
+          return plan.memory.device_bytes() + plan.memory.pool_bytes <= resources_.device_bytes;
+        });
+      case PoolRequest::Kind::largest:
+        break;
+    }
+    // On the CPU a pool is a second copy, so paging would save nothing.
+    if (!on_gpu() || fits_device(with_pool(context, context, step))) return context;
+    return largest(context - 1, [&](const Plan& plan) { return fits_device(plan); });
+  }
+
+  const Model& model_;
+  const Settings& settings_;
+  const Resources& resources_;
+};
+
+void check_budget(const Settings& settings, const Plan& plan) {
+  if (!settings.budget) return;
+  if (*settings.budget < kMinBudget)
+    fail("--kvflash-budget {} leaves no room for recall; use at least {}", *settings.budget, kMinBudget);
+  if (plan.limits.kv.paged() && *settings.budget > plan.pool_tokens()) {
+    fail("--kvflash-budget {0} is more than the pool holds; use --kvflash-budget {1} or --kvflash {0}",
+         *settings.budget, plan.pool_tokens());
+  }
+}
+
+}  // namespace
+
+Resources find_resources(const Settings& settings) {
+  const bool any_gpu = settings.device != DeviceKind::cpu && gpu_count() > 0;
+  const size_t host = available_host_memory();
+  Resources resources{.device = {.kind = settings.device.value_or(any_gpu ? DeviceKind::cuda : DeviceKind::cpu),
+                                 .ordinal = settings.gpu_ordinal,
+                                 .threads = settings.threads},
+                      .device_bytes = host,
+                      .host_kv_bytes = std::min(host, settings.host_memory.value_or(host / 2))};
+  if (settings.pinned_memory) resources.device.max_pinned_bytes = *settings.pinned_memory;
+  if (resources.device.kind == DeviceKind::cpu) return resources;
+
+  const GpuMemory gpu = settings.gpu_memory && !any_gpu ? GpuMemory{*settings.gpu_memory, kTypicalContextBytes}
+                                                        : gpu_memory(settings.gpu_ordinal);
+  const size_t whole = std::min(gpu.free_bytes + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
+  resources.context_bytes = std::min(whole, gpu.context_bytes);
+  resources.device_bytes = whole - resources.context_bytes;
+  return resources;
+}
+
+Plan make_plan(const Model& model, const Settings& settings, const Resources& resources) {
+  const Planner planner(model, settings, resources);
+  Plan plan = planner.for_window(settings.context.value_or(model.trained_context));
+  if (!planner.fits(plan)) {
+    if (settings.context) planner.refuse(plan);
+    plan = planner.for_window(planner.largest_window(model.trained_context).value_or(kMinPool));
+    if (!planner.fits(plan)) planner.refuse(plan);
+  }
+  check_budget(settings, plan);
+  return plan;
+}
+
+}  // namespace tidepool

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "engine/settings.h"
+#include "model/stage.h"
+
+namespace tidepool {
+
+// The memory that a plan may use.
+struct Resources {
+  DeviceOptions device;
+  size_t device_bytes = 0;  // on the CPU, all of the host memory that is available
+  size_t host_kv_bytes = 0;
+  size_t context_bytes = 0;  // what the GPU's driver takes beside device_bytes
+};
+
+// Looks at this machine. Under a gpu_memory cap, a plan can be made for a GPU that is not there.
+Resources find_resources(const Settings& settings);
+
+struct Plan {
+  Settings settings;
+  DeviceOptions device;
+  StepLimits limits;
+  MemoryUse memory;
+
+  int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : limits.kv.context; }
+};
+
+// Chooses the window, the pool and the step size. If nothing fits, the Error names the flag that would help.
+Plan make_plan(const Model& model, const Settings& settings, const Resources& resources);
+
+}  // namespace tidepool

@@ -1,0 +1,63 @@
+#include "engine/sampling.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "model/stage.h"
+
+namespace tidepool {
+
+Sampling recommended_sampling(const Checkpoint& checkpoint) {
+  const bool gguf = checkpoint.layout() == Checkpoint::Layout::gguf;
+  const nlohmann::json sidecar = checkpoint.sidecar_json("generation_config.json");
+  const nlohmann::json& source = gguf ? checkpoint.metadata() : sidecar;
+  // A value out of range counts as absent.
+  const auto find = [&](const char* gguf_key, const char* key, double low, double high) -> std::optional<float> {
+    const auto found = source.find(gguf ? std::string("general.sampling.") + gguf_key : key);
+    if (found == source.end() || !found->is_number() || !(*found >= low && *found <= high)) return {};
+    return found->get<float>();
+  };
+  Sampling sampling{.temperature = find("temp", "temperature", 0, 100),
+                    .top_p = find("top_p", "top_p", 1e-6, 1),
+                    .min_p = find("min_p", "min_p", 0, 1),
+                    .repetition_penalty = find("penalty_repeat", "repetition_penalty", 0.01, 100)};
+  if (const auto top_k = find("top_k", "top_k", 0, 1 << 24)) sampling.top_k = static_cast<int>(*top_k);
+  if (const auto found = sidecar.find("do_sample"); found != sidecar.end() && *found == false) sampling.temperature = 0;
+  return sampling.temperature ? sampling : with_defaults(sampling, {.temperature = 0.7F, .top_k = 40, .top_p = 0.9F});
+}
+
+Sampling with_defaults(Sampling sampling, const Sampling& defaults) {
+  for (const auto member :
+       {&Sampling::temperature, &Sampling::top_p, &Sampling::min_p, &Sampling::repetition_penalty}) {
+    if (!(sampling.*member)) sampling.*member = defaults.*member;
+  }
+  if (!sampling.top_k) sampling.top_k = defaults.top_k;
+  return sampling;
+}
+
+SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, size_t prompt_tokens,
+                     std::vector<LogitEdit>& edits) {
+  const float repetition = sampling.repetition_penalty.value_or(1);
+  std::map<Token, int> times_written;
+  if (repetition != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0) {
+    const size_t window = std::min<size_t>(history.size(), std::min(sampling.penalty_window, kMaxEditsPerRow));
+    for (size_t i = history.size() - window; i < history.size(); ++i)
+      times_written[history[i]] += i >= prompt_tokens ? 1 : 0;
+  }
+  const auto first_edit = static_cast<int32_t>(edits.size());
+  for (const auto& [token, times] : times_written) {
+    const float loss =
+        times > 0 ? sampling.presence_penalty + sampling.frequency_penalty * static_cast<float>(times) : 0;
+    edits.push_back({token, repetition, -loss});
+  }
+  return {.temperature = sampling.temperature.value_or(1),
+          .top_k = sampling.top_k.value_or(0),
+          .top_p = sampling.top_p.value_or(1),
+          .min_p = sampling.min_p.value_or(0),
+          .first_edit = first_edit,
+          .edits = static_cast<int32_t>(times_written.size()),
+          .noise_key = sampling.seed * 0xd6e8feb86659fd93ULL + history.size() * 0xca5a826395121157ULL};
+}
+
+}  // namespace tidepool

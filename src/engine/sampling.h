@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "device/dense_ops.h"
+#include "format/checkpoint.h"
+
+namespace tidepool {
+
+// Whatever is unset comes from the model's own recommendation.
+struct Sampling {
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;  // on the prompt's tokens too
+  float presence_penalty = 0;               // on the reply's alone, like the next
+  float frequency_penalty = 0;
+  int penalty_window = 256;  // the newest tokens, to which the penalties apply
+  uint64_t seed = 0;
+};
+
+// From generation_config.json or the GGUF metadata. A model that recommends nothing gets moderate settings.
+Sampling recommended_sampling(const Checkpoint& checkpoint);
+
+Sampling with_defaults(Sampling sampling, const Sampling& defaults);
+
+// The settings of the token that follows `history`, of which the first `prompt_tokens` are the prompt. Its penalties
+// are appended to `edits`. The noise depends on the seed and the position alone.
+SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, size_t prompt_tokens,
+                     std::vector<LogitEdit>& edits);
+
+}  // namespace tidepool

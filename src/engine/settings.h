@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "device/devices.h"
+
+namespace tidepool {
+
+// Which pages a generated token attends to, once it is past the dense length.
+enum class Policy : uint8_t {
+  head,   // the best for its own query, per layer and KV head
+  lru,    // the newest
+  exact,  // all
+};
+
+// In the order of the enumerators.
+inline constexpr std::array<std::string_view, 3> kPolicyNames = {"head", "lru", "exact"};
+inline constexpr std::array<std::string_view, 3> kKvTypeNames = {"f16", "q8_0", "q4_0"};
+
+constexpr std::string_view name_of(Policy policy) { return kPolicyNames[static_cast<size_t>(policy)]; }
+constexpr std::string_view name_of(KvType type) { return kKvTypeNames[static_cast<size_t>(type)]; }
+
+struct PoolRequest {
+  enum class Kind : uint8_t {
+    largest,    // as much of the window as fits
+    automatic,  // half of the free memory, at most 16,384 tokens
+    off,        // the whole window, never paged
+    tokens,
+  };
+
+  Kind kind = Kind::largest;
+  int tokens = 0;
+};
+
+// What the user asks for. The planner fills in whatever is unset.
+struct Settings {
+  std::optional<DeviceKind> device;  // unset takes the GPU when there is one
+  int gpu_ordinal = 0;
+  int threads = 0;
+  std::optional<size_t> gpu_memory;
+  std::optional<size_t> host_memory;  // for keys and values
+  std::optional<size_t> pinned_memory;
+
+  std::optional<int> context;
+  std::optional<int> step_tokens;
+  int output_rows = 1;  // the most rows of a step whose logits the caller wants
+
+  PoolRequest pool;
+  Policy policy = Policy::head;
+  std::optional<int> budget;
+  std::optional<int> dense;
+  KvType key_type = KvType::q8_0;
+  KvType value_type = KvType::q8_0;
+};
+
+}  // namespace tidepool

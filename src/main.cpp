@@ -1,0 +1,45 @@
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+namespace tidepool::cli {
+namespace {
+
+int dispatch(const Arguments& arguments) {
+  switch (arguments.command) {
+    case Command::run:
+      return run(arguments);
+    case Command::inspect:
+      return inspect(arguments);
+    case Command::tokenize:
+      return tokenize(arguments);
+    case Command::bench:
+      return bench(arguments);
+  }
+  return 1;
+}
+
+}  // namespace
+}  // namespace tidepool::cli
+
+int main(int argc, char** argv) {
+  using namespace tidepool;
+  try {
+    const std::optional<cli::Arguments> arguments = cli::parse_arguments({argv + 1, argv + argc});
+    if (!arguments) return 0;
+    if (arguments->quiet) set_log_threshold(LogLevel::warning);
+    const int status = cli::dispatch(*arguments);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      fail("cannot write the result; check where standard output goes");
+    return status;
+  } catch (const std::bad_alloc&) {
+    log(LogLevel::error, "out of host memory; lower --max-ctx or free some memory");
+  } catch (const std::exception& error) {
+    log(LogLevel::error, error.what());
+  }
+  return 1;
+}
