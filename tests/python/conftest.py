@@ -1,10 +1,13 @@
 """Fixtures for all the Python tests. Packages that only some tests need are imported where they are used."""
 
+import functools
 import os
 import sys
 from pathlib import Path
 
 import pytest
+
+from programs import Tidepool
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tools"))
@@ -18,6 +21,10 @@ SMOLLM2_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, the tests that need a GPU")
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +43,45 @@ def smollm2():
     except hub.errors.LocalEntryNotFoundError:
         pytest.skip(f"{SMOLLM2} is not cached and the hub cannot be reached")
     return Path(paths[0]).parent
+
+
+@pytest.fixture(scope="session")
+def smollm2_gguf(smollm2, tmp_path_factory):
+    """The same model as a GGUF file in F16."""
+    import gguf_converter
+
+    path = gguf_converter.convert(smollm2, tmp_path_factory.mktemp("smollm2") / "f16.gguf")
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
+def recall_model(tmp_path_factory):
+    """A model that continues the last eight bytes as they continued before. A token is a byte."""
+    import recall_gguf
+
+    path = tmp_path_factory.mktemp("recall") / "recall.gguf"
+    recall_gguf.write(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Makes a random checkpoint by its name in tiny_models.RECIPES, once."""
+    import tiny_models
+
+    return functools.cache(lambda name: tiny_models.TinyModel(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def gpu(build_dir, recall_model, pytestconfig):
+    result = Tidepool(build_dir, "cuda:0").call("inspect", recall_model)
+    if result.returncode != 0:
+        (pytest.fail if pytestconfig.getoption("--require-gpu") else pytest.skip)(result.stderr.strip())
+    return "cuda:0"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def tidepool(request, build_dir):
+    """The programs, on each device in turn."""
+    return Tidepool(build_dir, request.getfixturevalue("gpu") if request.param == "cuda" else "cpu")

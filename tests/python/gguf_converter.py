@@ -1,0 +1,176 @@
+"""Turns a Hugging Face folder into a GGUF file. test_llama_cpp.py checks its files with an outside reader."""
+
+import json
+import re
+
+import numpy as np
+from safetensors.torch import load_file
+from transformers import AutoConfig
+
+import gguf_file
+
+ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen35"}
+MODULES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+HYBRID_MODULES = MODULES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+}
+
+
+def head_size(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def interleave_halves(rows, config):
+    """Within each head, row s * size / 2 + j goes to 2 * j + s."""
+    return rows.reshape(-1, 2, head_size(config) // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def tile_value_heads(rows, config):
+    """Value head g * ratio + m goes to m * key heads + g."""
+    ratio = config.linear_num_value_heads // config.linear_num_key_heads
+    return rows.reshape(config.linear_num_key_heads, ratio, -1).swapaxes(0, 1).reshape(rows.shape)
+
+
+def add_one(norm, config):
+    return norm + 1
+
+
+def decay_rates(a_log, config):
+    return -np.exp(a_log)
+
+
+def slow_llama3(divisors, config):
+    rope = config.rope_parameters
+    rates = rope["rope_theta"] ** -(np.arange(len(divisors)) / len(divisors))
+    turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)
+    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return divisors / (kept + (1 - kept) / rope["factor"])
+
+
+def hybrid_values(module, values, config):
+    if module.endswith("norm"):
+        return values if module == "ssm_norm" else add_one(values, config)
+    if module in ("attn_qkv", "ssm_conv1d"):
+        queries_and_keys, rest = np.split(
+            values.squeeze(), [2 * config.linear_num_key_heads * config.linear_key_head_dim]
+        )
+        return np.concatenate([queries_and_keys, tile_value_heads(rest, config)])
+    if module == "ssm_out":
+        return tile_value_heads(values.T, config).T
+    if module in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt.bias"):
+        return tile_value_heads(decay_rates(values, config) if module == "ssm_a" else values, config)
+    return values
+
+
+def convert_tensor(name, values, architecture, config):
+    layer, module, suffix = re.fullmatch(
+        r"(?:model\.(?:language_model\.)*)?(?:(?:mtp\.)?layers\.(\d+)\.)?(.+?)(\.weight|\.bias|)", name
+    ).groups()
+    if name.startswith("mtp."):
+        layer = config.num_hidden_layers
+    module = (HYBRID_MODULES if architecture == "qwen35" else MODULES)[module]
+    if architecture == "llama" and module in ("attn_q", "attn_k"):
+        values = interleave_halves(values, config)
+    if architecture == "qwen35":
+        values = hybrid_values(module, values, config)
+    return ("" if layer is None else f"blk.{layer}.") + module + suffix, values
+
+
+def settings(architecture, config, mtp_blocks):
+    rope = config.rope_parameters
+    keys = {
+        "block_count": config.num_hidden_layers + mtp_blocks,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head_size(config),
+        "attention.value_length": head_size(config),
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.dimension_count": int(head_size(config) * rope.get("partial_rotary_factor", 1)),
+    }
+    if rope["rope_type"] == "yarn":
+        keys |= {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": rope["factor"],
+            "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
+        }
+    if architecture == "qwen35":
+        keys |= {
+            "rope.dimension_sections": [*rope["mrope_section"], 0],
+            "full_attention_interval": config.layer_types.index("full_attention") + 1,
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        }
+    if mtp_blocks:
+        keys["nextn_predict_layers"] = mtp_blocks
+    return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
+
+
+def vocabulary(folder, config):
+    """A byte-level BPE that splits as SmolLM2's does."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [gguf_file.CONTROL if token in special else gguf_file.NORMAL for token in tokens],
+        "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.eos_token_id": config.eos_token_id,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": json.loads((folder / "tokenizer_config.json").read_text())["chat_template"],
+    }
+
+
+def convert(folder, path):
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    architecture = ARCHITECTURES[config.model_type]
+    tensors = {
+        name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()
+    }
+    arrays = dict(
+        convert_tensor(name, tensor.float().numpy(), architecture, config)
+        for name, tensor in tensors.items()
+        if "visual." not in name
+    )
+    if config.rope_parameters["rope_type"] == "llama3":
+        arrays["rope_freqs.weight"] = slow_llama3(np.ones(head_size(config) // 2), config)
+    metadata = settings(architecture, config, int("mtp.fc.weight" in tensors)) | vocabulary(folder, config)
+    gguf_file.save(path, metadata, arrays)
+    return path

@@ -1,0 +1,162 @@
+"""Random checkpoints of each family, saved by transformers, in which every tensor bears on the logits."""
+
+import copy
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import gguf_converter
+import gguf_file
+import synth_gguf
+
+torch.set_num_threads(1)  # at these sizes, more threads only wait for each other
+
+VOCABULARY = gguf_file.byte_tokenizer(synth_gguf.TEMPLATE)["tokenizer.ggml.tokens"]
+
+# More than three chunks of keys, and more than the original context of the scaled RoPEs.
+TOKENS = np.random.default_rng(0).integers(0, 256, 210)
+
+COMMON = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": None,
+    "eos_token_id": gguf_file.END_OF_TURN,
+}
+SCALED = {"rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 128}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
+
+
+def hybrid(ratio, **settings):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    return {
+        "head_dim": 256,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2 * ratio,
+        "num_hidden_layers": 4,
+        "full_attention_interval": 2,
+        "rope_parameters": rope,
+        **settings,
+    }
+
+
+@dataclass
+class Recipe:
+    model_type: str
+    settings: dict
+    dtype: torch.dtype = torch.bfloat16
+    sharded: bool = False
+    old_rope_keys: bool = False  # as transformers 4 wrote them, and most published models have them
+    multimodal: bool = False  # with a vision tower and a block for multi-token prediction
+
+
+RECIPES = {
+    "llama-tied-narrow": Recipe(
+        "llama",
+        {"hidden_size": 96, "intermediate_size": 160, "head_dim": 64, "tie_word_embeddings": True}
+        | {"num_attention_heads": 3, "num_key_value_heads": 3},
+        torch.float32,
+    ),
+    "llama3-biases": Recipe(
+        "llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}, old_rope_keys=True
+    ),
+    "qwen2": Recipe("qwen2", {"num_attention_heads": 2, "num_key_value_heads": 1}, torch.float16),
+    "qwen2-yarn": Recipe("qwen2", {"rope_parameters": {"rope_type": "yarn", **SCALED}}, old_rope_keys=True),
+    "qwen3": Recipe("qwen3", {"head_dim": 128, "num_attention_heads": 6, "tie_word_embeddings": True}, sharded=True),
+    "qwen35-ratio1": Recipe("qwen3_5_text", hybrid(1, tie_word_embeddings=True, full_attention_interval=4)),
+    "qwen35-ratio2": Recipe("qwen3_5_text", hybrid(2), torch.float32),
+    "qwen35-ratio3-multimodal": Recipe(
+        "qwen3_5_text", hybrid(3, num_attention_heads=6, num_key_value_heads=1), multimodal=True
+    ),
+}
+
+
+def random_weights(name, shape, is_hybrid):
+    """Projections keep the size of their input, and no norm is near the identity."""
+    if name.endswith("A_log"):
+        return torch.linspace(-3, 0, shape[0])[torch.randperm(shape[0])]  # memories of one to dozens of tokens
+    if name.endswith("dt_bias"):
+        return torch.linspace(-2, 1, shape[0])[torch.randperm(shape[0])]
+    if name.endswith("bias"):
+        return torch.randn(shape) / 2
+    if len(shape) == 1:
+        return torch.rand(shape) + (-0.5 if is_hybrid and "linear_attn" not in name else 0.5)
+    return torch.randn(shape) / (2 if "embed_tokens" in name else shape[-1] ** 0.5)
+
+
+def build(recipe):
+    config = transformers.AutoConfig.for_model(recipe.model_type, **copy.deepcopy(COMMON | recipe.settings))
+    if recipe.multimodal:
+        config = transformers.Qwen3_5Config(text_config=config.to_dict(), vision_config=VISION)
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        # Values that every 16-bit format holds, so that all files are the same model.
+        parameter.data = random_weights(name, parameter.shape, recipe.model_type == "qwen3_5_text").bfloat16().float()
+    return model.eval()
+
+
+def save_tokenizer(folder):
+    merge = tuple(VOCABULARY[-1])
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(VOCABULARY)}, [merge]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(gguf_file.CONTROLS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": synth_gguf.TEMPLATE, "eos_token": VOCABULARY[gguf_file.END_OF_TURN]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def use_old_rope_keys(path):
+    config = json.loads(path.read_text())
+    scaling = config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = scaling.pop("rope_theta")
+    if scaling["rope_type"] == "yarn":
+        scaling["type"] = scaling.pop("rope_type")
+    path.write_text(json.dumps(config))
+
+
+def add_mtp_block(path, config):
+    """Published Qwen3.5 checkpoints have one, which transformers neither reads nor writes."""
+    tensors, hidden = load_file(path), config.hidden_size
+    last = f"model.language_model.layers.{config.num_hidden_layers - 1}."
+    block = {name.replace(last, "mtp.layers.0."): t.clone() for name, t in tensors.items() if name.startswith(last)}
+    assert block
+    block["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden).bfloat16()
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        block[f"mtp.{norm}.weight"] = torch.randn(hidden).bfloat16()
+    save_file({name: t.clone() for name, t in tensors.items()} | block, path, {"format": "pt"})
+
+
+def reference_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens, np.int64))[None], use_cache=False).logits[0].numpy()
+
+
+class TinyModel:
+    def __init__(self, name, directory):
+        recipe = RECIPES[name]
+        self.model = build(recipe)
+        self.logits = reference_logits(self.model, TOKENS)
+        self.folder = directory / "model"
+        saved = copy.deepcopy(self.model).to(recipe.dtype)
+        saved.save_pretrained(self.folder, max_shard_size="1MB" if recipe.sharded else "1GB")
+        save_tokenizer(self.folder)
+        if recipe.old_rope_keys:
+            use_old_rope_keys(self.folder / "config.json")
+        if recipe.multimodal:
+            add_mtp_block(self.folder / "model.safetensors", self.model.config.text_config)
+        self.gguf = gguf_converter.convert(self.folder, directory / "model.gguf")
