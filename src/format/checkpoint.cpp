@@ -90,7 +90,7 @@ nlohmann::json Checkpoint::sidecar_json(std::string_view name) const {
 }
 
 std::string Checkpoint::sidecar_text(std::string_view name) const {
-  return has_sidecar(*this, name) ? read_text_file(path() / name) : std::string();
+  return has_sidecar(*this, name) ? read_utf8_file(path() / name) : std::string();
 }
 
 }  // namespace tidepool

@@ -36,7 +36,7 @@ MappedFile map_model_file(const std::filesystem::path& path) {
   return file;
 }
 
-std::string read_text_file(const std::filesystem::path& path) {
+std::string read_utf8_file(const std::filesystem::path& path) {
   const MappedFile file = map_model_file(path);
   std::string_view bytes = file.bytes();
   if (bytes.size() > kMaxTextBytes)
@@ -65,7 +65,7 @@ nlohmann::json parse_json_object(std::string_view text, std::string_view source,
 }
 
 nlohmann::json read_json_file(const std::filesystem::path& path) {
-  return parse_json_object(read_text_file(path), printable_path(path), "correct it or download it again");
+  return parse_json_object(read_utf8_file(path), printable_path(path), "correct it or download it again");
 }
 
 const nlohmann::json& member(const nlohmann::json& value, std::string_view key) {

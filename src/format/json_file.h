@@ -14,7 +14,7 @@ namespace tidepool {
 MappedFile map_model_file(const std::filesystem::path& path);
 
 // Without a byte-order mark, and with LF line ends.
-std::string read_text_file(const std::filesystem::path& path);
+std::string read_utf8_file(const std::filesystem::path& path);
 
 // Nesting is bounded, since copying or printing a value recurses. An error names `source` and ends with `remedy`.
 nlohmann::json parse_json_object(std::string_view text, std::string_view source, std::string_view remedy);
