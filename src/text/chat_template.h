@@ -28,7 +28,7 @@ class ChatTemplate {
   // A template that is missing or does not parse is reported by render(), so that such a model still takes raw text.
   explicit ChatTemplate(const Checkpoint& checkpoint);
   // `constants` is an object of variables that belong to the model, such as bos_token.
-  ChatTemplate(std::string source, const nlohmann::ordered_json& constants);
+  ChatTemplate(const std::string& source, const nlohmann::ordered_json& constants);
 
   MarkedText render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;
 

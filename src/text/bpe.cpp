@@ -1,0 +1,238 @@
+#include "text/bpe.h"
+
+#include <algorithm>
+#include <charconv>
+#include <queue>
+#include <utility>
+
+#include "base/error.h"
+#include "base/printable.h"
+#include "text/unicode.h"
+
+namespace tidepool {
+namespace {
+
+using Alphabet = TokenizerSpec::Alphabet;
+using Kind = TokenizerSpec::Kind;
+
+constexpr Token kNoToken = -1;
+constexpr size_t kLongestSpelling = 4096;
+
+// Printable Latin-1 bytes stand for themselves, and the other 68 for U+0100 onward.
+constexpr auto kLetterOfByte = [] {
+  std::array<char32_t, 256> letters{};
+  char32_t spare = 0x100;
+  for (char32_t byte = 0; byte < 256; ++byte) {
+    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    letters[byte] = printable ? byte : spare++;
+  }
+  return letters;
+}();
+
+constexpr auto kByteOfLetter = [] {
+  std::array<int, 256 + 68> bytes{};
+  bytes.fill(-1);
+  for (int byte = 0; byte < 256; ++byte) bytes[kLetterOfByte[byte]] = byte;
+  return bytes;
+}();
+
+std::string to_letters(std::string_view bytes) {
+  std::string letters;
+  for (const char byte : bytes) append_utf8(letters, kLetterOfByte[static_cast<uint8_t>(byte)]);
+  return letters;
+}
+
+// A spelling that strays from the alphabet stands for itself.
+std::string from_letters(std::string_view letters) {
+  std::string bytes;
+  for (std::string_view rest = letters; !rest.empty();) {
+    const Utf8Character letter = first_character(rest);
+    if (letter.code >= kByteOfLetter.size() || kByteOfLetter[letter.code] < 0) return std::string(letters);
+    bytes += static_cast<char>(kByteOfLetter[letter.code]);
+    rest.remove_prefix(letter.size);
+  }
+  return bytes;
+}
+
+uint64_t pair_key(Token left, Token right) { return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right); }
+
+}  // namespace
+
+// A linked list of tokens, with a queue of the merges that neighbours allow. Reused from word to word.
+class Bpe::Word {
+ public:
+  explicit Word(const Bpe& bpe) : merges_(bpe.merges_) {}
+
+  void push(Token token) {
+    const auto index = static_cast<int32_t>(symbols_.size());
+    symbols_.push_back({token, index - 1, index + 1});
+  }
+
+  void merge_into(std::vector<Token>& out) {
+    if (symbols_.empty()) return;
+    symbols_.back().next = kEnd;
+    for (int32_t left = 0; left < std::ssize(symbols_); ++left) propose(left);
+    while (!queue_.empty()) {
+      const Candidate best = queue_.top();
+      queue_.pop();
+      if (pair_at(best.left) == best.pair) apply(best);
+    }
+    for (int32_t at = 0; at != kEnd; at = symbols_[at].next) out.push_back(symbols_[at].token);
+    symbols_.clear();
+  }
+
+ private:
+  static constexpr int32_t kEnd = -1;
+  static constexpr uint64_t kNoPair = UINT64_MAX;
+
+  struct Symbol {
+    Token token;
+    int32_t previous;
+    int32_t next;
+  };
+
+  struct Candidate {
+    Merge merge;
+    int32_t left;
+    uint64_t pair;  // tells whether the candidate still holds when its turn comes
+
+    // The queue gives its greatest first: the lowest rank, and of those the leftmost.
+    bool operator<(const Candidate& other) const {
+      return merge.rank != other.merge.rank ? merge.rank > other.merge.rank : left > other.left;
+    }
+  };
+
+  uint64_t pair_at(int32_t left) const {
+    if (left == kEnd || symbols_[left].next == kEnd) return kNoPair;
+    return pair_key(symbols_[left].token, symbols_[symbols_[left].next].token);
+  }
+
+  void propose(int32_t left) {
+    const auto found = merges_.find(pair_at(left));
+    if (found != merges_.end()) queue_.push({found->second, left, found->first});
+  }
+
+  void apply(const Candidate& candidate) {
+    Symbol& left = symbols_[candidate.left];
+    left.token = candidate.merge.result;
+    left.next = std::exchange(symbols_[left.next].next, kEnd);
+    if (left.next != kEnd) symbols_[left.next].previous = candidate.left;
+    propose(left.previous);
+    propose(candidate.left);
+  }
+
+  const std::unordered_map<uint64_t, Merge>& merges_;
+  std::vector<Symbol> symbols_;
+  std::priority_queue<Candidate> queue_;
+};
+
+Bpe::Bpe(const TokenizerSpec& spec)
+    : vocabulary_(spec.vocabulary), alphabet_(spec.alphabet), whole_words_(spec.whole_words) {
+  if (vocabulary_.empty()) fail_corrupt_tokenizer("the vocabulary is empty");
+  ids_.reserve(vocabulary_.size());
+  for (Token id = 0; id < std::ssize(vocabulary_); ++id) {
+    const TokenizerSpec::Entry& entry = vocabulary_[id];
+    if (entry.spelling.size() > kLongestSpelling) {
+      fail_corrupt_tokenizer(fmt::format("token {} is {} bytes long", id, entry.spelling.size()));
+    }
+    const auto [known, is_new] = ids_.try_emplace(entry.spelling, id);
+    if (!is_new && vocabulary_[known->second].kind != Kind::normal) known->second = id;
+  }
+  for (int byte = 0; byte < 256; ++byte) {
+    if (alphabet_ == Alphabet::bytes) {
+      byte_tokens_[byte] = find(to_letters(std::string(1, static_cast<char>(byte))));
+    } else {
+      const std::string spelling = fmt::format("<0x{:02X}>", byte);
+      byte_tokens_[byte] = find(spelling);
+      if (byte_tokens_[byte] == kNoToken) fail_corrupt_tokenizer(fmt::format("the token {} is missing", spelling));
+    }
+  }
+  add_listed_merges(spec.merges);
+  add_scored_merges(spec.scores);
+}
+
+void Bpe::encode(std::span<const std::string_view> words, std::vector<Token>& out) const {
+  Word word(*this);
+  for (const std::string_view text : words) {
+    if (text.size() >= INT32_MAX) fail("the text has a word of {} bytes; give a shorter text", text.size());
+    if (whole_words_) {
+      const Token whole = alphabet_ == Alphabet::bytes ? find_normal(to_letters(text)) : find_normal(text);
+      if (whole != kNoToken) {
+        out.push_back(whole);
+        continue;
+      }
+    }
+    spell_out(text, word);
+    word.merge_into(out);
+  }
+}
+
+Token Bpe::find(std::string_view spelling) const {
+  const auto found = ids_.find(spelling);
+  return found == ids_.end() ? kNoToken : found->second;
+}
+
+Token Bpe::find_normal(std::string_view spelling) const {
+  const Token token = find(spelling);
+  return token != kNoToken && vocabulary_[token].kind == Kind::normal ? token : kNoToken;
+}
+
+void Bpe::add_listed_merges(std::span<const TokenizerSpec::Merge> merges) {
+  merges_.reserve(merges.size());
+  float rank = 0;  // exact up to 16 million
+  for (const TokenizerSpec::Merge& merge : merges) {
+    const std::string_view joined = merge.joined;
+    const Token left = find(joined.substr(0, merge.left_size));
+    const Token right = find(joined.substr(merge.left_size));
+    const Token result = find(joined);
+    if (left == kNoToken || right == kNoToken || result == kNoToken) {
+      fail_corrupt_tokenizer(fmt::format("the merge into '{}' needs a token that is missing", printable(joined)));
+    }
+    if (vocabulary_[result].kind == Kind::normal) merges_.insert_or_assign(pair_key(left, right), Merge{rank, result});
+    ++rank;
+  }
+}
+
+void Bpe::add_scored_merges(std::span<const float> scores) {
+  for (Token id = 0; id < std::ssize(scores); ++id) {
+    if (vocabulary_[id].kind != Kind::normal) continue;
+    const std::string_view joined = vocabulary_[id].spelling;
+    for (size_t cut = 1; cut < joined.size(); ++cut) {
+      const Token left = find_normal(joined.substr(0, cut));
+      const Token right = left == kNoToken ? kNoToken : find_normal(joined.substr(cut));
+      if (right != kNoToken) merges_.try_emplace(pair_key(left, right), Merge{-scores[id], id});
+    }
+  }
+}
+
+void Bpe::spell_out(std::string_view text, Word& word) const {
+  while (!text.empty()) {
+    const bool by_character = alphabet_ == Alphabet::characters;
+    const std::string_view unit = text.substr(0, by_character ? first_character(text).size : text.size());
+    text.remove_prefix(unit.size());
+    if (const Token token = by_character ? find_normal(unit) : kNoToken; token != kNoToken) {
+      word.push(token);
+      continue;
+    }
+    for (const char byte : unit) {
+      // Some vocabularies lack a few rare bytes. Their models were trained on text with those left out.
+      const Token token = byte_tokens_[static_cast<uint8_t>(byte)];
+      if (token != kNoToken) word.push(token);
+    }
+  }
+}
+
+std::string piece_of(const TokenizerSpec::Entry& entry, Alphabet alphabet) {
+  const std::string& spelling = entry.spelling;
+  if (entry.kind == Kind::unused) return {};
+  if (entry.kind == Kind::control) return spelling;
+  if (alphabet == Alphabet::bytes) return entry.kind == Kind::user_defined ? spelling : from_letters(spelling);
+  if (entry.kind == Kind::byte && spelling.size() == 6) {
+    uint8_t byte = 0;
+    const char* digits = spelling.data() + 3;
+    if (std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2) return {static_cast<char>(byte)};
+  }
+  return replace_all(spelling, kSpaceMark, " ");
+}
+
+}  // namespace tidepool
