@@ -37,7 +37,7 @@ std::optional<size_t> parse_memory_size(std::string_view text) {
   if (power == std::string_view::npos || !(suffix.empty() || (power > 0 && (suffix == "b" || suffix == "ib"))))
     return {};
   const double bytes = std::ldexp(number, 10 * static_cast<int>(power));
-  return bytes >= 1 && bytes < 0x1p60 ? std::optional(static_cast<size_t>(bytes)) : std::nullopt;
+  return bytes >= 0 && bytes < 0x1p60 ? std::optional(static_cast<size_t>(bytes)) : std::nullopt;
 }
 
 std::string format_memory_size(size_t bytes) {

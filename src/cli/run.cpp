@@ -21,7 +21,10 @@ constexpr int kInterruptedStatus = 130;
 class Conversation {
  public:
   Conversation(const Arguments& arguments, const Checkpoint& checkpoint)
-      : arguments_(arguments), tokenizer_(checkpoint), template_(checkpoint) {
+      : arguments_(arguments),
+        sampling_(with_defaults(arguments.sampling, recommended_sampling(checkpoint))),
+        tokenizer_(checkpoint),
+        template_(checkpoint) {
     clear();
   }
 
@@ -33,7 +36,7 @@ class Conversation {
   }
 
   Request request_for(const std::string& message) const {
-    Request request{.max_tokens = arguments_.max_tokens, .sampling = arguments_.sampling};
+    Request request{.max_tokens = arguments_.max_tokens, .sampling = sampling_};
     if (arguments_.input.raw) {
       request.prompt = tokenizer_.with_bos(tokenizer_.encode(message, Specials::parse));
       return request;
@@ -56,6 +59,7 @@ class Conversation {
 
  private:
   const Arguments& arguments_;
+  Sampling sampling_;
   Tokenizer tokenizer_;
   ChatTemplate template_;
   std::vector<ChatMessage> messages_;

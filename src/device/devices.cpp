@@ -7,8 +7,10 @@
 namespace tidepool {
 
 #ifdef TIDEPOOL_CUDA
+bool has_cuda_back_end() { return true; }
 int gpu_count() { return cuda::device_count(); }
 #else
+bool has_cuda_back_end() { return false; }
 int gpu_count() { return 0; }
 
 namespace cuda {

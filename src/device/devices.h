@@ -32,6 +32,8 @@ size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits);
 
 CpuIsa best_cpu_isa();
 
+bool has_cuda_back_end();
+
 // Zero without a card, a driver or the CUDA back end.
 int gpu_count();
 

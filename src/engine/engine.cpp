@@ -40,19 +40,17 @@ void check_prompt(const Model& model, const Plan& plan, std::span<const Token> p
 Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress)
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
-      recommended_(recommended_sampling(model.checkpoint)),
       device_(open_device(plan.device)),
       runner_(load_runner(std::move(model), *device_, plan, progress)) {}
 
 Reply Engine::generate(const Request& request) {
   check_prompt(runner_.model(), plan_, request.prompt);
-  const Sampling sampling = with_defaults(request.sampling, recommended_);
   const PagingStats paging_before = runner_.read_stats();
 
   const Stopwatch prefill;
   Reply reply{.prompt_tokens = static_cast<int>(request.prompt.size()),
               .cached_tokens = rewind_to_shared_prefix(request.prompt)};
-  std::optional<Token> token = read_prompt(request, sampling);
+  std::optional<Token> token = read_prompt(request);
   reply.prefill_seconds = prefill.seconds();
 
   const Stopwatch decode;
@@ -63,7 +61,7 @@ Reply Engine::generate(const Request& request) {
       break;
     }
     const bool partial = std::ssize(history_) >= plan_.limits.kv.first_partial_position();
-    token = step_and_sample({kSequence, SpanKind::reply, std::span(&*token, 1)}, sampling, request.prompt.size());
+    token = step_and_sample({kSequence, SpanKind::reply, std::span(&*token, 1)}, request);
     ++(partial ? reply.partial_steps : exact_tokens_);
     ++reply.decode_steps;
   }
@@ -87,7 +85,7 @@ int Engine::rewind_to_shared_prefix(std::span<const Token> prompt) {
 }
 
 // Returns the first token of the reply, or nothing if the request was cancelled.
-std::optional<Token> Engine::read_prompt(const Request& request, const Sampling& sampling) {
+std::optional<Token> Engine::read_prompt(const Request& request) {
   const auto total = static_cast<int>(request.prompt.size());
   const int first = exact_tokens_;
   const int resume_at = runner_.recurrent() ? std::min(request.stable_tokens, total - 1) : 0;
@@ -99,7 +97,7 @@ std::optional<Token> Engine::read_prompt(const Request& request, const Sampling&
                          .tokens = std::span(request.prompt).subspan(exact_tokens_, end - exact_tokens_),
                          .outputs = end == total ? 1 : 0};
     if (end == total) {
-      token = step_and_sample(step, sampling, total);
+      token = step_and_sample(step, request);
     } else {
       history_.insert(history_.end(), step.tokens.begin(), step.tokens.end());
       runner_.forward({&step, 1});
@@ -111,10 +109,10 @@ std::optional<Token> Engine::read_prompt(const Request& request, const Sampling&
   return token;
 }
 
-Token Engine::step_and_sample(const Extension& extension, const Sampling& sampling, size_t prompt_tokens) {
+Token Engine::step_and_sample(const Extension& extension, const Request& request) {
   history_.insert(history_.end(), extension.tokens.begin(), extension.tokens.end());
   std::vector<LogitEdit> edits;
-  const SampleRow row = sample_row(sampling, history_, prompt_tokens, edits);
+  const SampleRow row = sample_row(request.sampling, history_, request.prompt.size(), edits);
   runner_.forward({&extension, 1}, {&row, 1}, edits);
   return runner_.read_samples().front();
 }

@@ -60,13 +60,12 @@ class Engine {
 
  private:
   int rewind_to_shared_prefix(std::span<const Token> prompt);
-  std::optional<Token> read_prompt(const Request& request, const Sampling& sampling);
-  Token step_and_sample(const Extension& extension, const Sampling& sampling, size_t prompt_tokens);
+  std::optional<Token> read_prompt(const Request& request);
+  Token step_and_sample(const Extension& extension, const Request& request);
   std::optional<Finish> accept(Token token, const Request& request, Reply& reply) const;
 
   Plan plan_;
   Tokenizer tokenizer_;
-  Sampling recommended_;
   std::unique_ptr<Device> device_;
   Runner runner_;
 

@@ -10,7 +10,7 @@
 
 namespace tidepool {
 
-// Whatever is unset comes from the model's own recommendation.
+// Whatever is unset has no effect. with_defaults() fills it from the model's own recommendation.
 struct Sampling {
   std::optional<float> temperature;
   std::optional<int> top_k;
