@@ -1,0 +1,204 @@
+#include <algorithm>
+
+#include "device/cuda/attention.cuh"
+#include "device/cuda/keep_largest.cuh"
+#include "device/cuda/kv_pages.cuh"
+
+// One block per KV head finds hits and gives slots to misses; then the whole card copies those from the host.
+namespace tidepool::cuda {
+namespace {
+
+constexpr int kMaxAdmitted = 16384;  // pages per KV head and step; further misses are read from their homes
+constexpr int kCopyBlocks = 128;
+constexpr int kCopyThreads = 256;
+constexpr int32_t kNoSlot = -1;
+constexpr int32_t kClaimed = -2;  // in slot_of, during a fetch: this miss has been counted
+
+struct Miss {
+  const std::byte* home;
+  std::byte* copy;  // null if no slot was left
+  int32_t page;
+};
+
+struct Misses {
+  Misses(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
+      : capacity(
+            std::min<int64_t>(int64_t{limits.generated_rows} * ceil_div(limits.context, kPageTokens), kMaxAdmitted)),
+        counts(carver.take<int>(shape.kv_heads)),
+        lists(carver.take<Miss>(shape.kv_heads * capacity)) {}
+
+  int capacity;
+  int* counts;  // [kv_heads]
+  Miss* lists;  // [kv_heads][capacity]
+};
+
+// The slots of this block's KV head.
+struct HeadPool {
+  __device__ explicit HeadPool(const FetchArgs& args)
+      : pool(args.pool),
+        page_bytes(args.kv.shape.page_bytes()),
+        owners(pool.owners + blockIdx.x * pool.slots),
+        used_at(pool.used_at + blockIdx.x * pool.slots) {}
+
+  __device__ int32_t& slot_of(int32_t page) const {
+    return pool.slot_of[static_cast<size_t>(page / kChunkPages) * pool.slot_of_stride + blockIdx.x * kChunkPages +
+                        page % kChunkPages];
+  }
+  __device__ std::byte* data(int slot) const { return pool.pages + (blockIdx.x * pool.slots + slot) * page_bytes; }
+
+  const PoolLayer& pool;
+  size_t page_bytes;
+  int32_t* owners;
+  uint32_t* used_at;
+};
+
+struct ChosenPage {
+  const std::byte*& address;
+  const std::byte* home;
+  bool on_host;
+  int32_t number;  // as the pool counts
+  int32_t slot;    // which may have another owner by now
+};
+
+// Calls visit(ChosenPage) for this thread's share of all that the batch chose in this block's KV head.
+template <typename Visit>
+__device__ void for_each_chosen(const FetchArgs& args, const HeadPool& pool, const Visit& visit) {
+  const int capacity = args.choice.capacity;
+  for (int entry = threadIdx.x; entry < args.batch.generated_rows * capacity; entry += kSelectThreads) {
+    const int row = entry / capacity;
+    const int list = row * gridDim.x + blockIdx.x;
+    const size_t at = static_cast<size_t>(list) * capacity + entry % capacity;
+    const int page = args.choice.pages[at];
+    const int sequence = locate_row(args.batch, row).sequence;
+    if (entry % capacity >= args.choice.counts[list]) continue;
+    const int id = chunk_id(args.kv, sequence, page / kChunkPages);
+    const int32_t number = id * kChunkPages + page % kChunkPages;
+    const int32_t slot = args.pool.slots > 0 ? pool.slot_of(number) : kNoSlot;
+    const ChunkHome home = args.kv.tables.homes[id];
+    visit(ChosenPage{args.choice.addresses[at],
+                     home.data + args.kv.offset + page_offset(args.kv.shape, blockIdx.x, page),
+                     home.location != Location::device, number, slot});
+  }
+}
+
+// Pairs the misses with the oldest slots. A slot of age zero is needed by this step, so its miss goes without.
+__device__ void admit(const HeadPool& pool, uint32_t now, Miss* misses, int count) {
+  const auto for_each_slot = [&](const auto& visit) {
+    for (int slot = threadIdx.x; slot < pool.pool.slots; slot += kSelectThreads) {
+      visit(slot, min(now - pool.used_at[slot], now));
+    }
+  };
+  keep_largest(count, now, for_each_slot, [&](int at, int slot) {
+    if (pool.used_at[slot] == now) return;
+    const int32_t page = misses[at].page;
+    misses[at].copy = pool.data(slot);
+    pool.owners[slot] = page;
+    pool.used_at[slot] = now;
+    pool.slot_of(page) = slot;
+  });
+}
+
+// Grid: (kv_heads).
+__global__ void __launch_bounds__(kSelectThreads)
+    assign_slots(const __grid_constant__ FetchArgs args, const Misses misses) {
+  __shared__ int chosen;
+  __shared__ int missed;
+  let_next_kernel_start();
+  const HeadPool pool(args);
+  const bool pooled = args.pool.slots > 0;
+  const int room = min(args.pool.slots, misses.capacity);
+  Miss* list = misses.lists + blockIdx.x * misses.capacity;
+  if (threadIdx.x == 0) chosen = missed = 0;
+  for (int slot = threadIdx.x * 8; slot < args.pool.slots; slot += kSelectThreads * 8) {
+    prefetch_to_l2(pool.owners + slot);
+    prefetch_to_l2(pool.used_at + slot);
+  }
+  __syncthreads();
+  wait_for_earlier_kernels();
+
+  const uint32_t now = pooled ? args.pool.clocks[blockIdx.x] + 1 : 0;
+  for_each_chosen(args, pool, [&](const ChosenPage& page) {
+    atomicAdd(&chosen, 1);
+    const bool hit = page.on_host && page.slot >= 0 && pool.owners[page.slot] == page.number;
+    page.address = hit ? pool.data(page.slot) : page.home;
+    if (hit) pool.used_at[page.slot] = now;
+    if (hit || !page.on_host) return;
+    if (pooled && atomicExch(&pool.slot_of(page.number), kClaimed) == kClaimed) return;
+    const int at = atomicAdd(&missed, 1);
+    if (at < room) list[at] = {page.home, nullptr, page.number};
+  });
+  __syncthreads();
+
+  const int count = min(missed, room);
+  if (threadIdx.x == 0) {
+    misses.counts[blockIdx.x] = count;
+    if (pooled) args.pool.clocks[blockIdx.x] = now;
+    if (args.pool.counters != nullptr) {
+      atomicAdd(&args.pool.counters->chosen, chosen);
+      atomicAdd(&args.pool.counters->missed, missed);
+    }
+  }
+  if (count == 0) return;
+  admit(pool, now, list, count);
+  __syncthreads();
+  for_each_chosen(args, pool, [&](const ChosenPage& page) {
+    if (page.slot == kClaimed) pool.slot_of(page.number) = kNoSlot;
+    if (page.on_host && page.slot >= 0) page.address = pool.data(page.slot);
+  });
+}
+
+// Grid: (any, kv_heads). All of a thread's loads cross the bus together.
+__global__ void __launch_bounds__(kCopyThreads) copy_pages(const Misses misses, int page_bytes) {
+  constexpr int kLoads = 4;
+  begin_kernel();
+  const int units = page_bytes / sizeof(uint4);
+  const int count = misses.counts[blockIdx.y];
+  for (int m = blockIdx.x; m < count; m += gridDim.x) {
+    const Miss miss = misses.lists[blockIdx.y * misses.capacity + m];
+    if (miss.copy == nullptr) continue;
+    for (int first = threadIdx.x; first < units; first += kLoads * kCopyThreads) {
+      uint4 held[kLoads];
+#pragma unroll
+      for (int i = 0, at = first; i < kLoads; ++i, at += kCopyThreads) {
+        if (at < units) held[i] = reinterpret_cast<const uint4*>(miss.home)[at];
+      }
+#pragma unroll
+      for (int i = 0, at = first; i < kLoads; ++i, at += kCopyThreads) {
+        if (at < units) reinterpret_cast<uint4*>(miss.copy)[at] = held[i];
+      }
+    }
+  }
+}
+
+void copy_pages_by_host(const Context& context, const AttentionShape& shape, const Misses& misses) {
+  const std::vector<int> counts = read_back(context, misses.counts, shape.kv_heads);
+  for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+    for (const Miss& miss : read_back(context, misses.lists + kv_head * misses.capacity, counts[kv_head])) {
+      if (miss.copy == nullptr) continue;
+      TIDEPOOL_CUDA_CHECK(
+          cudaMemcpyAsync(miss.copy, miss.home, shape.page_bytes(), cudaMemcpyDefault, context.stream()));
+    }
+  }
+}
+
+}  // namespace
+
+size_t Attention::fetch_bytes(const AttentionShape& shape, const OpLimits& limits) {
+  Carver carver;
+  const Misses misses(carver, shape, limits);
+  return carver.bytes();
+}
+
+void Attention::fetch_pages(const FetchArgs& args) {
+  if (args.batch.generated_rows == 0) return;
+  const AttentionShape& shape = args.kv.shape;
+  Carver carver(context_.workspace().data());
+  const Misses misses(carver, shape, limits_);
+  context_.launch(assign_slots, {dim3(shape.kv_heads), kSelectThreads}, args, misses);
+  if (args.pool.slots == 0) return;
+  if (args.kv.pageable) return copy_pages_by_host(context_, shape, misses);
+  const dim3 blocks(ceil_div(kCopyBlocks, shape.kv_heads), shape.kv_heads);
+  context_.launch(copy_pages, {blocks, kCopyThreads}, misses, shape.page_bytes());
+}
+
+}  // namespace tidepool::cuda

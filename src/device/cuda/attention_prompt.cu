@@ -1,0 +1,378 @@
+#include <algorithm>
+
+#include "device/cuda/attention.cuh"
+#include "device/cuda/attention_tiles.cuh"
+#include "device/cuda/kv_pages.cuh"
+
+// Flash attention for a prompt span. Its history passes in waves, newest first: chunks on the host are copied to the
+// card, all are expanded once to f16 fragments, and every block then reads those. A line is one row's query head; the
+// lines of a KV head are numbered row * group + member, so that any group fills the tiles.
+namespace tidepool::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kWarpLines = 16;
+constexpr int kBlockLines = kWarps * kWarpLines;
+constexpr size_t kExpandedBytes = 32 << 20;
+constexpr int kMaxSplitBlocks = 132;
+constexpr int kMinSplitTokens = 256;
+
+// A line's peak may lag its scores by this much, which spares most rescaling. Weights stay well within f16.
+constexpr float kPeakSlack = 8;
+
+// A page as uint4s: keys [block][half of the tokens][lane], then values [slice][fragment][lane].
+constexpr int plane_units(int head_size) { return kPageTokens * head_size / kOctet; }
+constexpr int tile_pages(int head_size) { return head_size == 256 ? 2 : 4; }
+constexpr int tile_units(int head_size) { return tile_pages(head_size) * 2 * plane_units(head_size); }
+
+struct Workspace {
+  Workspace(Carver& carver, const AttentionShape& shape, const OpLimits& limits) {
+    const size_t chunk_units = shape.kv_heads * kChunkPages * 2 * plane_units(shape.head_size);
+    wave_chunks =
+        std::clamp<int>(kExpandedBytes / sizeof(uint4) / chunk_units, 1, ceil_div(limits.context, kChunkTokens));
+    most_splits = ceil_div(wave_chunks * kChunkTokens, kMinSplitTokens);
+    const size_t lines = static_cast<size_t>(limits.rows) * shape.heads;
+    const size_t split_lines = std::min<size_t>(lines * most_splits, kMaxSplitBlocks * kBlockLines);
+    expanded = carver.take<uint4>(wave_chunks * chunk_units);
+    staged = carver.take<std::byte>(limits.paged ? wave_chunks * shape.chunk_bytes() : 0);
+    weighted = carver.take<float>(split_lines * shape.head_size);
+    totals = carver.take<float2>(std::max(lines, split_lines));
+  }
+
+  int wave_chunks;
+  int most_splits;
+  uint4* expanded;    // [kv_heads][wave_chunks][kChunkPages] pages
+  std::byte* staged;  // [wave_chunks][chunk_bytes]: copies of those whose home is on the host
+  float* weighted;    // used only if the span is split
+  float2* totals;
+};
+
+struct Wave {
+  int first_chunk;
+  int chunks;
+  bool first;
+};
+
+// Grid: (chunks, kv_heads). A warp takes one plane.
+__global__ void __launch_bounds__(kThreads)
+    expand_chunks(const KvLayer kv, const Span span, const Wave wave, const Workspace workspace) {
+  static_assert(kWarps == 2 * kChunkPages);
+  const AttentionShape& shape = kv.shape;
+  const int chunk = wave.first_chunk + blockIdx.x;
+  const int page = chunk * kChunkPages + warp_index() / 2;
+  const ChunkHome home = kv.tables.homes[chunk_id(kv, span.sequence, chunk)];
+  const std::byte* data = (home.location == Location::device ? home.data + kv.offset
+                                                             : workspace.staged + blockIdx.x * shape.chunk_bytes()) +
+                          page_offset(shape, blockIdx.y, page);
+  uint4* out =
+      workspace.expanded + lane_index() +
+      ((blockIdx.y * workspace.wave_chunks + blockIdx.x) * kWarps + warp_index()) * plane_units(shape.head_size);
+  begin_kernel();
+
+  if (warp_index() % 2 == 0) {
+    // Column g of a tile of scores is the token whose value that column's lanes hold.
+    const int token = lane_index() / 8 + lane_index() / 4 % 2 * 4;
+    const PlaneView plane(shape.keys(), data);
+    with_type(shape.key_type, [&](auto type) {
+#pragma unroll 4
+      for (int i = 0; i < 2 * shape.head_size / kKvBlock; ++i) {
+        out[i * kWarpSize] = read_octet<type()>(plane, token + i % 2 * 8, key_dimension(i / 2));
+      }
+    });
+    return;
+  }
+  const PlaneView plane(shape.values(), data + shape.keys().bytes());
+  with_type(shape.value_type, [&](auto type) {
+#pragma unroll 1
+    for (int slice = 0; slice < shape.head_size / kSliceSize; ++slice) {
+      uint4 fragments[4];
+      value_fragments<type()>(plane, slice, span.start + span.rows - page * kPageTokens, fragments);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint4 f = fragments[j];
+        out[(slice * 4 + j) * kWarpSize] = {f.x, f.z, f.y, f.w};  // two B operands, each in neighbouring registers
+      }
+    }
+  });
+}
+
+// The running softmax of a warp's 16 lines. A lane works on lines g and g + 8, here called 0 and 1.
+template <int kSize>
+struct WarpSoftmax {
+  static constexpr int kPages = tile_pages(kSize);
+  static constexpr int kPlaneUnits = plane_units(kSize);
+  static constexpr int kBlocks = kSize / kKvBlock;
+  using Scores = float[2 * kPages][4];  // [i][2 * line + c] is for value_token(i % 2 * 2 + c) of page i / 2
+
+  uint32_t queries[kBlocks][2][4];
+  float weighted[kSize / 8][4] = {};  // [8 * slice + e][2 * line + c] is for dimension e of the slice's octet 2t + c
+  float peaks[2] = {kNoScore, kNoScore};
+  float sums[2] = {};
+
+  __device__ void load_query(int line, const float* query) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const uint4 octet = query_fragment(query, block);
+      queries[block][0][line] = octet.x, queries[block][0][2 + line] = octet.y;
+      queries[block][1][line] = octet.z, queries[block][1][2 + line] = octet.w;
+    }
+  }
+
+  // Calls visit(four floats in memory, their four registers).
+  template <typename Visit>
+  __device__ void for_each_quad(int line, float* values, const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < kSize / 16; ++i) {
+      const int slice = i / 4, c = i / 2 % 2, e = i % 2 * 4;
+      float(*w)[4] = weighted + 8 * slice + e;
+      const int at = 2 * line + c;
+      visit(*reinterpret_cast<float4*>(values + slice * kSliceSize + (lane_index() % 4 * 2 + c) * kOctet + e), w[0][at],
+            w[1][at], w[2][at], w[3][at]);
+    }
+  }
+
+  __device__ void resume(int line, float* values, float2 total) {
+    for_each_quad(line, values, [](float4 from, float& a, float& b, float& c, float& d) {
+      a = from.x, b = from.y, c = from.z, d = from.w;
+    });
+    peaks[line] = total.x;
+    sums[line] = lane_index() % 4 == 0 ? total.y : 0;
+  }
+
+  __device__ void score(const uint4* tile, Scores& scores) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      uint4 keys[2 * kPages];
+#pragma unroll
+      for (int i = 0; i < 2 * kPages; ++i) keys[i] = tile[i / 2 * 2 * kPlaneUnits + (2 * block + i % 2) * kWarpSize];
+#pragma unroll
+      for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries[block][0], keys[i].x, keys[i].y);
+#pragma unroll
+      for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries[block][1], keys[i].z, keys[i].w);
+    }
+  }
+
+  __device__ void raise_peaks(const Scores& scores) {
+    float tops[2] = {peaks[0], peaks[1]};
+#pragma unroll
+    for (int i = 0; i < 8 * kPages; ++i) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], scores[i / 4][i % 4]);
+    if (ballot(tops[0] - peaks[0] > kPeakSlack || tops[1] - peaks[1] > kPeakSlack) == 0) return;
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      const float top = warp_max<4>(tops[line]);
+      const float shrink = fast_exp2(peaks[line] - top);
+      peaks[line] = top;
+      sums[line] *= shrink;
+#pragma unroll
+      for (auto& w : weighted) w[2 * line] *= shrink, w[2 * line + 1] *= shrink;
+    }
+  }
+
+  __device__ void add_values(const uint4* tile, const Scores& scores) {
+#pragma unroll
+    for (int page = 0; page < kPages; ++page) {
+      uint32_t weights[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int line = i % 2;
+        const float first = fast_exp2(scores[2 * page + i / 2][2 * line] - peaks[line]);
+        const float second = fast_exp2(scores[2 * page + i / 2][2 * line + 1] - peaks[line]);
+        sums[line] += first + second;
+        weights[i] = pack_halves(first, second);
+      }
+#pragma unroll
+      for (int i = 0; i < kSize / 16; ++i) {
+        const uint4 values = tile[(2 * page + 1) * kPlaneUnits + i * kWarpSize];
+        mma(weighted[2 * i], weights, values.x, values.y);
+        mma(weighted[2 * i + 1], weights, values.z, values.w);
+      }
+    }
+  }
+};
+
+// Grid: (tiles of lines, kv_heads, splits). Shared memory holds two tiles of pages.
+template <int kSize>
+__global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args, const Span span, const Wave wave,
+                                                           const Workspace workspace, const SplitSoftmax softmax) {
+  constexpr int kTileTokens = tile_pages(kSize) * kPageTokens;
+  constexpr int kTileUnits = tile_units(kSize);
+  extern __shared__ uint4 tiles[];
+  wait_for_earlier_kernels();
+  const AttentionShape& shape = args.kv.shape;
+  const int group = shape.group();
+  const int last_line = span.rows * group - 1;
+  const int block_line = (gridDim.x - 1 - blockIdx.x) * kBlockLines;  // the longest blocks first
+  const auto line_of = [&](int line) { return block_line + warp_index() * kWarpLines + lane_index() / 4 + 8 * line; };
+  const auto position_of = [&](int line) { return span.start + min(line, last_line) / group; };
+  const auto head_index = [&](int line) {  // in [rows][heads]
+    const int clamped = min(line_of(line), last_line);
+    return static_cast<size_t>(clamped / group) * shape.heads + blockIdx.y * group + clamped % group;
+  };
+  const size_t split_offset = static_cast<size_t>(blockIdx.z) * span.rows * shape.heads;
+
+  const int first_position = position_of(block_line);
+  const int last_position = position_of(block_line + kBlockLines - 1);
+  const int wave_tile = wave.first_chunk * (kChunkTokens / kTileTokens);
+  const int first_tile = max(wave_tile, shape.first_visible(first_position) / kTileTokens);
+  const int tile_count =
+      max(min(wave_tile + wave.chunks * (kChunkTokens / kTileTokens), last_position / kTileTokens + 1) - first_tile, 0);
+  const int begin = first_tile + tile_count * blockIdx.z / softmax.splits;
+  const int end = first_tile + tile_count * (blockIdx.z + 1) / softmax.splits;
+  if (begin == end && !wave.first) return;
+
+  const uint4* expanded =
+      workspace.expanded + blockIdx.y * workspace.wave_chunks * (kChunkTokens / kTileTokens) * kTileUnits;
+  const auto load_tile = [&](int tile) {
+    if (tile >= end) return;
+    uint4* to = tiles + (tile & 1) * kTileUnits + threadIdx.x;
+    const uint4* from = expanded + (tile - wave_tile) * kTileUnits + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < kTileUnits; i += kThreads) copy_async(to + i, from + i);
+    commit_copies();
+  };
+  load_tile(begin);
+
+  WarpSoftmax<kSize> warp;
+#pragma unroll
+  for (int line = 0; line < 2; ++line) {
+    warp.load_query(line,
+                    args.queries + (static_cast<size_t>(span.first_row) * shape.heads + head_index(line)) * kSize);
+    const size_t at = split_offset + head_index(line);
+    if (!wave.first && line_of(line) <= last_line) warp.resume(line, softmax.weighted + at * kSize, softmax.totals[at]);
+  }
+
+  const bool idle = block_line + warp_index() * kWarpLines > last_line;
+  const int first_common = shape.first_visible(last_position);  // from here to first_position, all lines see all
+  for (int tile = begin; tile < end; ++tile) {
+    wait_for_copies<0>();
+    __syncthreads();
+    load_tile(tile + 1);
+    if (idle) continue;
+    const uint4* own = tiles + (tile & 1) * kTileUnits + lane_index();
+    typename WarpSoftmax<kSize>::Scores scores = {};
+    warp.score(own, scores);
+    const int first_token = tile * kTileTokens;
+    if (first_token < first_common || first_token + kTileTokens - 1 > first_position) {
+#pragma unroll
+      for (int i = 0; i < kTileTokens / 2; ++i) {
+        const int position = position_of(line_of(i / 2 % 2));
+        const int token = first_token + i / 8 * kPageTokens + value_token(i / 4 % 2 * 2 + i % 2);
+        if (token > position || token < shape.first_visible(position)) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+    warp.raise_peaks(scores);
+    warp.add_values(own, scores);
+  }
+
+#pragma unroll
+  for (int line = 0; line < 2; ++line) {
+    const float sum = warp_sum<4>(warp.sums[line]);
+    if (line_of(line) > last_line) continue;
+    const size_t at = split_offset + head_index(line);
+    warp.for_each_quad(line, softmax.weighted + at * kSize, [](float4& to, float a, float b, float c, float d) {
+      to = {a, b, c, d};
+    });
+    if (lane_index() % 4 == 0) softmax.totals[at] = {warp.peaks[line], sum};
+  }
+}
+
+// A wave's homes as the host knows them.
+class WaveHomes {
+ public:
+  WaveHomes(const KvLayer& kv, int sequence, const Wave& wave)
+      : kv_(kv), first_(sequence * kv.chunks_per_sequence + wave.first_chunk), chunks_(wave.chunks) {}
+
+  bool any_on_host() const {
+    for (int i = 0; i < chunks_; ++i) {
+      if (home(i).location != Location::device) return true;
+    }
+    return false;
+  }
+
+  // One copy for each run of evenly spaced homes. CUDA refuses a run that happens to span two allocations.
+  void stage(std::byte* staged, cudaStream_t stream) const {
+    const size_t bytes = kv_.shape.chunk_bytes();
+    for (int first = 0, end = 1; first < chunks_; first = end++) {
+      if (home(first).location == Location::device) continue;
+      while (end < chunks_ && continues_run(first, end)) ++end;
+      if (end - first > 2) {
+        const cudaError_t status =
+            cudaMemcpy2DAsync(staged + first * bytes, bytes, home(first).data + kv_.offset, gap(first + 1), bytes,
+                              end - first, cudaMemcpyHostToDevice, stream);
+        if (status == cudaSuccess) continue;
+        cudaGetLastError();
+      }
+      for (int i = first; i < end; ++i) {
+        TIDEPOOL_CUDA_CHECK(
+            cudaMemcpyAsync(staged + i * bytes, home(i).data + kv_.offset, bytes, cudaMemcpyHostToDevice, stream));
+      }
+    }
+  }
+
+ private:
+  const ChunkHome& home(int i) const { return kv_.host_tables.homes[kv_.host_tables.ids[first_ + i]]; }
+  intptr_t gap(int i) const {
+    return reinterpret_cast<intptr_t>(home(i).data) - reinterpret_cast<intptr_t>(home(i - 1).data);
+  }
+  bool continues_run(int first, int i) const {
+    return home(i).location == home(first).location && gap(i) == gap(first + 1) && gap(i) > 0;
+  }
+
+  const KvLayer& kv_;
+  int first_;
+  int chunks_;
+};
+
+}  // namespace
+
+size_t Attention::prompt_bytes(const AttentionShape& shape, const OpLimits& limits) {
+  Carver carver;
+  const Workspace workspace(carver, shape, limits);
+  return carver.bytes();
+}
+
+void Attention::attend_prompt(const AttendArgs& args, const Span& span) {
+  const AttentionShape& shape = args.kv.shape;
+  Carver carver(context_.workspace().data());
+  const Workspace workspace(carver, shape, limits_);
+  const int first_chunk = shape.first_visible(span.start) / kChunkTokens;
+  const int end_chunk = ceil_div(span.start + span.rows, kChunkTokens);
+
+  // A span with too few lines to fill the card splits each wave's keys among several blocks.
+  const int line_tiles = ceil_div(span.rows * shape.group(), kBlockLines);
+  const int filling = std::min(context_.sm_count(), kMaxSplitBlocks) / (line_tiles * shape.kv_heads);
+  const int useful = std::min((end_chunk - first_chunk) * kChunkTokens / kMinSplitTokens, workspace.most_splits);
+  const int splits = std::max(std::min(filling, useful), 1);
+  float* own_output = args.out + static_cast<size_t>(span.first_row) * shape.heads * shape.head_size;
+  const SplitSoftmax softmax{
+      splits > 1 ? workspace.weighted : own_output, workspace.totals, nullptr, splits, span.first_row, span.rows};
+
+  const auto attend = [&](const Wave& wave) {
+    with_head_size(shape.head_size, [&](auto size) {
+      const Grid grid{dim3(line_tiles, shape.kv_heads, splits), kThreads, 2 * tile_units(size()) * sizeof(uint4)};
+      context_.launch(attend_wave<size()>, grid, args, span, wave, workspace, softmax);
+    });
+  };
+
+  // The staging area is free once a wave is expanded, so the next wave's copies run beside this one's attention.
+  Wave expanded{};
+  for (int end = end_chunk; end > first_chunk; end -= workspace.wave_chunks) {
+    const int chunks = std::min(workspace.wave_chunks, end - first_chunk);
+    const Wave wave{end - chunks, chunks, end == end_chunk};
+    const WaveHomes homes(args.kv, span.sequence, wave);
+    const bool staging = limits_.paged && homes.any_on_host();
+    if (staging) copies_.wait_for(context_.stream());
+    if (!wave.first) attend(expanded);
+    if (staging) {
+      homes.stage(workspace.staged, copies_.stream());
+      copies_.hold_back(context_.stream());
+    }
+    context_.launch(expand_chunks, {dim3(chunks, shape.kv_heads), kThreads}, args.kv, span, wave, workspace);
+    expanded = wave;
+  }
+  attend(expanded);
+  finish_softmax(context_, args, softmax);
+}
+
+}  // namespace tidepool::cuda
