@@ -1,0 +1,276 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "device/attention_reference.h"
+#include "support/devices.h"
+
+namespace tidepool::testing {
+namespace {
+
+using enum KvType;
+using enum SpanKind;
+
+// Between them: each head size, each type as keys and as values, groups that fill and do not fill tiles.
+const std::array<RigOptions, 7> kLayers = {{
+    {.shape = {12, 2, 256, 0, q8_0, q8_0}, .gated = true, .norms = true, .rope = {.dimensions = 64}},
+    {.shape = {9, 3, 64, 0, f16, q4_0}, .rope = {.dimensions = 64, .adjacent = true}},
+    {.shape = {16, 1, 128, 0, q4_0, f16}, .norms = true, .rope = {.dimensions = 128, .magnitude = 1.2F}},
+    {.shape = {2, 2, 256, 0, f16, f16}, .rope = {.dimensions = 20}},
+    {.shape = {8, 1, 128, 0, q8_0, q4_0}, .gated = true, .rope = {.dimensions = 36, .adjacent = true}},
+    {.shape = {6, 2, 64, 100, q4_0, q8_0}, .rope = {}},
+    {.shape = {11, 1, 256, 3, q8_0, f16}},
+}};
+
+// Deep enough to leave a window of three, and wide enough to cross a page.
+const std::vector<int> kTree = {-1, 0, 0, -1, 1, 4, 2, 3, 5, 8, 6, 0, 9, 12, 7, 13, 10, 15, 4, 17, 19};
+
+class Attention : public DeviceTest {
+ protected:
+  static double tolerance() { return attention_tolerance(on_gpu()); }
+};
+
+// The most that storing the block around `i` may move that value.
+double storage_error(KvType type, const Vector& values, size_t i) {
+  double largest = 0;
+  for (size_t j = i / kKvBlock * kKvBlock; j < (i / kKvBlock + 1) * kKvBlock; ++j) {
+    largest = std::max(largest, std::abs(values[j]));
+  }
+  const double step = type == f16 ? 0 : largest / (type == q8_0 ? 127 : 8);
+  const bool beyond_codes = type == q4_0 && std::abs(values[i]) > 7.5 * step;
+  return (beyond_codes ? step : step / 2) + largest * 0x1p-11 + 1e-5;
+}
+
+// The largest error as a share of what the type allows.
+double storage_excess(KvType type, const Vector& stored, const Vector& wanted) {
+  double worst = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const double excess = std::abs(stored[i] - wanted[i]) / storage_error(type, wanted, i);
+    worst = std::isnan(excess) ? INFINITY : std::max(worst, excess);
+  }
+  return worst;
+}
+
+void expect_row_appended(const AttentionRig& rig, int row) {
+  const AttentionShape& shape = rig.options.shape;
+  const size_t size = shape.head_size;
+  const int position = rig.host_batch().rows()[row].position;
+  const Span& span = rig.host_batch().spans()[rig.host_batch().rows()[row].span];
+  const int token = span.start + row - span.first_row;
+  const auto in = download(rig.device(), rig.projections.data + row * rig.row_size(), rig.row_size());
+  const auto queries = download(rig.device(), rig.queries + row * rig.output_size(), rig.output_size());
+  for (size_t head = 0; head < static_cast<size_t>(shape.heads); ++head) {
+    const Vector query = prepare_head(rig, &in[head * rig.projections.query_stride(shape)], rig.query_norm, position);
+    for (size_t i = 0; i < size; ++i) ASSERT_NEAR(queries[head * size + i] / rig.score_scale, query[i], 1e-5);
+  }
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    const StoredHead stored(rig, span.sequence, head, token + 1, token);
+    const Vector key = prepare_head(rig, &in[rig.projections.keys_offset(shape) + head * size], rig.key_norm, position);
+    const float* value = &in[rig.projections.values_offset(shape) + head * size];
+    ASSERT_LE(storage_excess(shape.key_type, stored.key(token), key), 1);
+    ASSERT_LE(storage_excess(shape.value_type, stored.value(token), Vector(value, value + size)), 1);
+    double magnitude = 0;
+    for (int i = 0; i < shape.head_size; ++i) {
+      ASSERT_TRUE(std::abs(key[i]) < 1e-5 || stored.sign(token, i) == (key[i] > 0));
+      magnitude += std::abs(key[i]) / shape.head_size;
+    }
+    if (span.kind == prompt) continue;
+    ASSERT_NEAR(download(rig.device(), rig.key_magnitudes + ptrdiff_t{row} * shape.kv_heads + head, 1)[0], magnitude,
+                1e-5);
+  }
+}
+
+// A reply, a draft, a first prompt and a later one, in sequences of different lengths.
+void load_mixed_batch(AttentionRig& rig) {
+  rig.write_history(0, 333);
+  rig.write_history(2, 190);
+  rig.write_history(3, 571);
+  BatchBuilder builder;
+  builder.add(reply, 2, 190, std::vector<Token>(3));
+  builder.add(draft, 3, 571, std::vector<Token>(kTree.size()), kTree);
+  builder.add(reply, 4, 0, std::vector<Token>(1));
+  builder.add(prompt, 1, 0, std::vector<Token>(37));
+  builder.add(prompt, 0, 333, std::vector<Token>(70));
+  rig.set_batch(builder);
+  rig.draw_projections(7);
+}
+
+TEST_P(Attention, AppendStoresKeysValuesAndSigns) {
+  for (RigOptions options : kLayers) {
+    SCOPED_TRACE(options.shape.heads);
+    options.sequences = 5;
+    AttentionRig rig(device(), options);
+    load_mixed_batch(rig);
+    rig.append();
+    for (int row = 0; row < rig.batch().row_count; row += 5) ASSERT_NO_FATAL_FAILURE(expect_row_appended(rig, row));
+  }
+}
+
+TEST_P(Attention, KeepsItsPrecisionAtTheEndOfALongContext) {
+  AttentionRig rig(device(), {.shape = {2, 1, 64, 20, q8_0, q4_0}, .context = 262144, .rope = {.dimensions = 64}});
+  rig.set_chain(prompt, 0, 262144 - 128, 64);
+  rig.draw_projections(1);
+  rig.append();
+  for (const SpanKind kind : {prompt, reply}) {
+    rig.set_chain(kind, 0, 262144 - 64, 64);
+    rig.draw_projections(2);
+    rig.step();
+    expect_row_appended(rig, 63);
+    EXPECT_LT(attention_error(rig), tolerance());
+  }
+}
+
+TEST_P(Attention, MatchesTheReferenceOnAMixedBatch) {
+  for (RigOptions options : kLayers) {
+    SCOPED_TRACE(options.shape.heads);
+    options.sequences = 5;
+    AttentionRig rig(device(), options);
+    load_mixed_batch(rig);
+    rig.step();
+    EXPECT_LT(attention_error(rig, 2), tolerance());
+  }
+}
+
+TEST_P(Attention, GivesTheSameBitsWhereverTheHomesAre) {
+  DeviceOptions unpinned = GetParam().options;
+  unpinned.max_pinned_bytes = 0;
+  const auto pageable = open_device(unpinned);
+  for (RigOptions options : {kLayers[0], kLayers[5]}) {
+    options.sequences = 5;
+    const auto run = [&](Device& on, int capacity, int slots) {
+      options.recall = {.dense = options.context, .recent_pages = 5};
+      options.capacity = capacity;
+      options.slots = slots;
+      AttentionRig rig(on, options);
+      load_mixed_batch(rig);
+      if (capacity > 0) {
+        rig.move_to_host(0, 128);
+        rig.move_to_host(0, 333);
+        rig.move_to_host(3, 571);
+      }
+      rig.step();
+      return output_of(rig);
+    };
+    const std::vector<float> resident = run(device(), 0, 0);
+    for (const int slots : {0, 7, 64}) {
+      EXPECT_TRUE(run(device(), 40, slots) == resident) << slots;
+      EXPECT_TRUE(run(*pageable, 40, slots) == resident) << slots;
+    }
+  }
+}
+
+// With these wide heads the GPU stages 4,096 tokens at a time, and a few pageable lists at a time.
+TEST_P(Attention, StreamsALongHistory) {
+  constexpr int kHistory = 8500;
+  const int rows = on_gpu() ? 1200 : 8;  // enough for a GPU to leave a span's keys unsplit
+  const RigOptions options{.shape = {8, 8, 256, 0, q8_0, q4_0},
+                           .context = kHistory + rows,
+                           .rows = std::max(rows, 256),
+                           .recall = {.dense = kHistory + rows},
+                           .capacity = 640};
+  std::vector<std::vector<float>> outputs;
+  const auto run = [&](AttentionRig& rig) {
+    for (const auto& [kind, count] : {std::pair(prompt, rows), std::pair(prompt, 3), std::pair(reply, 2)}) {
+      rig.set_chain(kind, 0, kHistory, count);
+      rig.draw_projections(count);
+      rig.step();
+      if (outputs.size() < 3) {
+        EXPECT_LT(attention_error(rig, on_gpu() ? std::max(count / 3, 1) : count), tolerance()) << count;
+      }
+      outputs.push_back(output_of(rig));
+    }
+  };
+  for (const size_t pinned_bytes : {GetParam().options.max_pinned_bytes, size_t{0}}) {
+    if (pinned_bytes == 0 && !on_gpu()) break;  // the CPU knows no difference
+    DeviceOptions device_options = GetParam().options;
+    device_options.max_pinned_bytes = pinned_bytes;
+    const auto on = open_device(device_options);
+    AttentionRig rig(*on, options);
+    rig.write_history(0, kHistory);
+    if (outputs.empty()) run(rig);
+    for (const int tokens : {64, 200, 5000, kHistory}) rig.move_to_host(0, tokens);
+    run(rig);
+  }
+  for (size_t i = 3; i < outputs.size(); ++i) EXPECT_TRUE(outputs[i] == outputs[i % 3]) << i;
+}
+
+TEST_P(Attention, PromptReplyAndDraftRowsAgree) {
+  constexpr int kStart = 1010;
+  for (RigOptions options : {kLayers[0], kLayers[2], kLayers[5]}) {
+    options.context = 1100;
+    AttentionRig rig(device(), options);
+    rig.write_history(0, kStart);
+    BatchBuilder builder;
+    builder.add(draft, 0, kStart, std::vector<Token>(kTree.size()), kTree);
+    rig.set_batch(builder);
+    rig.draw_projections(3);
+    rig.step();
+    const std::vector<float> tree = output_of(rig);
+
+    std::vector<int> path;
+    for (int row = static_cast<int>(kTree.size()) - 1; row >= 0; row = kTree[row]) path.insert(path.begin(), row);
+    const int length = static_cast<int>(path.size());
+    const size_t row_bytes = rig.row_size() * sizeof(float);
+    const Buffer chain = device().allocate(length * row_bytes);
+    for (int i = 0; i < length; ++i) {
+      device().copy(chain.data() + i * row_bytes, rig.projections.data + path[i] * rig.row_size(), row_bytes);
+    }
+    for (const auto& [kind, step] : {std::pair(prompt, length), std::pair(prompt, 4), std::pair(reply, 1)}) {
+      for (int first = 0; first < length; first += step) {
+        rig.set_chain(kind, 0, kStart + first, std::min(step, length - first));
+        rig.projections.data = chain.data<float>() + first * rig.row_size();
+        rig.step();
+        const std::vector<float> out = output_of(rig);
+        for (size_t i = 0; i < out.size(); ++i) {
+          const float wanted = tree[path[first + i / rig.output_size()] * rig.output_size() + i % rig.output_size()];
+          ASSERT_NEAR(out[i], wanted, on_gpu() ? 1e-3 : 0);
+        }
+      }
+    }
+  }
+}
+
+// Every token has the same key before RoPE, and a query a thousand times as large: only its own position counts.
+TEST_P(Attention, TellsNeighboursApartAtScoresInTheThousands) {
+  constexpr int kRows = 100;
+  constexpr size_t kSize = 128;
+  for (const SpanKind kind : {prompt, reply}) {
+    AttentionRig rig(device(), {.shape = {1, 1, kSize}});
+    std::vector<float> in = Noise(1).bells(kRows * rig.row_size());
+    for (size_t i = 0; i < kRows * kSize; ++i) {
+      const float key = i % kSize < 32 ? 1 : 0.5F;
+      in[i / kSize * rig.row_size() + i % kSize] = 1000 * key;
+      in[i / kSize * rig.row_size() + kSize + i % kSize] = key;
+    }
+    in[2 * kSize] = 1e6F;  // a value beyond f16
+    const Buffer projections = upload(device(), in);
+    rig.set_chain(kind, 0, 0, kRows);
+    rig.projections.data = projections.data<float>();
+    rig.step();
+    EXPECT_LT(attention_error(rig), tolerance());
+    EXPECT_NEAR(output_of(rig).back(), in.back(), 0.02);
+  }
+}
+
+TEST_P(Attention, ReplaysAtNewPositions) {
+  for (const int capacity : {0, 20}) {
+    RigOptions options = kLayers[0];
+    options.recall = {.dense = 300, .recent_pages = 5, .ranked_pages = 4};
+    options.capacity = capacity;
+    options.slots = 16;
+    AttentionRig rig(device(), options);
+    rig.write_history(0, 1000);
+    for (const int position : {999, 700, 300, 299, 64, 15, 0}) {
+      rig.set_chain(reply, 0, position, 1);
+      device().replay(capacity, [&] { rig.step(); });
+      EXPECT_LT(attention_error(rig), tolerance()) << position;
+    }
+  }
+}
+
+TIDEPOOL_ON_ALL_DEVICES(Attention);
+
+}  // namespace
+}  // namespace tidepool::testing

@@ -1,0 +1,262 @@
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <ostream>
+#include <vector>
+
+#include "device/attention_reference.h"
+#include "support/devices.h"
+
+namespace tidepool::testing {
+namespace {
+
+using enum SpanKind;
+using Pages = std::vector<int>;
+
+Pages range(int begin, int end) {
+  Pages pages(end - begin);
+  std::iota(pages.begin(), pages.end(), begin);
+  return pages;
+}
+
+Pages operator+(Pages first, const Pages& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+class Choice : public DeviceTest {};
+
+// The ranked pages must be the best, but for differences as small as rounding.
+void expect_best_pages(const AttentionRig& rig, int row, double slack) {
+  const Recall& recall = rig.options.recall;
+  const Span& span = rig.host_batch().spans()[rig.host_batch().rows()[row].span];
+  const int first_recent = rig.host_batch().rows()[row].position / kPageTokens + 1 - recall.recent_pages;
+  const Pages recent = range(first_recent, (span.start + row - span.first_row) / kPageTokens + 1);
+  for (int kv_head = 0; kv_head < rig.options.shape.kv_heads; ++kv_head) {
+    const Pages pages = chosen_pages(rig, row, kv_head);
+    ASSERT_EQ(pages.size(), kChunkPages + recall.ranked_pages + recent.size());
+    const Pages ranked(pages.begin() + kChunkPages, pages.begin() + kChunkPages + recall.ranked_pages);
+    ASSERT_EQ(pages, range(0, kChunkPages) + ranked + recent);
+    ASSERT_TRUE(std::ranges::adjacent_find(pages, std::greater_equal()) == pages.end());
+    const Vector ranks = page_ranks(rig, row, kv_head, first_recent);
+    Vector sorted = ranks;
+    std::ranges::sort(sorted, std::greater());
+    for (const int page : ranked) ASSERT_GT(ranks[page - kChunkPages], sorted[recall.ranked_pages] - slack) << page;
+  }
+}
+
+TEST_P(Choice, TakesTheBestPages) {
+  for (const AttentionShape& shape : {AttentionShape{12, 2, 256}, {16, 1, 128}, {9, 3, 64}, {1, 1, 128}, {8, 1, 64}}) {
+    SCOPED_TRACE(shape.heads);
+    AttentionRig rig(device(), {.shape = shape,
+                                .sequences = 3,
+                                .context = 2560,
+                                .recall = {.dense = 256, .recent_pages = 5, .ranked_pages = 11},
+                                .capacity = 24});
+    rig.write_history(0, 2500);
+    rig.write_history(1, 620);
+    BatchBuilder builder;
+    Pages parents(20, 0);
+    parents[0] = -1;
+    builder.add(draft, 1, 620, std::vector<Token>(parents.size()), parents);
+    builder.add(reply, 0, 2500, std::vector<Token>(1));
+    builder.add(prompt, 2, 0, std::vector<Token>(5));
+    rig.set_batch(builder);
+    rig.draw_projections(1);
+    rig.step();
+    for (const int row : {0, 19, 20}) expect_best_pages(rig, row, 1e-4);
+    EXPECT_LT(attention_error(rig, 4), attention_tolerance(on_gpu()));
+
+    // Heads so sharp that all shares but the best round to zero outside the log domain.
+    rig.score_scale *= 300;
+    rig.append();
+    rig.choose_pages();
+    expect_best_pages(rig, 20, 1e-2);
+  }
+}
+
+TEST_P(Choice, RanksManyPages) {
+  constexpr int kPosition = 150000;
+  AttentionRig rig(device(), {.shape = {2, 1, 64},
+                              .context = 160000,
+                              .rows = 4096,
+                              .recall = {.recent_pages = 16, .ranked_pages = 1200},
+                              .capacity = 1220});
+  rig.write_history(0, kPosition);
+  rig.set_chain(reply, 0, kPosition, 1);
+  rig.step();
+  expect_best_pages(rig, 0, 1e-4);
+  EXPECT_LT(attention_error(rig), attention_tolerance(on_gpu()));
+}
+
+TEST_P(Choice, BreaksTiesTowardsLaterPages) {
+  constexpr int kRows = 3000;
+  AttentionRig rig(device(), {.shape = {2, 1, 64},
+                              .context = kRows,
+                              .rows = kRows,
+                              .rope = {},
+                              .recall = {.recent_pages = 5, .ranked_pages = 7},
+                              .capacity = 16});
+  std::vector<float> in(kRows * rig.row_size(), 1);
+  std::fill_n(&in[(20 * kPageTokens + 3) * rig.row_size()], rig.row_size(), -1);
+  std::fill_n(&in[(kRows - 1) * rig.row_size()], rig.output_size(), -1);  // a query for that one key
+  const Buffer projections = upload(device(), in);
+  rig.set_chain(prompt, 0, 0, kRows - 1);
+  rig.projections.data = projections.data<float>();
+  rig.append();
+  rig.set_chain(reply, 0, kRows - 1, 1);
+  rig.projections.data += (kRows - 1) * rig.row_size();
+  rig.append();
+  rig.choose_pages();
+  EXPECT_EQ(chosen_pages(rig, 0, 0), range(0, 4) + Pages{20} + range(177, 188));
+}
+
+TEST_P(Choice, ListsEverythingAWindowOrOnlyTheEnds) {
+  const auto choose = [&](int window, Recall recall, int position) {
+    AttentionRig rig(device(), {.shape = {2, 1, 64, window}, .recall = recall, .capacity = 64});
+    rig.write_history(0, position);
+    rig.set_chain(reply, 0, position, 1);
+    rig.draw_projections(1);
+    rig.append();
+    rig.choose_pages();
+    return chosen_pages(rig, 0, 0);
+  };
+  EXPECT_EQ(choose(0, {512, 5, 3}, 0), range(0, 1));
+  EXPECT_EQ(choose(0, {512, 5, 3}, 511), range(0, 32));
+  EXPECT_EQ(choose(0, {512, 5, 3}, 512).size(), 12);
+  EXPECT_EQ(choose(0, {0, 5, 3}, 191), range(0, 12));
+  EXPECT_EQ(choose(0, {0, 5, 0}, 900), range(0, 4) + range(52, 57));
+  EXPECT_EQ(choose(100, {0, 5, 3}, 899), range(50, 57));
+  EXPECT_EQ(choose(100, {0, 5, 3}, 898), range(49, 57));
+}
+
+TIDEPOOL_ON_ALL_DEVICES(Choice);
+
+class Pool : public DeviceTest {
+ protected:
+  static constexpr int kKvHeads = 2;
+
+  // Pages below 1,248 are on the host.
+  AttentionRig& open_rig(int slots) {
+    rig_.emplace(device(),
+                 RigOptions{.shape = {kKvHeads, kKvHeads, 64}, .context = 20480, .capacity = 1280, .slots = slots});
+    rig_->write_history(0, 20480);
+    rig_->move_to_host(0, 1248 * kPageTokens);
+    return *rig_;
+  }
+
+  struct Fetched {
+    int missed;   // per KV head
+    int in_pool;  // entries of one KV head's lists
+
+    bool operator==(const Fetched&) const = default;
+    friend std::ostream& operator<<(std::ostream& out, Fetched f) { return out << f.missed << ", " << f.in_pool; }
+  };
+
+  // Fetches one list for each row, the same in both KV heads, and checks the bytes at every address.
+  Fetched fetch(const std::vector<Pages>& rows) {
+    AttentionRig& rig = *rig_;
+    const size_t capacity = rig.choice.capacity;
+    const size_t page_bytes = rig.options.shape.page_bytes();
+    rig.set_chain(reply, 0, 20000, static_cast<int>(rows.size()));
+    size_t chosen = 0;
+    for (size_t list = 0; list < rows.size() * kKvHeads; ++list) {
+      const Pages& pages = rows[list / kKvHeads];
+      const auto count = static_cast<int32_t>(pages.size());
+      device().copy(rig.choice.counts + list, &count, sizeof count);
+      device().copy(rig.choice.pages + list * capacity, pages.data(), pages.size() * sizeof(int32_t));
+      chosen += pages.size();
+    }
+    const PoolCounters before = rig.counters();
+    rig.fetch_pages();
+    EXPECT_EQ(rig.counters().chosen - before.chosen, chosen);
+
+    const auto slots = download(device(), rig.pool.pages, page_bytes * kKvHeads * rig.pool.slots);
+    int in_pool = 0;
+    for (size_t list = 0; list < rows.size() * kKvHeads; ++list) {
+      const Pages& pages = rows[list / kKvHeads];
+      const auto addresses = download(device(), rig.choice.addresses + list * capacity, pages.size());
+      for (size_t i = 0; i < pages.size(); ++i) {
+        const std::byte* home = rig.page_home(0, static_cast<int>(list % kKvHeads), pages[i]);
+        if (addresses[i] == home) continue;
+        const size_t at = addresses[i] - rig.pool.pages;
+        EXPECT_TRUE(pages[i] < 1248 && at < slots.size() && std::equal(home, home + page_bytes, &slots[at]))
+            << pages[i];
+        ++in_pool;
+      }
+    }
+    return {static_cast<int>(rig.counters().missed - before.missed) / kKvHeads, in_pool / kKvHeads};
+  }
+
+ private:
+  void TearDown() override { rig_.reset(); }
+
+  std::optional<AttentionRig> rig_;
+};
+
+TEST_P(Pool, EvictsTheLeastRecentlyUsed) {
+  open_rig(4);
+  for (const int page : {10, 20, 30, 40}) EXPECT_EQ(fetch({{page}}), (Fetched{1, 1}));
+  EXPECT_EQ(fetch({{10}}), (Fetched{0, 1}));
+  EXPECT_EQ(fetch({{5, 20}}), (Fetched{1, 2}));  // 20 is the oldest, but needed: 30 goes
+  EXPECT_EQ(fetch({{50}}), (Fetched{1, 1}));     // then 40
+  EXPECT_EQ(fetch({{5, 10, 20, 50}}), (Fetched{0, 4}));
+  EXPECT_EQ(fetch({{30, 40}}), (Fetched{2, 2}));
+}
+
+TEST_P(Pool, KeepsItsOrderOverManyStepsAndSlots) {
+  AttentionRig& rig = open_rig(1100);
+  EXPECT_EQ(fetch({range(0, 100)}), (Fetched{100, 100}));
+  for (int step = 0; step < 255; ++step) rig.fetch_pages();
+  EXPECT_EQ(fetch({range(100, 1100)}), (Fetched{1000, 1000}));
+  for (int step = 0; step < 20; ++step) EXPECT_EQ(fetch({range(0, 50)}), (Fetched{0, 50}));
+  EXPECT_EQ(fetch({range(1100, 1150)}), (Fetched{50, 50}));
+  EXPECT_EQ(fetch({range(0, 50) + range(100, 1150)}), (Fetched{0, 1100}));
+}
+
+TEST_P(Pool, FetchesASharedPageOnceAndLeavesDevicePages) {
+  open_rig(8);
+  EXPECT_EQ(fetch({{1, 2, 3, 1250}, {2, 3, 4, 1250}, {3}}), (Fetched{4, 7}));
+}
+
+TEST_P(Pool, LeavesAtHomeWhatFindsNoSlot) {
+  open_rig(8);
+  EXPECT_EQ(fetch({range(0, 6)}), (Fetched{6, 6}));
+  for (const int missed : {26, 24, 24}) EXPECT_EQ(fetch({range(0, 32), range(0, 32)}), (Fetched{missed, 16}));
+  open_rig(0);
+  EXPECT_EQ(fetch({range(1240, 1252)}), (Fetched{8, 0}));
+}
+
+TEST_P(Pool, SizeChangesNoBit) {
+  const auto run = [&](int slots) {
+    AttentionRig rig(device(), {.shape = {12, 2, 256},
+                                .sequences = 4,
+                                .recall = {.recent_pages = 5, .ranked_pages = 7},
+                                .capacity = 16,
+                                .slots = slots});
+    std::vector<std::vector<float>> outputs;
+    for (int sequence = 0; sequence < 4; ++sequence) {
+      rig.write_history(sequence, 960);
+      rig.move_to_host(sequence, 960);
+    }
+    for (int position = 960; position < 970; ++position) {
+      BatchBuilder builder;
+      for (int sequence = 0; sequence < 4; ++sequence) builder.add(reply, sequence, position, std::vector<Token>(1));
+      rig.set_batch(builder);
+      rig.draw_projections(position);
+      rig.step();
+      outputs.push_back(output_of(rig));
+    }
+    EXPECT_LT(attention_error(rig), attention_tolerance(on_gpu()));
+    return outputs;
+  };
+  const auto roomy = run(256);
+  for (const int slots : {0, 15, 64}) EXPECT_TRUE(run(slots) == roomy) << slots;  // a step takes 60 from the host
+}
+
+TIDEPOOL_ON_ALL_DEVICES(Pool);
+
+}  // namespace
+}  // namespace tidepool::testing

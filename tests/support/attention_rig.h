@@ -1,0 +1,214 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "device/batch_builder.h"
+#include "device/transfer.h"
+#include "support/random_tensor.h"
+
+namespace tidepool::testing {
+
+struct RigOptions {
+  AttentionShape shape;
+  int sequences = 1;
+  int context = 1024;
+  int rows = 256;
+  bool gated = false;
+  bool norms = false;
+  Rope rope{.dimensions = 32};  // the rig supplies the turns
+  Recall recall{};
+  int capacity = 0;  // of a list of pages
+  int slots = 0;
+  bool shuffled = true;  // chunk ids, which otherwise ascend
+
+  OpLimits limits() const {
+    return {.rows = rows,
+            .generated_rows = std::min(rows, 2 * kMaxDraftRows),
+            .context = context,
+            .paged = true,
+            .attention = {shape}};
+  }
+};
+
+// One attention layer with its chunks, index and pool, standing in for the engine. Unwritten bytes are NaNs.
+class AttentionRig {
+ public:
+  static constexpr float kEpsilon = 1e-6F;
+  static constexpr size_t kLayerOffset = 256;
+
+  AttentionRig(Device& device, const RigOptions& rig_options) : options(rig_options), device_(device) {
+    const AttentionShape& shape = options.shape;
+    const OpLimits limits = options.limits();
+    device.reserve(limits);
+    Noise noise(1);
+
+    ids_.resize(static_cast<size_t>(options.sequences) * ceil_div(options.context, kChunkTokens));
+    std::iota(ids_.begin(), ids_.end(), 0);
+    for (size_t i = ids_.size(); options.shuffled && i > 1; --i) std::swap(ids_[i - 1], ids_[noise.bits() % i]);
+    chunks_ = take<std::byte>(ids_.size() * chunk_stride());
+    for (size_t id = 0; id < ids_.size(); ++id) homes_.push_back({chunks_ + id * chunk_stride(), Location::device});
+    device_homes_ = put(homes_);
+    kv = {.shape = shape,
+          .tables = {put(ids_), device_homes_},
+          .host_tables = {ids_.data(), homes_.data()},
+          .chunks_per_sequence = ceil_div(options.context, kChunkTokens),
+          .offset = kLayerOffset,
+          .index = take<uint8_t>(ids_.size() * shape.chunk_index_bytes())};
+
+    for (int j = 0; j < options.rope.dimensions / 2; ++j) {
+      turns.push_back(std::pow(1e4, -2.0 * j / options.rope.dimensions) / (2 * M_PI));
+    }
+    options.rope.turns = put(turns);
+    if (options.norms) {
+      device_query_norm_ = put(query_norm = noise.bells(shape.head_size, 0.2F, 1));
+      device_key_norm_ = put(key_norm = noise.bells(shape.head_size, 0.2F, 1));
+    }
+    score_scale = 1 / std::sqrt(static_cast<float>(shape.head_size));
+    projections.gated = options.gated;
+
+    const size_t lists = static_cast<size_t>(limits.generated_rows) * shape.kv_heads;
+    rows_ = take<Row>(options.rows);
+    spans_ = take<Span>(options.sequences);
+    queries = take<float>(options.rows * output_size());
+    out = take<float>(options.rows * output_size());
+    key_magnitudes = take<float>(lists);
+    choice = {take<int32_t>(lists), take<int32_t>(lists * options.capacity),
+              take<const std::byte*>(lists * options.capacity), options.capacity};
+    const size_t slots = static_cast<size_t>(shape.kv_heads) * options.slots;
+    const int stride = (shape.kv_heads + 1) * kChunkPages;
+    pool = {.slots = options.slots,
+            .pages = take<std::byte>(slots * shape.page_bytes()),
+            .slot_of = take<int32_t>(ids_.size() * stride),
+            .slot_of_stride = stride,
+            .owners = take<int32_t>(slots),
+            .used_at = take<uint32_t>(slots, 0),
+            .clocks = take<uint32_t>(shape.kv_heads, 0),
+            .counters = take<PoolCounters>(1, 0)};
+    noise_ = put(noise.bells(options.rows * row_size() + kNoiseShifts));
+  }
+
+  size_t row_size() const { return projections.row_size(options.shape); }
+  size_t output_size() const { return static_cast<size_t>(options.shape.heads) * options.shape.head_size; }
+  int chunk_id(int sequence, int chunk) const { return ids_[sequence * kv.chunks_per_sequence + chunk]; }
+  const Batch& batch() const { return batch_; }
+  const BatchBuilder& host_batch() const { return builder_; }
+
+  // The batch keeps its device addresses, so a recorded step can be replayed on the next one.
+  void set_batch(BatchBuilder builder) {
+    builder_ = std::move(builder);
+    device_.copy(rows_, builder_.rows().data(), builder_.rows().size() * sizeof(Row));
+    device_.copy(spans_, builder_.spans().data(), builder_.spans().size() * sizeof(Span));
+    batch_ = builder_.batch(rows_, spans_);
+  }
+  void set_chain(SpanKind kind, int sequence, int start, int rows) {
+    BatchBuilder builder;
+    builder.add(kind, sequence, start, std::vector<Token>(rows));
+    set_batch(builder);
+  }
+
+  // Random projections, other ones for each seed.
+  void draw_projections(uint64_t seed) { projections.data = noise_ + Noise(seed).bits() % kNoiseShifts / 4 * 4; }
+
+  // Writes the first tokens of a sequence, at random.
+  void write_history(int sequence, int tokens) {
+    for (int start = 0; start < tokens; start += options.rows) {
+      set_chain(SpanKind::prompt, sequence, start, std::min(options.rows, tokens - start));
+      draw_projections(static_cast<uint64_t>(sequence) << 32 | start);
+      append();
+    }
+  }
+
+  // Gives the full chunks among a sequence's first tokens homes in a new slab, and spoils their old ones.
+  void move_to_host(int sequence, int tokens) {
+    const int chunks = tokens / kChunkTokens;
+    const Buffer& slab = buffers_.emplace_back(device_.allocate_host(chunks * chunk_stride()));
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      ChunkHome& home = homes_[chunk_id(sequence, chunk)];
+      if (home.location != Location::device) continue;
+      std::byte* copy = slab.data() + chunk * chunk_stride();
+      device_.copy(copy, home.data, chunk_stride());
+      device_.fill(home.data, 0xff, chunk_stride());
+      home = {copy, slab.location()};
+      kv.pageable = kv.pageable || slab.location() == Location::pageable;
+    }
+    device_.copy(device_homes_, homes_.data(), homes_.size() * sizeof(ChunkHome));
+  }
+
+  const std::byte* page_home(int sequence, int kv_head, int page) const {
+    const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
+    return homes_[chunk_id(sequence, page / kChunkPages)].data + kLayerOffset + within * options.shape.page_bytes();
+  }
+
+  void append() {
+    device_.append({kv, batch_, projections, device_query_norm_, device_key_norm_, kEpsilon, options.rope, score_scale,
+                    queries, key_magnitudes});
+  }
+  void choose_pages() { device_.choose_pages({kv, batch_, options.recall, queries, key_magnitudes, choice}); }
+  void fetch_pages() { device_.fetch_pages({kv, batch_, pool, choice}); }
+  void attend() { device_.attend({kv, batch_, queries, projections, choice, out}); }
+  void step() {
+    append();
+    if (choice.capacity > 0 && batch_.generated_rows > 0) {
+      choose_pages();
+      fetch_pages();
+    }
+    attend();
+  }
+
+  PoolCounters counters() const { return download(device_, pool.counters, 1)[0]; }
+  Device& device() const { return device_; }
+
+  RigOptions options;
+  std::vector<double> turns;  // host copies
+  std::vector<float> query_norm;
+  std::vector<float> key_norm;
+
+  KvLayer kv;
+  Projections projections;
+  float score_scale;
+  float* queries;
+  float* key_magnitudes;
+  PageChoice choice;
+  PoolLayer pool;
+  float* out;
+
+ private:
+  static constexpr size_t kNoiseShifts = 1 << 16;
+
+  size_t chunk_stride() const { return kLayerOffset + options.shape.chunk_bytes(); }
+
+  template <typename T>
+  T* take(size_t count, uint8_t byte = 0xff) {
+    const Buffer& buffer = buffers_.emplace_back(device_.allocate(std::max<size_t>(count, 1) * sizeof(T)));
+    device_.fill(buffer.data(), byte, buffer.bytes());
+    return buffer.data<T>();
+  }
+  template <typename T>
+  T* put(const std::vector<T>& values) {
+    T* data = take<T>(values.size());
+    if (!values.empty()) device_.copy(data, values.data(), values.size() * sizeof(T));
+    return data;
+  }
+
+  Device& device_;
+  std::vector<Buffer> buffers_;
+  std::vector<int32_t> ids_;
+  std::vector<ChunkHome> homes_;
+  std::byte* chunks_;
+  ChunkHome* device_homes_;
+  const float* device_query_norm_ = nullptr;
+  const float* device_key_norm_ = nullptr;
+  const float* noise_;
+  BatchBuilder builder_;
+  Row* rows_;
+  Span* spans_;
+  Batch batch_;
+};
+
+}  // namespace tidepool::testing
