@@ -122,13 +122,14 @@ struct WarpSoftmax {
   // Calls visit(four floats in memory, their four registers).
   template <typename Visit>
   __device__ void for_each_quad(int line, float* values, const Visit& visit) {
+    float* own = values + lane_index() % 4 * 2 * kOctet;
 #pragma unroll
     for (int i = 0; i < kSize / 16; ++i) {
       const int slice = i / 4, c = i / 2 % 2, e = i % 2 * 4;
       float(*w)[4] = weighted + 8 * slice + e;
       const int at = 2 * line + c;
-      visit(*reinterpret_cast<float4*>(values + slice * kSliceSize + (lane_index() % 4 * 2 + c) * kOctet + e), w[0][at],
-            w[1][at], w[2][at], w[3][at]);
+      visit(*reinterpret_cast<float4*>(own + (slice * kSliceSize + c * kOctet + e)), w[0][at], w[1][at], w[2][at],
+            w[3][at]);
     }
   }
 
@@ -150,6 +151,16 @@ struct WarpSoftmax {
       for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries[block][0], keys[i].x, keys[i].y);
 #pragma unroll
       for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries[block][1], keys[i].z, keys[i].w);
+    }
+  }
+
+  // Leaves the tile's tokens from `first` to `last`.
+  __device__ static void mask(int line, int first, int last, Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < 4 * kPages; ++i) {
+      const int token = i / 4 * kPageTokens + value_token(i % 4);
+      float& score = scores[i / 2][2 * line + i % 2];
+      score = token < first || token > last ? -INFINITY : score;
     }
   }
 
@@ -247,18 +258,17 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   for (int tile = begin; tile < end; ++tile) {
     wait_for_copies<0>();
     __syncthreads();
-    load_tile(tile + 1);
-    if (idle) continue;
     const uint4* own = tiles + (tile & 1) * kTileUnits + lane_index();
     typename WarpSoftmax<kSize>::Scores scores = {};
-    warp.score(own, scores);
+    if (!idle) warp.score(own, scores);
+    load_tile(tile + 1);
+    if (idle) continue;
     const int first_token = tile * kTileTokens;
     if (first_token < first_common || first_token + kTileTokens - 1 > first_position) {
 #pragma unroll
-      for (int i = 0; i < kTileTokens / 2; ++i) {
-        const int position = position_of(line_of(i / 2 % 2));
-        const int token = first_token + i / 8 * kPageTokens + value_token(i / 4 % 2 * 2 + i % 2);
-        if (token > position || token < shape.first_visible(position)) scores[i / 4][i % 4] = -INFINITY;
+      for (int line = 0; line < 2; ++line) {
+        const int position = position_of(line_of(line));
+        warp.mask(line, shape.first_visible(position) - first_token, position - first_token, scores);
       }
     }
     warp.raise_peaks(scores);

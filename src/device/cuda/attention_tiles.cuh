@@ -16,7 +16,7 @@ __device__ inline int key_dimension(int block) { return block * kKvBlock + lane_
 
 __device__ inline uint4 query_fragment(const float* query, int block) {
   float values[kOctet];
-  load_floats(query + key_dimension(block), values);
+  load_floats(query + key_dimension(0) + block * kKvBlock, values);
   return to_halves(values, kLog2E);
 }
 
