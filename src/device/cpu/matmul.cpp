@@ -15,29 +15,29 @@ constexpr size_t kTasksPerThread = 4;
 // With several tiles, a task's weights should still be cached when the next tile comes for them.
 constexpr size_t kCachedRunBytes = 256 << 10;
 
-struct Panel {
-  TensorType type;
-  int first_row;  // of the matrix
+// A panel and its place in the matrix.
+struct Slice {
+  Panel panel;
+  int first_row;
   int rows;
-  size_t offset;
 };
 
-// In the order in which a product reads them: a gate's panel comes just before the one that it gates.
-std::vector<Panel> lay_out_panels(const MatrixSource& source) {
-  std::vector<Panel> panels;
+// In the order in which a product reads them: a gate's slice comes just before the one that it gates.
+std::vector<Slice> lay_out_slices(const MatrixSource& source, const Buffer& memory) {
+  std::vector<Slice> slices;
   int part_start = 0;
   for (const TensorView& part : source.parts) {
     for (int row = 0; row < part.rows; row += kPanelRows)
-      panels.push_back({part.type, part_start + row, std::min(kPanelRows, part.rows - row)});
+      slices.push_back({{part.type}, part_start + row, std::min(kPanelRows, part.rows - row)});
     part_start += part.rows;
   }
-  std::ranges::stable_sort(panels, {}, [outputs = source.outputs()](const Panel& p) { return p.first_row % outputs; });
-  size_t offset = 0;
-  for (Panel& panel : panels) {
-    panel.offset = offset;
-    offset += panel_bytes(panel.type, source.inputs());
+  std::ranges::stable_sort(slices, {}, [outputs = source.outputs()](const Slice& s) { return s.first_row % outputs; });
+  std::byte* data = memory.data();
+  for (Slice& slice : slices) {
+    slice.panel = {slice.panel.type, data, memory.bytes() / kStrands};
+    data += strand_bytes(slice.panel.type, source.inputs());
   }
-  return panels;
+  return slices;
 }
 
 // Of the prepared inputs, in each form.
@@ -62,25 +62,25 @@ struct PanelMatrix final : Matrix {
       : Matrix(weights),
         source(weights),
         row_bytes(weights),
-        panels(lay_out_panels(weights)),
-        memory(allocate(matrix_bytes(weights))) {
+        memory(allocate(matrix_bytes(weights))),
+        slices(lay_out_slices(weights, memory)) {
     const size_t tasks = kTasksPerThread * threads.size();
     threads.for_each(static_cast<int>(tasks), [&](int task, int /*thread*/) {
-      for (size_t i = panels.size() * task / tasks; i < panels.size() * (task + 1) / tasks; ++i) pack(panels[i]);
+      for (size_t i = slices.size() * task / tasks; i < slices.size() * (task + 1) / tasks; ++i) pack(slices[i]);
     });
   }
 
-  void pack(const Panel& panel) const {
-    int row = panel.first_row;
+  void pack(const Slice& slice) const {
+    int row = slice.first_row;
     auto part = source.parts.begin();
     for (; row >= part->rows; ++part) row -= part->rows;
-    pack_panel(*part, row, memory.data() + panel.offset);
+    pack_panel(*part, row, slice.panel);
   }
 
   MatrixSource source;  // only embed reads its data again
   RowBytes row_bytes;
-  std::vector<Panel> panels;
   Buffer memory;
+  std::vector<Slice> slices;
 };
 
 class Product {
@@ -106,13 +106,13 @@ class Product {
     });
     const int tiles = ceil_div(args_.rows, kTileRows);
     const size_t step = matrix_.source.gated ? 2 : 1;
-    const size_t steps = matrix_.panels.size() / step;
+    const size_t steps = matrix_.slices.size() / step;
     const size_t cached_runs = tiles > 1 ? matrix_.memory.bytes() / kCachedRunBytes : 0;
     const size_t runs = std::min(steps, std::max(kTasksPerThread * threads.size(), cached_runs));
     threads.for_each(static_cast<int>(runs) * tiles, [&](int task, int /*thread*/) {
       const size_t run = task / tiles;
       for (size_t i = steps * run / runs; i < steps * (run + 1) / runs; ++i)
-        produce(&matrix_.panels[i * step], task % tiles * kTileRows);
+        produce(&matrix_.slices[i * step], task % tiles * kTileRows);
     });
   }
 
@@ -131,25 +131,25 @@ class Product {
     TIDEPOOL_KERNEL(isa_, prepare_row)(in, args_.norm, args_.epsilon, tile_at(row - row % kTileRows), row % kTileRows);
   }
 
-  void multiply(const Panel& panel, const Tile& tile, PanelSums& sums) const {
+  void multiply(const Slice& slice, const Tile& tile, PanelSums& sums) const {
     const auto kernel =
-        is_float(panel.type) ? TIDEPOOL_KERNEL(isa_, multiply_floats) : TIDEPOOL_KERNEL(isa_, multiply_quantised);
-    kernel(panel.type, matrix_.memory.data() + panel.offset, tile, sums);
+        is_float(slice.panel.type) ? TIDEPOOL_KERNEL(isa_, multiply_floats) : TIDEPOOL_KERNEL(isa_, multiply_quantised);
+    kernel(slice.panel, tile, sums);
     for (int row = 0; args_.bias != nullptr && row < tile.rows; ++row) {
-      for (int i = 0; i < panel.rows; ++i) sums.rows[row][i] += args_.bias[panel.first_row + i];
+      for (int i = 0; i < slice.rows; ++i) sums.rows[row][i] += args_.bias[slice.first_row + i];
     }
   }
 
-  // The outputs of one panel, or of a gated pair, for the tile that starts at `first_row`.
-  void produce(const Panel* panel, int first_row) const {
+  // The outputs of one slice, or of a gated pair, for the tile that starts at `first_row`.
+  void produce(const Slice* slice, int first_row) const {
     const Tile tile = tile_at(first_row);
     const bool gated = matrix_.source.gated;
     PanelSums gate;
     PanelSums sums;
-    if (gated) multiply(panel[0], tile, gate);
-    multiply(panel[gated ? 1 : 0], tile, sums);
+    if (gated) multiply(slice[0], tile, gate);
+    multiply(slice[gated ? 1 : 0], tile, sums);
     const size_t stride = matrix_.outputs();
-    const PanelOutput output{args_.out + first_row * stride + panel->first_row, stride, tile.rows, panel->rows,
+    const PanelOutput output{args_.out + first_row * stride + slice->first_row, stride, tile.rows, slice->rows,
                              args_.accumulate};
     TIDEPOOL_KERNEL(isa_, store_sums)(sums, gated ? &gate : nullptr, output);
   }
@@ -165,7 +165,7 @@ class Product {
 size_t matrix_bytes(const MatrixSource& source) {
   size_t bytes = 0;
   for (const TensorView& part : source.parts)
-    bytes += ceil_div(part.rows, kPanelRows) * panel_bytes(part.type, part.columns);
+    bytes += ceil_div(part.rows, kPanelRows) * kStrands * strand_bytes(part.type, part.columns);
   return bytes;
 }
 

@@ -19,7 +19,7 @@ void spread_fifth_bits(std::byte* word) {
 
 // Interleaves `count` fields that start `offset` bytes into each row.
 template <size_t kFieldBytes>
-void interleave(const std::array<const std::byte*, kPanelRows>& rows, size_t offset, int count, std::byte* to) {
+void interleave(const std::array<const std::byte*, kStrandRows>& rows, size_t offset, int count, std::byte* to) {
   for (int field = 0; field < count; ++field, offset += kFieldBytes) {
 #pragma GCC unroll 16
     for (const std::byte* row : rows) {
@@ -29,21 +29,25 @@ void interleave(const std::array<const std::byte*, kPanelRows>& rows, size_t off
   }
 }
 
-}  // namespace
-
-void pack_panel(const TensorView& tensor, int first_row, std::byte* panel) {
+void pack_strand(const TensorView& tensor, int first_row, std::byte* strand) {
   const BlockLayout layout = block_layout(tensor.type);
   const size_t row_bytes = tensor.row_bytes();
   const size_t halves_start = layout.halves_last ? 4 * layout.words : 0;
   const size_t words_start = layout.halves_last ? 0 : 2 * layout.halves;
-  std::array<const std::byte*, kPanelRows> rows{};
-  for (int row = 0; row < kPanelRows; ++row) rows[row] = tensor.row(std::min(first_row + row, tensor.rows - 1));
-  for (size_t block = 0; block < row_bytes; block += layout.row_bytes(), panel += layout.bytes()) {
-    interleave<2>(rows, block + halves_start, layout.halves, panel);
-    interleave<4>(rows, block + words_start, layout.words, panel + layout.word_offset(0, 0));
+  std::array<const std::byte*, kStrandRows> rows{};
+  for (int row = 0; row < kStrandRows; ++row) rows[row] = tensor.row(std::min(first_row + row, tensor.rows - 1));
+  for (size_t block = 0; block < row_bytes; block += layout.row_bytes(), strand += layout.bytes()) {
+    interleave<2>(rows, block + halves_start, layout.halves, strand);
+    interleave<4>(rows, block + words_start, layout.words, strand + layout.word_offset(0, 0));
     if (tensor.type != TensorType::q5_0 && tensor.type != TensorType::q5_1) continue;
-    for (int row = 0; row < kPanelRows; ++row) spread_fifth_bits(panel + layout.word_offset(0, row));
+    for (int row = 0; row < kStrandRows; ++row) spread_fifth_bits(strand + layout.word_offset(0, row));
   }
+}
+
+}  // namespace
+
+void pack_panel(const TensorView& tensor, int first_row, const Panel& panel) {
+  for (int row = 0; row < kPanelRows; row += kStrandRows) pack_strand(tensor, first_row + row, panel.strand_of(row));
 }
 
 }  // namespace tidepool::cpu

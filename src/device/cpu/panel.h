@@ -5,15 +5,18 @@
 
 #include "format/tensor.h"
 
-// Weights lie in panels of 16 rows, interleaved so that a vector lane serves one row: a product needs no horizontal
-// sum and reads one stream. The layout is the same for every instruction set.
+// Weights lie in panels of 64 rows, the same for every instruction set. A panel is four strands, far apart in memory,
+// since a core reads four streams faster than one. Within a strand the rows are interleaved so that a vector lane
+// serves one row, and a product needs no horizontal sum.
 namespace tidepool::cpu {
 
-inline constexpr int kPanelRows = 16;
+inline constexpr int kStrands = 4;
+inline constexpr int kStrandRows = 16;
+inline constexpr int kPanelRows = kStrands * kStrandRows;
 inline constexpr int kGroupColumns = 32;  // columns whose inputs share a scale
 
-// A panel is a run of blocks. Each holds one of the file's blocks from every row: first the 16-bit fields, as
-// [halves][kPanelRows], then the other bytes in their order, as 32-bit [words][kPanelRows].
+// A strand is a run of blocks. Each holds one of the file's blocks from every row: first the 16-bit fields, as
+// [halves][kStrandRows], then the other bytes in their order, as 32-bit [words][kStrandRows].
 struct BlockLayout {
   int columns;
   int halves;
@@ -21,10 +24,10 @@ struct BlockLayout {
   bool halves_last = false;  // in the file
 
   constexpr size_t row_bytes() const { return 2 * halves + 4 * words; }
-  constexpr size_t bytes() const { return row_bytes() * kPanelRows; }
-  constexpr size_t half_offset(int half, int row) const { return size_t{2} * (half * kPanelRows + row); }
+  constexpr size_t bytes() const { return row_bytes() * kStrandRows; }
+  constexpr size_t half_offset(int half, int row) const { return size_t{2} * (half * kStrandRows + row); }
   constexpr size_t word_offset(int word, int row) const {
-    return half_offset(halves, 0) + size_t{4} * (word * kPanelRows + row);
+    return half_offset(halves, 0) + size_t{4} * (word * kStrandRows + row);
   }
 };
 
@@ -61,11 +64,19 @@ constexpr bool is_float(TensorType type) {
   return type == TensorType::f32 || type == TensorType::f16 || type == TensorType::bf16;
 }
 
-constexpr size_t panel_bytes(TensorType type, int columns) {
+constexpr size_t strand_bytes(TensorType type, int columns) {
   return columns / block_layout(type).columns * block_layout(type).bytes();
 }
 
-// Writes the panel that starts at `first_row`. Rows beyond the tensor's repeat its last.
-void pack_panel(const TensorView& tensor, int first_row, std::byte* panel);
+struct Panel {
+  TensorType type;
+  std::byte* data;
+  size_t strand_stride;
+
+  std::byte* strand_of(int row) const { return data + row / kStrandRows * strand_stride; }
+};
+
+// Fills the panel from `first_row` on. Rows beyond the tensor's repeat its last.
+void pack_panel(const TensorView& tensor, int first_row, const Panel& panel);
 
 }  // namespace tidepool::cpu

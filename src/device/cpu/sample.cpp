@@ -25,34 +25,47 @@ class Sampler {
         largest_(TIDEPOOL_KERNEL(isa, largest_value)(logits.data(), logits.size())) {}
 
   Token choose() const {
-    const auto best = static_cast<Token>((std::ranges::find(logits_, largest_) - logits_.begin()) % logits_.size());
-    if (settings_.temperature <= 0 || !std::isfinite(largest_)) return best;
+    if (settings_.temperature <= 0 || !std::isfinite(largest_)) return first_largest();
     float cut = settings_.top_k > 0 && settings_.top_k < std::ssize(logits_) ? top_k_cut() : kNoCut;
     if (settings_.top_p < 1) cut = top_p_cut(cut);
     if (settings_.min_p > 0) cut = std::max(cut, logit_of_weight(settings_.min_p));
-    return draw(cut, best);
+    return draw(std::min(cut, largest_));
   }
 
  private:
   float log_weight(float logit) const { return (logit - largest_) / settings_.temperature; }
   float logit_of_weight(float weight) const { return largest_ + settings_.temperature * std::log(weight); }
 
+  // Calls visit(token) in order for the logits that reach `cut`, which the visitor may raise. Few do as a rule, so
+  // one vector pass rules out most blocks.
+  template <typename Visit>
+  void for_each_reaching(const float& cut, Visit visit) const {
+    constexpr size_t kBlock = 1024;
+    for (size_t first = 0; first < logits_.size(); first += kBlock) {
+      const size_t end = std::min(first + kBlock, logits_.size());
+      if (TIDEPOOL_KERNEL(isa_, largest_value)(&logits_[first], end - first) < cut) continue;
+      for (size_t token = first; token < end; ++token) {
+        if (logits_[token] >= cut) visit(static_cast<Token>(token));
+      }
+    }
+  }
+
   std::span<float> at_least(float cut) const {
-    return {scratch_, std::ranges::copy_if(logits_, scratch_, [cut](float logit) { return logit >= cut; }).out};
+    size_t count = 0;
+    for_each_reaching(cut, [&](Token token) { scratch_[count++] = logits_[token]; });
+    return {scratch_, count};
   }
 
   float top_k_cut() const {
     const std::span<float> heap(scratch_, settings_.top_k);
     std::ranges::fill(heap, kNoCut);
     float cut = kNoCut;
-    for (const float logit : logits_) {
-      if (logit > cut) [[unlikely]] {
-        std::ranges::pop_heap(heap, std::greater());
-        heap.back() = logit;
-        std::ranges::push_heap(heap, std::greater());
-        cut = heap.front();
-      }
-    }
+    for_each_reaching(cut, [&](Token token) {
+      std::ranges::pop_heap(heap, std::greater());
+      heap.back() = logits_[token];
+      std::ranges::push_heap(heap, std::greater());
+      cut = heap.front();
+    });
     return cut;
   }
 
@@ -74,22 +87,27 @@ class Sampler {
     return range.front();
   }
 
-  Token draw(float cut, Token best) const {
-    // The noise of all but one token in a thousand is too small to matter to most, which spares them two logarithms.
+  Token first_largest() const {
+    Token best = -1;
+    for_each_reaching(largest_, [&](Token token) { best = best < 0 ? token : best; });
+    return std::max(best, 0);
+  }
+
+  Token draw(float cut) const {
+    // All but one token in a thousand get less noise than this, which spares most of them two logarithms.
     constexpr float kUsualUniform = 0.999F;
     constexpr float kUsualNoise = 6.91F;
-    const auto noise = [](float uniform) { return -std::log(-std::log(uniform)); };
-    float best_score = noise(sampling_uniform(settings_.noise_key, best));
-    for (Token token = 0; token < std::ssize(logits_); ++token) {
-      if (!(logits_[token] >= cut)) continue;
+    Token best = 0;
+    float best_score = kNoCut;
+    for_each_reaching(cut, [&](Token token) {
       const float uniform = sampling_uniform(settings_.noise_key, token);
       const float score = log_weight(logits_[token]);
-      if (uniform < kUsualUniform && score + kUsualNoise < best_score) continue;
-      if (const float noisy = score + noise(uniform); noisy > best_score) {
+      if (uniform < kUsualUniform && score + kUsualNoise < best_score) return;
+      if (const float noisy = score - std::log(-std::log(uniform)); noisy > best_score) {
         best_score = noisy;
         best = token;
       }
-    }
+    });
     return best;
   }
 

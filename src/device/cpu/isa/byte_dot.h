@@ -5,7 +5,7 @@
 // Exact dot products of bytes. Each lane of codes[i] holds four codes of its own, for the inputs 4 * i to 4 * i + 3.
 namespace tidepool::cpu::TIDEPOOL_ISA {
 
-inline Ints broadcast_four(const int8_t* inputs) { return broadcast(load<int32_t>(inputs)); }
+inline Ints broadcast_four(const int8_t* inputs) { return Ints(broadcast(load<float>(inputs))); }
 
 #if defined(__AVX512F__)
 // Whether codes of eight bits are signed. Narrower ones never are.

@@ -7,57 +7,78 @@ namespace {
 using enum TensorType;
 
 template <TensorType kType>
-Floats weights_at(const std::byte* block, int column, int first_row) {
+constexpr size_t weight_offset(int column, int row) {
   constexpr BlockLayout kLayout = block_layout(kType);
-  if constexpr (kType == f32) {
-    return load(block + kLayout.word_offset(column, first_row));
-  } else if constexpr (kType == f16) {
-    return load_f16(block + kLayout.half_offset(column, first_row));
-  } else {
-    const Ints pair = load<Ints>(block + kLayout.word_offset(column / 2, first_row));
-    return Floats(column % 2 == 0 ? pair << 16 : pair & ~0xffff);
-  }
+  return kType == f16 ? kLayout.half_offset(column, row) : kLayout.word_offset(kType == f32 ? column : column / 2, row);
+}
+
+// A word of BF16 holds two columns, either of which one instruction turns into a float.
+template <TensorType kType>
+Floats widen_weights(const std::byte* from, int column) {
+  if (kType == bf16) return Floats(column % 2 == 0 ? load<Ints>(from) << 16 : load<Ints>(from) & ~0xffff);
+  return kType == f16 ? load_f16(from) : load(from);
+}
+
+// How many vectors of outputs a band of `rows` can keep in registers.
+constexpr int band_vectors(int rows) {
+  constexpr int kSumRegisters = kLanes == 16 ? 24 : 12;
+  int vectors = kPanelVectors;
+  while (rows * vectors > kSumRegisters) vectors /= 2;
+  return vectors;
 }
 
 template <TensorType kType, int kRows>
-void multiply_band(const std::byte* block, const FloatGroup* inputs, int groups, float (*out)[kPanelRows]) {
-  constexpr size_t kBlockBytes = block_layout(kType).bytes();
-  constexpr size_t kPairBytes = 2 * kBlockBytes / kGroupColumns;
-  Floats sums[kRows][kPanelVectors] = {};
+void multiply_band(const Panel& panel, int first_output, const FloatGroup* inputs, int groups,
+                   float (*out)[kPanelRows]) {
+  constexpr int kVectors = band_vectors(kRows);
+  constexpr size_t kPairBytes = 2 * block_layout(kType).bytes() / kGroupColumns;
+  const std::byte* pairs = panel.strand_of(first_output) + weight_offset<kType>(0, first_output % kStrandRows);
+  const size_t stride = panel.strand_stride;
+  Floats sums[kRows][kVectors] = {};
   for (int group = 0; group < groups; ++group, inputs += kRows) {
 #pragma GCC unroll 1
-    for (int pair = 0; pair < kGroupColumns; pair += 2, block += kPairBytes) {
-      prefetch_ahead(block, kPairBytes);
+    for (int pair = 0; pair < kGroupColumns; pair += 2, pairs += kPairBytes) {
+      for (int output = 0; output < kVectors * kLanes; output += kStrandRows)
+        prefetch_ahead(pairs + output / kStrandRows * stride, kPairBytes);
 #pragma GCC unroll 2
       for (int column = 0; column < 2; ++column) {
-        Floats weights[kPanelVectors];
-        for (int v = 0; v < kPanelVectors; ++v) weights[v] = weights_at<kType>(block, column, v * kLanes);
-#pragma GCC unroll 12
+        Floats weights[kVectors];
+#pragma GCC unroll 8
+        for (int output = 0; output < kVectors * kLanes; output += kLanes) {
+          const size_t offset = output / kStrandRows * stride + weight_offset<kType>(column, output % kStrandRows);
+          weights[output / kLanes] = widen_weights<kType>(pairs + offset, column);
+        }
+#pragma GCC unroll 6
         for (int row = 0; row < kRows; ++row) {
           const Floats input = broadcast(inputs[row].values[pair + column]);
-          for (int v = 0; v < kPanelVectors; ++v) sums[row][v] = fma(weights[v], input, sums[row][v]);
+#pragma GCC unroll 8
+          for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(weights[v], input, sums[row][v]);
         }
       }
     }
   }
-#pragma GCC unroll 12
+#pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
-    for (size_t v = 0; v < kPanelVectors; ++v) store(&out[row][v * kLanes], sums[row][v]);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) store(&out[row][first_output + v * kLanes], sums[row][v]);
   }
 }
 
-// Takes whole bands of kRows, and leaves the rest to the instance of that size.
+// Takes whole bands of kRows from `first_row` on, and leaves the rest to the instance of that size.
 template <TensorType kType, int kRows = kBandRows>
-void multiply(const std::byte* panel, const Tile& tile, PanelSums& sums, int row = 0) {
-  for (; row + kRows <= tile.rows; row += kRows)
-    multiply_band<kType, kRows>(panel, &float_group(tile, 0, row), tile.groups, &sums.rows[row]);
-  if constexpr (kRows > 1) multiply<kType, kRows - 1>(panel, tile, sums, row);
+void multiply(const Panel& panel, const Tile& tile, PanelSums& sums, int first_row) {
+  const int end = tile.rows - (tile.rows - first_row) % kRows;
+  for (int output = 0; output < kPanelRows; output += band_vectors(kRows) * kLanes) {
+    for (int row = first_row; row < end; row += kRows)
+      multiply_band<kType, kRows>(panel, output, &float_group(tile, 0, row), tile.groups, &sums.rows[row]);
+  }
+  if constexpr (kRows > 1) multiply<kType, kRows - 1>(panel, tile, sums, end);
 }
 
 }  // namespace
 
-void multiply_floats(TensorType type, const std::byte* panel, const Tile& tile, PanelSums& sums) {
-  (type == f32 ? multiply<f32> : type == f16 ? multiply<f16> : multiply<bf16>)(panel, tile, sums, 0);
+void multiply_floats(const Panel& panel, const Tile& tile, PanelSums& sums) {
+  (panel.type == f32 ? multiply<f32> : panel.type == f16 ? multiply<f16> : multiply<bf16>)(panel, tile, sums, 0);
 }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

@@ -1,6 +1,5 @@
 // Panels of quantised weights times int8 inputs. A group of weights is unpacked into registers once and meets every
 // row of the tile there, so one row and many take the same steps in the same order.
-#include "base/assert.h"
 #include "device/cpu/isa/byte_dot.h"
 #include "device/cpu/isa/tile.h"
 
@@ -18,15 +17,26 @@ struct Weights {
   Floats scales[kScales];
   Floats offsets[kScales];
 
-  Floats add_product(const QuantisedGroup& inputs, Floats sum) const {
+  struct Dots {
+    Ints of[kScales];
+  };
+
+  Dots dots(const QuantisedGroup& inputs) const {
     constexpr size_t kWords = kGroupWords / kScales;
+    Dots result;
+    for (size_t i = 0; i < kScales; ++i)
+      result.of[i] = byte_dot<kBits, kWords>(codes + i * kWords, inputs.codes + 4 * i * kWords);
+    return result;
+  }
+
+  void add(const Dots& dots, const QuantisedGroup& inputs, float* sums) const {
+    Floats sum = load(sums);
     for (size_t i = 0; i < kScales; ++i) {
-      const Ints dot = byte_dot<kBits, kWords>(codes + i * kWords, inputs.codes + 4 * i * kWords);
       if (kBits < 8 || !kSignedBytes)
         sum = fma(offsets[i], broadcast(kScales == 1 ? inputs.sum : inputs.half_sums[i]), sum);
-      sum = fma(to_floats(dot), scales[i] * inputs.scale, sum);
+      sum = fma(to_floats(dots.of[i]), scales[i] * inputs.scale, sum);
     }
-    return sum;
+    store(sums, sum);
   }
 };
 
@@ -94,47 +104,55 @@ struct Block {
   }
 };
 
-// With kOneRow the sums stay in registers.
+// One group of kLanes outputs against that group of every row.
+template <typename Weights>
+void add_products(const Weights& weights, const QuantisedGroup* inputs, size_t rows, float* sums) {
+  // Each row's dots are scaled while the next row's are under way, which keeps the multiplier busy.
+  auto dots = weights.dots(*inputs);
+  for (const QuantisedGroup* last = inputs + rows - 1; inputs != last; ++inputs, sums += kPanelRows) {
+    const auto next = weights.dots(inputs[1]);
+    weights.add(dots, *inputs, sums);
+    dots = next;
+  }
+  weights.add(dots, *inputs, sums);
+}
+
 template <TensorType kType, bool kOneRow>
-[[gnu::flatten]] void multiply_rows(const std::byte* block, const Tile& tile, PanelSums& out) {
+[[gnu::flatten]] void multiply_rows(const Panel& panel, const Tile& tile, PanelSums& sums) {
   constexpr BlockLayout kLayout = block_layout(kType);
   constexpr int kGroups = kLayout.columns / kGroupColumns;
   const size_t rows = kOneRow ? 1 : tile.rows;
-  Floats sums[kOneRow ? 1 : kTileRows][kPanelVectors];
-  for (size_t row = 0; row < rows; ++row) {
-    for (Floats& sum : sums[row]) sum = Floats{};
-  }
+  const size_t stride = panel.strand_stride;
+  std::memset(sums.rows, 0, rows * sizeof sums.rows[0]);
   const QuantisedGroup* inputs = tile.quantised;
-  for (const QuantisedGroup* end = inputs + rows * tile.groups; inputs < end; block += kLayout.bytes()) {
+  const QuantisedGroup* end = inputs + rows * tile.groups;
+  for (const std::byte* first_block = panel.data; inputs < end; first_block += kLayout.bytes()) {
 #pragma GCC unroll 8
     for (int group = 0; group < kGroups; ++group, inputs += rows) {
-      prefetch_ahead(block + group * kLayout.bytes() / kGroups, kLayout.bytes() / kGroups);
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const auto weights = Block<kType>{block, v * kLanes}.unpack(group);
-        for (size_t row = 0; row < rows; ++row) sums[row][v] = weights.add_product(inputs[row], sums[row][v]);
+#pragma GCC unroll 1
+      for (int strand = 0; strand < kStrands; ++strand) {
+        const std::byte* block = first_block + strand * stride;
+        prefetch_ahead(block + group * kLayout.bytes() / kGroups, kLayout.bytes() / kGroups);
+        for (int row = 0; row < kStrandRows; row += kLanes)
+          add_products(Block<kType>{block, row}.unpack(group), inputs, rows, &sums.rows[0][strand * kStrandRows + row]);
       }
     }
   }
-  for (size_t row = 0; row < rows; ++row) {
-    for (size_t v = 0; v < kPanelVectors; ++v) store(&out.rows[row][v * kLanes], sums[row][v]);
-  }
 }
 
-template <TensorType... kTypes>
-void multiply(TensorType type, const std::byte* panel, const Tile& tile, PanelSums& sums) {
-  void (*kernel)(const std::byte*, const Tile&, PanelSums&) = nullptr;
-  ((kernel = type != kTypes   ? kernel
-             : tile.rows == 1 ? multiply_rows<kTypes, true>
-                              : multiply_rows<kTypes, false>),
-   ...);
-  TIDEPOOL_ASSERT(kernel != nullptr);
-  kernel(panel, tile, sums);
+template <TensorType kType, TensorType... kOthers>
+void multiply(const Panel& panel, const Tile& tile, PanelSums& sums) {
+  if (panel.type == kType) {
+    (tile.rows == 1 ? multiply_rows<kType, true> : multiply_rows<kType, false>)(panel, tile, sums);
+  } else if constexpr (sizeof...(kOthers) > 0) {
+    multiply<kOthers...>(panel, tile, sums);
+  }
 }
 
 }  // namespace
 
-void multiply_quantised(TensorType type, const std::byte* panel, const Tile& tile, PanelSums& sums) {
-  multiply<q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1>(type, panel, tile, sums);
+void multiply_quantised(const Panel& panel, const Tile& tile, PanelSums& sums) {
+  multiply<q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1>(panel, tile, sums);
 }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

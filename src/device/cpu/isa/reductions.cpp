@@ -8,22 +8,24 @@ namespace {
 
 constexpr float kNothing = -std::numeric_limits<float>::infinity();
 
-// Calls visit(vector, chain) for all the values, padded with kNothing. Chains take turns, to hide latency.
+// Calls visit(vector, chain) for all the values, padded with kNothing. Each chain reads a stream of its own.
 constexpr size_t kChains = 4;
 
 template <typename Visit>
 void for_each_vector(const float* values, size_t count, Visit visit) {
-  constexpr size_t kStep = kChains * kLanes;
-  const auto step = [&](const float* from) {
-    for (size_t chain = 0; chain < kChains; ++chain) visit(load(from + chain * kLanes), chain);
+  constexpr size_t kLine = 16;
+  constexpr size_t kStep = kChains * kLine;
+  const auto step = [&](const float* from, size_t stride) {
+    for (size_t chain = 0; chain < kChains; ++chain, from += stride) {
+      prefetch_ahead(from, kLine * sizeof(float));
+      for (size_t i = 0; i < kLine; i += kLanes) visit(load(from + i), chain);
+    }
   };
-  for (; count >= kStep; values += kStep, count -= kStep) {
-    prefetch_ahead(values, kStep * sizeof(float));
-    step(values);
-  }
+  const size_t stream = count / kStep * kLine;
+  for (size_t i = 0; i < stream; i += kLine) step(values + i, stream);
   float rest[kStep];
-  for (size_t i = 0; i < kStep; ++i) rest[i] = i < count ? values[i] : kNothing;
-  step(rest);
+  for (size_t i = 0; i < kStep; ++i) rest[i] = i < count % kStep ? values[kChains * stream + i] : kNothing;
+  step(rest, kLine);
 }
 
 }  // namespace

@@ -147,7 +147,7 @@ inline float sum_of_squares(const float* values, int count) {
 // Asks for the part of a stream that a loop now reading `bytes` at `from` will soon reach. The processor's own
 // prefetcher stops at page borders, and keeps too few reads in flight for one core to fill its share of the bus.
 inline void prefetch_ahead(const void* from, size_t bytes) {
-  constexpr size_t kDistance = 2048;
+  constexpr size_t kDistance = 4096;
   for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(from) + kDistance + line);
 }
 

@@ -8,8 +8,8 @@ namespace tidepool::cpu::TIDEPOOL_ISA {
 
 inline constexpr int kPanelVectors = kPanelRows / kLanes;
 
-// Float products take a band of rows at a time: as many as leave their sums in registers.
-inline constexpr int kBandRows = kLanes == 4 ? 2 : 12 / kPanelVectors;
+// Float products take a band of rows at a time, whose sums stay in registers.
+inline constexpr int kBandRows = 6;
 static_assert(kTileRows % kBandRows == 0);
 
 inline int band_rows(const Tile& tile, int first_row) {
