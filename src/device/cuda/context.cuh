@@ -43,7 +43,7 @@ class Context {
   void reserve_workspace(size_t bytes);
 
   // From sm_90 on, the kernel may start while earlier ones still run. So every kernel must call
-  // wait_for_earlier_kernels(), and before that touch nothing but weights.
+  // wait_for_earlier_kernels(), and before that read nothing but weights and the batch, which no kernel writes.
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid, Arguments&&... arguments) const {
     [&](Parameters... values) {

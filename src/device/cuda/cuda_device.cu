@@ -9,6 +9,8 @@
 #include "device/cuda/context.cuh"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/host_memory.cuh"
+#include "device/cuda/matmul.cuh"
+#include "device/cuda/matrix.cuh"
 
 namespace tidepool::cuda {
 namespace {
@@ -48,7 +50,7 @@ class CudaDevice final : public Device {
   Buffer allocate(size_t bytes) override { return context().allocate(bytes); }
   Buffer allocate_host(size_t bytes) override { return host_memory_.allocate(bytes); }
   std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) override {
-    return cuda::load_matrix(context(), source);
+    return std::make_unique<PackedMatrix>(context(), source);
   }
 
   void reserve(const OpLimits& limits) override {
@@ -56,6 +58,7 @@ class CudaDevice final : public Device {
     graphs_.clear();
     attention_.reset();
     context_.reserve_workspace(workspace_bytes(limits));
+    matmul_.reserve(limits);
     if (!limits.attention.empty()) attention_.emplace(context_, limits);
   }
 
@@ -75,7 +78,7 @@ class CudaDevice final : public Device {
 
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
-  void matmul(const MatmulArgs& args) override { cuda::matmul(context(), args); }
+  void matmul(const MatmulArgs& args) override { matmul_.run(context(), args); }
   void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
 
@@ -100,6 +103,7 @@ class CudaDevice final : public Device {
 
   Context context_;
   HostMemory host_memory_;
+  Matmul matmul_;
   std::optional<Attention> attention_;
   std::unordered_map<uint64_t, Graph> graphs_;
 };
@@ -116,13 +120,18 @@ GpuMemory memory(int ordinal) {
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   TIDEPOOL_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
-  return {free_bytes, size_t{600} << 20};
+  // The driver keeps a stack for every thread that the card can hold. The rest is its own, cuBLAS's and the graphs'.
+  constexpr size_t kStackBytes = 1024;
+  constexpr size_t kFixedBytes = size_t{432} << 20;
+  const int threads = context.sm_count() * device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, ordinal);
+  return {free_bytes, kFixedBytes + threads * kStackBytes};
 }
 
 std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::make_unique<CudaDevice>(options); }
 
 size_t workspace_bytes(const OpLimits& limits) {
-  return std::max(size_t{0}, limits.attention.empty() ? 0 : attention_workspace_bytes(limits));
+  return std::max({matmul_workspace_bytes(limits), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
+                   limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
 }
 
 }  // namespace tidepool::cuda

@@ -68,6 +68,46 @@ __device__ inline uint32_t as_bits(half2 pair) { return reinterpret_cast<uint32_
 __device__ inline half2 as_half2(uint32_t bits) { return reinterpret_cast<half2&>(bits); }
 __device__ inline uint32_t pack_halves(float first, float second) { return as_bits(__floats2half2_rn(first, second)); }
 
+// The same, with the largest half in place of an infinity.
+__device__ inline uint32_t pack_halves_saturating(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+#else
+  constexpr float kLargest = 65504;
+  return pack_halves(fminf(fmaxf(first, -kLargest), kLargest), fminf(fmaxf(second, -kLargest), kLargest));
+#endif
+}
+
+// (value & mask) | other in one instruction; left alone, the compiler spends one on each constant.
+__device__ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(other));
+  return result;
+}
+
+// Loads weights, which are read once and so are kept out of L1.
+__device__ inline uint4 load_once(const uint4* from) {
+  uint4 value;
+  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+      : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+      : "l"(from));
+  return value;
+}
+__device__ inline uint32_t load_once(const uint32_t* from) {
+  uint32_t value;
+  asm("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+
+// One thread asks for a run of bytes, aligned to 16 at both ends, to be brought into L2. It does nothing before sm_90.
+__device__ inline void prefetch_run([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // c[16][8] += a[16][16] * b[16][8], with f16 inputs. With g = lane / 4 and t = 2 * (lane % 4), a lane holds
 //   a: (g, t..t+1), (g+8, t..t+1), (g, t+8..t+9), (g+8, t+8..t+9)
 //   b: (t..t+1, g), (t+8..t+9, g)

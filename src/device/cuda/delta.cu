@@ -1,0 +1,189 @@
+#include "device/cuda/delta.cuh"
+
+#include <algorithm>
+
+#include "base/assert.h"
+#include "device/cuda/dense.cuh"
+#include "device/cuda/intrinsics.cuh"
+
+// Gated DeltaNet a row at a time, for generated spans.
+namespace tidepool::cuda {
+namespace {
+
+constexpr int kKeyLanes = 8;    // lanes among which a value's keys are divided
+constexpr int kLaneValues = 2;  // values that a lane works on
+constexpr int kLaneKeys = kDeltaHead / kKeyLanes;
+constexpr int kThreads = kDeltaHead / kLaneValues * kKeyLanes;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kHeadWarps = kDeltaHead / kWarpSize;
+
+// What a draft's row did to a head: S = keep * S + key * change'. Other branches replay it.
+struct alignas(16) Update {
+  float key[kDeltaHead];
+  float change[kDeltaHead];
+  float keep;
+};
+
+// A lane's share of 128 numbers along the keys.
+struct KeyShare {
+  float at[kLaneKeys];
+
+  __device__ void load(const float* from) {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(from + offset(i));
+      at[i] = four.x, at[i + 1] = four.y, at[i + 2] = four.z, at[i + 3] = four.w;
+    }
+  }
+  __device__ void store(float* to) const {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; i += 4)
+      *reinterpret_cast<float4*>(to + offset(i)) = {at[i], at[i + 1], at[i + 2], at[i + 3]};
+  }
+  __device__ float dot(const KeyShare& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) sum += at[i] * other.at[i];
+    return warp_sum<kKeyLanes>(sum);
+  }
+  __device__ void update(float keep, const KeyShare& key, float change) {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) at[i] = keep * at[i] + key.at[i] * change;
+  }
+  __device__ static int offset(int i) { return i * kKeyLanes + threadIdx.x % kKeyLanes * 4; }
+};
+
+__device__ float convolve_row(const DeltaArgs& args, const Span& span, int index, const Row& row, int channel,
+                              const float4& taps) {
+  float inputs[DeltaShape::kConvWidth];
+  inputs[kDeltaHistory] = row_inputs(args, index)[channel];
+  int ancestor = row.parent;
+#pragma unroll
+  for (int back = 1; back <= kDeltaHistory; ++back) {
+    const float* from = ancestor >= 0 ? row_inputs(args, ancestor) : past_inputs(args, span, row.position - back);
+    inputs[kDeltaHistory - back] = from[channel];
+    if (ancestor >= 0) ancestor = args.batch.rows[ancestor].parent;
+  }
+  // A lone row's slot is the one that no other head is reading.
+  if (span.rows == 1 && span.kind == SpanKind::reply)
+    past_inputs(args, span, row.position)[channel] = inputs[kDeltaHistory];
+  return convolve(taps, inputs);
+}
+
+// A block takes one value head of one span, with the state in registers. `updates` is [generated row][value head].
+__global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args, Update* updates) {
+  __shared__ alignas(16) float mixed[3][kDeltaHead];  // q and k before their norms, and v
+  __shared__ float mixed_squares[3][kHeadWarps];
+  __shared__ float read_squares[kWarps];
+  let_next_kernel_start();
+
+  const DeltaShape& shape = args.shape;
+  const int head = blockIdx.x;
+  const Span span = args.batch.spans[blockIdx.y];
+  const int first_value = threadIdx.x / kKeyLanes * kLaneValues;
+  const int own_value = first_value + threadIdx.x % kLaneValues;
+  const int role = threadIdx.x / kDeltaHead;  // the row of `mixed` that this thread fills, if any
+  const int channel =
+      (role < 2 ? role * shape.key_heads + shape.key_head(head) : 2 * shape.key_heads + head) * kDeltaHead +
+      threadIdx.x % kDeltaHead;
+  const float4 taps = conv_taps(args, channel);
+  const float gain = args.norm[own_value];
+  const DeltaGates gates(args, head);
+  float* stored = head_state(args, span, head) + first_value * kDeltaHead;
+  Row row = args.batch.rows[span.first_row];
+  if (lane_index() == 0) prefetch_run(stored, kDeltaHead * kDeltaHead / kWarps * sizeof(float));
+  if (lane_index() < kDeltaHistory && role < 3)
+    prefetch_run(past_inputs(args, span, span.start - 1 - lane_index()) + channel - lane_index(),
+                 kWarpSize * sizeof(float));
+  wait_for_earlier_kernels();
+
+  KeyShare state[kLaneValues];
+  KeyShare vector;
+  for (int i = 0; i < span.rows; ++i) {
+    const int index = span.first_row + i;
+    if (i > 0) row = args.batch.rows[index];
+    if (i == 0 || row.parent != index - 1) {
+      for (int j = 0; j < kLaneValues; ++j) state[j].load(stored + j * kDeltaHead);
+      for (int ancestor = 0; ancestor < i; ++ancestor) {
+        if ((row.hidden >> ancestor & 1) != 0) continue;
+        const Update& update = updates[(span.first_row + ancestor) * shape.value_heads + head];
+        vector.load(update.key);
+        for (int j = 0; j < kLaneValues; ++j) state[j].update(update.keep, vector, update.change[first_value + j]);
+      }
+    }
+    const float* in = row_inputs(args, index);
+    const float z = in[shape.channels() + head * kDeltaHead + own_value];
+    const float keep = __expf(gates.log_keep(in));
+    const float rate = gates.rate(in);
+    if (role < 3) {
+      const float value = convolve_row(args, span, index, row, channel, taps);
+      mixed[role][threadIdx.x % kDeltaHead] = value;
+      const float sum = warp_sum(value * value);
+      if (lane_index() == 0) mixed_squares[role][warp_index() % kHeadWarps] = sum;
+    }
+    __syncthreads();
+
+    const auto squares = [&](int of) { return warp_sum<kHeadWarps>(mixed_squares[of][lane_index() % kHeadWarps]); };
+    const float unit = key_scale(squares(1));
+    Update& update = updates[index * shape.value_heads + head];
+    vector.load(mixed[1]);
+    for (int j = 0; j < kLaneValues; ++j) {
+      const float change = unit * rate * (mixed[2][first_value + j] - keep * unit * state[j].dot(vector));
+      state[j].update(keep, vector, change);
+      if (span.kind == SpanKind::draft) update.change[first_value + j] = change;
+    }
+    if (span.kind == SpanKind::draft && threadIdx.x < kKeyLanes) {
+      vector.store(update.key);
+      update.keep = keep;
+    }
+    vector.load(mixed[0]);
+    const float reads[kLaneValues] = {state[0].dot(vector), state[1].dot(vector)};
+    const float read = query_scale(squares(0)) * (threadIdx.x % kLaneValues == 0 ? reads[0] : reads[1]);
+    const bool writes = threadIdx.x % kKeyLanes < kLaneValues;
+    const float sum = warp_sum(writes ? read * read : 0);
+    if (lane_index() == 0) read_squares[warp_index()] = sum;
+    __syncthreads();
+
+    const float scale = output_scale(warp_sum<kWarps>(read_squares[lane_index() % kWarps]), args.epsilon);
+    if (writes) head_outputs(args, index, head)[own_value] = read * scale * gain * silu(z);
+  }
+  for (int j = 0; j < kLaneValues && span.kind != SpanKind::draft; ++j) state[j].store(stored + j * kDeltaHead);
+}
+
+// Runs last, because heads that share a key head read the same past inputs.
+__global__ void remember_inputs_kernel(DeltaArgs args) {
+  begin_kernel();
+  const Span span = args.batch.spans[blockIdx.y];
+  if (span.kind == SpanKind::draft) return;
+  const int channel = blockIdx.x * kDeltaHead + threadIdx.x;
+  for (int i = max(span.rows - kDeltaHistory, 0); i < span.rows; ++i)
+    past_inputs(args, span, span.start + i)[channel] = row_inputs(args, span.first_row + i)[channel];
+}
+
+size_t updates_bytes(const DeltaShape& shape, int rows) { return sizeof(Update) * rows * shape.value_heads; }
+
+}  // namespace
+
+size_t delta_workspace_bytes(const OpLimits& limits) {
+  size_t bytes = 0;
+  for (const DeltaShape& shape : limits.delta)
+    bytes = std::max(
+        {bytes, updates_bytes(shape, limits.generated_rows), delta_prompt_workspace_bytes(shape, limits.rows)});
+  return bytes;
+}
+
+void gated_delta(const Context& context, const DeltaArgs& args) {
+  const Batch& batch = args.batch;
+  if (batch.generated_spans > 0) {
+    TIDEPOOL_ASSERT(updates_bytes(args.shape, batch.generated_rows) <= context.workspace().bytes());
+    context.launch(delta_rows_kernel, {dim3(args.shape.value_heads, batch.generated_spans), kThreads}, args,
+                   context.workspace().data<Update>());
+  }
+  for (const Span& span : batch.prompts) delta_prompt(context, args, span);
+  if (batch.row_count > batch.generated_spans) {
+    const dim3 blocks(args.shape.channels() / kDeltaHead, batch.generated_spans + batch.prompts.size());
+    context.launch(remember_inputs_kernel, {blocks, kDeltaHead}, args);
+  }
+}
+
+}  // namespace tidepool::cuda

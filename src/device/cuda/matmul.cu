@@ -1,0 +1,206 @@
+#include "device/cuda/matmul.cuh"
+
+#include <cublas_v2.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "device/cuda/activations.cuh"
+#include "device/cuda/matvec.cuh"
+
+namespace tidepool::cuda {
+namespace {
+
+constexpr int kMaxMatvecRows = 96;
+constexpr size_t kSlabBytes = size_t{96} << 20;
+constexpr int kSlabRowMultiple = 256;
+constexpr size_t kBlasBytes = size_t{32} << 20;  // what cuBLAS asks for on Hopper
+constexpr int kPrepareThreads = 512;
+constexpr int kFinishThreads = 256;
+
+void check_blas(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLAS failed: {}; --device cpu avoids it", cublasGetStatusString(status));
+}
+
+__device__ float inverse_rms(const float4* row, int inputs, float epsilon) {
+  constexpr int kWarps = kPrepareThreads / kWarpSize;
+  __shared__ float warp_squares[kWarps];
+  float squares = 0;
+  for (int first = threadIdx.x; first < inputs / 4; first += 4 * kPrepareThreads) {
+#pragma unroll
+    for (int i = first; i < first + 4 * kPrepareThreads; i += kPrepareThreads) {
+      const float4 x = i < inputs / 4 ? row[i] : float4{};
+      squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+    }
+  }
+  squares = warp_sum(squares);
+  if (lane_index() == 0) warp_squares[warp_index()] = squares;
+  __syncthreads();
+  return rsqrtf(warp_sum<kWarps>(warp_squares[lane_index() % kWarps]) / inputs + epsilon);
+}
+
+// Normalises and rounds the input, into out[row / pass_rows][run][pass_rows][kQuadLanes]. A thread takes one run.
+__global__ void __launch_bounds__(kPrepareThreads, 3)
+    prepare_kernel(MatmulArgs args, int inputs, int pass_rows, uint4* out) {
+  let_next_kernel_start();
+  const size_t row = blockIdx.x;
+  const int run = blockIdx.y * kPrepareThreads + threadIdx.x;
+  const bool inside = run * kRunColumns < inputs;
+  const auto* in = reinterpret_cast<const float4*>(args.in + row * inputs);
+  float4 gains[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
+  float4 values[2] = {};
+  for (int i = 0; i < 2 && inside && args.norm != nullptr; ++i)
+    gains[i] = reinterpret_cast<const float4*>(args.norm)[2 * run + i];
+  wait_for_earlier_kernels();
+  for (int i = 0; i < 2 && inside; ++i) values[i] = in[2 * run + i];
+  const float scale = args.norm == nullptr ? 1 : inverse_rms(in, inputs, args.epsilon);
+
+  const int runs = padded_inputs(inputs) / kRunColumns;
+  if (run >= runs) return;
+  const auto pack = [scale](const float4& x, const float4& gain) {
+    return uint2{pack_halves_saturating(x.x * scale * gain.x, x.y * scale * gain.y),
+                 pack_halves_saturating(x.z * scale * gain.z, x.w * scale * gain.w)};
+  };
+  const uint2 first = pack(values[0], gains[0]);
+  const uint2 second = pack(values[1], gains[1]);
+  const int lane_run = run / (kQuadLanes * kGroupRuns) * kGroupRuns + run % kGroupRuns;
+  const int pass_row = blockIdx.x % pass_rows;
+  out[(row - pass_row) * runs + (lane_run * pass_rows + pass_row) * kQuadLanes + run / kGroupRuns % kQuadLanes] = {
+      first.x, first.y, second.x, second.y};
+}
+
+void prepare(const Context& context, const MatmulArgs& args, int pass_rows, uint4* out) {
+  const int inputs = args.matrix->inputs();
+  const dim3 blocks(args.rows, ceil_div(padded_inputs(inputs) / kRunColumns, kPrepareThreads));
+  context.launch(prepare_kernel, {blocks, kPrepareThreads}, args, inputs, pass_rows, out);
+}
+
+__global__ void add_bias_kernel(MatmulArgs args, int outputs) {
+  begin_kernel();
+  for (int i = threadIdx.x; i < outputs; i += kFinishThreads)
+    args.out[static_cast<size_t>(blockIdx.x) * outputs + i] += args.bias[i];
+}
+
+// `products` is [rows][2][count], for the outputs from `first` on.
+__global__ void gate_kernel(MatmulArgs args, int outputs, int first, int count, const float* products) {
+  begin_kernel();
+  const size_t row = blockIdx.x;
+  constexpr int kBatch = 4;  // loads in flight
+  for (int start = threadIdx.x; start < count; start += kBatch * kFinishThreads) {
+    float gates[kBatch];
+    float ups[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      const int i = min(start + j * kFinishThreads, count - 1);
+      gates[j] = products[2 * row * count + i] + (args.bias == nullptr ? 0 : args.bias[first + i]);
+      ups[j] = products[(2 * row + 1) * count + i] + (args.bias == nullptr ? 0 : args.bias[outputs + first + i]);
+    }
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      const int i = start + j * kFinishThreads;
+      float* out = args.out + row * outputs + first + i;
+      if (i < count) *out = silu(gates[j]) * ups[j] + (args.accumulate ? *out : 0);
+    }
+  }
+}
+
+// The workspace of a product with many rows.
+struct Slabs {
+  Slabs(std::byte* workspace, int rows, int input_count, int outputs, bool gated) {
+    const size_t columns = padded_inputs(input_count);
+    const size_t output_bytes = gated ? 2 * (columns * sizeof(half) + rows * sizeof(float)) : columns * sizeof(half);
+    const size_t slab_bytes = std::min(std::max(kSlabBytes, kSlabRowMultiple * output_bytes),
+                                       round_up(outputs, kSlabRowMultiple) * output_bytes);
+    const int most = static_cast<int>(slab_bytes / output_bytes) / kSlabRowMultiple * kSlabRowMultiple;
+    slab_outputs = round_up(ceil_div(outputs, ceil_div(outputs, most)), kSlabRowMultiple);
+
+    // The size grows with the rows, so that the largest step bounds all others.
+    Carver carver(workspace);
+    blas = carver.take<std::byte>(kBlasBytes);
+    inputs = carver.take<uint4>(rows * columns / kRunColumns);
+    Carver slab(carver.take<std::byte>(slab_bytes));
+    weights = slab.take<half>((gated ? 2 : 1) * slab_outputs * columns);
+    products = slab.take<float>(gated ? size_t{2} * slab_outputs * rows : 0);
+    bytes = carver.bytes();
+  }
+
+  int slab_outputs;
+  std::byte* blas;
+  uint4* inputs;
+  half* weights;
+  float* products;
+  size_t bytes;
+};
+
+size_t matvec_workspace_bytes(int rows, int inputs) {
+  return round_up(rows, matvec_pass_rows(rows)) * sizeof(half) * padded_inputs(inputs);
+}
+
+// Expands the rows that make `count` outputs from `first` on, and returns how many those are.
+int expand_slab(const Context& context, const PackedParts& matrix, int first, int count, half* out) {
+  int expanded = 0;
+  for (const PackedPart& part : std::span(matrix.parts, matrix.count)) {
+    const int start = first - (matrix.gated ? 0 : part.first_row);
+    const int rows = std::min(start + count, part.rows) - std::max(start, 0);
+    if (rows <= 0) continue;
+    expand_rows(context, part, matrix.inputs, std::max(start, 0), rows,
+                out + static_cast<size_t>(expanded) * padded_inputs(matrix.inputs));
+    expanded += rows;
+  }
+  return expanded;
+}
+
+}  // namespace
+
+size_t matmul_workspace_bytes(const OpLimits& limits) {
+  size_t bytes = 0;
+  for (const MatrixSource& matrix : limits.matrices) {
+    bytes = std::max(bytes, matvec_workspace_bytes(std::min(limits.rows, kMaxMatvecRows), matrix.inputs()));
+    if (limits.rows > kMaxMatvecRows)
+      bytes = std::max(bytes, Slabs(nullptr, limits.rows, matrix.inputs(), matrix.outputs(), matrix.gated).bytes);
+  }
+  return bytes;
+}
+
+void Matmul::reserve(const OpLimits& limits) {
+  if (blas_ != nullptr || limits.rows <= kMaxMatvecRows || limits.matrices.empty()) return;
+  cublasHandle_t handle = nullptr;
+  check_blas(cublasCreate(&handle));
+  blas_.reset(handle, cublasDestroy);
+}
+
+void Matmul::run(const Context& context, const MatmulArgs& args) const {
+  if (args.rows == 0) return;
+  if (args.rows > kMaxMatvecRows) return run_many_rows(context, args);
+  TIDEPOOL_ASSERT(matvec_workspace_bytes(args.rows, args.matrix->inputs()) <= context.workspace().bytes());
+  auto* inputs = context.workspace().data<uint4>();
+  prepare(context, args, matvec_pass_rows(args.rows), inputs);
+  matvec(context, args, inputs);
+}
+
+void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const {
+  const PackedParts& matrix = parts_of(args.matrix);
+  const Slabs slabs(context.workspace().data(), args.rows, matrix.inputs, matrix.outputs, matrix.gated);
+  TIDEPOOL_ASSERT(blas_ != nullptr && slabs.bytes <= context.workspace().bytes());
+  check_blas(cublasSetStream(blas_.get(), context.stream()));
+  check_blas(cublasSetWorkspace(blas_.get(), slabs.blas, kBlasBytes));
+  prepare(context, args, 1, slabs.inputs);
+
+  const int columns = padded_inputs(matrix.inputs);
+  const float one = 1;
+  const float keep = args.accumulate && !matrix.gated ? 1 : 0;
+  for (int first = 0; first < matrix.outputs; first += slabs.slab_outputs) {
+    const int count = std::min(slabs.slab_outputs, matrix.outputs - first);
+    const int weight_rows = expand_slab(context, matrix, first, count, slabs.weights);
+    check_blas(cublasGemmEx(blas_.get(), CUBLAS_OP_T, CUBLAS_OP_N, weight_rows, args.rows, columns, &one, slabs.weights,
+                            CUDA_R_16F, columns, slabs.inputs, CUDA_R_16F, columns, &keep,
+                            matrix.gated ? slabs.products : args.out + first, CUDA_R_32F,
+                            matrix.gated ? weight_rows : matrix.outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+    if (matrix.gated)
+      context.launch(gate_kernel, {args.rows, kFinishThreads}, args, matrix.outputs, first, count, slabs.products);
+  }
+  if (args.bias != nullptr && !matrix.gated)
+    context.launch(add_bias_kernel, {args.rows, kFinishThreads}, args, matrix.outputs);
+}
+
+}  // namespace tidepool::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "device/cuda/context.cuh"
+#include "device/device.h"
+
+struct cublasContext;
+
+namespace tidepool::cuda {
+
+size_t matmul_workspace_bytes(const OpLimits& limits);
+
+// Rounds the input to f16. A few rows then meet the packed weights directly; for many, the weights are expanded to f16
+// a slab at a time and cuBLAS multiplies. Both ways use the same f16 numbers and add in f32.
+class Matmul {
+ public:
+  void reserve(const OpLimits& limits);
+  void run(const Context& context, const MatmulArgs& args) const;
+
+ private:
+  void run_many_rows(const Context& context, const MatmulArgs& args) const;
+
+  std::shared_ptr<cublasContext> blas_;  // null if no step has many rows
+};
+
+}  // namespace tidepool::cuda
