@@ -64,10 +64,8 @@ void advance_strip(const float* from, float* to, const float* q, const float* k,
                    float* out) {
   const auto at = [](size_t key, size_t v) { return key * kStripValues + v * kLanes; };
   Floats change[kStripVectors];
-  weighted_sum<kLanes / 4>(k, change, [&](size_t key) {
-    prefetch_ahead(from + at(key, 0), kStripValues * sizeof(float));
-    return [&, key](size_t v) { return load(from + at(key, v)); };
-  });
+  weighted_sum<kLanes / 4>(k, change,
+                           [&](size_t key) { return [&, key](size_t v) { return load(from + at(key, v)); }; });
   for (size_t v = 0; v < kStripVectors; ++v)
     change[v] = (load(values + v * kLanes) - change[v] * gates.keep) * gates.rate;
   Floats read[kStripVectors];
@@ -91,6 +89,7 @@ void norm_and_gate(const DeltaArgs& args, const float* z, float* out) {
 
 void convolve_head(const DeltaArgs& args, int head, float* mixed) {
   constexpr float kLengthEpsilon = 1e-6F;
+  constexpr int kRowsAhead = 4;
   const Batch& batch = args.batch;
   alignas(64) float weights[kTaps][kHead];  // by age
   for (size_t i = 0; i < kHead; ++i) {
@@ -99,6 +98,8 @@ void convolve_head(const DeltaArgs& args, int head, float* mixed) {
   float* out = mixed + head * kHead * batch.row_count;
   for (int row = 0; row < batch.row_count; ++row, out += kHead) {
     const Span& span = batch.spans[batch.rows[row].span];
+    if (row + kRowsAhead < batch.row_count)
+      prefetch(input_row(args, row + kRowsAhead) + head * kHead, sizeof weights[0]);
     const float* inputs[kTaps];
     for (int age = 0; age < kTaps; ++age) inputs[age] = earlier_input(args, span, head, row, age);
     for (size_t i = 0; i < kHead; i += kLanes) {

@@ -144,11 +144,11 @@ inline float sum_of_squares(const float* values, int count) {
   return reduce_sum(even + odd);
 }
 
-// Asks for the part of a stream that a loop now reading `bytes` at `from` will soon reach. The processor's own
-// prefetcher stops at page borders, and keeps too few reads in flight for one core to fill its share of the bus.
-inline void prefetch_ahead(const void* from, size_t bytes) {
-  constexpr size_t kDistance = 4096;
-  for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(from) + kDistance + line);
+inline void prefetch(const void* from, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(from) + line);
 }
+
+// For a loop that is reading `bytes` of a stream at `from`. The processor's own prefetcher stops at page borders.
+inline void prefetch_ahead(const void* from, size_t bytes) { prefetch(static_cast<const char*>(from) + 4096, bytes); }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA
