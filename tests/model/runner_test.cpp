@@ -1,0 +1,221 @@
+#include "model/runner.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "support/devices.h"
+#include "support/tiny_model.h"
+
+// Output depends on the tokens and the settings, and on nothing else.
+namespace tidepool::testing {
+namespace {
+
+using Logits = std::vector<float>;
+using Tokens = std::span<const Token>;
+
+constexpr int kContext = 2048;
+constexpr int kStep = 256;
+constexpr int kVocabulary = TinyModel::kVocabulary;
+constexpr Recall kExact{kContext, 8, 0};
+constexpr Recall kHead{512, 8, 20};
+constexpr Recall kNewest{512, 28, 0};
+
+void append(Logits& all, const Logits& more) { all.insert(all.end(), more.begin(), more.end()); }
+
+Logits rows_of(const Logits& logits, int first, int count) {
+  const auto begin = logits.begin() + static_cast<ptrdiff_t>(first) * kVocabulary;
+  return {begin, begin + static_cast<ptrdiff_t>(count) * kVocabulary};
+}
+
+double mean_kl(const Logits& a, const Logits& b) {
+  const auto log_total = [](const float* row) {
+    return std::log(
+        std::accumulate(row, row + kVocabulary, 0.0, [](double sum, double x) { return sum + std::exp(x); }));
+  };
+  double kl = 0;
+  for (size_t row = 0; row < a.size(); row += kVocabulary) {
+    const double total_a = log_total(&a[row]);
+    const double total_b = log_total(&b[row]);
+    for (size_t i = row; i < row + kVocabulary; ++i) kl += std::exp(a[i] - total_a) * (a[i] - total_a - b[i] + total_b);
+  }
+  return kl * kVocabulary / static_cast<double>(a.size());
+}
+
+// Runners record graphs, so each has devices of its own.
+class Session {
+ public:
+  struct Options {
+    int pool = 0;
+    Recall recall = kExact;
+    int sequences = 1;
+    bool two_devices = false;
+    bool pinned = true;
+  };
+
+  Session(DeviceOptions device, const Options& options) {
+    if (!options.pinned) device.max_pinned_bytes = 0;
+    Model model = tiny_.make();
+    std::vector<Runner::Placement> placements;
+    if (options.two_devices) placements.push_back({devices_.emplace_back(open_device(device)).get(), 2});
+    placements.push_back({devices_.emplace_back(open_device(device)).get(), static_cast<int>(model.layers.size())});
+    const KvConfig kv{kContext, options.sequences, kStep, 16, options.pool, options.recall};
+    runner_.emplace(std::move(model), placements, StepLimits{kv, kStep});
+  }
+
+  Runner& runner() { return runner_.value(); }
+
+  Logits step(std::span<const Extension> extensions) {
+    runner().forward(extensions);
+    return runner().read_logits();
+  }
+
+  Logits feed(SpanKind kind, Tokens tokens, int step_rows, int sequence = 0) {
+    Logits all;
+    for (size_t done = 0; done < tokens.size(); done += step_rows) {
+      const Tokens part = tokens.subspan(done, std::min<size_t>(step_rows, tokens.size() - done));
+      append(all, step(std::array{Extension{sequence, kind, part, {}, static_cast<int>(part.size())}}));
+    }
+    return all;
+  }
+
+  // The logits of every token, of which the last `replied` are decoded one by one.
+  Logits answer(Tokens tokens, int replied, int step_rows = kStep) {
+    Logits all = feed(SpanKind::prompt, tokens.first(tokens.size() - replied), step_rows);
+    append(all, feed(SpanKind::reply, tokens.last(replied), 1));
+    return all;
+  }
+
+ private:
+  TinyModel tiny_;
+  std::vector<std::unique_ptr<Device>> devices_;
+  std::optional<Runner> runner_;
+};
+
+class RunnerTest : public DeviceTest {
+ protected:
+  static Session session(const Session::Options& options) { return {GetParam().options, options}; }
+
+  // Bit for bit on the CPU. A GPU may add in another order when rows are split otherwise.
+  static void expect_same(const Logits& a, const Logits& b) {
+    ASSERT_EQ(a.size(), b.size());
+    EXPECT_LT(mean_kl(a, b), 1e-3);
+    EXPECT_TRUE(on_gpu() || a == b);
+  }
+
+  // On a GPU, another split may tip a close ranking, so those comparisons use a choice that position fixes.
+  static Recall comparable_recall() { return on_gpu() ? kNewest : kHead; }
+
+  const std::vector<Token> text_ = TinyModel::tokens(1300, 1);
+};
+
+TEST_P(RunnerTest, AContextThatFitsThePoolGivesTheUnpagedResult) {
+  const Tokens text = Tokens(text_).first(512);
+  Session paged = session({.pool = 512, .recall = kHead});
+  expect_same(paged.answer(text, 150), session({}).answer(text, 150));
+  EXPECT_GT(paged.runner().read_stats().pages_in, 0U);
+}
+
+TEST_P(RunnerTest, ExactGivesTheUnpagedResultPastThePoolAndOtherPoliciesDoNot) {
+  const Logits unpaged = session({}).answer(text_, 80);
+  expect_same(session({.pool = 512}).answer(text_, 80), unpaged);
+  expect_same(session({.pool = 512, .pinned = false}).answer(text_, 80), unpaged);
+
+  const Logits head = session({.pool = 512, .recall = kHead}).answer(text_, 80);
+  const Logits newest = session({.pool = 512, .recall = kNewest}).answer(text_, 80);
+  expect_same(rows_of(head, 0, 1220), rows_of(unpaged, 0, 1220));
+  const double head_kl = mean_kl(rows_of(unpaged, 1220, 80), rows_of(head, 1220, 80));
+  EXPECT_GT(head_kl, 1e-3);
+  EXPECT_LT(head_kl, mean_kl(rows_of(unpaged, 1220, 80), rows_of(newest, 1220, 80)));
+}
+
+TEST_P(RunnerTest, ThePoolsSizeAndContentsChangeNothing) {
+  const Logits expected = session({.pool = 512, .recall = kHead}).answer(text_, 100);
+  EXPECT_EQ(session({.pool = 1536, .recall = kHead}).answer(text_, 100), expected);
+
+  Session used = session({.pool = 512, .recall = kHead});
+  used.answer(TinyModel::tokens(1200, 2), 70);
+  used.runner().rewind(0, {});
+  EXPECT_EQ(used.answer(text_, 100), expected);
+}
+
+TEST_P(RunnerTest, ABatchMayChooseFourTimesWhatThePoolHolds) {
+  constexpr int kSequences = 5;  // each chooses 512 tokens, 448 or more of them from the host
+  const auto decode_together = [&](int pool) {
+    Session batch = session({.pool = pool, .recall = kHead, .sequences = kSequences});
+    for (int s = 0; s < kSequences; ++s) batch.feed(SpanKind::prompt, TinyModel::tokens(700 + 37 * s, s), kStep, s);
+    Logits all;
+    for (int i = 0; i < 8; ++i) {
+      std::vector<Extension> step(kSequences);
+      for (int s = 0; s < kSequences; ++s) step[s] = {s, SpanKind::reply, Tokens(text_).subspan(i * kSequences + s, 1)};
+      append(all, batch.step(step));
+    }
+    return all;
+  };
+  EXPECT_EQ(decode_together(512), decode_together(4096));
+}
+
+TEST_P(RunnerTest, TheSizeOfPrefillStepsChangesNothing) {
+  const Session::Options options{.pool = 512, .recall = comparable_recall()};
+  const Tokens text = Tokens(text_).first(800);
+  const Logits expected = session(options).answer(text, 20);
+  for (const int step : {7, 64, 191}) expect_same(session(options).answer(text, 20, step), expected);
+}
+
+TEST_P(RunnerTest, PromptAndReplyRowsAgreeUnderFullAttention) {
+  const Tokens text = Tokens(text_).first(600);
+  expect_same(session({}).answer(text, 599), session({}).answer(text, 0));
+}
+
+TEST_P(RunnerTest, RowsOfATreeEqualPlainDecodingAndLeaveNoTrace) {
+  constexpr std::array kParents = {-1, 0, 0, 1, -1, 2, 3, 4, 5, 6, 2, 9};
+  constexpr auto kNodes = static_cast<int>(kParents.size());
+  const Tokens nodes = Tokens(text_).last(kNodes);
+  Session tree = session({.pool = 512, .recall = comparable_recall()});
+  tree.feed(SpanKind::prompt, Tokens(text_).first(64 * 14 - 3), kStep);
+  const Snapshot root = tree.runner().snapshot(0);
+  const Logits drafted = tree.step(std::array{Extension{0, SpanKind::draft, nodes, kParents}});
+
+  for (int node = kNodes - 1; node >= 0; --node) {
+    std::vector<Token> path;
+    for (int at = node; at >= 0; at = kParents[at]) path.insert(path.begin(), nodes[at]);
+    const Logits decoded = tree.feed(SpanKind::reply, path, 1);
+    expect_same(rows_of(drafted, node, 1), rows_of(decoded, static_cast<int>(path.size()) - 1, 1));
+    tree.runner().rewind(0, root);
+  }
+}
+
+TEST_P(RunnerTest, SharingARaggedBatchChangesNothing) {
+  const Tokens first = Tokens(text_).first(705);
+  const Tokens second = Tokens(text_).last(200);
+  const Recall recall = comparable_recall();
+  Session shared = session({.pool = 512, .recall = recall, .sequences = 2});
+  shared.feed(SpanKind::prompt, first.first(702), kStep, 1);
+  shared.feed(SpanKind::prompt, second.first(90), kStep, 0);
+  const Logits both = shared.step(std::array{Extension{1, SpanKind::reply, first.last(3)},
+                                             Extension{0, SpanKind::prompt, second.last(110), {}, 2}});
+
+  expect_same(rows_of(both, 0, 3), rows_of(session({.pool = 512, .recall = recall}).answer(first, 3), 702, 3));
+  expect_same(rows_of(both, 3, 2), rows_of(session({}).answer(second, 0), 198, 2));
+}
+
+TEST_P(RunnerTest, RewindingIntoAChunkOnTheHostEqualsAFreshRun) {
+  Session edited = session({.pool = 512, .recall = kHead});
+  Session fresh = session({.pool = 512, .recall = kHead});
+  for (Session* each : {&edited, &fresh}) each->feed(SpanKind::prompt, Tokens(text_).first(650), kStep);
+  const Snapshot fork = edited.runner().snapshot(0);
+  edited.answer(TinyModel::tokens(300, 3), 200);
+  edited.runner().rewind(0, fork);
+  EXPECT_EQ(edited.answer(Tokens(text_).last(200), 100), fresh.answer(Tokens(text_).last(200), 100));
+}
+
+TEST_P(RunnerTest, LayersMaySitOnSeveralDevices) {
+  const Tokens text = Tokens(text_).first(700);
+  EXPECT_EQ(session({.pool = 512, .recall = kHead, .two_devices = true}).answer(text, 10),
+            session({.pool = 512, .recall = kHead}).answer(text, 10));
+}
+
+TIDEPOOL_ON_ALL_DEVICES(RunnerTest);
+
+}  // namespace
+}  // namespace tidepool::testing
