@@ -51,7 +51,7 @@ constexpr std::array<Signature, 4> kWideMarks = {{
 
 constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
 
-[[noreturn]] void fail_binary(std::string_view name, std::string_view what = "a binary file") {
+[[noreturn]] void fail_binary(std::string_view name, std::string_view what) {
   fail("{} is {}, not text; give a plain text file", name, what);
 }
 
@@ -85,8 +85,9 @@ bool is_binary_control(char byte) {
 
 size_t count_controls(std::string_view text) { return std::ranges::count_if(text, is_binary_control); }
 
-bool looks_binary(std::string_view text) {
-  return text.find('\0') != std::string_view::npos || count_controls(text) > 1 + text.size() / 20;
+void refuse_binary(std::string_view text, std::string_view name) {
+  if (text.find('\0') != std::string_view::npos) fail_binary(name, "a binary file (it has NUL bytes)");
+  if (count_controls(text) > 1 + text.size() / 20) fail_binary(name, "a binary file (it is full of control bytes)");
 }
 
 // UTF-16 without a mark shows by the zero half of its ASCII characters: mostly letters, or in other scripts at least
@@ -129,7 +130,7 @@ std::string to_utf8(std::string_view bytes, std::string_view name) {
   if (bytes.find('\0') != std::string_view::npos) {
     if (auto text = convert_unmarked_utf16(bytes)) return std::move(*text);
   }
-  if (looks_binary(bytes)) fail_binary(name);
+  refuse_binary(bytes, name);
 
   const bool is_marked = bytes.starts_with(kUtf8Mark);
   if (is_marked) bytes.remove_prefix(kUtf8Mark.size());
@@ -178,7 +179,7 @@ std::string read_text_file(const std::string& path) {
 std::string decode_text(std::string_view bytes, std::string_view name) {
   refuse_known_formats(bytes, name);
   const std::string text = to_utf8(bytes, name);
-  if (looks_binary(text)) fail_binary(name);
+  refuse_binary(text, name);
   return unify_line_ends(text);
 }
 

@@ -27,10 +27,7 @@ std::string decode(const Tokenizer& tokenizer, const std::vector<Token>& tokens)
 Json render(const Json& request) {
   const ChatTemplate chat_template(request.at("template").get<std::string>(),
                                    request.value("constants", Json::object()));
-  const MarkedText text = chat_template.render_variables(request.at("variables"));
-  Json result = {{"text", text.text()}, {"marked", Json::array()}};
-  for (const auto [begin, end] : text.marks()) result["marked"].push_back(text.slice(begin, end).text());
-  return result;
+  return {{"text", chat_template.render_variables(request.at("variables")).text()}};
 }
 
 // {model, texts?, chats?}
