@@ -84,6 +84,7 @@ true | string, none | string, schema | string, missing | string, word | upper, '
 (word | safe) ~ '', word | list, numbers | join, numbers | join(', '), messages | join('/', attribute='role')
 messages | map(attribute='role') | list, ['a', 'b'] | map('upper') | list, ['ab'] | map('replace', 'a', 'c') | list
 messages | map(attribute='tool_calls', default=0) | list, messages[2:3] | map(attribute='tool_calls.0.name') | list
+messages | map(attribute='nothing', default=none) | list
 numbers | select | list, numbers | reject('equalto', 1) | list, numbers | select('>', 1) | list, none | select | list
 messages | selectattr('role', 'in', ['user', 'tool']) | list | length, messages | rejectattr('content') | list
 'yes' if empty | select else 'no'

@@ -128,7 +128,8 @@ Value map(const Call& call) {
   for (Value& item : items) {
     if (call.positional.empty()) {
       item = follow(call.context, item, call.argument(kNamedOnly, "attribute"));
-      if (item.is(Kind::undefined)) item = call.argument(kNamedOnly, "default");
+      const Value fallback = call.argument(kNamedOnly, "default");
+      if (item.is(Kind::undefined) && !fallback.is_absent()) item = fallback;
       continue;
     }
     const std::string& name = call.positional[0].text().text();
