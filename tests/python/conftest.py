@@ -85,3 +85,9 @@ def gpu(build_dir, recall_model, pytestconfig):
 def tidepool(request, build_dir):
     """The programs, on each device in turn."""
     return Tidepool(build_dir, request.getfixturevalue("gpu") if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def on_cpu(build_dir):
+    """The programs, for tests in which the device plays no part."""
+    return Tidepool(build_dir, "cpu")

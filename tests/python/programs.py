@@ -1,6 +1,7 @@
 """The built programs, as the end-to-end tests call them."""
 
 import json
+import resource
 import subprocess
 import tempfile
 from pathlib import Path
@@ -28,6 +29,17 @@ class Tidepool:
         result = self.call(*arguments, "--json", **options)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
+
+    def refusal(self, *arguments):
+        """The one line that says why, from a run that printed no result and did not crash."""
+        # On the CPU, a huge allocation fails instead of succeeding untouched. CUDA reserves too much for a limit.
+        limit = None if self.on_gpu else lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+        result = self.call(*arguments, preexec_fn=limit)
+        lines = result.stderr.splitlines()
+        assert (result.returncode, result.stdout, len(lines)) == (1, "", 1), result.stderr
+        assert "; " in lines[0], f"no remedy in: {lines[0]}"
+        assert "out of host memory" not in lines[0]
+        return lines[0]
 
     def logits(self, model, tokens, prompt, *flags):
         """[token][vocabulary], with the first `prompt` tokens read together and the rest one by one."""

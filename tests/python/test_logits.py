@@ -7,7 +7,6 @@ import transformers
 
 import gguf_converter
 from measures import PASSAGE, kl_divergence, relative_error
-from programs import Tidepool
 from tiny_models import RECIPES, TOKENS, reference_logits
 
 # Bounds on relative_error, at the worst token. Rounding to a format with unit roundoff u disturbs a vector by about
@@ -60,11 +59,11 @@ def test_real_checkpoint(tidepool, smollm2_reference, layout, request):
         ("qwen35-ratio2", "decay_rates"),
     ],
 )
-def test_a_forgotten_conversion_would_show(build_dir, tiny_model, name, step, monkeypatch, tmp_path):
+def test_a_forgotten_conversion_would_show(on_cpu, tiny_model, name, step, monkeypatch, tmp_path):
     model = tiny_model(name)
     monkeypatch.setattr(gguf_converter, step, lambda values, config: values)
     wrong = gguf_converter.convert(model.folder, tmp_path / "wrong.gguf")
-    logits = Tidepool(build_dir, "cpu").logits(wrong, TOKENS, PROMPT)
+    logits = on_cpu.logits(wrong, TOKENS, PROMPT)
     assert relative_error(logits, model.logits).max() > 3 * GPU_TOLERANCE
 
 

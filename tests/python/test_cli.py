@@ -1,0 +1,163 @@
+"""The commands as a user meets them. Most run the recall model, whose tokens are bytes and whose replies are known."""
+
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import termios
+
+import pytest
+
+from gguf_file import END_OF_TURN
+from recall_gguf import answer, question
+
+MEMORY_KEYS = {"weights_bytes", "pool_bytes", "index_bytes", "state_bytes", "scratch_bytes", "host_bytes"}
+KV_KEYS = {"policy", "pool_tokens", "pages_in", "pages_out", "exact"}
+
+QUESTION, ANSWER = question("walrus"), answer("7491-QXZT")
+FACT = f"Note.{QUESTION}{ANSWER} The end."
+GREEDY = ("--temperature", 0, "--max-tokens", len(ANSWER))
+ENDLESS = "0123456789 0123456789 01234567"  # the model goes round and round
+
+
+def test_run_reports(tidepool, recall_model):
+    report = tidepool.json("run", recall_model, "-p", FACT + QUESTION, *GREEDY)
+    assert (report["text"], bytes(report["tokens"])) == (ANSWER, ANSWER.encode())
+    assert (report["prompt_tokens"], report["cached_tokens"]) == (len(FACT + QUESTION), 0)
+    assert report["prefill_s"] > 0 and report["decode_tok_s"] > 0 and report["tokens_per_step"] == 1
+    assert report["memory"].keys() >= MEMORY_KEYS and report["kv"].keys() >= KV_KEYS
+    assert report["kv"]["exact"] is True
+
+
+def test_files_and_standard_input_come_before_the_text_and_only_the_reply_is_printed(tidepool, recall_model, tmp_path):
+    (tmp_path / "first").write_text(FACT[:25])
+    sources = ["-p", QUESTION, "-f", tmp_path / "first", "-f", "-"]
+    result = tidepool.call("run", recall_model, "--raw", *sources, *GREEDY, input=FACT[25:])
+    assert (result.returncode, result.stdout) == (0, ANSWER + "\n")
+
+
+def test_the_system_message_reaches_the_model(tidepool, recall_model):
+    assert tidepool.json("run", recall_model, "--system", FACT, "-p", QUESTION, *GREEDY)["text"] == ANSWER
+
+
+def test_a_reply_stops_at_the_end_of_the_turn_or_of_the_window(tidepool, recall_model):
+    assert tidepool.json("run", recall_model, "-p", FACT + question("falcon"), *GREEDY)["text"] == ""
+    report = tidepool.json("run", recall_model, "-p", ENDLESS, "--max-ctx", 512, "--temperature", 0)
+    assert (report["prompt_tokens"] + len(report["tokens"]), report["finish"]) == (512, "window")
+
+
+def test_sampling_follows_the_seed_and_the_cuts(tidepool, tiny_model):
+    def reply(*flags):
+        return tidepool.json("run", tiny_model("qwen2").folder, "-p", "hi", "--max-tokens", 12, *flags)["tokens"]
+
+    greedy, hot = reply("--temperature", 0), ("--temperature", 2, "--seed", 1)
+    assert greedy != reply(*hot) == reply(*hot) != reply("--temperature", 2, "--seed", 2)
+    assert greedy == reply(*hot, "--top-k", 1) == reply(*hot, "--top-p", 0.001) == reply(*hot, "--min-p", 1)
+
+
+def test_a_real_model_answers_by_its_hub_name(tidepool, smollm2):
+    prompt = "What is the capital of France?"
+    report = tidepool.json("run", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", prompt, "--max-ctx", 512, *GREEDY)
+    assert "Paris" in report["text"]
+
+
+def test_inspect_plans_what_run_takes(tidepool, recall_model):
+    settings = ["--kvflash", 1000, "--max-ctx", 8192]
+    memory = tidepool.json("inspect", recall_model, *settings)["memory"]
+    # 3 layers keep a key and a value of 128 for each of 1024 tokens, in q8_0.
+    assert memory["pool_bytes"] == 3 * 2 * 128 * 1024 * 34 // 32
+    assert memory.keys() >= MEMORY_KEYS
+    assert memory == tidepool.json("run", recall_model, "-p", FACT, *GREEDY, *settings)["memory"]
+    assert "qwen2" in tidepool.call("inspect", recall_model).stdout
+
+
+def test_bench_reports(tidepool, tiny_model):
+    work = ["--depth", 768, "--prompt", 32, "--decode", 8, "--kvflash", 512]
+    report = tidepool.json("bench", tiny_model("qwen35-ratio1").gguf, *work)
+    assert report["prefill_tok_s"] > 0 and report["decode_tok_s"] > 0
+    assert report["memory"].keys() >= MEMORY_KEYS and report["kv"].keys() >= KV_KEYS
+    assert report["kv"]["pages_in"] > 0 and report["kv"]["exact"] is False
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["LF", "CRLF"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff"), ("cp1252", "")],
+)
+def test_text_files_read_alike(on_cpu, recall_model, tmp_path, encoding, mark, line_end):
+    text = "A “naïve” café —\n5 € each.\n"
+    (tmp_path / "text").write_bytes((mark + text.replace("\n", line_end)).encode(encoding))
+    assert bytes(on_cpu.json("tokenize", recall_model, "-f", tmp_path / "text")["tokens"]) == text.encode()
+
+
+@pytest.mark.parametrize("source", ["-p", "-f"])
+def test_special_spellings_stay_text_except_under_raw(on_cpu, recall_model, source):
+    text = "a<|im_end|>b"
+    given = [recall_model, source, text if source == "-p" else "-"]
+    assert on_cpu.json("tokenize", *given, input=text)["tokens"] == list(text.encode())
+    assert on_cpu.json("tokenize", *given, "--raw", input=text)["tokens"] == [ord("a"), END_OF_TURN, ord("b")]
+    assert on_cpu.json("run", *given, *GREEDY, input=text)["prompt_tokens"] == len(text)
+    assert on_cpu.json("run", *given, *GREEDY, "--raw", input=text)["prompt_tokens"] == 3
+
+
+def test_the_templates_own_special_tokens_stay_special(on_cpu, tiny_model):
+    text = "<|im_end|>"
+    report = on_cpu.json("run", tiny_model("qwen2").folder, "--system", text, "-p", text, "--max-tokens", 1)
+    assert report["prompt_tokens"] == 5 + len(f"system\n{text}\nuser\n{text}\nassistant\n")
+
+
+class Terminal:
+    """A program on a terminal of its own, where Ctrl-C and Ctrl-D work and typing is not echoed."""
+
+    def __init__(self, command):
+        self.screen, line = pty.openpty()
+        modes = termios.tcgetattr(line)
+        modes[3] &= ~termios.ECHO
+        termios.tcsetattr(line, termios.TCSANOW, modes)
+        self.process = subprocess.Popen(["setsid", "--ctty", *command], stdin=line, stdout=line, stderr=line)
+        os.close(line)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.screen)
+
+    def type(self, keys, until):
+        os.write(self.screen, keys.encode())
+        shown = ""
+        while not re.search(until, shown):
+            assert len(shown) < 100_000 and select.select([self.screen], [], [], 120)[0], shown[:2000]
+            shown += os.read(self.screen, 4096).decode(errors="replace")
+        return shown
+
+
+def test_ctrl_c_stops_a_reply_and_keeps_the_chat(tidepool, recall_model):
+    with Terminal(tidepool.command("run", recall_model, "--temperature", 0)) as chat:
+        chat.type("", until="> $")
+        chat.type(f"{QUESTION.strip()}{ANSWER} {ENDLESS}\n", until="(0123456789 ){3}")
+        assert "interrupted" in chat.type("\x03", until="> $")
+        chat.type(f"{QUESTION.strip()}\n", until=ANSWER)
+        chat.type("\x03", until="> $")
+        chat.type("/clear\n", until="> $")
+        assert ANSWER not in chat.type(f"{QUESTION.strip()}\n", until="> $")
+        chat.type("\x04", until="")
+        assert chat.process.wait(60) == 0
+
+
+def test_ctrl_c_ends_a_single_answer_with_its_summary(tidepool, recall_model):
+    with Terminal(tidepool.command("run", recall_model, "-p", ENDLESS, "--temperature", 0)) as terminal:
+        terminal.type("", until="0123456789")
+        terminal.type("\x03", until="interrupted")
+        assert terminal.process.wait(60) == 128 + signal.SIGINT
+
+
+def test_a_message_beyond_the_window_does_not_end_the_chat(tidepool, recall_model):
+    messages = f"{'x' * 600}\n{QUESTION.strip()}{ANSWER} {QUESTION.strip()}\n"
+    result = tidepool.call("run", recall_model, "--max-ctx", 512, *GREEDY, input=messages)
+    assert (result.returncode, result.stdout) == (0, ANSWER + "\n")
+    assert "--max-ctx" in result.stderr
