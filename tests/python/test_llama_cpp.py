@@ -74,7 +74,8 @@ def quantise(tmp_path_factory):
         folder = tmp_path_factory.mktemp(recipe)
         path = folder / "model.gguf"
         llama("llama-quantize", model, path, recipe)
-        return Quantised(path, *llama_logits(path, folder), exact_logits(path, folder)[1])
+        # From 32 rows on, this build dequantises the weights and calls BLAS. Smaller steps use its quantised kernels.
+        return Quantised(path, *llama_logits(path, folder, "--ubatch-size", "16"), exact_logits(path, folder)[1])
 
     return run
 
@@ -94,6 +95,7 @@ def test_quantised_file(tidepool, quantise, tiny_model, name, recipe, types, req
     our_kl, their_kl = kl_divergence(ours, case.exact), kl_divergence(case.theirs, case.exact)
 
     # Where both round activations alike, either may come out ahead by chance: allow three standard errors.
+    print(f"mean KL from the exact result: {our_kl.mean():.2e}, llama.cpp {their_kl.mean():.2e}")
     excess = our_kl - their_kl
     assert excess.mean() < 3 * excess.std() / len(excess) ** 0.5
     # Small divergences are squared distances, so two results equally near the exact one differ by at most four times.

@@ -10,11 +10,10 @@ from measures import PASSAGE, kl_divergence, relative_error
 from tiny_models import RECIPES, TOKENS, reference_logits
 
 # Bounds on relative_error, at the worst token. Rounding to a format with unit roundoff u disturbs a vector by about
-# 0.4 u of its length. Some dozens of such roundings add in quadrature, a softmax over scores of a few units magnifies
-# those before it, and the worst token has about twice the error of the typical one: together at most 8 u.
-# The CPU rounds only what attention reads, to f16 (u = 2^-11). The GPU also rounds the inputs of each projection, at
-# worst to bf16 (u = 2^-8).
-CPU_TOLERANCE = 8 * 2**-11
+# 0.4 u of its length, n such roundings add up to 0.4 u sqrt(n), and the worst token has up to three times the typical
+# error. The CPU rounds only what attention reads, to f16 (u = 2^-11, n about 10). The GPU also rounds the inputs of
+# each projection, at worst to bf16 (u = 2^-8, n about 40).
+CPU_TOLERANCE = 4 * 2**-11
 GPU_TOLERANCE = 8 * 2**-8
 
 PROMPT = 170

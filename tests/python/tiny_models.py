@@ -92,7 +92,7 @@ def random_weights(name, shape, is_hybrid):
         return torch.randn(shape) / 2
     if len(shape) == 1:
         return torch.rand(shape) + (-0.5 if is_hybrid and "linear_attn" not in name else 0.5)
-    return torch.randn(shape) / (2 if "embed_tokens" in name else shape[-1] ** 0.5)
+    return torch.randn(shape) / shape[-1] ** 0.5
 
 
 def build(recipe):
