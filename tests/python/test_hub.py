@@ -212,7 +212,7 @@ def test_two_processes_download_once(hub, user):
     with lock.open() as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     second = user.start()
-    assert second.stderr.readline().endswith(f"{WEIGHTS}\n")  # reported while it waits
+    assert "waiting" in second.stderr.readline()
     release.set()
     assert first.communicate(timeout=60)[0] == second.communicate(timeout=60)[0] != ""
     assert weight_ranges(hub) == [None]

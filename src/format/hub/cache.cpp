@@ -10,6 +10,7 @@
 #include <optional>
 #include <thread>
 
+#include "base/log.h"
 #include "base/printable.h"
 
 namespace tidepool {
@@ -32,6 +33,8 @@ class FileLock {
  public:
   FileLock(const fs::path& path, const std::function<void()>& while_waiting) {
     create_parent(path);
+    if (try_lock(path)) return;
+    log_info("waiting for another program that is downloading the same file");
     while (!try_lock(path)) {
       while_waiting();
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
