@@ -32,7 +32,7 @@ fs::path model_in(const fs::path& folder) {
 
 // The GGUF file or Hugging Face folder that `model` stands for.
 fs::path locate(const std::string& model, const Progress& progress) {
-  const fs::path path = model;
+  fs::path path = model;
   if (fs::is_directory(path)) return model_in(path);
   if (!fs::exists(path)) {
     if (const auto name = HubName::parse(model)) return fetch_from_hub(*name, progress);
