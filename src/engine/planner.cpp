@@ -17,6 +17,8 @@ constexpr int kMinRecentPages = 8;
 constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
 constexpr int kCpuStep = 256;
 constexpr int kMinStep = 256;
+// Kernels and graphs load on first use, after free memory was measured.
+constexpr size_t kLateDriverBytes = size_t{256} << 20;
 constexpr size_t kTypicalContextBytes = size_t{640} << 20;
 
 // The largest multiple of kGranule in [low, high] that passes, where all below a passing one pass too.
@@ -172,7 +174,8 @@ Resources find_resources(const Settings& settings) {
 
   const GpuMemory gpu = settings.gpu_memory && !any_gpu ? GpuMemory{*settings.gpu_memory, kTypicalContextBytes}
                                                         : gpu_memory(settings.gpu_ordinal);
-  const size_t whole = std::min(gpu.free_bytes + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
+  const size_t usable = gpu.free_bytes - std::min(gpu.free_bytes, kLateDriverBytes);
+  const size_t whole = std::min(usable + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
   resources.context_bytes = std::min(whole, gpu.context_bytes);
   resources.device_bytes = whole - resources.context_bytes;
   return resources;
