@@ -1,7 +1,6 @@
 #include "device/cuda/attention.cuh"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/arithmetic.h"
 #include "device/cuda/attention_tiles.cuh"
@@ -16,23 +15,31 @@ constexpr int kTeams = 16;  // of kSliceThreads, in a block
 struct Part {
   float4 weighted{};
   float2 total{kNoScore, 0};
-
-  __device__ void add(const Part& other) {
-    const float peak = fmaxf(total.x, other.total.x);
-    const float keep = fast_exp2(total.x - peak);
-    const float take = fast_exp2(other.total.x - peak);
-    weighted = {weighted.x * keep + other.weighted.x * take, weighted.y * keep + other.weighted.y * take,
-                weighted.z * keep + other.weighted.z * take, weighted.w * keep + other.weighted.w * take};
-    total = {peak, total.y * keep + other.total.y * take};
-  }
 };
 
-// Block: (kSliceThreads, teams that share the splits of one slice, slices).
+// Of part(0) to part(kCount - 1).
+template <int kCount, typename GetPart>
+__device__ Part merge(const GetPart& part) {
+  Part sum;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sum.total.x = fmaxf(sum.total.x, part(i).total.x);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const Part term = part(i);
+    const float factor = fast_exp2(term.total.x - sum.total.x);
+    sum.weighted.x += term.weighted.x * factor, sum.weighted.y += term.weighted.y * factor;
+    sum.weighted.z += term.weighted.z * factor, sum.weighted.w += term.weighted.w * factor;
+    sum.total.y += term.total.y * factor;
+  }
+  return sum;
+}
+
+// Block: (kSliceThreads, kSharing teams that share the splits of one slice, slices).
+template <int kSharing>
 __global__ void __launch_bounds__(kSliceThreads* kTeams)
     merge_splits(const AttendArgs args, const SplitSoftmax softmax) {
   constexpr int kLoads = 4;
-  __shared__ float4 team_weighted[kTeams][kSliceThreads];
-  __shared__ float2 team_totals[kTeams];
+  static_assert(kSharing == 1 || kSharing == kTeams);
   const AttentionShape& shape = args.kv.shape;
   const int slices = shape.head_size / kSliceSize;
   const int lines = softmax.rows * shape.heads;
@@ -42,37 +49,35 @@ __global__ void __launch_bounds__(kSliceThreads* kTeams)
   const int dimension = slice % slices * kSliceSize + threadIdx.x * 4;
   const size_t row = softmax.first_row + line / shape.heads;
   const int head = line % shape.heads;
+  const int* written = softmax.used != nullptr ? softmax.used + line / shape.group() : nullptr;
+  const float* logits =
+      args.projections.data + row * args.projections.row_size(shape) + (2 * head + 1) * shape.head_size;
   begin_kernel();
 
-  float4 gate{};
-  if (args.projections.gated) {
-    gate = *reinterpret_cast<const float4*>(args.projections.data + row * args.projections.row_size(shape) +
-                                            (2 * head + 1) * shape.head_size + dimension);
-  }
-  const int used = !active ? 0 : softmax.used != nullptr ? softmax.used[line / shape.group()] : softmax.splits;
+  const int used = written != nullptr ? *written : softmax.splits;
+  const float4 gate = args.projections.gated ? *reinterpret_cast<const float4*>(logits + dimension) : float4{};
   Part own;
-  for (int first = threadIdx.y; first < used; first += kLoads * blockDim.y) {
+  for (int first = threadIdx.y; active && first < used; first += kLoads * kSharing) {
     Part parts[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int split = first + i * blockDim.y;
-      const size_t at = static_cast<size_t>(split) * lines + line;
-      if (split >= used) continue;
-      parts[i] = {*reinterpret_cast<const float4*>(softmax.weighted + at * shape.head_size + dimension),
+      const unsigned at = (first + i * kSharing) * lines + line;
+      if (first + i * kSharing >= used) continue;
+      parts[i] = {*reinterpret_cast<const float4*>(softmax.weighted + size_t{at} * shape.head_size + dimension),
                   softmax.totals[at]};
     }
-#pragma unroll
-    for (const Part& part : parts) own.add(part);
+    own = merge<kLoads + 1>([&](int i) { return i < kLoads ? parts[i] : own; });
   }
-
-  const int team = threadIdx.z * blockDim.y + threadIdx.y;
-  team_weighted[team][threadIdx.x] = own.weighted;
-  if (threadIdx.x == 0) team_totals[team] = own.total;
-  __syncthreads();
-  if (!active || threadIdx.y != 0) return;
-#pragma unroll 4
-  for (int i = 1; i < min(used, blockDim.y); ++i)
-    own.add({team_weighted[team + i][threadIdx.x], team_totals[team + i]});
+  if constexpr (kSharing > 1) {
+    __shared__ float4 weighted[kSharing][kSliceThreads];
+    __shared__ float2 totals[kSharing];
+    weighted[threadIdx.y][threadIdx.x] = own.weighted;
+    if (threadIdx.x == 0) totals[threadIdx.y] = own.total;
+    __syncthreads();
+    if (threadIdx.y != 0) return;
+    own = merge<kSharing>([&](int i) { return Part{weighted[i][threadIdx.x], totals[i]}; });
+  }
+  if (!active) return;
 
   const auto result = [&](float weighted, float logit) {
     return __fdividef(weighted, own.total.y * (args.projections.gated ? 1 + __expf(-logit) : 1));
@@ -85,10 +90,11 @@ __global__ void __launch_bounds__(kSliceThreads* kTeams)
 }  // namespace
 
 void finish_softmax(const Context& context, const AttendArgs& args, const SplitSoftmax& softmax) {
-  const int teams = softmax.used != nullptr ? kTeams : std::min<int>(std::bit_floor<unsigned>(softmax.splits), kTeams);
+  // How the parts are grouped must not follow from the number of splits where some of them may be unused.
+  const int sharing = softmax.used != nullptr || softmax.splits > kTeams ? kTeams : 1;
   const int slices = softmax.rows * args.kv.shape.heads * (args.kv.shape.head_size / kSliceSize);
-  const dim3 threads(kSliceThreads, teams, kTeams / teams);
-  context.launch(merge_splits, {dim3(ceil_div<int>(slices, threads.z)), threads}, args, softmax);
+  const Grid grid{dim3(ceil_div(slices, kTeams / sharing)), dim3(kSliceThreads, sharing, kTeams / sharing)};
+  context.launch(sharing == 1 ? merge_splits<1> : merge_splits<kTeams>, grid, args, softmax);
 }
 
 size_t attention_workspace_bytes(const OpLimits& limits) {

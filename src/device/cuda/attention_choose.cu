@@ -12,27 +12,31 @@ namespace {
 constexpr int kTileHeads = 8;  // the columns of an mma
 constexpr int kWarps = kTileHeads;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kWarpChunks = 4;
-constexpr int kBlockPages = kWarps * kWarpChunks * kChunkPages;
+constexpr int kRowBlocks = 256;  // that weigh one row's pages: about two for each multiprocessor of a large card
+constexpr int kChunksAhead = 3;  // that a warp has asked for
 constexpr int kRowsAtOnce = 16;
 
 // Arrays for the lists of kRowsAtOnce rows. A group's heads are taken in tiles.
 struct Ranking {
   Ranking(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
       : tiles(ceil_div(shape.group(), kTileHeads)),
-        blocks(ceil_div(limits.context, kBlockPages * kPageTokens)),
-        rank_stride(round_up(blocks * kBlockPages, 4 * kSelectThreads)) {
+        pages(round_up(ceil_div(limits.context, kPageTokens), kChunkPages)),
+        rank_stride(round_up(pages, 4 * kSelectThreads)) {
+    // A warp keeps its chunks' ids in its lanes.
+    const int shares = ceil_div(pages / kChunkPages, kWarps);
+    blocks = std::clamp(kRowBlocks / (shape.kv_heads * tiles), ceil_div(shares, kWarpSize), shares);
     const size_t lists = std::min(limits.generated_rows, kRowsAtOnce) * shape.kv_heads;
-    page_masses = carver.take<float>(lists * tiles * blocks * kBlockPages * kTileHeads);
+    page_masses = carver.take<float>(lists * tiles * pages * kTileHeads);
     block_masses = carver.take<float>(lists * tiles * kTileHeads * blocks);
     ranks = carver.take<uint32_t>(lists * rank_stride);
   }
 
   int tiles;
-  int blocks;
+  int pages;
   int rank_stride;
-  float* page_masses;   // [list][tile][candidate][kTileHeads], as logarithms
-  float* block_masses;  // [list][tile][kTileHeads][block]
+  int blocks;           // for one tile; its chunks are dealt to their warps in turn
+  float* page_masses;   // [list][tile][pages][kTileHeads], as logarithms
+  float* block_masses;  // [list][tile][kTileHeads][blocks]
   uint32_t* ranks;      // [list][rank_stride], ordered by rank_index()
   int first_row = 0;
 };
@@ -48,16 +52,24 @@ __device__ int count_candidates(const ChooseArgs& args, int position) {
 __device__ int run_length(int candidates) { return round_up(ceil_div(candidates, kSelectThreads), 4); }
 __device__ int rank_index(int thread, int i) { return (i / 4 * kSelectThreads + thread) * 4 + i % 4; }
 
-// Over values[0, count), by a whole warp.
-__device__ float log_sum_exp(const float* values, int count, int stride) {
-  float peak = -INFINITY;
-#pragma unroll 4
-  for (int i = lane_index(); i < count; i += kWarpSize) peak = fmaxf(peak, values[i * stride]);
-  peak = warp_max(peak);
+constexpr float kNoMass = -1e30F;
+
+// A sum of numbers that are given as logarithms.
+struct LogSum {
+  float peak = kNoMass;
   float sum = 0;
-  for (int i = lane_index(); i < count; i += kWarpSize) sum += fast_exp2(values[i * stride] - peak);
-  return peak + __log2f(warp_sum(sum));
-}
+
+  __device__ void add(float logarithm) {
+    const float ratio = fast_exp2(-fabsf(logarithm - peak));
+    sum = logarithm > peak ? sum * ratio + 1 : sum + ratio;
+    peak = fmaxf(peak, logarithm);
+  }
+  __device__ float logarithm() const { return fmaxf(peak + __log2f(sum), kNoMass); }
+  __device__ float logarithm_over_warp() const {
+    const float top = warp_max(peak);
+    return LogSum{top, warp_sum(sum * fast_exp2(peak - top))}.logarithm();
+  }
+};
 
 // With g = lane / 4, a lane holds quarter lane % 4 of the codes of page g / 2, for every second token from g % 2.
 // All of a page's scores for one head then end up in two lanes.
@@ -82,10 +94,8 @@ struct ChunkSigns {
 // One warp rounds a query to int8, and returns the step. Byte j of word 8 w + b of a quarter meets bit 8 j + b of that
 // quarter's word w of signs.
 template <int kSize>
-__device__ float round_query(const float* query, uint32_t (&quarters)[4][8 * ChunkSigns<kSize>::kWords]) {
+__device__ float round_query(const float (&values)[kOctet], uint32_t (&quarters)[4][8 * ChunkSigns<kSize>::kWords]) {
   const int dimension = lane_index() * kOctet;
-  float values[kOctet] = {};
-  if (dimension < kSize) load_floats(query + dimension, values);
   float largest = 0;
 #pragma unroll
   for (const float value : values) largest = fmaxf(largest, fabsf(value));
@@ -100,73 +110,81 @@ __device__ float round_query(const float* query, uint32_t (&quarters)[4][8 * Chu
   return largest / 127;
 }
 
-// The log masses of the lane's page for its two heads. A sign counts as 0 or 2, not as -1 or 1: that adds a constant
-// to all of a head's scores, which its shares do not notice.
+// The log mass of the lane's page for head 2 (lane % 4) + g % 2. A sign counts as 0 or 2, not as -1 or 1: that adds a
+// constant to all of a head's scores, which its shares do not notice.
 template <int kSize>
-__device__ float2 weigh_page(const ChunkSigns<kSize>& signs, const uint32_t (&query)[8 * ChunkSigns<kSize>::kWords],
-                             const float (&units)[2]) {
+__device__ float weigh_page(const ChunkSigns<kSize>& signs, const uint32_t (&query)[8 * ChunkSigns<kSize>::kWords],
+                            const float (&units)[2]) {
   constexpr int kTokens = ChunkSigns<kSize>::kTokens;
-  int scores[2][kTokens];
+  int scores[2][kTokens];  // times four
 #pragma unroll
   for (int i = 0; i < kTokens; i += 2) {
-    int sums[2][4] = {};  // odd bits are masked where they are, as twos, which saves half of the shifts
+    int sums[4][4] = {};  // the bits of a nibble are masked where they are, as 1, 2, 4 or 8, which saves most shifts
 #pragma unroll
     for (int step = 0; step < 4 * ChunkSigns<kSize>::kWords; ++step) {
-      const int w = step / 4, bit = step % 4, odd = bit % 2;
-      const auto bytes = [&](int token, int b) { return signs.word(token, w) >> (b - odd) & 0x01010101U << odd; };
-      mma(sums[odd], {bytes(i, bit), bytes(i + 1, bit), bytes(i, bit + 4), bytes(i + 1, bit + 4)}, query[8 * w + bit],
+      const int w = step / 4, bit = step % 4;
+      const auto bytes = [&](int token, int shift) { return signs.word(token, w) >> shift & 0x01010101U << bit; };
+      mma(sums[bit], {bytes(i, 0), bytes(i + 1, 0), bytes(i, 4), bytes(i + 1, 4)}, query[8 * w + bit],
           query[8 * w + bit + 4]);
     }
 #pragma unroll
-    for (int c = 0; c < 4; ++c) scores[c % 2][i + c / 2] = 2 * sums[0][c] + sums[1][c];
+    for (int c = 0; c < 4; ++c)
+      scores[c % 2][i + c / 2] = 2 * (2 * (2 * sums[0][c] + sums[1][c]) + sums[2][c]) + sums[3][c];
   }
-  const auto log_mass = [&](int head) {
+  float tops[2];
+  float sums[2] = {};
+#pragma unroll
+  for (int head = 0; head < 2; ++head) {
     int peak = scores[head][0];
 #pragma unroll
     for (const int score : scores[head]) peak = max(peak, score);
-    const float top = max(peak, shuffle_xor(peak, 4)) * units[head];
-    float sum = 0;
+    tops[head] = max(peak, shuffle_xor(peak, 4)) * units[head];
 #pragma unroll
-    for (const int score : scores[head]) sum += fast_exp2(score * units[head] - top);
-    return top + __log2f(sum + shuffle_xor(sum, 4));
-  };
-  return {log_mass(0), log_mass(1)};
+    for (const int score : scores[head]) sums[head] += fast_exp2(score * units[head] - tops[head]);
+  }
+  const bool odd = (lane_index() & 4) != 0;
+  return (odd ? tops[1] : tops[0]) + __log2f((odd ? sums[1] : sums[0]) + shuffle_xor(odd ? sums[0] : sums[1], 4));
 }
 
 // Grid: (blocks, kv_heads * tiles, rows).
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 4) weigh_pages(const ChooseArgs args, const Ranking ranking) {
+__global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args, const Ranking ranking) {
   constexpr int kQueryWords = 8 * ChunkSigns<kSize>::kWords;
+  constexpr int kChunkCodes = kChunkTokens * kSize / 8;
   __shared__ __align__(16) uint32_t queries[kTileHeads][4][kQueryWords];
   __shared__ float head_units[kTileHeads];
-  __shared__ __align__(8) float masses[kBlockPages][kTileHeads];
+  __shared__ float lane_masses[kTileHeads][kWarps * kChunkPages];
   let_next_kernel_start();
   const AttentionShape& shape = args.kv.shape;
   const int row = ranking.first_row + blockIdx.z;
   const int kv_head = blockIdx.y / ranking.tiles;
   const RowPlace place = locate_row(args.batch, row);
-  const int pages =
-      min(count_candidates(args, place.position) - static_cast<int>(blockIdx.x) * kBlockPages, kBlockPages);
-  if (pages <= 0) return wait_for_earlier_kernels();
+  const int candidates = count_candidates(args, place.position);
+  const int chunks = ceil_div(candidates, kChunkPages);
+  if (blockIdx.x * kWarps >= chunks) return wait_for_earlier_kernels();
 
-  // Warps beyond the last candidate repeat its chunk.
-  const int own_chunk = min(lane_index() % kWarpChunks * kWarps + warp_index(), (pages - 1) / kChunkPages);
-  const int own_id = chunk_id(args.kv, place.sequence, 1 + blockIdx.x * (kBlockPages / kChunkPages) + own_chunk);
+  // Lane i finds the warp's chunk i. The candidates begin at the sequence's second chunk.
+  const int first_chunk = blockIdx.x * kWarps + warp_index();
+  const int stride = gridDim.x * kWarps;
+  const bool has_chunk = first_chunk + lane_index() * stride < chunks;
+  const int own_id = chunk_id(args.kv, place.sequence, has_chunk ? 1 + first_chunk + lane_index() * stride : 0);
+  const uint8_t* own_codes = index_codes(args.kv, own_id, kv_head);
   const auto codes = [&](int i) { return index_codes(args.kv, shuffle(own_id, i), kv_head); };
-#pragma unroll
-  for (int i = 0; i < kWarpChunks; ++i)
-    prefetch_to_l2(codes(i) + lane_index() * (kChunkTokens * kSize / 8 / kWarpSize));
-  for (uint32_t& word : queries[warp_index()][lane_index() % 4]) word = 0;
+  if (has_chunk && lane_index() < kChunksAhead - 1) prefetch_run(own_codes, kChunkCodes);
+  const int member = min(static_cast<int>(blockIdx.y) % ranking.tiles * kTileHeads + warp_index(), shape.group() - 1);
+  const float* own_query = args.queries + (row * shape.heads + kv_head * shape.group() + member) * kSize;
+  if constexpr (kSize == 64) queries[warp_index()][lane_index() / 8][lane_index() % 8] = 0;  // its words are half empty
   sync_warp();
   wait_for_earlier_kernels();
 
-  ChunkSigns<kSize> signs;
-  signs.load(codes(0));
-  const int member = min(static_cast<int>(blockIdx.y) % ranking.tiles * kTileHeads + warp_index(), shape.group() - 1);
   const float magnitude = args.key_magnitudes[row * shape.kv_heads + kv_head];
-  const float* own_query = args.queries + (row * shape.heads + kv_head * shape.group() + member) * kSize;
-  const float step = round_query<kSize>(own_query, queries[warp_index()]);
-  if (lane_index() == 0) head_units[warp_index()] = step * magnitude * kLog2E;
+  float values[kOctet] = {};
+  if (lane_index() * kOctet < kSize) load_floats(own_query + lane_index() * kOctet, values);
+  ChunkSigns<kSize> next;
+  next.load(codes(0));
+  if (has_chunk && lane_index() == kChunksAhead - 1) prefetch_run(own_codes, kChunkCodes);
+  const float step = round_query<kSize>(values, queries[warp_index()]);
+  if (lane_index() == 0) head_units[warp_index()] = step * magnitude * (kLog2E / 4);
   __syncthreads();
 
   const int g = lane_index() / 4, t = lane_index() % 4;
@@ -174,59 +192,66 @@ __global__ void __launch_bounds__(kThreads, 4) weigh_pages(const ChooseArgs args
 #pragma unroll
   for (int i = 0; i < kQueryWords; ++i) query[i] = queries[g][t][i];
   const float units[2] = {head_units[2 * t], head_units[2 * t + 1]};
+  const int head = 2 * t + g % 2;
   const size_t tile = blockIdx.z * gridDim.y + blockIdx.y;
-  float* out = ranking.page_masses + (tile * ranking.blocks + blockIdx.x) * kBlockPages * kTileHeads;
+  float* out = ranking.page_masses + tile * ranking.pages * kTileHeads + head;
+  LogSum total;
 #pragma unroll 1
-  for (int i = 0; i < kWarpChunks; ++i) {
-    const float2 mass = weigh_page(signs, query, units);
-    if (i + 1 < kWarpChunks) signs.load(codes(i + 1));
-    const int page = (i * kWarps + warp_index()) * kChunkPages + g / 2;
-    if (g % 2 == 0) {
-      reinterpret_cast<float2*>(masses[page])[t] = mass;
-      reinterpret_cast<float2*>(out + page * kTileHeads)[t] = mass;
-    }
+  for (int i = 0, chunk = first_chunk; chunk < chunks; ++i, chunk += stride) {
+    const ChunkSigns<kSize> signs = next;
+    if (chunk + stride < chunks) next.load(codes(i + 1));
+    if (has_chunk && lane_index() == i + kChunksAhead) prefetch_run(own_codes, kChunkCodes);
+    const float mass = weigh_page(signs, query, units);
+    const int page = chunk * kChunkPages + g / 2;
+    out[page * kTileHeads] = mass;
+    if (page < candidates) total.add(mass);
   }
+  lane_masses[head][warp_index() * kChunkPages + g / 2] = total.logarithm();
   __syncthreads();
-  const float total = log_sum_exp(&masses[0][warp_index()], pages, kTileHeads);
-  if (lane_index() == 0) ranking.block_masses[(tile * kTileHeads + warp_index()) * ranking.blocks + blockIdx.x] = total;
+  const float mass = LogSum{lane_masses[warp_index()][lane_index()], 1}.logarithm_over_warp();
+  if (lane_index() == 0) ranking.block_masses[(tile * kTileHeads + warp_index()) * gridDim.x + blockIdx.x] = mass;
 }
 
-// Grid: (candidates / kThreads, kv_heads, rows).
+// Grid: (pages / kThreads, kv_heads, rows). Ranks become unsigned keys, filled up with zeros to a multiple of four.
 __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, const Ranking ranking) {
-  __shared__ float totals[kMaxGroup];
+  constexpr int kLoads = 4;
+  __shared__ __align__(16) float totals[kMaxGroup];
   let_next_kernel_start();
   const int candidates = count_candidates(args, args.batch.rows[ranking.first_row + blockIdx.z].position);
-  wait_for_earlier_kernels();
-  if (blockIdx.x * kThreads >= candidates) return;
-  const int candidate = min(blockIdx.x * kThreads + threadIdx.x, candidates - 1);
+  if (blockIdx.x * kThreads >= candidates) return wait_for_earlier_kernels();
+  const int candidate = blockIdx.x * kThreads + threadIdx.x;
   const size_t list = blockIdx.z * gridDim.y + blockIdx.y;
-
-  float masses[kMaxGroup / kTileHeads][kTileHeads] = {};
-#pragma unroll
-  for (int i = 0; i < kMaxGroup / kTileHeads; ++i) {
-    if (i == ranking.tiles) break;
-    const size_t tile = list * ranking.tiles + i;
-    load_floats(ranking.page_masses + (tile * ranking.blocks * kBlockPages + candidate) * kTileHeads, masses[i]);
-    const float total = log_sum_exp(ranking.block_masses + (tile * kTileHeads + warp_index()) * ranking.blocks,
-                                    ceil_div(candidates, kBlockPages), 1);
-    if (lane_index() == 0) totals[i * kTileHeads + warp_index()] = total;
-  }
-  __syncthreads();
-
-  float shares[kMaxGroup];
-  float peak = -INFINITY;
-#pragma unroll
-  for (int h = 0; h < kMaxGroup; ++h) {
-    shares[h] = h < args.kv.shape.group() ? masses[h / kTileHeads][h % kTileHeads] - totals[h] : -INFINITY;
-    peak = fmaxf(peak, shares[h]);
-  }
-  float sum = 0;
-#pragma unroll
-  for (const float share : shares) sum += fast_exp2(share - peak);
-  const uint32_t bits = __float_as_uint(fmaxf(peak + __log2f(sum), -INFINITY));  // a NaN ranks last
+  const int blocks = min(ceil_div(candidates, kWarps * kChunkPages), ranking.blocks);
   const int run = run_length(candidates);
-  ranking.ranks[list * ranking.rank_stride + rank_index(candidate / run, candidate % run)] =
-      (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
+  uint32_t* out = ranking.ranks + list * ranking.rank_stride + rank_index(candidate / run, candidate % run);
+  const int group = args.kv.shape.group();
+  wait_for_earlier_kernels();
+
+  LogSum share;
+  for (int first_head = 0; first_head < group; first_head += kTileHeads) {
+    const size_t tile = list * ranking.tiles + first_head / kTileHeads;
+    float masses[kTileHeads];
+    load_floats(ranking.page_masses + (tile * ranking.pages + min(candidate, candidates - 1)) * kTileHeads, masses);
+    const float* block_masses = ranking.block_masses + (tile * kTileHeads + warp_index()) * ranking.blocks;
+    LogSum total;
+    for (int first = lane_index(); first < blocks; first += kLoads * kWarpSize) {
+      float held[kLoads];
+#pragma unroll
+      for (int i = 0, at = first; i < kLoads; ++i, at += kWarpSize)
+        held[i] = at < blocks ? block_masses[at] : -INFINITY;
+#pragma unroll
+      for (const float mass : held) total.add(mass);
+    }
+    const float logarithm = total.logarithm_over_warp();
+    if (lane_index() == 0) totals[first_head + warp_index()] = logarithm;
+    __syncthreads();
+#pragma unroll
+    for (int h = 0; h < kTileHeads; ++h)
+      share.add(first_head + h < group ? masses[h] - totals[first_head + h] : -INFINITY);
+  }
+  const uint32_t bits = __float_as_uint(share.logarithm());
+  const uint32_t key = (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
+  if (candidate < round_up(candidates, 4)) *out = candidate < candidates ? key : 0;
 }
 
 // Grid: (kv_heads, rows). A list is some older pages, then a run up to the row's own.
@@ -253,14 +278,23 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   const int run = run_length(candidates);
   const int first = threadIdx.x * run;
   const int owned = min(run, candidates - first);
-  const auto for_each_candidate = [&](const auto& visit) {
-#pragma unroll 4
-    for (int i = 0; i < owned; i += 4) {
-      const uint4 four = *reinterpret_cast<const uint4*>(ranks + rank_index(threadIdx.x, i));
-      visit(first + i, four.x);
-      if (i + 1 < owned) visit(first + i + 1, four.y);
-      if (i + 2 < owned) visit(first + i + 2, four.z);
-      if (i + 3 < owned) visit(first + i + 3, four.w);
+  const auto for_each_candidate = [&](uint32_t least, const auto& visit) {
+    constexpr int kLoads = 4;
+    const uint4* own = reinterpret_cast<const uint4*>(ranks) + threadIdx.x;
+#pragma unroll 1
+    for (int at = 0; at < owned; at += 4 * kLoads, own += kLoads * kSelectThreads) {
+      uint4 held[kLoads] = {};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (at + 4 * i < owned) held[i] = own[i * kSelectThreads];
+      }
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const uint32_t keys[] = {held[i].x, held[i].y, held[i].z, held[i].w};
+        if (max(max(keys[0], keys[1]), max(keys[2], keys[3])) < max(least, 1U)) continue;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) visit(first + at + 4 * i + j, keys[j]);
+      }
     }
   };
   keep_largest(args.recall.ranked_pages, UINT32_MAX, for_each_candidate,
@@ -287,8 +321,8 @@ void Attention::choose_pages(const ChooseArgs& args) {
         context_.launch(weigh_pages<size()>, {dim3(ranking.blocks, shape.kv_heads * ranking.tiles, rows), kThreads},
                         args, ranking);
       });
-      const int blocks = ceil_div(ranking.blocks * kBlockPages, kThreads);
-      context_.launch(rank_pages, {dim3(blocks, shape.kv_heads, rows), kThreads}, args, ranking);
+      context_.launch(rank_pages, {dim3(ceil_div(ranking.pages, kThreads), shape.kv_heads, rows), kThreads}, args,
+                      ranking);
     }
     context_.launch(write_lists, {dim3(shape.kv_heads, rows), kSelectThreads}, args, ranking);
   }

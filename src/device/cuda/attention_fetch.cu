@@ -83,7 +83,7 @@ __device__ void for_each_chosen(const FetchArgs& args, const HeadPool& pool, con
 
 // Pairs the misses with the oldest slots. A slot of age zero is needed by this step, so its miss goes without.
 __device__ void admit(const HeadPool& pool, uint32_t now, Miss* misses, int count) {
-  const auto for_each_slot = [&](const auto& visit) {
+  const auto for_each_slot = [&](uint32_t /*least*/, const auto& visit) {
     for (int slot = threadIdx.x; slot < pool.pool.slots; slot += kSelectThreads) {
       visit(slot, min(now - pool.used_at[slot], now));
     }
@@ -98,6 +98,21 @@ __device__ void admit(const HeadPool& pool, uint32_t now, Miss* misses, int coun
   });
 }
 
+// A step's weights push these out of L2, and each would be a link in a chain of waits.
+__device__ void prefetch_tables(const FetchArgs& args, const HeadPool& pool) {
+  constexpr int kSectorSlots = 8;
+  for (int slot = threadIdx.x * kSectorSlots; slot < args.pool.slots; slot += kSelectThreads * kSectorSlots) {
+    prefetch_to_l2(pool.owners + slot);
+    prefetch_to_l2(pool.used_at + slot);
+  }
+  const Span& span = args.batch.spans[0];  // only the first, so that this ends while pages are still being ranked
+  for (int chunk = threadIdx.x; chunk < span.start / kChunkTokens; chunk += kSelectThreads) {
+    const int id = chunk_id(args.kv, span.sequence, chunk);
+    prefetch_to_l2(args.kv.tables.homes + id);
+    prefetch_to_l2(&pool.slot_of(id * kChunkPages));
+  }
+}
+
 // Grid: (kv_heads).
 __global__ void __launch_bounds__(kSelectThreads)
     assign_slots(const __grid_constant__ FetchArgs args, const Misses misses) {
@@ -109,10 +124,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   const int room = min(args.pool.slots, misses.capacity);
   Miss* list = misses.lists + blockIdx.x * misses.capacity;
   if (threadIdx.x == 0) chosen = missed = 0;
-  for (int slot = threadIdx.x * 8; slot < args.pool.slots; slot += kSelectThreads * 8) {
-    prefetch_to_l2(pool.owners + slot);
-    prefetch_to_l2(pool.used_at + slot);
-  }
+  if (pooled) prefetch_tables(args, pool);
   __syncthreads();
   wait_for_earlier_kernels();
 

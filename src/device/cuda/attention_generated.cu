@@ -5,13 +5,15 @@
 #include "device/cuda/attention_tiles.cuh"
 #include "device/cuda/kv_pages.cuh"
 
-// Split-K attention straight over stored pages. A block takes a run of one list and up to eight heads, and has a warp
-// for each slice of the head. In each round, every warp scores one page and then sums its slice of all those pages.
+// Split-K attention straight over stored pages. A list is cut into rounds, which are dealt to its splits in turn: a
+// rule that knows nothing of where pages are. A block takes one split for up to eight heads, and has a warp for each
+// slice of the head. In a round, every warp scores one page and then sums its slice of all the round's pages.
 namespace tidepool::cuda {
 namespace {
 
 constexpr int kTileHeads = 8;
 constexpr int kMaxWarps = 4;
+constexpr int kResidentWarps = 20;      // what shared memory allows with q8_0, so registers must too
 constexpr int kPadding = 32;            // bytes after each token in shared memory, against bank conflicts
 constexpr int kSharedBytes = 48 << 10;  // so that several blocks share a multiprocessor, and hide each other's loads
 constexpr int kMaxSplitRows = 256;      // splits times rows, unless kMaxSplitPages needs more
@@ -22,18 +24,17 @@ constexpr int padded_bytes(Plane plane) { return plane.bytes() + kPageTokens * k
 
 // Shared memory: query fragments, then the scores, key planes and value planes of a round.
 struct Rounds {
-  explicit Rounds(const AttentionShape& shape) {
-    const int page_bytes = kPageScores * sizeof(float) + padded_bytes(shape.keys()) + padded_bytes(shape.values());
+  explicit Rounds(const AttentionShape& shape)
+      : key_stride(padded_bytes(shape.keys())), value_stride(padded_bytes(shape.values())) {
+    const int page_bytes = kPageScores * sizeof(float) + key_stride + value_stride;
     scores = kTileHeads * shape.head_size * sizeof(half);
     pages = std::min(shape.head_size / kSliceSize, (kSharedBytes - scores) / page_bytes);
     keys = scores + pages * kPageScores * sizeof(float);
-    values = keys + pages * padded_bytes(shape.keys());
+    values = keys + pages * key_stride;
     bytes = scores + pages * page_bytes;
   }
 
-  // Lists are cut by their length alone, so the result cannot depend on where their pages are.
-  constexpr int split_pages(int count, int splits) const { return round_up(ceil_div(count, splits), pages); }
-
+  int key_stride, value_stride;
   int pages;
   int scores, keys, values, bytes;
 };
@@ -57,11 +58,33 @@ struct Workspace {
 };
 
 // By one warp.
-__device__ void start_copy(std::byte* shared, const std::byte* global, Plane plane) {
-  const int token_shift = __ffs(plane.code_bytes_per_token()) - 1;
-  for (int at = lane_index() * sizeof(uint4); at < plane.bytes(); at += kWarpSize * sizeof(uint4)) {
-    copy_async(shared + at + min(at >> token_shift, kPageTokens) * kPadding, global + at);
-  }
+template <int kSize>
+__device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte* global) {
+  with_type(stored_as, [&](auto type) {
+    constexpr Plane kPlane{type(), kSize};
+    constexpr int kStep = kWarpSize * sizeof(uint4);
+    constexpr int kTokenBytes = kPlane.code_bytes_per_token();
+    static_assert(kStep % kTokenBytes == 0 && kPlane.scales_offset() % kStep == 0);
+    const int own = lane_index() * sizeof(uint4);
+    std::byte* to = shared + own + own / kTokenBytes * kPadding;
+#pragma unroll
+    for (int at = 0; at < kPlane.scales_offset(); at += kStep) {
+      copy_async(to + (at + at / kTokenBytes * kPadding), global + own + at);
+    }
+    const int scales = kPlane.scales_offset() + own;
+    if (scales < kPlane.bytes()) copy_async(shared + scales + kPageTokens * kPadding, global + scales);
+  });
+}
+
+// By one warp. Doing it here keeps value_fragments() from testing every page for tokens not yet written.
+__device__ void clear_tokens(Plane plane, std::byte* shared, int written) {
+  const int stride = plane.code_bytes_per_token() + kPadding;
+  if (lane_index() < written || lane_index() >= kPageTokens) return;
+  auto* codes = reinterpret_cast<uint4*>(shared + lane_index() * stride);
+  auto* scales =
+      reinterpret_cast<uint32_t*>(shared + kPageTokens * stride) + lane_index() * plane.scales_per_token() / 2;
+  for (int i = 0; i < plane.code_bytes_per_token() / sizeof(uint4); ++i) codes[i] = {};
+  for (int i = 0; i < plane.scales_per_token() / 2; ++i) scales[i] = 0;
 }
 
 __device__ bool sees(const RowPlace& row, int first_visible, int stored) {
@@ -76,44 +99,52 @@ __device__ bool sees(const RowPlace& row, int first_visible, int stored) {
 }
 
 // Writes [head][token], with tokens in the order of value_token().
+template <int kSize>
 __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, const std::byte* keys,
                            const uint4* queries, float* scores) {
   const int g = lane_index() / 4, t = lane_index() % 4;
-  const PlaneView plane(shape.keys(), keys, kPadding);
   float sums[2][4] = {};
   with_type(shape.key_type, [&](auto type) {
-#pragma unroll 2
-    for (int block = 0; block < shape.head_size / kKvBlock; ++block) {
-      const uint4 low = read_octet<type()>(plane, g, key_dimension(block));
-      const uint4 high = read_octet<type()>(plane, g + 8, key_dimension(block));
+    const PlaneView plane({type(), kSize}, keys, kPadding);
+#pragma unroll
+    for (int block = 0; block < kSize / kKvBlock; ++block) {
+      const uint4 low = read_octet<type()>(plane, g, block, t);
+      const uint4 high = read_octet<type()>(plane, g + 8, block, t);
       const uint4 query = queries[block * kWarpSize + lane_index()];
       mma(sums[0], {low.x, high.x, low.y, high.y}, query.x, query.y);
       mma(sums[1], {low.z, high.z, low.w, high.w}, query.z, query.w);
     }
   });
+  const int first_visible = shape.first_visible(row.position);
+  const bool sees_all = page * kPageTokens >= first_visible && (page + 1) * kPageTokens <= row.start;
 #pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    const int token = g + c / 2 * 8;
-    const bool seen = sees(row, shape.first_visible(row.position), page * kPageTokens + token);
-    scores[(2 * t + c % 2) * kPageTokens + token % 4 * 4 + token / 4] = seen ? sums[0][c] + sums[1][c] : -INFINITY;
+  for (int c = 0; c < 4; c += 2) {
+    const int token = g + 4 * c;
+    const bool seen = sees_all || sees(row, first_visible, page * kPageTokens + token);
+    float* out = scores + 2 * t * kPageTokens + token % 4 * 4 + token / 4;
+    out[0] = seen ? sums[0][c] + sums[1][c] : -INFINITY;
+    out[kPageTokens] = seen ? sums[0][c + 1] + sums[1][c + 1] : -INFINITY;
   }
 }
 
 // One warp's slice of the running softmax. A lane has the peak and part of the sum of head g, and for heads 2t and
 // 2t + 1 the weighted values of octet g.
+template <int kSize>
 struct SliceSoftmax {
+  static constexpr int kWarps = kSize / kSliceSize;
+
   float weighted[4][4] = {};
   float peak = kNoScore;
   float sum = 0;
 
-  __device__ void add_round(const AttentionShape& shape, const float* scores, const std::byte* values, int pages,
-                            int last_written) {
+  __device__ void add_round(KvType value_type, const float* scores, const std::byte* values, int pages) {
     const auto own_scores = [&](int page) {
       return reinterpret_cast<const float4*>(scores + page * kPageScores)[lane_index()];
     };
     float top = peak;
-    for (int page = 0; page < pages; ++page) {
-      const float4 s = own_scores(page);
+#pragma unroll
+    for (int page = 0; page < kWarps; ++page) {
+      const float4 s = own_scores(page < pages ? page : 0);
       top = fmaxf(top, fmaxf(fmaxf(s.x, s.y), fmaxf(s.z, s.w)));
     }
     top = warp_max<4>(top);
@@ -124,12 +155,12 @@ struct SliceSoftmax {
 #pragma unroll
     for (int i = 0; i < 16; ++i) weighted[i / 4][i % 4] *= shrinks[i % 2];
 
-    with_type(shape.value_type, [&](auto type) {
-#pragma unroll 1
+    with_type(value_type, [&](auto type) {
+      constexpr Plane kPlane{type(), kSize};
+#pragma unroll kWarps
       for (int page = 0; page < pages; ++page) {
-        const PlaneView plane(shape.values(), values + page * padded_bytes(shape.values()), kPadding);
         uint4 fragments[4];
-        value_fragments<type()>(plane, warp_index(), page == pages - 1 ? last_written : kPageTokens, fragments);
+        value_fragments<type()>({kPlane, values + page * padded_bytes(kPlane), kPadding}, warp_index(), fragments);
         const float4 s = own_scores(page);
         const float4 w = {fast_exp2(s.x - top), fast_exp2(s.y - top), fast_exp2(s.z - top), fast_exp2(s.w - top)};
         sum += (w.x + w.y) + (w.z + w.w);
@@ -142,14 +173,14 @@ struct SliceSoftmax {
     });
   }
 
-  __device__ void store(const SplitSoftmax& softmax, int head_size, size_t first_line, int heads) const {
+  __device__ void store(const SplitSoftmax& softmax, size_t first_line, int heads) const {
     const int g = lane_index() / 4, t = lane_index() % 4;
     const float total = warp_sum<4>(sum);
     if (warp_index() == 0 && t == 0 && g < heads) softmax.totals[first_line + g] = {peak, total};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (2 * t + i >= heads) break;
-      auto* out = reinterpret_cast<float4*>(softmax.weighted + (first_line + 2 * t + i) * head_size +
+      auto* out = reinterpret_cast<float4*>(softmax.weighted + (first_line + 2 * t + i) * kSize +
                                             warp_index() * kSliceSize + g * kOctet);
       out[0] = {weighted[0][i], weighted[0][2 + i], weighted[1][i], weighted[1][2 + i]};
       out[1] = {weighted[2][i], weighted[2][2 + i], weighted[3][i], weighted[3][2 + i]};
@@ -163,7 +194,8 @@ struct ListedPage {
 };
 
 // Grid: (tasks, tiles of heads). Task list * splits + split counts from `first_task`.
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 5)
+template <int kSize>
+__global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, std::min(kResidentWarps* kSliceSize / kSize, 16))
     attend_split(const AttendArgs args, const Rounds rounds, const SplitSoftmax softmax, int first_task) {
   extern __shared__ __align__(16) std::byte shared[];
   let_next_kernel_start();
@@ -172,73 +204,80 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 5)
   const int split = (first_task + blockIdx.x) % softmax.splits;
   const int row = list / shape.kv_heads;
   const int kv_head = list % shape.kv_heads;
-  const RowPlace place = locate_row(args.batch, row);
-  const int first_page = shape.first_visible(place.position) / kPageTokens;
-
-  const bool chosen = args.choice.capacity > 0;
-  if (chosen) wait_for_earlier_kernels();
-  const int count = chosen ? args.choice.counts[list] : place.stored / kPageTokens + 1 - first_page;
-  const int split_pages = rounds.split_pages(count, softmax.splits);
-  const int begin = split * split_pages;
-  const int end = min(begin + split_pages, count);
-  if (begin >= end) return;
-
-  // This warp's page in the round that starts at `first`, if it has one.
-  const auto page_of_round = [&](int first) -> ListedPage {
-    const int i = first + warp_index();
-    if (warp_index() >= rounds.pages || i >= end) return {};
-    if (!chosen) return {page_home(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
-    const size_t at = static_cast<size_t>(list) * args.choice.capacity + i;
-    return {args.choice.addresses[at], args.choice.pages[at]};
-  };
-  auto* queries = reinterpret_cast<uint4*>(shared);
-  auto* scores = reinterpret_cast<float*>(shared + rounds.scores);
-  std::byte* own_keys = shared + rounds.keys + warp_index() * padded_bytes(shape.keys());
-  std::byte* own_values = shared + rounds.values + warp_index() * padded_bytes(shape.values());
-  const auto load_keys = [&](const ListedPage& page) {
-    if (page.data != nullptr) start_copy(own_keys, page.data, shape.keys());
-    commit_copies();
-  };
-  const auto load_values = [&](const ListedPage& page) {
-    if (page.data != nullptr) start_copy(own_values, page.data + shape.keys().bytes(), shape.values());
-    commit_copies();
-  };
-
-  ListedPage page = page_of_round(begin);
-  wait_for_earlier_kernels();
   const int first_head = kv_head * shape.group() + blockIdx.y * kTileHeads;
   const int heads = min(shape.group() - static_cast<int>(blockIdx.y) * kTileHeads, kTileHeads);
-  const float* query =
-      args.queries + (row * shape.heads + first_head + min(lane_index() / 4, heads - 1)) * shape.head_size;
-  load_keys(page);
-  load_values(page);
+  const float* query = args.queries + (row * shape.heads + first_head + min(lane_index() / 4, heads - 1)) * kSize;
+  const RowPlace place = locate_row(args.batch, row);
+  const int first_page = shape.first_visible(place.position) / kPageTokens;
+  const int visible_pages = place.stored / kPageTokens + 1 - first_page;  // no list is longer
+  const int begin = split * rounds.pages;
+  const int step = softmax.splits * rounds.pages;
+  if (begin >= visible_pages) return;
+
+  // This warp's entry in the round that starts at `first`. It is read before the list's length is known.
+  const bool chosen = args.choice.capacity > 0;
+  const auto page_of_round = [&](int first) -> ListedPage {
+    const int i = first + warp_index();
+    if (!chosen)
+      return {page_home(args.kv, place.sequence, kv_head, first_page + min(i, visible_pages - 1)), first_page + i};
+    const size_t at = static_cast<size_t>(list) * args.choice.capacity + min(i, args.choice.capacity - 1);
+    return {args.choice.addresses[at], args.choice.pages[at]};
+  };
+  if (chosen) wait_for_earlier_kernels();
+  ListedPage page = page_of_round(begin);
+  const int count = chosen ? args.choice.counts[list] : visible_pages;
+  wait_for_earlier_kernels();
+  constexpr int kSliceBlocks = kSliceSize / kKvBlock;
+  float own_query[kSliceBlocks][kOctet];
 #pragma unroll
-  for (int i = 0; i < kSliceSize / kKvBlock; ++i) {
-    const int block = warp_index() * (kSliceSize / kKvBlock) + i;
-    queries[block * kWarpSize + lane_index()] = query_fragment(query, block);
+  for (int i = 0; i < kSliceBlocks; ++i) load_query_octet(query, warp_index() * kSliceBlocks + i, own_query[i]);
+  if (begin >= count) return;
+
+  auto* queries = reinterpret_cast<uint4*>(shared);
+  auto* scores = reinterpret_cast<float*>(shared + rounds.scores);
+  std::byte* own_keys = shared + rounds.keys + warp_index() * rounds.key_stride;
+  std::byte* own_values = shared + rounds.values + warp_index() * rounds.value_stride;
+  const auto has_page = [&](int first) { return warp_index() < rounds.pages && first + warp_index() < count; };
+  const auto load_keys = [&](int first, const std::byte* data) {
+    if (has_page(first)) start_copy<kSize>(shape.key_type, own_keys, data);
+    commit_copies();
+  };
+  const auto load_values = [&](int first, const std::byte* data) {
+    if (has_page(first))
+      start_copy<kSize>(shape.value_type, own_values, data + rounds.key_stride - kPageTokens * kPadding);
+    commit_copies();
+  };
+  load_keys(begin, page.data);
+  load_values(begin, page.data);
+#pragma unroll
+  for (int i = 0; i < kSliceBlocks; ++i) {
+    queries[(warp_index() * kSliceBlocks + i) * kWarpSize + lane_index()] = to_halves(own_query[i], kLog2E);
   }
-  if (split == 0 && threadIdx.x == 0) softmax.used[list] = ceil_div(count, split_pages);
   __syncthreads();
 
-  SliceSoftmax slice;
-  for (int first = begin; first < end; first += rounds.pages) {
-    const ListedPage next = page_of_round(first + rounds.pages);
+  SliceSoftmax<kSize> slice;
+  for (int first = begin; first < count; first += step) {
+    const ListedPage next = has_page(first + step) ? page_of_round(first + step) : ListedPage{};
     wait_for_copies<1>();
     sync_warp();
-    if (page.data != nullptr)
-      score_page(shape, place, page.number, own_keys, queries, scores + warp_index() * kPageScores);
+    if (has_page(first)) {
+      score_page<kSize>(shape, place, page.number, own_keys, queries, scores + warp_index() * kPageScores);
+    }
     sync_warp();
-    load_keys(next);
+    load_keys(first + step, next.data);
     wait_for_copies<1>();
+    if (has_page(first) && first + warp_index() == count - 1) {
+      sync_warp();
+      clear_tokens({shape.value_type, kSize}, own_values, place.stored % kPageTokens + 1);
+    }
     __syncthreads();
-    const int last_written = first + rounds.pages >= count ? place.stored % kPageTokens + 1 : kPageTokens;
-    slice.add_round(shape, scores, shared + rounds.values, min(rounds.pages, end - first), last_written);
+    slice.add_round(shape.value_type, scores, shared + rounds.values, min(rounds.pages, count - first));
     __syncthreads();
-    load_values(next);
+    load_values(first + step, next.data);
     page = next;
   }
-  slice.store(softmax, shape.head_size, (static_cast<size_t>(split) * softmax.rows + row) * shape.heads + first_head,
-              heads);
+  slice.store(softmax, (static_cast<size_t>(split) * softmax.rows + row) * shape.heads + first_head, heads);
+  if (threadIdx.x == 0 && begin + rounds.pages >= min(count, step)) softmax.used[list] = split + 1;
 }
 
 bool is_pageable(const void* address) {
@@ -272,10 +311,11 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
   };
   for (int task = 0; task < lists * splits; ++task) {
     const int count = counts[task / splits];
-    const int split_pages = rounds.split_pages(count, splits);
-    TIDEPOOL_ASSERT(static_cast<size_t>(split_pages) <= workspace.staging_pages);
+    const size_t split_pages = ceil_div(count, splits * rounds.pages) * rounds.pages;
+    TIDEPOOL_ASSERT(split_pages <= workspace.staging_pages);
     if (staged.size() / page_bytes + split_pages > workspace.staging_pages) flush(task);
-    for (int i = task % splits * split_pages, end = std::min(i + split_pages, count); i < end; ++i) {
+    for (int i = 0; i < count; ++i) {
+      if (i / rounds.pages % splits != task % splits) continue;
       const size_t at = static_cast<size_t>(task / splits) * args.choice.capacity + i;
       if (!is_pageable(homes[at])) continue;
       addresses[at] = workspace.staging + staged.size();
@@ -300,10 +340,11 @@ void Attention::attend_generated(const AttendArgs& args) {
   const int rows = args.batch.generated_rows;
   const int tiles = ceil_div(shape.group(), kTileHeads);
   const int threads = shape.head_size / kSliceSize * kWarpSize;
+  const auto kernel = with_head_size(shape.head_size, [](auto size) { return attend_split<size()>; });
 
   // Enough splits to fill the card once. More than a list has rounds would stay empty and change no bit.
   int resident = 0;
-  TIDEPOOL_CUDA_CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, attend_split, threads, rounds.bytes));
+  TIDEPOOL_CUDA_CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, rounds.bytes));
   const int filling = std::min(resident * context_.sm_count() / (rows * shape.kv_heads * tiles), kMaxSplitRows / rows);
   const int most = ceil_div(args.choice.capacity > 0 ? args.choice.capacity : longest_list(limits_), rounds.pages);
 
@@ -312,7 +353,7 @@ void Attention::attend_generated(const AttendArgs& args) {
   workspace.softmax.rows = rows;
   workspace.softmax.splits = std::min(std::max(filling, fewest_splits(limits_)), most);
   const auto launch = [&](int first_task, int tasks) {
-    context_.launch(attend_split, {dim3(tasks, tiles), dim3(threads), static_cast<size_t>(rounds.bytes)}, args, rounds,
+    context_.launch(kernel, {dim3(tasks, tiles), dim3(threads), static_cast<size_t>(rounds.bytes)}, args, rounds,
                     workspace.softmax, first_task);
   };
   if (args.kv.pageable && args.choice.capacity > 0) {

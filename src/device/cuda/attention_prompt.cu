@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads)
     with_type(shape.key_type, [&](auto type) {
 #pragma unroll 4
       for (int i = 0; i < 2 * shape.head_size / kKvBlock; ++i) {
-        out[i * kWarpSize] = read_octet<type()>(plane, token + i % 2 * 8, key_dimension(i / 2));
+        out[i * kWarpSize] = read_octet<type()>(plane, token + i % 2 * 8, i / 2, lane_index() % 4);
       }
     });
     return;
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
     for (int slice = 0; slice < shape.head_size / kSliceSize; ++slice) {
       uint4 fragments[4];
-      value_fragments<type()>(plane, slice, span.start + span.rows - page * kPageTokens, fragments);
+      value_fragments<type()>(plane, slice, fragments, span.start + span.rows - page * kPageTokens);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const uint4 f = fragments[j];
@@ -113,7 +113,9 @@ struct WarpSoftmax {
   __device__ void load_query(int line, const float* query) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const uint4 octet = query_fragment(query, block);
+      float values[kOctet];
+      load_query_octet(query, block, values);
+      const uint4 octet = to_halves(values, kLog2E);
       queries[block][0][line] = octet.x, queries[block][0][2 + line] = octet.y;
       queries[block][1][line] = octet.z, queries[block][1][2 + line] = octet.w;
     }

@@ -12,12 +12,8 @@ namespace tidepool::cuda {
 inline constexpr float kNoScore = -1e30F;  // the peak of an empty softmax; finite, so that differences are too
 
 // Keys and queries: of each block of 32 dimensions a lane holds octet t, which feeds two mmas.
-__device__ inline int key_dimension(int block) { return block * kKvBlock + lane_index() % 4 * kOctet; }
-
-__device__ inline uint4 query_fragment(const float* query, int block) {
-  float values[kOctet];
-  load_floats(query + key_dimension(0) + block * kKvBlock, values);
-  return to_halves(values, kLog2E);
+__device__ inline void load_query_octet(const float* query, int block, float (&values)[kOctet]) {
+  load_floats(query + lane_index() % 4 * kOctet + block * kKvBlock, values);
 }
 
 // Values: of each slice of 64 dimensions a lane holds octet g of four tokens.
@@ -28,17 +24,12 @@ __device__ inline int value_token(int i) { return lane_index() % 4 + 4 * i; }
 // Fragment j pairs the first two tokens (x, y) and the last two (z, w), in dimensions 2j (x, z) and 2j + 1 (y, w) of
 // the octet. Tokens from `written` on become zero, since a weight of zero would not silence a NaN.
 template <KvType kType>
-__device__ void value_fragments(const PlaneView& plane, int slice, int written, uint4 (&fragments)[4]) {
+__device__ void value_fragments(const PlaneView& plane, int slice, uint4 (&fragments)[4], int written = kPageTokens) {
   uint4 octets[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    octets[i] = read_octet<kType>(plane, value_token(i), slice * kSliceSize + lane_index() / 4 * kOctet);
-  }
-  if (written < kPageTokens) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (value_token(i) >= written) octets[i] = {};
-    }
+    octets[i] = read_octet<kType>(plane, value_token(i), 2 * slice + lane_index() / 16, lane_index() / 4 % 4);
+    if (written < kPageTokens && value_token(i) >= written) octets[i] = {};
   }
   const auto interleave = [](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
     return uint4{__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632), __byte_perm(c, d, 0x5410),

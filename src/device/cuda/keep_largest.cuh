@@ -63,12 +63,12 @@ __device__ inline int2 count_earlier(int2 counts) {
 }  // namespace radix
 
 // Calls emit(place, item) for the `keep` items with the largest keys, of which there must be that many, all at most
-// `largest_key`. for_each(visit) calls visit(item, key) for this thread's items. Places follow the order of threads
-// and then that of the visits, and ties go to the later item.
+// `largest_key`. for_each(least, visit) calls visit(item, key) for this thread's items, and may skip keys below
+// `least`. Places follow the order of threads and then that of the visits, and ties go to the later item.
 template <typename ForEach, typename Emit>
 __device__ void keep_largest(int keep, uint32_t largest_key, const ForEach& for_each, const Emit& emit) {
   using namespace radix;
-  __shared__ int histogram[kBins];
+  __shared__ int histogram[kBins + 1];  // keys without the prefix go to the last bin, which costs less than a branch
   __shared__ Cut shared_cut;
   Cut cut{0, keep, 0};
   if (threadIdx.x < kBins) histogram[threadIdx.x] = 0;
@@ -78,10 +78,8 @@ __device__ void keep_largest(int keep, uint32_t largest_key, const ForEach& for_
   // Later digits do not matter once every key with the prefix is kept.
   for (int shift = (31 - __clz(largest_key | 1)) / kBits * kBits; shift >= 0 && cut.wanted != cut.equal;
        shift -= kBits) {
-    for_each([&](int /*item*/, uint32_t key) {
-      const uint32_t digit = (key ^ cut.prefix) >> shift;
-      if (digit < kBins) atomicAdd(&histogram[digit], 1);
-    });
+    for_each(cut.prefix,
+             [&](int /*item*/, uint32_t key) { atomicAdd(&histogram[min((key ^ cut.prefix) >> shift, kBins)], 1); });
     __syncthreads();
     if (warp_index() == 0) narrow(histogram, shift, shared_cut);
     __syncthreads();
@@ -89,7 +87,7 @@ __device__ void keep_largest(int keep, uint32_t largest_key, const ForEach& for_
   }
 
   int2 own = {0, 0};  // above the cut, and on it
-  for_each([&](int /*item*/, uint32_t key) {
+  for_each(cut.prefix, [&](int /*item*/, uint32_t key) {
     own.x += key > cut.prefix ? 1 : 0;
     own.y += key == cut.prefix ? 1 : 0;
   });
@@ -97,7 +95,7 @@ __device__ void keep_largest(int keep, uint32_t largest_key, const ForEach& for_
   if (own.x + own.y == 0) return;
   int ties_to_drop = cut.equal - cut.wanted - earlier.y;
   int place = earlier.x + max(0, -ties_to_drop);
-  for_each([&](int item, uint32_t key) {
+  for_each(cut.prefix, [&](int item, uint32_t key) {
     if (key > cut.prefix || (key == cut.prefix && ties_to_drop-- <= 0)) emit(place++, item);
   });
 }

@@ -51,21 +51,20 @@ __device__ uint4 widen(uint2 bytes, half scale) {
   return {pair(bytes.x, 0x4140), pair(bytes.x, 0x4342), pair(bytes.y, 0x4140), pair(bytes.y, 0x4342)};
 }
 
-// Eight halves, from a `dimension` that is a multiple of eight.
+// Eight halves: one of the four octets of a token's block.
 template <KvType kType>
-__device__ uint4 read_octet(const PlaneView& plane, int token, unsigned dimension) {
+__device__ uint4 read_octet(const PlaneView& plane, int token, int block, int octet) {
   const std::byte* codes = plane.codes + token * plane.token_stride;
   if constexpr (kType == KvType::f16) {
-    return *reinterpret_cast<const uint4*>(codes + 2 * dimension);
+    return (reinterpret_cast<const uint4*>(codes) + octet)[4 * block];
   } else {
-    const unsigned block = dimension / kKvBlock;
-    const half scale = plane.scales[token * plane.scales_per_token + block];
+    const half scale = (plane.scales + token * plane.scales_per_token)[block];
     if constexpr (kType == KvType::q8_0) {
-      const uint2 bytes = *reinterpret_cast<const uint2*>(codes + dimension);
+      const uint2 bytes = (reinterpret_cast<const uint2*>(codes) + octet)[4 * block];
       return widen<128>({bytes.x ^ 0x80808080, bytes.y ^ 0x80808080}, scale);
     } else {
-      const uint2 bytes = *reinterpret_cast<const uint2*>(codes + block * (kKvBlock / 2) + (dimension & 8));
-      const unsigned shift = (dimension & 16) / 4;
+      const uint2 bytes = (reinterpret_cast<const uint2*>(codes) + (octet & 1))[2 * block];
+      const int shift = (octet & 2) * 2;
       return widen<8>({bytes.x >> shift & 0x0f0f0f0f, bytes.y >> shift & 0x0f0f0f0f}, scale);
     }
   }

@@ -45,9 +45,9 @@ __device__ inline uint8_t* index_codes(const KvLayer& kv, int id, int kv_head) {
   return kv.index + id * kv.shape.chunk_index_bytes() + kv_head * kChunkTokens * kv.shape.code_bytes();
 }
 
-// Calls visit(std::integral_constant<int, head_size>).
+// Returns visit(std::integral_constant<int, head_size>).
 template <typename Visit>
-void with_head_size(int head_size, const Visit& visit) {
+auto with_head_size(int head_size, const Visit& visit) {
   if (head_size == 64) return visit(std::integral_constant<int, 64>{});
   if (head_size == 128) return visit(std::integral_constant<int, 128>{});
   return visit(std::integral_constant<int, 256>{});
