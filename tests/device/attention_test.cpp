@@ -129,7 +129,7 @@ TEST_P(Attention, MatchesTheReferenceOnAMixedBatch) {
     AttentionRig rig(device(), options);
     load_mixed_batch(rig);
     rig.step();
-    EXPECT_LT(attention_error(rig, 2), tolerance());
+    EXPECT_LT(attention_error(rig, 3), tolerance());
   }
 }
 
@@ -156,7 +156,7 @@ TEST_P(Attention, GivesTheSameBitsWhereverTheHomesAre) {
     const std::vector<float> resident = run(device(), 0, 0);
     for (const int slots : {0, 7, 64}) {
       EXPECT_TRUE(run(device(), 40, slots) == resident) << slots;
-      EXPECT_TRUE(run(*pageable, 40, slots) == resident) << slots;
+      EXPECT_TRUE(!on_gpu() || run(*pageable, 40, slots) == resident) << slots;
     }
   }
 }

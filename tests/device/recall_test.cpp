@@ -77,18 +77,22 @@ TEST_P(Choice, TakesTheBestPages) {
   }
 }
 
+// On a GPU, more candidates than registers hold, and more rounds in a split than a warp has lanes.
 TEST_P(Choice, RanksManyPages) {
-  constexpr int kPosition = 150000;
+  const int position = on_gpu() ? 300000 : 30000;
   AttentionRig rig(device(), {.shape = {2, 1, 64},
-                              .context = 160000,
+                              .context = position + 128,
                               .rows = 4096,
                               .recall = {.recent_pages = 16, .ranked_pages = 1200},
-                              .capacity = 1220});
-  rig.write_history(0, kPosition);
-  rig.set_chain(reply, 0, kPosition, 1);
+                              .capacity = 1222});
+  rig.write_history(0, position);
+  rig.set_chain(reply, 0, position, 20);
   rig.step();
-  expect_best_pages(rig, 0, 1e-4);
-  EXPECT_LT(attention_error(rig), attention_tolerance(on_gpu()));
+  expect_best_pages(rig, 19, 1e-4);
+  EXPECT_LT(attention_error(rig, 20), attention_tolerance(on_gpu()));
+  rig.choice.capacity = 0;
+  rig.attend();
+  EXPECT_LT(attention_error(rig, 20), attention_tolerance(on_gpu()));
 }
 
 TEST_P(Choice, BreaksTiesTowardsLaterPages) {

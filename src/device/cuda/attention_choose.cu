@@ -278,16 +278,21 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   const int run = run_length(candidates);
   const int first = threadIdx.x * run;
   const int owned = min(run, candidates - first);
-  const auto for_each_candidate = [&](uint32_t least, const auto& visit) {
-    constexpr int kLoads = 4;
-    const uint4* own = reinterpret_cast<const uint4*>(ranks) + threadIdx.x;
-#pragma unroll 1
-    for (int at = 0; at < owned; at += 4 * kLoads, own += kLoads * kSelectThreads) {
-      uint4 held[kLoads] = {};
+
+  // Up to a context of 256K, a thread's keys stay in its registers through all passes.
+  constexpr int kLoads = 4;
+  uint4 held[kLoads];
+  const auto load = [&](int at) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (at + 4 * i < owned) held[i] = own[i * kSelectThreads];
-      }
+    for (int i = 0; i < kLoads; ++i, at += 4) {
+      held[i] = at < owned ? *reinterpret_cast<const uint4*>(ranks + rank_index(threadIdx.x, at)) : uint4{};
+    }
+  };
+  load(0);
+  const auto for_each_candidate = [&](uint32_t least, const auto& visit) {
+#pragma unroll 1
+    for (int at = 0; at < owned; at += 4 * kLoads) {
+      if (owned > 4 * kLoads) load(at);
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const uint32_t keys[] = {held[i].x, held[i].y, held[i].z, held[i].w};

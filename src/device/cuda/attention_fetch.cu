@@ -11,6 +11,7 @@ namespace {
 constexpr int kMaxAdmitted = 16384;  // pages per KV head and step; further misses are read from their homes
 constexpr int kCopyBlocks = 128;
 constexpr int kCopyThreads = 256;
+constexpr int kSectorSlots = 32 / sizeof(int32_t);
 constexpr int32_t kNoSlot = -1;
 constexpr int32_t kClaimed = -2;  // in slot_of, during a fetch: this miss has been counted
 
@@ -98,21 +99,6 @@ __device__ void admit(const HeadPool& pool, uint32_t now, Miss* misses, int coun
   });
 }
 
-// A step's weights push these out of L2, and each would be a link in a chain of waits.
-__device__ void prefetch_tables(const FetchArgs& args, const HeadPool& pool) {
-  constexpr int kSectorSlots = 8;
-  for (int slot = threadIdx.x * kSectorSlots; slot < args.pool.slots; slot += kSelectThreads * kSectorSlots) {
-    prefetch_to_l2(pool.owners + slot);
-    prefetch_to_l2(pool.used_at + slot);
-  }
-  const Span& span = args.batch.spans[0];  // only the first, so that this ends while pages are still being ranked
-  for (int chunk = threadIdx.x; chunk < span.start / kChunkTokens; chunk += kSelectThreads) {
-    const int id = chunk_id(args.kv, span.sequence, chunk);
-    prefetch_to_l2(args.kv.tables.homes + id);
-    prefetch_to_l2(&pool.slot_of(id * kChunkPages));
-  }
-}
-
 // Grid: (kv_heads).
 __global__ void __launch_bounds__(kSelectThreads)
     assign_slots(const __grid_constant__ FetchArgs args, const Misses misses) {
@@ -124,7 +110,10 @@ __global__ void __launch_bounds__(kSelectThreads)
   const int room = min(args.pool.slots, misses.capacity);
   Miss* list = misses.lists + blockIdx.x * misses.capacity;
   if (threadIdx.x == 0) chosen = missed = 0;
-  if (pooled) prefetch_tables(args, pool);
+  for (int slot = threadIdx.x * kSectorSlots; slot < args.pool.slots; slot += kSelectThreads * kSectorSlots) {
+    prefetch_to_l2(pool.owners + slot);
+    prefetch_to_l2(pool.used_at + slot);
+  }
   __syncthreads();
   wait_for_earlier_kernels();
 

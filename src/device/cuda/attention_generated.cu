@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kTileHeads = 8;
 constexpr int kMaxWarps = 4;
-constexpr int kResidentWarps = 20;      // what shared memory allows with q8_0, so registers must too
+constexpr int kResidentWarps = 16;
 constexpr int kPadding = 32;            // bytes after each token in shared memory, against bank conflicts
 constexpr int kSharedBytes = 48 << 10;  // so that several blocks share a multiprocessor, and hide each other's loads
 constexpr int kMaxSplitRows = 256;      // splits times rows, unless kMaxSplitPages needs more
@@ -191,11 +191,16 @@ struct SliceSoftmax {
 struct ListedPage {
   const std::byte* data;
   int number;
+
+  __device__ ListedPage in_lane(int lane) const {
+    return {reinterpret_cast<const std::byte*>(shuffle(reinterpret_cast<uintptr_t>(data), lane)),
+            shuffle(number, lane)};
+  }
 };
 
 // Grid: (tasks, tiles of heads). Task list * splits + split counts from `first_task`.
 template <int kSize>
-__global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, std::min(kResidentWarps* kSliceSize / kSize, 16))
+__global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps / (kSize / kSliceSize))
     attend_split(const AttendArgs args, const Rounds rounds, const SplitSoftmax softmax, int first_task) {
   extern __shared__ __align__(16) std::byte shared[];
   let_next_kernel_start();
@@ -214,17 +219,17 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, std::min(kResi
   const int step = softmax.splits * rounds.pages;
   if (begin >= visible_pages) return;
 
-  // This warp's entry in the round that starts at `first`. It is read before the list's length is known.
+  // Lane i finds this warp's entry in the round i steps after `first`. That needs no wait for the list's length.
   const bool chosen = args.choice.capacity > 0;
-  const auto page_of_round = [&](int first) -> ListedPage {
-    const int i = first + warp_index();
-    if (!chosen)
-      return {page_home(args.kv, place.sequence, kv_head, first_page + min(i, visible_pages - 1)), first_page + i};
-    const size_t at = static_cast<size_t>(list) * args.choice.capacity + min(i, args.choice.capacity - 1);
+  const auto find_pages = [&](int first) -> ListedPage {
+    const int i = first + lane_index() * step + warp_index();
+    if (i >= (chosen ? args.choice.capacity : visible_pages)) return {};
+    if (!chosen) return {page_home(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
+    const size_t at = static_cast<size_t>(list) * args.choice.capacity + i;
     return {args.choice.addresses[at], args.choice.pages[at]};
   };
   if (chosen) wait_for_earlier_kernels();
-  ListedPage page = page_of_round(begin);
+  ListedPage found = find_pages(begin);
   const int count = chosen ? args.choice.counts[list] : visible_pages;
   wait_for_earlier_kernels();
   constexpr int kSliceBlocks = kSliceSize / kKvBlock;
@@ -247,6 +252,7 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, std::min(kResi
       start_copy<kSize>(shape.value_type, own_values, data + rounds.key_stride - kPageTokens * kPadding);
     commit_copies();
   };
+  ListedPage page = found.in_lane(0);
   load_keys(begin, page.data);
   load_values(begin, page.data);
 #pragma unroll
@@ -256,8 +262,9 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, std::min(kResi
   __syncthreads();
 
   SliceSoftmax<kSize> slice;
-  for (int first = begin; first < count; first += step) {
-    const ListedPage next = has_page(first + step) ? page_of_round(first + step) : ListedPage{};
+  for (int first = begin, round = 1; first < count; first += step, ++round) {
+    if (round % kWarpSize == 0) found = find_pages(first + step);
+    const ListedPage next = found.in_lane(round % kWarpSize);
     wait_for_copies<1>();
     sync_warp();
     if (has_page(first)) {
