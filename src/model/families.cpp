@@ -7,6 +7,7 @@
 namespace tidepool {
 namespace {
 
+constexpr Name kEpsilon{"attention.layer_norm_rms_epsilon", "rms_norm_eps"};
 constexpr Name kMixerNorm{"attn_norm", "input_layernorm"};
 
 Layer read_dense_layer(const Reader& reader, int hidden, const AttentionStyle& style) {
@@ -87,8 +88,9 @@ Model read_model(const Checkpoint& checkpoint, KvType key_type, KvType value_typ
               .hidden = reader.positive_count({"embedding_length", "hidden_size"}),
               .vocabulary = reader.tensor({"token_embd.weight", "embed_tokens.weight"}).rows,
               .trained_context = reader.positive_count({"context_length", "max_position_embeddings"}),
-              .epsilon = static_cast<float>(
-                  reader.find_number({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}).value_or(1e-6))};
+              .epsilon = static_cast<float>(reader.find_number(kEpsilon).value_or(1e-6))};
+
+  if (model.epsilon < 0 || model.epsilon > 1) reader.refuse(reader.setting_name(kEpsilon) + " is out of range");
 
   constexpr Name kEmbedding{"token_embd", "embed_tokens"};
   const bool tied =

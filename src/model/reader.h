@@ -32,6 +32,7 @@ class Reader {
 
   // Settings. A dot in a Hugging Face name descends into an object. Counts are from 0 to kMaxCount.
   static constexpr int kMaxCount = 1 << 24;
+  std::string setting_name(Name name) const;
   std::optional<double> find_number(Name name) const;
   std::optional<int> find_count(Name name) const;
   std::optional<std::string> find_text(Name name) const;
@@ -55,7 +56,6 @@ class Reader {
 
  private:
   const nlohmann::json* find_setting(Name name) const;
-  std::string setting_name(Name name) const;
   std::string tensor_name(Name name) const;
   const TensorView& named_tensor(const std::string& name) const;
   std::vector<float> values(const std::string& name, size_t size) const;
