@@ -87,6 +87,15 @@ __device__ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other)
   return result;
 }
 
+// sum + shorts . bytes, over four signed 16-bit numbers and four unsigned 8-bit ones.
+__device__ inline int add_dot(int sum, uint32_t first_shorts, uint32_t last_shorts, uint32_t bytes) {
+  asm("dp2a.lo.s32.u32 %0, %1, %3, %0;\n"
+      "dp2a.hi.s32.u32 %0, %2, %3, %0;"
+      : "+r"(sum)
+      : "r"(first_shorts), "r"(last_shorts), "r"(bytes));
+  return sum;
+}
+
 // Loads weights, which are read once and so are kept out of L1.
 __device__ inline uint4 load_once(const uint4* from) {
   uint4 value;

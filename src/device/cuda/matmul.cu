@@ -171,6 +171,7 @@ void Matmul::reserve(const OpLimits& limits) {
 
 void Matmul::run(const Context& context, const MatmulArgs& args) const {
   if (args.rows == 0) return;
+  if (args.rows == 1 && try_single_row(context, args)) return;
   if (args.rows > kMaxMatvecRows) return run_many_rows(context, args);
   TIDEPOOL_ASSERT(matvec_workspace_bytes(args.rows, args.matrix->inputs()) <= context.workspace().bytes());
   auto* inputs = context.workspace().data<uint4>();

@@ -11,8 +11,8 @@ namespace tidepool::cuda {
 
 size_t matmul_workspace_bytes(const OpLimits& limits);
 
-// Rounds the input to f16. A few rows then meet the packed weights directly; for many, the weights are expanded to f16
-// a slab at a time and cuBLAS multiplies. Both ways use the same f16 numbers and add in f32.
+// Picks one of three ways by the number of rows. One row and a few rows meet the packed weights directly. For many, the
+// weights are expanded to f16 a slab at a time and cuBLAS multiplies.
 class Matmul {
  public:
   void reserve(const OpLimits& limits);

@@ -5,6 +5,7 @@
 #include "base/assert.h"
 #include "device/cuda/cuda_device.h"
 #include "device/cuda/dense.cuh"
+#include "device/cuda/weight_step.cuh"
 
 // Packing weights on the GPU, and the ops that unpack whole rows.
 namespace tidepool::cuda {
@@ -54,11 +55,11 @@ __device__ void pack_codes(const FileGroup& group, uint32_t* words) {
   } else {
     for (int i = 0; i < kGroupColumns; ++i) {
       const uint32_t code = group.code<kType>(i);
+      const int run = i / kRunColumns;
+      const int pair = i % kRunColumns / 2;
       if constexpr (kLayout.bits == 8) {
-        words[i / 4] |= code << (i % 4 * 8);
+        words[2 * run + pair % 2] |= code << (pair / 2 * 8 + i % 2 * 16);
       } else {
-        const int run = i / kRunColumns;
-        const int pair = i % kRunColumns / 2;
         words[run] |= (code & 15) << (4 * pair + i % 2 * 16);
         const uint32_t high = code >> 4 << (4 + pair % 2 * 4 + i % 2 * 16);
         if (high != 0) words[kLayout.high_word(run)] |= __funnelshift_l(high, high, kLayout.high_rotation(run, pair));
@@ -74,7 +75,7 @@ __device__ void pack_scales(const FileGroup& group, int side, Step<kType>& step)
   uint32_t* words = step.lane + kLayout.code_words();
   const auto put = [side](uint32_t& word, uint32_t bits) { word |= bits << (16 * side); };
   if constexpr (kLayout.scaling == Scaling::k_signed) {
-    put(step.quad[0], group.half_at(208));
+    put(step.lone_quad, group.half_at(208));
     for (int slice = 0; slice < 2; ++slice)
       put(words[slice], group.half_at(192 + 8 * slice + 2 * group.index) ^ 0x8080);
   } else if constexpr (kLayout.scaling == Scaling::k_affine) {

@@ -25,6 +25,12 @@ struct PackedParts {
   int inputs;
   int outputs;
   bool gated;
+
+  constexpr int tiles() const {
+    int total = 0;
+    for (int i = 0; i < count; ++i) total += parts[i].tiles();
+    return total;
+  }
 };
 
 class PackedMatrix final : public Matrix {

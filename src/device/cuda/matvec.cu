@@ -1,12 +1,14 @@
 #include "device/cuda/matvec.cuh"
 
 #include "device/cuda/activations.cuh"
+#include "device/cuda/weight_step.cuh"
 
+// The product with a few rows. Weights are unpacked to f16 in registers as the left operand of mma, whose right one
+// holds eight rows.
 namespace tidepool::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kEarlyBytes = 4096;
 constexpr int kMmaRows = 8;  // input rows of one mma
 
 // A block's warps take kWarps / splits tiles, and each tile's steps are divided among `splits` of them.
@@ -45,11 +47,6 @@ __device__ void multiply(Step<kType> step, const Product& product, const std::by
   const int first = steps * split >> product.split_bits;
   const int end = steps * (split + 1) >> product.split_bits;
   const std::byte* weights = part + (static_cast<size_t>(tile) * steps + first) * kStepBytes;
-
-  // Memory stays busy through the end of the last product and the small kernels after it.
-  const int early = min(kEarlyBytes / kStepBytes, end - first);
-  if (lane_index() == 0 && early > 0) prefetch_run(weights, early * kStepBytes);
-  wait_for_earlier_kernels();
 
 #pragma unroll 1
   for (int index = first; index < end; ++index, weights += kStepBytes) {
@@ -90,10 +87,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kMmas == 1 ? 3 : 2)
                 min(i * kMmaRows + quad_index(), rows - 1) * kQuadLanes + quad_lane();
   }
   const TilePlace own = place_tile(matrix, first_tile + (warp_index() >> product.split_bits));
+  wait_for_earlier_kernels();
   if (const PackedPart& part = matrix.parts[own.part]; own.tile < part.tiles())
     with_step(part.type, [&](auto step) { multiply(step, product, part.data, own.tile, inputs, sums); });
-  else
-    wait_for_earlier_kernels();
 
 #pragma unroll
   for (int i = 0; i < kMmas; ++i) {
@@ -119,12 +115,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kMmas == 1 ? 3 : 2)
     };
     float value = total(slot, output);
     if (matrix.gated) value = silu(value) * total(slot + 1, matrix.outputs + output);
-    float* out = product.out + static_cast<size_t>(first_row + row) * matrix.outputs + output;
-    // No other thread adds to it; the atomic only saves waiting for a load.
-    if (product.accumulate)
-      atomicAdd(out, value);
-    else
-      *out = value;
+    store_output(product.out + static_cast<size_t>(first_row + row) * matrix.outputs + output, value,
+                 product.accumulate);
   }
 }
 
@@ -140,8 +132,7 @@ int choose_split_bits(const Context& context, const PackedParts& matrix, int til
 
 void matvec(const Context& context, const MatmulArgs& args, const uint4* inputs) {
   const PackedParts& matrix = parts_of(args.matrix);
-  int tiles = 0;
-  for (int i = 0; i < matrix.count; ++i) tiles += matrix.parts[i].tiles();
+  const int tiles = matrix.tiles();
   const int pass_rows = matvec_pass_rows(args.rows);
   const int passes = ceil_div(args.rows, pass_rows);
   const int split_bits = choose_split_bits(context, matrix, tiles * passes);

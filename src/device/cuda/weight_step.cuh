@@ -1,0 +1,229 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/cuda/weight_layout.cuh"
+
+// A step of packed weights in a warp's registers, and its decoding.
+namespace tidepool::cuda {
+
+// A weight is factor * scale * (code - zero) + offset * minimum. Each member holds both sides.
+struct Scales {
+  half2 factor, scale, offset, minimum;
+};
+
+// One lane's share of a step of any layout with up to kFours runs of four words. Index it with constants only, or it
+// leaves the registers.
+template <int kFours>
+struct StepWords {
+  uint32_t lane[4 * kFours + 3];  // the words left over after the fours come last
+  uint32_t quad[4];
+  uint32_t lone_quad;  // not quad[0]: a load, even a skipped one, waits for an earlier one into its register
+
+  // In memory: the lanes' words four at a time, those left over one at a time, then the quads' words. Calls
+  // visit(words, offset in bytes) for each uint4 or uint32_t.
+  template <typename Visit>
+  __device__ void visit(StepShape shape, Visit visit) {
+    const auto visit_four = [&](uint32_t* words, int offset) {
+      uint4 four{words[0], words[1], words[2], words[3]};
+      visit(four, offset);
+      words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+    };
+    constexpr int kWordBytes = 4 * kWarpSize;
+    const int words = shape.lane_words;
+    if (shape.quad_words == 4) visit_four(quad, words * kWordBytes + 16 * quad_index());
+    if (shape.quad_words == 1) visit(lone_quad, words * kWordBytes + 4 * quad_index());
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      if (i < words % 4) visit(lane[4 * kFours + i], (words / 4 * 4 + i) * kWordBytes + 4 * lane_index());
+    }
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      if (i < words / 4) visit_four(lane + 4 * i, 4 * i * kWordBytes + 16 * lane_index());
+    }
+  }
+  __device__ void load(StepShape shape, const std::byte* step) {
+    visit(shape,
+          [&]<typename T>(T& words, int offset) { words = load_once(reinterpret_cast<const T*>(step + offset)); });
+  }
+};
+
+// The same for a known type, which can be decoded.
+template <TensorType kType>
+struct Step : StepWords<layout_of(kType).lane_words() / 4> {
+  static constexpr WeightLayout kLayout = layout_of(kType);
+  static constexpr int kRuns = kLayout.slices() * kGroupRuns;
+  static constexpr int kFours = kLayout.lane_words() / 4;
+  using StepWords<kFours>::lane;
+  using StepWords<kFours>::quad;
+
+  __device__ void load(const std::byte* step) { StepWords<kFours>::load(layout_of(kType).shape(), step); }
+  __device__ void store(std::byte* step) {
+    this->visit(layout_of(kType).shape(),
+                [&]<typename T>(T& words, int offset) { *reinterpret_cast<T*>(step + offset) = words; });
+  }
+  template <int kMore>
+  __device__ void assign(const StepWords<kMore>& words) {
+#pragma unroll
+    for (int i = 0; i < 4 * kFours + 3; ++i) lane[i] = words.lane[i < 4 * kFours ? i : i + 4 * (kMore - kFours)];
+    for (int i = 0; i < 4; ++i) quad[i] = words.quad[i];
+    this->lone_quad = words.lone_quad;
+  }
+
+  // A run of one side, as four pairs of halves.
+  __device__ uint4 halves(int run, int side) const {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      if constexpr (kType == TensorType::f16) {
+        pairs[pair] = group(run, side)[4 * run + pair];
+      } else if constexpr (kLayout.scaling == Scaling::none) {
+        const float2 values = floats(run, side, pair);
+        pairs[pair] = pack_halves_saturating(values.x, values.y);
+      } else {
+        const half2 values = codes(run, side, pair);
+        const half2 factor = both(factors(run), side);
+        pairs[pair] =
+            as_bits(kLayout.has_offset() ? __hfma2(values, factor, both(offsets(run), side)) : __hmul2(values, factor));
+      }
+    }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+
+  // A pair with no rounding to f16.
+  __device__ float2 floats(int run, int side, int pair) const {
+    const uint32_t* words = group(run, side);
+    if constexpr (kType == TensorType::f32) {
+      return {__uint_as_float(words[8 * run + 2 * pair]), __uint_as_float(words[8 * run + 2 * pair + 1])};
+    } else if constexpr (kType == TensorType::f16) {
+      return __half22float2(as_half2(words[4 * run + pair]));
+    } else if constexpr (kType == TensorType::bf16) {
+      return {__uint_as_float(words[4 * run + pair] << 16), __uint_as_float(words[4 * run + pair] & 0xffff0000)};
+    } else {
+      const Scales s = scales(run);
+      const float factor = __low2float(both(s.factor, side)) * __low2float(both(s.scale, side));
+      const float offset = __low2float(both(s.offset, side)) * __low2float(both(s.minimum, side));
+      const float2 values = __half22float2(codes(run, side, pair));
+      return {factor * values.x + offset, factor * values.y + offset};
+    }
+  }
+
+  // Four codes of a run, a byte each: those of columns 0, 4, 1, 5, or if `odd` of 2, 6, 3, 7 and times 2^kOddShift.
+  static constexpr int kOddShift = kLayout.bits == 4 ? 4 : 0;
+  __device__ uint32_t bytes(int run, int side, int odd) const {
+    const uint32_t* words = group(run, side);
+    run %= kGroupRuns;
+    if constexpr (kLayout.bits == 8) {
+      return words[2 * run + odd];
+    } else if constexpr (kLayout.bits == 4) {
+      return words[run] & 0x0f0f0f0f << (4 * odd);
+    } else {
+      const uint32_t mask = ((1 << kLayout.high_bits()) - 1) * 0x10101010;
+      return and_or(high_bits(words, run, 0, 4 * odd), mask, words[run] >> (4 * odd) & 0x0f0f0f0f);
+    }
+  }
+
+  // Of both sides: a weight is factor * (code - zero) + offset.
+  __device__ half2 factors(int run) const {
+    const Scales s = scales(run);
+    return kLayout.slices() == 1 ? s.factor : __hmul2(s.factor, s.scale);
+  }
+  __device__ half2 offsets(int run) const {
+    const Scales s = scales(run);
+    return kLayout.slices() == 1 ? s.offset : __hmul2(s.offset, s.minimum);
+  }
+
+ private:
+  // As halves these are 1024 and 64, at which bit 0 and bit 4 are worth one.
+  static constexpr uint32_t kUnitAtBit0 = 0x64006400;
+  static constexpr uint32_t kUnitAtBit4 = 0x54005400;
+
+  __device__ static half2 both(half2 sides, int side) { return side == 0 ? __low2half2(sides) : __high2half2(sides); }
+  __device__ static half2 minus(uint32_t biased, uint32_t unit, int zero) {
+    return __hsub2(as_half2(biased), as_half2(unit + zero * (unit == kUnitAtBit0 ? 0x00010001 : 0x00100010)));
+  }
+  // Bytes `first` and `first + 2`.
+  __device__ static half2 signed_bytes(uint32_t word, int first) {
+    return minus(__byte_perm(word, 0x64, first == 0 ? 0x4240 : 0x4341), kUnitAtBit0, 128);
+  }
+  __device__ static half2 six_bits(uint32_t word) {
+    return minus(and_or(word, 0x003f003f, kUnitAtBit0), kUnitAtBit0, 0);
+  }
+
+  __device__ const uint32_t* group(int run, int side) const {
+    return lane + (run / kGroupRuns * 2 + side) * kLayout.bits;
+  }
+
+  __device__ static uint32_t high_bits(const uint32_t* words, int run, int pair, int further) {
+    const uint32_t high = words[layout_of(kType).high_word(run)];
+    return __funnelshift_r(high, high, layout_of(kType).high_rotation(run, pair) + further);
+  }
+
+  // Exact: a code placed in the digits of a half needs only a subtraction.
+  __device__ half2 codes(int run, int side, int pair) const {
+    const uint32_t* words = group(run, side);
+    run %= kGroupRuns;
+    if constexpr (kLayout.bits == 8) {
+      return signed_bytes(words[2 * run + pair % 2], pair / 2);
+    } else {
+      const int shift = pair % 2 * 4;
+      const uint32_t unit = pair % 2 == 0 ? kUnitAtBit0 : kUnitAtBit4;
+      uint32_t biased = and_or(words[run] >> (pair / 2 * 8), 0x000f000f << shift, unit);
+      if constexpr (kLayout.high_bits() > 0) {
+        const uint32_t mask = ((1 << kLayout.high_bits()) - 1) * 0x00100010;
+        biased = and_or(high_bits(words, run, pair, 0), mask << shift, biased);
+      }
+      return minus(biased, unit, kLayout.zero);
+    }
+  }
+
+  __device__ Scales scales(int run) const {
+    const uint32_t* words = lane + kLayout.code_words();
+    const half2 one = as_half2(0x3c003c00);
+    const half2 zero = as_half2(0);
+    if constexpr (kLayout.scaling == Scaling::factor) {
+      return {as_half2(words[0]), one, zero, zero};
+    } else if constexpr (kLayout.scaling == Scaling::affine) {
+      return {as_half2(words[0]), one, as_half2(words[1]), one};
+    } else if constexpr (kLayout.scaling == Scaling::k_signed) {
+      return {as_half2(this->lone_quad), signed_bytes(words[run / kGroupRuns], run % kGroupRuns / 2), zero, zero};
+    } else {
+      const uint32_t rest = (quad_lane() < 2 ? quad[2] : quad[3]) >> (quad_lane() % 2 * 8);
+      const bool first = run < kGroupRuns;
+      const uint32_t scale = first ? words[0] : and_or(words[0] >> 12, 0x000f000f, rest >> 2 & 0x00300030);
+      return {as_half2(quad[0]), six_bits(scale), as_half2(quad[1]), six_bits(first ? words[0] >> 6 : rest)};
+    }
+  }
+};
+
+// Calls visit(Step<type>{}).
+template <typename Visit>
+__device__ __forceinline__ void with_step(TensorType type, Visit visit) {
+  switch (type) {
+    case TensorType::f32:
+      return visit(Step<TensorType::f32>{});
+    case TensorType::f16:
+      return visit(Step<TensorType::f16>{});
+    case TensorType::bf16:
+      return visit(Step<TensorType::bf16>{});
+    case TensorType::q8_0:
+      return visit(Step<TensorType::q8_0>{});
+    case TensorType::q6_k:
+      return visit(Step<TensorType::q6_k>{});
+    case TensorType::q5_k:
+      return visit(Step<TensorType::q5_k>{});
+    case TensorType::q4_k:
+      return visit(Step<TensorType::q4_k>{});
+    case TensorType::q5_0:
+      return visit(Step<TensorType::q5_0>{});
+    case TensorType::q5_1:
+      return visit(Step<TensorType::q5_1>{});
+    case TensorType::q4_0:
+      return visit(Step<TensorType::q4_0>{});
+    case TensorType::q4_1:
+      return visit(Step<TensorType::q4_1>{});
+  }
+}
+
+}  // namespace tidepool::cuda

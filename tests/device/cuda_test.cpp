@@ -1,0 +1,133 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <numeric>
+#include <vector>
+
+#include "base/error.h"
+#include "device/devices.h"
+#include "device/transfer.h"
+#include "support/random_tensor.h"
+
+// What only the CUDA device does, and sizes that only it runs quickly.
+namespace tidepool::testing {
+namespace {
+
+using enum TensorType;
+
+class CudaTest : public ::testing::Test {
+ protected:
+  static constexpr size_t kMaxPinnedBytes = size_t{3} << 20;
+
+  void SetUp() override {
+    if (gpu_count() == 0) GTEST_SKIP() << "no CUDA device";
+    device_ = open_device({.kind = DeviceKind::cuda, .max_pinned_bytes = kMaxPinnedBytes});
+  }
+  Device& device() { return *device_; }
+
+  // Checks outputs spread over the whole matrix, in the last of 1, 20 and 130 rows: one for each way to multiply.
+  void check_product(const MatrixSource& source) {
+    constexpr int kMostRows = 130;
+    const size_t inputs = source.inputs();
+    const size_t outputs = source.outputs();
+    const auto matrix = device().load_matrix(source);
+    device().reserve({.rows = kMostRows, .matrices = {source}});
+    const std::vector<float> values = Noise(1).bells(kMostRows * inputs);
+    const Buffer in = upload(device(), values);
+    const Buffer out = device().allocate(kMostRows * outputs * sizeof(float));
+    for (const int rows : {1, 20, kMostRows}) {
+      device().fill(out.data(), 0xff, out.bytes());
+      device().matmul({.matrix = matrix.get(), .in = in.data<float>(), .rows = rows, .out = out.data<float>()});
+      const std::vector<float> actual = download(device(), out.data<float>() + (rows - 1) * outputs, outputs);
+      EXPECT_TRUE(std::ranges::all_of(actual, [](float value) { return std::isfinite(value); }));
+      const float* x = &values[(rows - 1) * inputs];
+      for (int i = source.outputs() - 1; i >= 0; i -= 61) {
+        // Products have a deviation of 1, and rounding to f16 adds one of about 2^-11.
+        double expected = row_product(source, i, x);
+        double tolerance = 4e-3;
+        if (source.gated) {
+          const double up = row_product(source, source.outputs() + i, x);
+          tolerance *= std::abs(expected) + std::abs(up) + tolerance;
+          expected *= up / (1 + std::exp(-expected));
+        }
+        ASSERT_NEAR(actual[i], expected, tolerance) << "output " << i << " with " << rows << " rows";
+      }
+    }
+  }
+
+ private:
+  static double row_product(const MatrixSource& source, int row, const float* x) {
+    const TensorView* part = source.parts.data();
+    for (; row >= part->rows; ++part) row -= part->rows;
+    std::vector<float> weights(part->columns);
+    dequantize(part->type, part->row(row), weights);
+    return std::inner_product(weights.begin(), weights.end(), x, 0.0);
+  }
+
+  std::unique_ptr<Device> device_;
+};
+
+TEST(CudaAbsenceTest, OpeningACardThatIsNotThereIsAnError) {
+  EXPECT_THROW(open_device({.kind = DeviceKind::cuda, .ordinal = gpu_count()}), Error);
+}
+
+TEST_F(CudaTest, PartsThatCrossUploadsAndSlabs) {
+  const RandomTensor first(q6_k, 10243, 5120, 1);
+  const RandomTensor second(q4_k, 11001, 5120, 2);
+  const RandomTensor third(bf16, 48, 5120, 3);
+  check_product({{first.view(), second.view(), third.view()}});
+  const RandomTensor up(q4_k, 11001, 5120, 4);
+  check_product({{second.view(), up.view()}, true});
+}
+
+TEST_F(CudaTest, LongRows) {
+  // The second does not fit in any card's shared memory.
+  for (const int columns : {17408, 102400}) check_product({{RandomTensor(q5_k, 130, columns, 1).view()}});
+}
+
+TEST_F(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) { check_product({{RandomTensor(q8_0, 400003, 160, 1).view()}}); }
+
+TEST_F(CudaTest, PackedWeightsTakeWhatTheFileDoes) {
+  for (const TypeInfo& info : tensor_types()) {
+    const TensorView shape{info.type, 1024, 5120};
+    EXPECT_EQ(matrix_bytes(DeviceKind::cuda, {{shape}}), shape.bytes()) << info.name;
+  }
+}
+
+TEST_F(CudaTest, RunningOutOfMemoryIsAnErrorThatLeavesTheDeviceUsable) {
+  EXPECT_THROW(device().allocate(size_t{1} << 42), Error);
+  const std::vector<int> values = {1, 2, 3};
+  EXPECT_EQ(download(device(), upload(device(), values).data<int>(), values.size()), values);
+}
+
+TEST_F(CudaTest, HostMemoryIsPinnedUpToTheLimit) {
+  Buffer first = device().allocate_host(kMaxPinnedBytes - 100);
+  EXPECT_EQ(first.location(), Location::pinned);
+  EXPECT_EQ(device().allocate_host(101).location(), Location::pageable);
+  first = {};
+  EXPECT_EQ(device().allocate_host(kMaxPinnedBytes).location(), Location::pinned);
+}
+
+TEST_F(CudaTest, KernelsReadMemoryThatAnotherThreadPinsDuringACapture) {
+  const Buffer indices = upload(device(), std::vector<int32_t>{1});
+  const Buffer out = device().allocate(sizeof(float));
+  Buffer host;
+  device().replay(1, [&] {
+    host = std::async(std::launch::async, [&] { return device().allocate_host(2 * sizeof(float)); }).get();
+    host.data<float>()[1] = 5;
+    device().gather({host.data<float>(), indices.data<int32_t>(), 1, 1, out.data<float>()});
+  });
+  EXPECT_EQ(download(device(), out.data<float>(), 1)[0], 5);
+}
+
+TEST_F(CudaTest, ACaptureThatThrowsLeavesNothingBehind) {
+  const Buffer out = upload(device(), std::vector<uint8_t>{0});
+  EXPECT_THROW(device().replay(1, [] { fail("stopped"); }), Error);
+  device().replay(1, [&] { device().fill(out.data(), 9, 1); });
+  EXPECT_EQ(download(device(), out.data<uint8_t>(), 1)[0], 9);
+}
+
+}  // namespace
+}  // namespace tidepool::testing
