@@ -40,8 +40,8 @@ __device__ float inverse_rms(const float4* row, int inputs, float epsilon) {
 }
 
 // Normalises and rounds the input, into out[row / pass_rows][run][pass_rows][kQuadLanes]. A thread takes one run.
-__global__ void __launch_bounds__(kPrepareThreads, 3)
-    prepare_kernel(MatmulArgs args, int inputs, int pass_rows, uint4* out) {
+// Its few registers let it start beside the last product.
+__global__ void __maxnreg__(40) prepare_kernel(MatmulArgs args, int inputs, int pass_rows, uint4* out) {
   let_next_kernel_start();
   const size_t row = blockIdx.x;
   const int run = blockIdx.y * kPrepareThreads + threadIdx.x;
