@@ -1,9 +1,16 @@
-# Enables CUDA when nvcc is there, and clears TIDEPOOL_CUDA when it is not.
+# Enables CUDA when a recent nvcc is there, and clears TIDEPOOL_CUDA when it is not.
 if(TIDEPOOL_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
 endif()
 if(NOT TIDEPOOL_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  set(TIDEPOOL_CUDA OFF)
+  return()
+endif()
+
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+if(nvcc_banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.4)
+  message(WARNING "CUDA ${CMAKE_MATCH_1} is too old, so this build runs on the CPU only; install CUDA 12.4 or later")
   set(TIDEPOOL_CUDA OFF)
   return()
 endif()

@@ -1,5 +1,3 @@
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -7,8 +5,8 @@
 #include <vector>
 
 #include "base/error.h"
-#include "device/devices.h"
 #include "device/transfer.h"
+#include "support/devices.h"
 #include "support/random_tensor.h"
 
 // What only the CUDA device does, and sizes that only it runs quickly.
@@ -17,16 +15,10 @@ namespace {
 
 using enum TensorType;
 
-class CudaTest : public ::testing::Test {
+constexpr size_t kMaxPinnedBytes = size_t{3} << 20;
+
+class CudaTest : public DeviceTest {
  protected:
-  static constexpr size_t kMaxPinnedBytes = size_t{3} << 20;
-
-  void SetUp() override {
-    if (gpu_count() == 0) GTEST_SKIP() << "no CUDA device";
-    device_ = open_device({.kind = DeviceKind::cuda, .max_pinned_bytes = kMaxPinnedBytes});
-  }
-  Device& device() { return *device_; }
-
   // Checks outputs spread over the whole matrix, in the last of 1, 20 and 130 rows: one for each way to multiply.
   void check_product(const MatrixSource& source) {
     constexpr int kMostRows = 130;
@@ -65,15 +57,13 @@ class CudaTest : public ::testing::Test {
     dequantize(part->type, part->row(row), weights);
     return std::inner_product(weights.begin(), weights.end(), x, 0.0);
   }
-
-  std::unique_ptr<Device> device_;
 };
 
 TEST(CudaAbsenceTest, OpeningACardThatIsNotThereIsAnError) {
   EXPECT_THROW(open_device({.kind = DeviceKind::cuda, .ordinal = gpu_count()}), Error);
 }
 
-TEST_F(CudaTest, PartsThatCrossUploadsAndSlabs) {
+TEST_P(CudaTest, PartsThatCrossUploadsAndSlabs) {
   const RandomTensor first(q6_k, 10243, 5120, 1);
   const RandomTensor second(q4_k, 11001, 5120, 2);
   const RandomTensor third(bf16, 48, 5120, 3);
@@ -82,27 +72,27 @@ TEST_F(CudaTest, PartsThatCrossUploadsAndSlabs) {
   check_product({{second.view(), up.view()}, true});
 }
 
-TEST_F(CudaTest, LongRows) {
+TEST_P(CudaTest, LongRows) {
   // The second does not fit in any card's shared memory.
   for (const int columns : {17408, 102400}) check_product({{RandomTensor(q5_k, 130, columns, 1).view()}});
 }
 
-TEST_F(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) { check_product({{RandomTensor(q8_0, 400003, 160, 1).view()}}); }
+TEST_P(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) { check_product({{RandomTensor(q8_0, 400003, 160, 1).view()}}); }
 
-TEST_F(CudaTest, PackedWeightsTakeWhatTheFileDoes) {
+TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoes) {
   for (const TypeInfo& info : tensor_types()) {
     const TensorView shape{info.type, 1024, 5120};
     EXPECT_EQ(matrix_bytes(DeviceKind::cuda, {{shape}}), shape.bytes()) << info.name;
   }
 }
 
-TEST_F(CudaTest, RunningOutOfMemoryIsAnErrorThatLeavesTheDeviceUsable) {
+TEST_P(CudaTest, RunningOutOfMemoryIsAnErrorThatLeavesTheDeviceUsable) {
   EXPECT_THROW(device().allocate(size_t{1} << 42), Error);
   const std::vector<int> values = {1, 2, 3};
   EXPECT_EQ(download(device(), upload(device(), values).data<int>(), values.size()), values);
 }
 
-TEST_F(CudaTest, HostMemoryIsPinnedUpToTheLimit) {
+TEST_P(CudaTest, HostMemoryIsPinnedUpToTheLimit) {
   Buffer first = device().allocate_host(kMaxPinnedBytes - 100);
   EXPECT_EQ(first.location(), Location::pinned);
   EXPECT_EQ(device().allocate_host(101).location(), Location::pageable);
@@ -110,7 +100,7 @@ TEST_F(CudaTest, HostMemoryIsPinnedUpToTheLimit) {
   EXPECT_EQ(device().allocate_host(kMaxPinnedBytes).location(), Location::pinned);
 }
 
-TEST_F(CudaTest, KernelsReadMemoryThatAnotherThreadPinsDuringACapture) {
+TEST_P(CudaTest, KernelsReadMemoryThatAnotherThreadPinsDuringACapture) {
   const Buffer indices = upload(device(), std::vector<int32_t>{1});
   const Buffer out = device().allocate(sizeof(float));
   Buffer host;
@@ -122,12 +112,17 @@ TEST_F(CudaTest, KernelsReadMemoryThatAnotherThreadPinsDuringACapture) {
   EXPECT_EQ(download(device(), out.data<float>(), 1)[0], 5);
 }
 
-TEST_F(CudaTest, ACaptureThatThrowsLeavesNothingBehind) {
+TEST_P(CudaTest, ACaptureThatThrowsLeavesNothingBehind) {
   const Buffer out = upload(device(), std::vector<uint8_t>{0});
   EXPECT_THROW(device().replay(1, [] { fail("stopped"); }), Error);
   device().replay(1, [&] { device().fill(out.data(), 9, 1); });
   EXPECT_EQ(download(device(), out.data<uint8_t>(), 1)[0], 9);
 }
+
+INSTANTIATE_TEST_SUITE_P(, CudaTest,
+                         ::testing::Values(TestDevice{"cuda",
+                                                      {.kind = DeviceKind::cuda, .max_pinned_bytes = kMaxPinnedBytes}}),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace tidepool::testing
