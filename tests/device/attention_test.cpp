@@ -146,8 +146,7 @@ TEST_P(Attention, GivesTheSameBitsWhereverTheHomesAre) {
       AttentionRig rig(on, options);
       load_mixed_batch(rig);
       if (capacity > 0) {
-        rig.move_to_host(0, 128);
-        rig.move_to_host(0, 333);
+        for (int tokens = 64; tokens < 333; tokens += 64) rig.move_to_host(0, tokens);  // slabs may lie evenly too
         rig.move_to_host(3, 571);
       }
       rig.step();

@@ -124,14 +124,15 @@ class AttentionRig {
     }
   }
 
-  // Gives the full chunks among a sequence's first tokens homes in a new slab, and spoils their old ones.
+  // Moves the full chunks among a sequence's first tokens that are still on the device to a new slab, leaving NaNs.
   void move_to_host(int sequence, int tokens) {
     const int chunks = tokens / kChunkTokens;
-    const Buffer& slab = buffers_.emplace_back(device_.allocate_host(chunks * chunk_stride()));
-    for (int chunk = 0; chunk < chunks; ++chunk) {
+    int first = 0;
+    while (first < chunks && homes_[chunk_id(sequence, first)].location != Location::device) ++first;
+    const Buffer& slab = buffers_.emplace_back(device_.allocate_host((chunks - first) * chunk_stride()));
+    for (int chunk = first; chunk < chunks; ++chunk) {
       ChunkHome& home = homes_[chunk_id(sequence, chunk)];
-      if (home.location != Location::device) continue;
-      std::byte* copy = slab.data() + chunk * chunk_stride();
+      std::byte* copy = slab.data() + (chunk - first) * chunk_stride();
       device_.copy(copy, home.data, chunk_stride());
       device_.fill(home.data, 0xff, chunk_stride());
       home = {copy, slab.location()};

@@ -5,9 +5,8 @@
 #include "device/cuda/attention_tiles.cuh"
 #include "device/cuda/kv_pages.cuh"
 
-// Split-K attention straight over stored pages. A list is cut into rounds, which are dealt to its splits in turn: a
-// rule that knows nothing of where pages are. A block takes one split for up to eight heads, and has a warp for each
-// slice of the head. In a round, every warp scores one page and then sums its slice of all the round's pages.
+// Split-K attention straight over stored pages. A block takes a run of one list for up to eight heads, and has a warp
+// for each slice of the head. In a round, every warp scores one page and then sums its slice of all the round's pages.
 namespace tidepool::cuda {
 namespace {
 
@@ -33,6 +32,10 @@ struct Rounds {
     values = keys + pages * key_stride;
     bytes = scores + pages * page_bytes;
   }
+
+  // A list is cut by its length alone, so the result cannot depend on where its pages are. Runs are contiguous:
+  // dealing rounds to the splits in turn is a fifth slower over a long context.
+  constexpr int split_pages(int count, int splits) const { return ceil_div(count, splits * pages) * pages; }
 
   int key_stride, value_stride;
   int pages;
@@ -157,7 +160,7 @@ struct SliceSoftmax {
 
     with_type(value_type, [&](auto type) {
       constexpr Plane kPlane{type(), kSize};
-#pragma unroll kWarps
+#pragma unroll 1
       for (int page = 0; page < pages; ++page) {
         uint4 fragments[4];
         value_fragments<type()>({kPlane, values + page * padded_bytes(kPlane), kPadding}, warp_index(), fragments);
@@ -215,41 +218,45 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   const RowPlace place = locate_row(args.batch, row);
   const int first_page = shape.first_visible(place.position) / kPageTokens;
   const int visible_pages = place.stored / kPageTokens + 1 - first_page;  // no list is longer
-  const int begin = split * rounds.pages;
-  const int step = softmax.splits * rounds.pages;
-  if (begin >= visible_pages) return;
+  if (split * rounds.pages >= visible_pages) return;
 
-  // Lane i finds this warp's entry in the round i steps after `first`. That needs no wait for the list's length.
+  // Where every split is a single round, its pages are read without waiting for the list's length.
   const bool chosen = args.choice.capacity > 0;
+  const bool single_round = chosen && args.choice.capacity <= softmax.splits * rounds.pages;
+  if (chosen) wait_for_earlier_kernels();
+  const int count = chosen ? args.choice.counts[list] : visible_pages;
+  const int split_pages = single_round ? rounds.pages : rounds.split_pages(count, softmax.splits);
+  const int begin = split * split_pages;
+
+  // Lane i finds this warp's entry in the round i after the one that starts at `first`.
   const auto find_pages = [&](int first) -> ListedPage {
-    const int i = first + lane_index() * step + warp_index();
-    if (i >= (chosen ? args.choice.capacity : visible_pages)) return {};
+    const int i = first + lane_index() * rounds.pages + warp_index();
+    if (i >= min(begin + split_pages, chosen ? args.choice.capacity : visible_pages)) return {};
     if (!chosen) return {page_home(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
     const size_t at = static_cast<size_t>(list) * args.choice.capacity + i;
     return {args.choice.addresses[at], args.choice.pages[at]};
   };
-  if (chosen) wait_for_earlier_kernels();
   ListedPage found = find_pages(begin);
-  const int count = chosen ? args.choice.counts[list] : visible_pages;
   wait_for_earlier_kernels();
   constexpr int kSliceBlocks = kSliceSize / kKvBlock;
   float own_query[kSliceBlocks][kOctet];
 #pragma unroll
   for (int i = 0; i < kSliceBlocks; ++i) load_query_octet(query, warp_index() * kSliceBlocks + i, own_query[i]);
-  if (begin >= count) return;
+  const int end = min(begin + split_pages, count);
+  if (begin >= end) return;
 
   auto* queries = reinterpret_cast<uint4*>(shared);
   auto* scores = reinterpret_cast<float*>(shared + rounds.scores);
   std::byte* own_keys = shared + rounds.keys + warp_index() * rounds.key_stride;
   std::byte* own_values = shared + rounds.values + warp_index() * rounds.value_stride;
-  const auto has_page = [&](int first) { return warp_index() < rounds.pages && first + warp_index() < count; };
+  const auto has_page = [&](int first) { return warp_index() < rounds.pages && first + warp_index() < end; };
   const auto load_keys = [&](int first, const std::byte* data) {
     if (has_page(first)) start_copy<kSize>(shape.key_type, own_keys, data);
     commit_copies();
   };
   const auto load_values = [&](int first, const std::byte* data) {
-    if (has_page(first))
-      start_copy<kSize>(shape.value_type, own_values, data + rounds.key_stride - kPageTokens * kPadding);
+    const int key_bytes = rounds.key_stride - kPageTokens * kPadding;
+    if (has_page(first)) start_copy<kSize>(shape.value_type, own_values, data + key_bytes);
     commit_copies();
   };
   ListedPage page = found.in_lane(0);
@@ -262,8 +269,8 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   __syncthreads();
 
   SliceSoftmax<kSize> slice;
-  for (int first = begin, round = 1; first < count; first += step, ++round) {
-    if (round % kWarpSize == 0) found = find_pages(first + step);
+  for (int first = begin, round = 1; first < end; first += rounds.pages, ++round) {
+    if (round % kWarpSize == 0) found = find_pages(first + rounds.pages);
     const ListedPage next = found.in_lane(round % kWarpSize);
     wait_for_copies<1>();
     sync_warp();
@@ -271,20 +278,20 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
       score_page<kSize>(shape, place, page.number, own_keys, queries, scores + warp_index() * kPageScores);
     }
     sync_warp();
-    load_keys(first + step, next.data);
+    load_keys(first + rounds.pages, next.data);
     wait_for_copies<1>();
     if (has_page(first) && first + warp_index() == count - 1) {
       sync_warp();
       clear_tokens({shape.value_type, kSize}, own_values, place.stored % kPageTokens + 1);
     }
     __syncthreads();
-    slice.add_round(shape.value_type, scores, shared + rounds.values, min(rounds.pages, count - first));
+    slice.add_round(shape.value_type, scores, shared + rounds.values, min(rounds.pages, end - first));
     __syncthreads();
-    load_values(first + step, next.data);
+    load_values(first + rounds.pages, next.data);
     page = next;
   }
   slice.store(softmax, (static_cast<size_t>(split) * softmax.rows + row) * shape.heads + first_head, heads);
-  if (threadIdx.x == 0 && begin + rounds.pages >= min(count, step)) softmax.used[list] = split + 1;
+  if (threadIdx.x == 0 && end == count) softmax.used[list] = split + 1;
 }
 
 bool is_pageable(const void* address) {
@@ -318,11 +325,10 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
   };
   for (int task = 0; task < lists * splits; ++task) {
     const int count = counts[task / splits];
-    const size_t split_pages = ceil_div(count, splits * rounds.pages) * rounds.pages;
-    TIDEPOOL_ASSERT(split_pages <= workspace.staging_pages);
+    const int split_pages = rounds.split_pages(count, splits);
+    TIDEPOOL_ASSERT(static_cast<size_t>(split_pages) <= workspace.staging_pages);
     if (staged.size() / page_bytes + split_pages > workspace.staging_pages) flush(task);
-    for (int i = 0; i < count; ++i) {
-      if (i / rounds.pages % splits != task % splits) continue;
+    for (int i = task % splits * split_pages, end = std::min(i + split_pages, count); i < end; ++i) {
       const size_t at = static_cast<size_t>(task / splits) * args.choice.capacity + i;
       if (!is_pageable(homes[at])) continue;
       addresses[at] = workspace.staging + staged.size();

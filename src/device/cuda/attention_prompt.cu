@@ -255,16 +255,17 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
     if (!wave.first && line_of(line) <= last_line) warp.resume(line, softmax.weighted + at * kSize, softmax.totals[at]);
   }
 
-  const bool idle = block_line + warp_index() * kWarpLines > last_line;
+  // The two warps of a scheduler start their loads at different times, so that one multiplies meanwhile.
+  const bool loads_first = warp_index() >= kWarps / 2;
   const int first_common = shape.first_visible(last_position);  // from here to first_position, all lines see all
   for (int tile = begin; tile < end; ++tile) {
     wait_for_copies<0>();
     __syncthreads();
     const uint4* own = tiles + (tile & 1) * kTileUnits + lane_index();
     typename WarpSoftmax<kSize>::Scores scores = {};
-    if (!idle) warp.score(own, scores);
-    load_tile(tile + 1);
-    if (idle) continue;
+    if (loads_first) load_tile(tile + 1);
+    warp.score(own, scores);
+    if (!loads_first) load_tile(tile + 1);
     const int first_token = tile * kTileTokens;
     if (first_token < first_common || first_token + kTileTokens - 1 > first_position) {
 #pragma unroll
