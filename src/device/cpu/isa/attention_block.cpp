@@ -1,64 +1,60 @@
 #include <cmath>
 
-#include "device/cpu/attention_kernels.h"
-#include "device/cpu/isa/simd.h"
+#include "device/cpu/isa/attention_tokens.h"
 
-// Queries go in pairs, which halves the loads. An odd one is paired with itself, so all take the same path.
+// Scores and weighted values are both small matrix products over a block widened to f32. Each of their elements is one
+// chain of multiply-adds, whatever the number of queries.
 namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
-void read_token(Plane plane, const std::byte* data, int token, float* out) {
-  const auto* codes = reinterpret_cast<const uint8_t*>(data) + token * plane.code_bytes_per_token();
-  if (plane.type == KvType::f16) {
-    for (int i = 0; i < plane.head_size; i += kLanes) store(out + i, load_f16(codes + 2 * i));
-    return;
-  }
-  const std::byte* scales = data + plane.scales_offset() + 2 * token * plane.scales_per_token();
-  for (int b = 0; b < plane.scales_per_token(); ++b, out += kKvBlock) {
-    const float scale = from_f16(load<uint16_t>(scales + 2 * b));
-    if (plane.type == KvType::q8_0) {
-      for (int i = 0; i < kKvBlock; i += kLanes) store(out + i, to_floats(load_i8(codes + b * kKvBlock + i)) * scale);
-      continue;
-    }
-    for (int i = 0; i < kKvBlock / 2; i += kLanes) {
-      const Ints bytes = load_i8(codes + b * kKvBlock / 2 + i);
-      store(out + i, to_floats((bytes & 15) - 8) * scale);
-      store(out + i + kKvBlock / 2, to_floats((bytes >> 4 & 15) - 8) * scale);
-    }
-  }
-}
+// out = out * keep + factors times a matrix. Only with kAdds are `out` and `keep` read.
+struct ProductRow {
+  const float* factors;
+  float* out;
+  float keep;
+};
 
-// out: [kBlockTokens][head_size]
-void read_block(Plane plane, int offset, const TokenBlock& block, float* out) {
-  for (const TokenBlock::Place& place : block.places) {
-    if (place.page != nullptr) {
-      read_token(plane, place.page + offset, place.token, out);
-    } else {
-      std::memset(out, 0, plane.head_size * sizeof(float));
-    }
-    out += plane.head_size;
-  }
-}
+template <size_t kStride, int kColumnMultiple, bool kAdds>
+struct Product {
+  const float* matrix;  // [depth][kStride]
+  int depth;
+  int columns;
 
-void score_pair(const float* keys, int size, const float* a, const float* b, float* scores_a, float* scores_b) {
-  for (int token = 0; token < kBlockTokens; token += 4, keys += 4 * size) {
-    Floats products[8] = {};
-    for (int i = 0; i < size; i += kLanes) {
-      for (int t = 0; t < 4; ++t) {
-        const Floats key = load(keys + t * size + i);
-        products[t] = fma(load(a + i), key, products[t]);
-        products[t + 4] = fma(load(b + i), key, products[t + 4]);
+  template <int kRows, int kVectors>
+  void band(const ProductRow* rows, size_t column) const {
+    Floats sums[kRows][kVectors];
+    for (int r = 0; r < kRows; ++r) {
+      for (size_t v = 0; v < kVectors; ++v)
+        sums[r][v] = kAdds ? load(rows[r].out + column + v * kLanes) * rows[r].keep : Floats{};
+    }
+    const float* line = matrix + column;
+#pragma GCC unroll 2
+    for (size_t i = 0; i < static_cast<size_t>(depth); ++i, line += kStride) {
+      for (int r = 0; r < kRows; ++r) {
+        const Floats factor = broadcast(rows[r].factors[i]);
+        for (size_t v = 0; v < kVectors; ++v) sums[r][v] = fma(factor, load(line + v * kLanes), sums[r][v]);
       }
     }
-    float sums[8];
-    sum8(products, sums);
-    std::memcpy(scores_a + token, sums, sizeof sums / 2);
-    std::memcpy(scores_b + token, sums + 4, sizeof sums / 2);
+    for (int r = 0; r < kRows; ++r) {
+      float* out = rows[r].out + column;
+      for (size_t v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[r][v]);
+    }
   }
-}
 
-// Turns scores into weights, and returns the factor by which the weighted values so far must shrink.
-float weigh(const Query& query, int first_position, float* scores, Softmax& softmax) {
+  // Takes whole bands of kRows, and leaves the rest to the instance of that size.
+  template <int kRows = kBandRows>
+  void run(const ProductRow* rows, int count) const {
+    constexpr int kVectors = band_vectors(kRows, kColumnMultiple);
+    const int whole = count - count % kRows;
+    for (int column = 0; whole > 0 && column < columns; column += kVectors * kLanes) {
+      for (int r = 0; r < whole; r += kRows) band<kRows, kVectors>(rows + r, column);
+    }
+    if constexpr (kRows > 1) run<kRows - 1>(rows + whole, count - whole);
+  }
+};
+
+// Returns the query's largest score so far.
+float mask_scores(const Query& query, int first_position, float* scores, const Softmax& softmax) {
   if (query.first_visible > first_position || query.last_visible < first_position + kBlockTokens - 1) {
     for (int t = 0; t < kBlockTokens; ++t) {
       if (first_position + t < query.first_visible || first_position + t > query.last_visible) scores[t] = -INFINITY;
@@ -66,12 +62,16 @@ float weigh(const Query& query, int first_position, float* scores, Softmax& soft
   }
   Floats peaks = broadcast(softmax.max);
   for (int t = 0; t < kBlockTokens; t += kLanes) peaks = max(peaks, load(scores + t));
-  const float peak = reduce_max(peaks);
+  return reduce_max(peaks);
+}
+
+// Turns scores into weights, and returns the factor by which the weighted values so far must shrink.
+float weigh(float peak, float* scores, Softmax& softmax) {
   Floats sums{};
   for (int t = 0; t < kBlockTokens; t += kLanes) {
     // Weights this small change no sum, and their products would be subnormal, which is slow.
     const Floats gap = load(scores + t) - peak;
-    const Floats weights = gap < -60.0F ? Floats{} : exp(gap);
+    const Floats weights = gap < -60.0F ? Floats{} : exp_in_range(gap);
     store(scores + t, weights);
     sums += weights;
   }
@@ -81,52 +81,26 @@ float weigh(const Query& query, int first_position, float* scores, Softmax& soft
   return shrink;
 }
 
-struct Weighted {
-  const float* weights;
-  float shrink;
-  float* total;
-};
-
-void add_values_pair(const float* values, int size, const Weighted& a, const Weighted& b) {
-  for (int i = 0; i < size; i += 4 * kLanes) {
-    Floats sums_a[4];
-    Floats sums_b[4];
-    for (int v = 0; v < 4; ++v) {
-      sums_a[v] = load(a.total + i + v * kLanes) * a.shrink;
-      sums_b[v] = load(b.total + i + v * kLanes) * b.shrink;
-    }
-    for (int t = 0; t < kBlockTokens; ++t) {
-      for (int v = 0; v < 4; ++v) {
-        const Floats value = load(values + t * size + i + v * kLanes);
-        sums_a[v] = fma(broadcast(a.weights[t]), value, sums_a[v]);
-        sums_b[v] = fma(broadcast(b.weights[t]), value, sums_b[v]);
-      }
-    }
-    for (int v = 0; v < 4; ++v) {
-      store(a.total + i + v * kLanes, sums_a[v]);
-      store(b.total + i + v * kLanes, sums_b[v]);
-    }
-  }
-}
-
 }  // namespace
 
 void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries, int count,
                   Softmax* softmaxes) {
-  alignas(64) float tokens[kBlockTokens * kMaxHeadSize];
+  constexpr int kSmallestHead = 64;
+  alignas(64) float tokens[kBlockTokens * kValueStride];
   alignas(64) float scores[kMaxTileQueries][kBlockTokens];
-  Weighted weighted[kMaxTileQueries];
-  const auto partner = [count](int q) { return q + 1 < count ? q + 1 : q; };
+  float peaks[kMaxTileQueries];
+  ProductRow rows[kMaxTileQueries];
 
-  read_block(shape.keys(), 0, block, tokens);
-  for (int q = 0; q < count; q += 2) {
-    score_pair(tokens, shape.head_size, queries[q].values, queries[partner(q)].values, scores[q], scores[partner(q)]);
-  }
-  for (int q = 0; q < count; ++q) {
-    weighted[q] = {scores[q], weigh(queries[q], block.first_position, scores[q], softmaxes[q]), softmaxes[q].weighted};
-  }
-  read_block(shape.values(), shape.keys().bytes(), block, tokens);
-  for (int q = 0; q < count; q += 2) add_values_pair(tokens, shape.head_size, weighted[q], weighted[partner(q)]);
+  read_keys(shape, block, tokens);
+  for (int q = 0; q < count; ++q) rows[q] = {queries[q].values, scores[q]};
+  Product<kBlockTokens, kBlockTokens, false>{tokens, shape.head_size, kBlockTokens}.run(rows, count);
+
+  for (int q = 0; q < count; ++q) peaks[q] = mask_scores(queries[q], block.first_position, scores[q], softmaxes[q]);
+  for (int q = 0; q < count; ++q)
+    rows[q] = {scores[q], softmaxes[q].weighted, weigh(peaks[q], scores[q], softmaxes[q])};
+
+  read_values(shape, block, tokens);
+  Product<kValueStride, kSmallestHead, true>{tokens, kBlockTokens, shape.head_size}.run(rows, count);
 }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

@@ -19,18 +19,10 @@ Floats widen_weights(const std::byte* from, int column) {
   return kType == f16 ? load_f16(from) : load(from);
 }
 
-// How many vectors of outputs a band of `rows` can keep in registers.
-constexpr int band_vectors(int rows) {
-  constexpr int kSumRegisters = kLanes == 16 ? 24 : 12;
-  int vectors = kPanelVectors;
-  while (rows * vectors > kSumRegisters) vectors /= 2;
-  return vectors;
-}
-
 template <TensorType kType, int kRows>
 void multiply_band(const Panel& panel, int first_output, const FloatGroup* inputs, int groups,
                    float (*out)[kPanelRows]) {
-  constexpr int kVectors = band_vectors(kRows);
+  constexpr int kVectors = band_vectors(kRows, kPanelRows);
   constexpr size_t kPairBytes = 2 * block_layout(kType).bytes() / kGroupColumns;
   const std::byte* pairs = panel.strand_of(first_output) + weight_offset<kType>(0, first_output % kStrandRows);
   const size_t stride = panel.strand_stride;
@@ -68,7 +60,7 @@ void multiply_band(const Panel& panel, int first_output, const FloatGroup* input
 template <TensorType kType, int kRows = kBandRows>
 void multiply(const Panel& panel, const Tile& tile, PanelSums& sums, int first_row) {
   const int end = tile.rows - (tile.rows - first_row) % kRows;
-  for (int output = 0; output < kPanelRows; output += band_vectors(kRows) * kLanes) {
+  for (int output = 0; output < kPanelRows; output += band_vectors(kRows, kPanelRows) * kLanes) {
     for (int row = first_row; row < end; row += kRows)
       multiply_band<kType, kRows>(panel, output, &float_group(tile, 0, row), tile.groups, &sums.rows[row]);
   }

@@ -40,9 +40,13 @@ inline Ints broadcast(int32_t value) { return value - Ints{}; }
 inline Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+// The finite f16 in the upper half of each lane.
+inline Floats high_f16(Ints words) { return Floats(words >> 3 & ~0x70001fff) * 0x1p112F; }
+
 // fma: a * b + c. load_f16, load_i8: kLanes narrow values, widened.
 // dot4: adds to each lane the four products of its unsigned and signed bytes; two such products must sum within int16.
-// sum8: the sums of eight vectors, each by the same order of additions.
+// load_quads: four words from each of the kLanes / 4 places that quad(i) gives. zip_low, zip_high: within every four
+// lanes, the first or the last two of `a`, alternating with those of `b`.
 #if defined(__AVX2__)
 inline float from_f16(uint16_t bits) { return _cvtsh_ss(bits); }
 inline uint16_t to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
@@ -54,7 +58,13 @@ inline Ints load_i8(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0
 inline Ints dot4(Ints sum, Ints u8, Ints i8) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(u8), __m512i(i8)));
 }
-inline __m256 fold_to_eight(Floats v) { return _mm512_extractf32x8_ps(v, 0) + _mm512_extractf32x8_ps(v, 1); }
+inline Ints load_quads(auto quad) {
+  const __m256i low = _mm256_setr_m128i(load<__m128i>(quad(0)), load<__m128i>(quad(1)));
+  const __m256i high = _mm256_setr_m128i(load<__m128i>(quad(2)), load<__m128i>(quad(3)));
+  return Ints(_mm512_maskz_inserti32x8(0xffff, _mm512_castsi256_si512(low), high, 1));
+}
+inline Ints zip_low(Ints a, Ints b) { return Ints(_mm512_maskz_unpacklo_epi32(0xffff, __m512i(a), __m512i(b))); }
+inline Ints zip_high(Ints a, Ints b) { return Ints(_mm512_maskz_unpackhi_epi32(0xffff, __m512i(a), __m512i(b))); }
 #else
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -62,24 +72,19 @@ inline Ints load_i8(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loa
 inline Ints dot4(Ints sum, Ints u8, Ints i8) {
   return sum + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(u8), __m256i(i8)), _mm256_set1_epi16(1)));
 }
-inline __m256 fold_to_eight(Floats v) { return v; }
+inline Ints load_quads(auto quad) { return Ints(_mm256_setr_m128i(load<__m128i>(quad(0)), load<__m128i>(quad(1)))); }
+inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
+inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
 #endif
-
-inline void sum8(const Floats* v, float* out) {
-  const auto pair = [v](int i) { return _mm256_hadd_ps(fold_to_eight(v[i]), fold_to_eight(v[i + 1])); };
-  const __m256 low = _mm256_hadd_ps(pair(0), pair(2));
-  const __m256 high = _mm256_hadd_ps(pair(4), pair(6));
-  store(out, _mm256_blend_ps(low, high, 0xf0) + _mm256_permute2f128_ps(low, high, 0x21));
-}
 #else
 inline float from_f16(uint16_t bits) { return f16_to_float(bits); }
 inline uint16_t to_f16(float value) { return float_to_f16(value); }
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
 inline Floats load_f16(const void* from) {
-  Floats value{};
-  for (int i = 0; i < kLanes; ++i) value[i] = from_f16(load<uint16_t>(static_cast<const uint16_t*>(from) + i));
-  return value;
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  const Ints halves = __builtin_convertvector(load<Halves>(from), Ints);
+  return Floats(Ints(high_f16(halves << 16)) | (((halves & 0x7c00) == 0x7c00) & 0x7f800000));
 }
 
 inline Ints load_i8(const void* from) {
@@ -92,43 +97,55 @@ inline Ints dot4(Ints sum, Ints u8, Ints i8) {
   return sum;
 }
 
-inline void sum8(const Floats* v, float* out) {
-  for (int i = 0; i < 8; ++i) out[i] = (v[i][0] + v[i][1]) + (v[i][2] + v[i][3]);
-}
+inline Ints load_quads(auto quad) { return load<Ints>(quad(0)); }
+inline Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
+inline Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }
 #endif
+
+inline Floats broadcast_f16(const void* from) {
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  const Halves copies = load<uint16_t>(from) - Halves{};
+  return load_f16(&copies);
+}
 
 // Folds the upper half of the lanes onto the lower until one is left.
 template <typename Combine>
 inline float reduce(Floats value, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, value);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &value, sizeof value);
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
   }
-  return lanes[0];
+  const Quad pair = combine(quads[0], Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]});
+  return combine(pair[0], pair[1]);
 }
 
 inline float reduce_sum(Floats value) {
-  return reduce(value, [](float a, float b) { return a + b; });
+  return reduce(value, [](auto a, auto b) { return a + b; });
 }
 
 inline float reduce_max(Floats value) {
-  return reduce(value, [](float a, float b) { return a > b ? a : b; });
+  return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// Within 3e-7 of e^x up to x = 88, where it levels off. Exactly 1 at 0, and exactly 0 below -87.
-inline Floats exp(Floats x) {
+// Within 3e-7 of e^x for x from -87 to 88, and exactly 1 at 0.
+inline Floats exp_in_range(Floats x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the lowest bits
-  const Floats clamped = x > 88.0F ? broadcast(88.0F) : max(x, broadcast(-87.0F));
-  const Floats rounded = fma(clamped, broadcast(1.44269504F), broadcast(kRounder));
+  const Floats rounded = fma(x, broadcast(1.44269504F), broadcast(kRounder));
   const Floats power = rounded - kRounder;
-  const Floats rest = fma(power, broadcast(2.12194440e-4F), fma(power, broadcast(-0.693359375F), clamped));
-  Floats series = broadcast(1.0F / 720);
-  constexpr float kTerms[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
-  for (const float term : kTerms) series = fma(series, rest, broadcast(term));
-  const auto scale = Floats(((Ints(rounded) + 127) & 255) << 23);
-  return x < -87.0F ? Floats{} : series * scale;
+  const Floats rest = fma(power, broadcast(2.12194440e-4F), fma(power, broadcast(-0.693359375F), x));
+  // Taylor's series, in pairs of terms to keep the chain of dependent steps short.
+  const auto pair = [rest](float low, float high) { return fma(rest, broadcast(high), broadcast(low)); };
+  const Floats square = rest * rest;
+  const Floats upper = fma(square, broadcast(1.0F / 720), pair(1.0F / 24, 1.0F / 120));
+  const Floats series = fma(fma(upper, square, pair(0.5F, 1.0F / 6)), square, 1.0F + rest);
+  return series * Floats((Ints(rounded) + 127) << 23);
+}
+
+// Levels off above that range, and is exactly 0 below it.
+inline Floats exp(Floats x) {
+  return x < -87.0F ? Floats{} : exp_in_range(x > 88.0F ? broadcast(88.0F) : max(x, broadcast(-87.0F)));
 }
 
 inline Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
@@ -142,6 +159,17 @@ inline float sum_of_squares(const float* values, int count) {
     odd = fma(load(values + kLanes), load(values + kLanes), odd);
   }
   return reduce_sum(even + odd);
+}
+
+// Matrix products keep the sums of a band of rows in registers: this many rows at most, each with this many vectors
+// out of `columns`, a power of two.
+inline constexpr int kBandRows = 6;
+
+constexpr int band_vectors(int rows, int columns) {
+  constexpr int kSumRegisters = kLanes == 16 ? 24 : 12;
+  int vectors = columns / kLanes;
+  while (rows * vectors > kSumRegisters) vectors /= 2;
+  return vectors;
 }
 
 inline void prefetch(const void* from, size_t bytes) {

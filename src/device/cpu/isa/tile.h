@@ -6,10 +6,6 @@
 // The order of a tile's groups, which is the order in which the products read them.
 namespace tidepool::cpu::TIDEPOOL_ISA {
 
-inline constexpr int kPanelVectors = kPanelRows / kLanes;
-
-// Float products take a band of rows at a time, whose sums stay in registers.
-inline constexpr int kBandRows = 6;
 static_assert(kTileRows % kBandRows == 0);
 
 inline int band_rows(const Tile& tile, int first_row) {
