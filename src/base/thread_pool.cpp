@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <fstream>
 #include <set>
 #include <string>
@@ -27,6 +28,14 @@ int physical_cores() {
     cores.insert(siblings);
   }
   return std::max(1, static_cast<int>(cores.size()));
+}
+
+// A container may see every core of its host and be allowed the time of only a few.
+int cores_within_quota(int cores) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;
+  return quota > 0 && period > 0 ? static_cast<int>(std::clamp<int64_t>(quota / period, 1, cores)) : cores;
 }
 
 // Returns the atomic's value once it satisfies `ready`.
@@ -78,7 +87,7 @@ ThreadPool::~ThreadPool() {
   shared_->unclaimed.notify_all();
 }
 
-int ThreadPool::resolve_size(int threads) { return threads == 0 ? physical_cores() : threads; }
+int ThreadPool::resolve_size(int threads) { return threads == 0 ? cores_within_quota(physical_cores()) : threads; }
 
 int ThreadPool::size() const { return static_cast<int>(shared_->workers.size()) + 1; }
 
