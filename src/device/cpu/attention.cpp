@@ -94,6 +94,7 @@ class TokenSource {
       const int begin = std::max(first_, p * kPageTokens);
       const int end = std::min(last_ + 1, (p + 1) * kPageTokens);
       const std::byte* data = begin < end ? page(p) : nullptr;
+      if (p + kBlockPages <= last_ / kPageTokens) result.next_pages[p % kBlockPages] = page(p + kBlockPages);
       for (int t = begin; t < end; ++t) {
         const int depth = t + skipped_ - span_.start;
         const bool moved = span_.kind == SpanKind::draft && depth >= 0;

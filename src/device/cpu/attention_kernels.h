@@ -47,6 +47,7 @@ struct TokenBlock {
 
   Place places[kBlockTokens];
   int first_position;
+  const std::byte* next_pages[kBlockTokens / kPageTokens];  // to prefetch; null past the end
 };
 
 inline constexpr int kMaxTileQueries = 96;

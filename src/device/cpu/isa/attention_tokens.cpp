@@ -18,6 +18,13 @@ StoredToken locate(Plane plane, int offset, const TokenBlock::Place& place) {
           data + plane.scales_offset() + 2 * place.token * plane.scales_per_token()};
 }
 
+// Pages lie anywhere, so the processor cannot foresee them. Each token asks for its share of the next block's plane.
+void prefetch_share(const TokenBlock& block, int offset, Plane plane, int token) {
+  const int share = plane.bytes() / kPageTokens;
+  if (const std::byte* page = block.next_pages[token / kPageTokens])
+    prefetch(page + offset + token % kPageTokens * share, share);
+}
+
 // Word `index` of a run of kKvBlock values, from kLanes keys. Each code is moved to the top of its lane, which
 // extends its sign, and the scale makes up for that.
 template <KvType kType>
@@ -47,6 +54,7 @@ void read_keys_as(int head_size, const TokenBlock& block, float* out) {
   uint16_t scales[kMaxHeadSize / kKvBlock][kBlockTokens];
   for (int t = 0; t < kBlockTokens; ++t) {
     const StoredToken token = locate({kType, head_size}, 0, block.places[t]);
+    prefetch_share(block, 0, {kType, head_size}, t);
     codes[t] = token.codes;
     for (size_t run = 0; kType != f16 && run < runs; ++run) scales[run][t] = load<uint16_t>(token.scales + 2 * run);
   }
@@ -72,8 +80,9 @@ void read_keys_as(int head_size, const TokenBlock& block, float* out) {
 template <KvType kType>
 void read_values_as(int head_size, int offset, const TokenBlock& block, float* out) {
   constexpr size_t kRunBytes = Plane{kType, kKvBlock}.code_bytes_per_token();
-  for (const TokenBlock::Place& place : block.places) {
-    auto [codes, scales] = locate({kType, head_size}, offset, place);
+  for (int t = 0; t < kBlockTokens; ++t, out += kValueStride) {
+    prefetch_share(block, offset, {kType, head_size}, t);
+    auto [codes, scales] = locate({kType, head_size}, offset, block.places[t]);
     for (float* to = out; to != out + head_size; to += kKvBlock, codes += kRunBytes, scales += 2) {
       if constexpr (kType == f16) {
         for (int i = 0; i < kKvBlock; i += kLanes) store(to + i, load_f16(codes + 2 * i));
@@ -89,7 +98,6 @@ void read_values_as(int head_size, int offset, const TokenBlock& block, float* o
         }
       }
     }
-    out += kValueStride;
   }
 }
 

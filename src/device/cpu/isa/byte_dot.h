@@ -14,7 +14,8 @@ inline constexpr bool kSignedBytes = false;
 template <int kBits, int kCount>
 inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
   Ints sum{};
-  for (size_t i = 0; i < kCount; ++i) sum = dot4(sum, codes[i], broadcast_four(inputs + 4 * i));
+  for (size_t i = 0; i < kCount; ++i)
+    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[i]), __m512i(broadcast_four(inputs + 4 * i))));
   return sum;
 }
 #else
@@ -46,8 +47,8 @@ inline Ints widen(Shorts sums) { return (Ints(sums) << 16 >> 16) + (Ints(sums) >
 template <int kBits, int kCount>
 inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
   // As many pairs of products as 16 bits hold are added before they are widened, which costs a multiplication.
-  constexpr size_t kRun = kBits == 8 ? 1 : 128 >> kBits;
-  static_assert(kCount % kRun == 0);
+  constexpr size_t kRun = kBits == 8 ? 1 : kBits < 4 ? kCount : 128 >> kBits;
+  static_assert(kCount <= 8 && kCount % kRun == 0);
   Ints sum{};
 #pragma GCC unroll 8
   for (size_t first = 0; first < kCount; first += kRun) {

@@ -44,7 +44,6 @@ inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats high_f16(Ints words) { return Floats(words >> 3 & ~0x70001fff) * 0x1p112F; }
 
 // fma: a * b + c. load_f16, load_i8: kLanes narrow values, widened.
-// dot4: adds to each lane the four products of its unsigned and signed bytes; two such products must sum within int16.
 // load_quads: four words from each of the kLanes / 4 places that quad(i) gives. zip_low, zip_high: within every four
 // lanes, the first or the last two of `a`, alternating with those of `b`.
 #if defined(__AVX2__)
@@ -55,9 +54,6 @@ inline uint16_t to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAR
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats load_f16(const void* from) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)); }
 inline Ints load_i8(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from))); }
-inline Ints dot4(Ints sum, Ints u8, Ints i8) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(u8), __m512i(i8)));
-}
 inline Ints load_quads(auto quad) {
   const __m256i low = _mm256_setr_m128i(load<__m128i>(quad(0)), load<__m128i>(quad(1)));
   const __m256i high = _mm256_setr_m128i(load<__m128i>(quad(2)), load<__m128i>(quad(3)));
@@ -69,9 +65,6 @@ inline Ints zip_high(Ints a, Ints b) { return Ints(_mm512_maskz_unpackhi_epi32(0
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 inline Ints load_i8(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
-inline Ints dot4(Ints sum, Ints u8, Ints i8) {
-  return sum + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(u8), __m256i(i8)), _mm256_set1_epi16(1)));
-}
 inline Ints load_quads(auto quad) { return Ints(_mm256_setr_m128i(load<__m128i>(quad(0)), load<__m128i>(quad(1)))); }
 inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
@@ -90,11 +83,6 @@ inline Floats load_f16(const void* from) {
 inline Ints load_i8(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load<Bytes>(from), Ints);
-}
-
-inline Ints dot4(Ints sum, Ints u8, Ints i8) {
-  for (int shift = 0; shift < 32; shift += 8) sum += (u8 >> shift & 255) * (i8 << (24 - shift) >> 24);
-  return sum;
 }
 
 inline Ints load_quads(auto quad) { return load<Ints>(quad(0)); }
@@ -174,6 +162,7 @@ constexpr int band_vectors(int rows, int columns) {
 
 inline void prefetch(const void* from, size_t bytes) {
   for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(from) + line);
+  asm volatile("");  // or GCC drops the calls to a function that only prefetches
 }
 
 // For a loop that is reading `bytes` of a stream at `from`. The processor's own prefetcher stops at page borders.
