@@ -19,6 +19,8 @@ int dispatch(const Arguments& arguments) {
       return tokenize(arguments);
     case Command::bench:
       return bench(arguments);
+    case Command::eval:
+      return evaluate(arguments);
   }
   return 1;
 }

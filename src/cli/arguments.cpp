@@ -8,6 +8,7 @@
 #include <functional>
 #include <limits>
 #include <random>
+#include <set>
 
 #include "base/error.h"
 #include "base/memory_size.h"
@@ -30,6 +31,36 @@ std::optional<int> parse_tokens(std::string_view text, int low) {
   const int unit = text.ends_with('K') || text.ends_with('k') ? 1024 : 1;
   const std::optional<int> count = parse_number(text.substr(0, text.size() - (unit > 1 ? 1 : 0)), 0, kMaxTokens / unit);
   return count && *count * unit >= low ? std::optional(*count * unit) : std::nullopt;
+}
+
+template <typename Enum>
+std::optional<Enum> parse_choice(std::string_view text, std::span<const std::string_view> names) {
+  const auto found = std::find(names.begin(), names.end(), text);
+  return found == names.end() ? std::nullopt : std::optional(static_cast<Enum>(found - names.begin()));
+}
+
+std::string listed(std::span<const std::string_view> names) {
+  std::string list;
+  for (const std::string_view name : names) list += fmt::format("{}{}", list.empty() ? "" : ", ", name);
+  return list;
+}
+
+// Items between commas, sorted and without repeats.
+template <typename T, typename Parse>
+std::optional<std::vector<T>> parse_set(std::string_view text, const Parse& parse) {
+  std::set<T> items;
+  for (size_t begin = 0; begin <= text.size();) {
+    const size_t end = std::min(text.find(',', begin), text.size());
+    const std::optional<T> item = parse(text.substr(begin, end - begin));
+    if (!item) return {};
+    items.insert(*item);
+    begin = end + 1;
+  }
+  return std::vector(items.begin(), items.end());
+}
+
+std::optional<std::vector<int>> parse_token_set(std::string_view text) {
+  return parse_set<int>(text, [](std::string_view item) { return parse_tokens(item, 0); });
 }
 
 // Declares flags under one heading of a command's help. All complain in the same words: what they got, what they take.
@@ -81,13 +112,8 @@ class Flags {
   template <typename Enum>
   void choice(const std::string& names, Enum& target, std::span<const std::string_view> choices,
               const std::string& help) {
-    std::string list;
-    for (const std::string_view name : choices) list += fmt::format("{}{}", list.empty() ? "" : ", ", name);
-    parsed(names, target, "NAME", fmt::format("{}: {} (default {})", help, list, name_of(target)), "one of " + list,
-           [=](std::string_view text) {
-             const auto found = std::find(choices.begin(), choices.end(), text);
-             return found == choices.end() ? std::nullopt : std::optional(static_cast<Enum>(found - choices.begin()));
-           });
+    parsed(names, target, "NAME", fmt::format("{}: {} (default {})", help, listed(choices), name_of(target)),
+           "one of " + listed(choices), [=](std::string_view text) { return parse_choice<Enum>(text, choices); });
   }
 
  private:
@@ -115,18 +141,6 @@ std::optional<PoolRequest> parse_pool(std::string_view text) {
   return tokens ? std::optional(PoolRequest{PoolRequest::Kind::tokens, *tokens}) : std::nullopt;
 }
 
-std::optional<std::vector<int>> parse_depths(std::string_view text) {
-  std::vector<int> depths;
-  for (size_t begin = 0; begin <= text.size();) {
-    const size_t end = std::min(text.find(',', begin), text.size());
-    const std::optional<int> depth = parse_tokens(text.substr(begin, end - begin), depths.empty() ? 0 : depths.back());
-    if (!depth) return {};
-    depths.push_back(*depth);
-    begin = end + 1;
-  }
-  return depths;
-}
-
 void add_settings(CLI::App& command, Settings& settings) {
   Flags memory(command, "Device and memory");
   memory.custom("--device", "NAME", "auto, cpu or cuda:N; auto takes the GPU when there is one", "auto, cpu or cuda:N",
@@ -151,12 +165,13 @@ void add_settings(CLI::App& command, Settings& settings) {
   kv.choice("--cache-type-v", settings.value_type, kKvTypeNames, "Type of values");
 }
 
+void add_files(CLI::App& command, Input& input, const std::string& help) {
+  command.add_option("-f,--file", input.files, help)->type_name("FILE")->allow_extra_args(false)->group("Input");
+}
+
 void add_input(CLI::App& command, Input& input) {
   Flags(command, "Input").text("-p,--prompt", input.text, "Text, which comes after the files");
-  command.add_option("-f,--file", input.files, "A text file, or - for standard input; may be repeated")
-      ->type_name("FILE")
-      ->allow_extra_args(false)
-      ->group("Input");
+  add_files(command, input, "A text file, or - for standard input; may be repeated");
   command.add_flag("--raw", input.raw, "No chat template, and special tokens may be spelled out")->group("Input");
 }
 
@@ -189,10 +204,32 @@ void add_reply(CLI::App& command, Arguments& arguments) {
 void add_benchmark(CLI::App& command, BenchmarkRequest& request) {
   Flags flags(command, "Benchmark");
   flags.parsed("--depth", request.depths, "N[,N...]", "Tokens of context before the timing starts (default 0)",
-               "numbers of tokens in ascending order, such as 0,64K", parse_depths);
+               "numbers of tokens, such as 0,64K", parse_token_set);
   flags.tokens("--prompt", request.prompt_tokens, 0, "Prompt tokens to time (default 512)");
   flags.tokens("--decode", request.decode_tokens, 0, "Decode steps to time (default 128)");
   flags.number("--repetitions", request.repetitions, 1, 1000, "Runs of each (default 3)");
+}
+
+void add_evaluation(CLI::App& command, Arguments& arguments) {
+  add_files(command, arguments.input,
+            "Long prose to score, and to hide facts in (default: the system's licence texts)");
+  eval::Options& options = arguments.evaluation;
+  Flags flags(command, "Evaluation");
+  flags.parsed("--lengths", options.lengths, "N[,N...]", "Context lengths (default: two that reach well past the pool)",
+               "numbers of tokens, such as 8K,32K", parse_token_set);
+  flags.parsed("--tasks", options.tasks, "NAME[,NAME...]", "Some of " + listed(eval::kTaskNames),
+               "some of " + listed(eval::kTaskNames), [](std::string_view text) {
+                 return parse_set<eval::Task>(
+                     text, [](std::string_view item) { return parse_choice<eval::Task>(item, eval::kTaskNames); });
+               });
+  flags.number("--haystacks", options.haystacks, 1, 1000,
+               "Documents for each task and length, with up to 10 questions each (default 1)");
+  flags.number("--scored-tokens", options.scored_tokens, 16, 4096,
+               "Tokens of real text for the divergence (default 256)");
+  flags.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+               "Chooses the haystacks (default 0)");
+  flags.text("--plot", arguments.plot,
+             "Write an SVG to this file; also tries the budgets from 256 to the dense length");
 }
 
 }  // namespace
@@ -225,6 +262,10 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   add_benchmark(bench, arguments.benchmark);
   add_sampling(bench, arguments.sampling);
   add_settings(bench, arguments.settings);
+  CLI::App& evaluate =
+      add_command(Command::eval, "eval", "Measure what these settings cost in quality against full attention");
+  add_evaluation(evaluate, arguments);
+  add_settings(evaluate, arguments.settings);
 
   try {
     std::reverse(words.begin(), words.end());  // as CLI11 takes them
@@ -237,7 +278,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
          app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ");
   }
   if (app.get_subcommands().empty())
-    fail("no command given; use run, inspect, tokenize or bench, or see tidepool --help");
+    fail("no command given; use run, inspect, tokenize, bench or eval, or see tidepool --help");
   return arguments;
 }
 

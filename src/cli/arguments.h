@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "engine/benchmark.h"
+#include "engine/eval/evaluation.h"
 #include "engine/sampling.h"
 #include "engine/settings.h"
 
 namespace tidepool::cli {
 
-enum class Command : uint8_t { run, inspect, tokenize, bench };
+enum class Command : uint8_t { run, inspect, tokenize, bench, eval };
 
 struct Input {
   std::vector<std::string> files;
@@ -35,6 +36,8 @@ struct Arguments {
   Sampling sampling;
 
   BenchmarkRequest benchmark;
+  eval::Options evaluation;
+  std::optional<std::string> plot;
 };
 
 // `words` leaves out the program's name. Returns nothing after printing help, and throws Error on a mistake.

@@ -10,13 +10,10 @@
 #include "text/text_file.h"
 
 namespace tidepool::cli {
-namespace {
 
 void print(const Lines& lines) {
   for (const std::string& line : lines) fmt::print("{}\n", line);
 }
-
-}  // namespace
 
 Progress progress_for(const Arguments& arguments) { return arguments.quiet ? Progress() : progress_bar(); }
 

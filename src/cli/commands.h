@@ -12,8 +12,11 @@ int run(const Arguments& arguments);
 int inspect(const Arguments& arguments);
 int tokenize(const Arguments& arguments);
 int bench(const Arguments& arguments);
+int evaluate(const Arguments& arguments);
 
 // Shared by the commands.
+
+void print(const Lines& lines);
 
 Progress progress_for(const Arguments& arguments);
 

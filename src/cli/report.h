@@ -6,6 +6,7 @@
 
 #include "engine/benchmark.h"
 #include "engine/engine.h"
+#include "engine/eval/evaluation.h"
 
 // What the commands say, for people as lines and for programs as JSON.
 namespace tidepool::cli {
@@ -16,11 +17,13 @@ Lines describe_model(const Model& model);
 Lines describe_plan(const Plan& plan);
 Lines describe_reply(const Plan& plan, const Reply& reply);
 Lines describe_benchmark(const BenchmarkResult& result);
+Lines describe_evaluation(const eval::Result& result);
 
 std::string inspect_json(const Model& model, const Plan& plan);
 std::string tokens_json(std::span<const Token> tokens);
 std::string reply_json(const Plan& plan, const Reply& reply, std::string_view text, uint64_t seed);
 std::string benchmark_json(const Plan& plan, const BenchmarkResult& result, std::string_view device);
+std::string evaluation_json(const eval::Result& result);
 
 struct TypeShare {
   std::string_view type;

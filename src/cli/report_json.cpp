@@ -38,6 +38,29 @@ Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResu
           {"kv", kv_json(plan, at.paging, at.exact)}};
 }
 
+Json tally_json(const eval::Tally& tally) {
+  const std::optional<eval::Estimate> score = tally.score();
+  return {{"cases", tally.cases},
+          {"solved_by_full_attention", tally.solved_in_full},
+          {"solved", tally.solved},
+          {"score", score ? Json(score->value) : Json()},
+          {"score_interval", score ? Json{score->low, score->high} : Json()}};
+}
+
+Json trial_json(const eval::Result& result, const eval::Trial& trial) {
+  Json tasks = Json::object();
+  for (const eval::Task task : result.options.tasks)
+    tasks[std::string(name_of(task))] = tally_json(result.tally(trial, task));
+  return {{"budget_tokens", trial.budget},
+          {"tasks", tasks},
+          {"retrieval", tally_json(result.retrieval(trial))},
+          {"kl", trial.kl.value},
+          {"kl_interval", {trial.kl.low, trial.kl.high}},
+          {"top1_agreement", trial.top1_agreement.value},
+          {"top1_agreement_interval", {trial.top1_agreement.low, trial.top1_agreement.high}},
+          {"miss_share", trial.paging.miss_share()}};
+}
+
 }  // namespace
 
 std::string inspect_json(const Model& model, const Plan& plan) {
@@ -83,6 +106,17 @@ std::string benchmark_json(const Plan& plan, const BenchmarkResult& result, std:
   all["decode_limit_tok_s"] = result.decode_limit;
   all["memory"] = memory_json(plan.memory);
   for (const DepthResult& at : result.depths) all["depths"].push_back(depth_json(plan, result, at));
+  return dump(all);
+}
+
+// The user's own budget stands at the top level as well.
+std::string evaluation_json(const eval::Result& result) {
+  Json all = trial_json(result, result.trials.front());
+  all["lengths"] = result.options.lengths;
+  all["text_tokens"] = result.text_tokens;
+  all["seed"] = result.options.seed;
+  all["memory"] = memory_json(result.plan.memory);
+  for (const eval::Trial& trial : result.trials) all["budgets"].push_back(trial_json(result, trial));
   return dump(all);
 }
 

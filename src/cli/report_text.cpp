@@ -23,6 +23,11 @@ std::string describe_speed(const Speed& speed) {
   return fmt::format("{:.1f} ({:.1f} to {:.1f})", speed.median, speed.slowest, speed.fastest);
 }
 
+std::string describe_share(const std::optional<eval::Estimate>& share) {
+  return share ? fmt::format("{:.1f} % ({:.1f} to {:.1f})", 100 * share->value, 100 * share->low, 100 * share->high)
+               : "-";
+}
+
 }  // namespace
 
 std::vector<TypeShare> tensor_type_shares(const Model& model) {
@@ -97,6 +102,34 @@ Lines describe_benchmark(const BenchmarkResult& result) {
       fmt::format("Medians, with the slowest and fastest run. Reading the weights at the measured {:.0f} GB/s limits "
                   "decode to {:.1f} tok/s.",
                   result.read_bytes_per_second / 1e9, result.decode_limit));
+  return lines;
+}
+
+Lines describe_evaluation(const eval::Result& result) {
+  constexpr std::string_view kTaskRow = "{:<14} {:>6} {:>15} {:>14}  {}";
+  const eval::Trial& own = result.trials.front();
+  Lines lines = {fmt::format(kTaskRow, "task", "cases", "full attention", "your settings", "share")};
+  const auto add = [&](std::string_view name, const eval::Tally& tally) {
+    lines.push_back(
+        fmt::format(kTaskRow, name, tally.cases, tally.solved_in_full, tally.solved, describe_share(tally.score())));
+  };
+  for (const eval::Task task : result.options.tasks) add(name_of(task), result.tally(own, task));
+  add("all retrieval", result.retrieval(own));
+
+  constexpr std::string_view kBudgetRow = "{:>6}  {:<25} {:<27} {:<25} {}";
+  lines.insert(lines.end(), {"", fmt::format(kBudgetRow, "budget", "retrieval", "KL divergence", "top-1 agreement",
+                                             "pages missed")});
+  for (const eval::Trial& trial : result.trials) {
+    lines.push_back(fmt::format(kBudgetRow, result.plan.limits.kv.partial() ? std::to_string(trial.budget) : "all",
+                                describe_share(result.retrieval(trial).score()),
+                                fmt::format("{:.4f} ({:.4f} to {:.4f})", trial.kl.value, trial.kl.low, trial.kl.high),
+                                describe_share(trial.top1_agreement),
+                                fmt::format("{:.1f} %", 100 * trial.paging.miss_share())));
+  }
+  lines.insert(lines.end(),
+               {"", "Your settings try only the cases that full attention solves. Brackets are 95 % intervals.",
+                fmt::format("The last three columns cover the final {} of {} tokens of real text.",
+                            result.options.scored_tokens, result.text_tokens)});
   return lines;
 }
 

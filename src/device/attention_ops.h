@@ -72,6 +72,8 @@ struct Recall {
   int dense = 0;
   int recent_pages = 0;  // more than kMaxDraftRows / kPageTokens, so that no page of a draft is ranked
   int ranked_pages = 0;
+
+  bool operator==(const Recall&) const = default;
 };
 
 // Pages chosen by each generated row. A list ascends, and runs on to the page in which the row itself is stored.

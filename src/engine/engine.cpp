@@ -60,14 +60,32 @@ Reply Engine::generate(const Request& request) {
       reply.finish = *finish;
       break;
     }
-    const bool partial = std::ssize(history_) >= plan_.limits.kv.first_partial_position();
+    if (note_reply_row()) ++reply.partial_steps;
     token = step_and_sample({kSequence, SpanKind::reply, std::span(&*token, 1)}, request);
-    ++(partial ? reply.partial_steps : exact_tokens_);
     ++reply.decode_steps;
   }
   reply.decode_seconds = decode.seconds();
   reply.paging = runner_.read_stats() - paging_before;
   return reply;
+}
+
+std::vector<float> Engine::force(Token token) {
+  note_reply_row();
+  history_.push_back(token);
+  runner_.forward(std::array{Extension{kSequence, SpanKind::reply, {&token, 1}}});
+  return runner_.read_logits();
+}
+
+void Engine::set_budget(int budget) {
+  plan_.limits.kv.recall = plan_.recall_with_budget(budget);
+  runner_.set_recall(plan_.limits.kv.recall);
+}
+
+// Call before a reply row is fed. Returns whether it will attend to less than everything.
+bool Engine::note_reply_row() {
+  const bool partial = std::ssize(history_) >= plan_.limits.kv.first_partial_position();
+  if (!partial && exact_tokens_ == std::ssize(history_)) ++exact_tokens_;
+  return partial;
 }
 
 // Tokens written under partial attention have other keys than the same text read as a prompt, so they are read again.

@@ -54,6 +54,12 @@ class Engine {
 
   Reply generate(const Request& request);
 
+  // Feeds a token as if the last reply had gone on with it, and returns the logits of the next.
+  std::vector<float> force(Token token);
+
+  // For later replies. At most the plan's first partial position.
+  void set_budget(int budget);
+
   const Plan& plan() const { return plan_; }
   Device& device() { return *device_; }
   Runner& runner() { return runner_; }
@@ -62,6 +68,7 @@ class Engine {
   int rewind_to_shared_prefix(std::span<const Token> prompt);
   std::optional<Token> read_prompt(const Request& request);
   Token step_and_sample(const Extension& extension, const Request& request);
+  bool note_reply_row();
   std::optional<Finish> accept(Token token, const Request& request, Reply& reply) const;
 
   Plan plan_;

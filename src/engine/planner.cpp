@@ -11,7 +11,6 @@ namespace {
 constexpr int kGranule = 256;  // of pools and of windows that we choose
 constexpr int kMinPool = 512;
 constexpr int kMaxAutomaticPool = 16384;
-constexpr int kMinBudget = 256;
 constexpr int kMaxDefaultBudget = 8192;
 constexpr int kMinRecentPages = 8;
 constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
@@ -160,6 +159,12 @@ void check_budget(const Settings& settings, const Plan& plan) {
 }
 
 }  // namespace
+
+Recall Plan::recall_with_budget(int budget) const {
+  Settings changed = settings;
+  changed.budget = budget;
+  return make_recall(changed, pool_tokens(), limits.kv.context);
+}
 
 Resources find_resources(const Settings& settings) {
   const bool any_gpu = settings.device != DeviceKind::cpu && gpu_count() > 0;

@@ -8,6 +8,8 @@
 
 namespace tidepool {
 
+inline constexpr int kMinBudget = 256;
+
 // The memory that a plan may use.
 struct Resources {
   DeviceOptions device;
@@ -26,6 +28,7 @@ struct Plan {
   MemoryUse memory;
 
   int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : limits.kv.context; }
+  Recall recall_with_budget(int budget) const;
 };
 
 // Chooses the window, the pool and the step size. If nothing fits, the Error names the flag that would help.

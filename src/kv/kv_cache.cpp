@@ -56,7 +56,8 @@ KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvCon
       pool_(device, layers_, config),
       chunk_ids_(device, config.chunks()),
       held_(config.sequences),
-      scratch_(device, layers_, config) {
+      scratch_(device, layers_, config),
+      recalls_{config.recall} {
   for (const AttentionShape& shape : layers_) indexes_.push_back(device.allocate(index_bytes(shape, config)));
 }
 
@@ -122,10 +123,23 @@ void KvCache::attend(int index, AppendArgs append, float* out) {
   append.key_magnitudes = scratch_->key_magnitudes;
   device_.append(append);
   if (batch.generated_rows > 0 && choice.capacity > 0) {
-    device_.choose_pages({kv, batch, config_.recall, append.queries, append.key_magnitudes, choice});
+    device_.choose_pages({kv, batch, recalls_[recall_], append.queries, append.key_magnitudes, choice});
     device_.fetch_pages({kv, batch, pool_.layer(index), choice});
   }
   device_.attend({kv, batch, append.queries, append.projections, choice, out});
+}
+
+void KvCache::set_recall(const Recall& recall) {
+  KvConfig changed = config_;
+  changed.recall = recall;
+  TIDEPOOL_ASSERT(changed.first_partial_position() <= config_.first_partial_position() &&
+                  (config_.indexed() || !changed.indexed()));
+  recall_ = static_cast<int>(std::find(recalls_.begin(), recalls_.end(), recall) - recalls_.begin());
+  if (recall_ == std::ssize(recalls_)) recalls_.push_back(recall);
+}
+
+std::optional<int> KvCache::replay_variant() const {
+  return store_.any_pageable() ? std::nullopt : std::optional(recall_);
 }
 
 PagingStats KvCache::read_stats() {

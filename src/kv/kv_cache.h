@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -39,8 +40,11 @@ class KvCache {
   // belong to the cache.
   void attend(int index, AppendArgs append, float* out);
 
-  // Whether the ops that attend() calls may be recorded and replayed.
-  bool replayable() const { return !store_.any_pageable(); }
+  // Another budget, up to the first partial position that the cache was built for.
+  void set_recall(const Recall& recall);
+
+  // Tells apart the sets of ops that attend() may call for equal batches. Empty if they cannot be replayed.
+  std::optional<int> replay_variant() const;
 
   PagingStats read_stats();
 
@@ -68,6 +72,8 @@ class KvCache {
   std::vector<Held> held_;       // per sequence
   std::vector<Buffer> indexes_;  // per layer
   Carved<Scratch> scratch_;
+  std::vector<Recall> recalls_;  // all that have been used
+  int recall_ = 0;
   uint64_t chunks_out_ = 0;
 };
 

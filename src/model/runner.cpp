@@ -69,6 +69,10 @@ void Runner::rewind(int sequence, const Snapshot& to) {
   }
 }
 
+void Runner::set_recall(const Recall& recall) {
+  for (const auto& stage : stages_) stage->set_recall(recall);
+}
+
 PagingStats Runner::read_stats() {
   PagingStats total;
   for (const auto& stage : stages_) total += stage->read_stats();

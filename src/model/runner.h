@@ -33,6 +33,8 @@ class Runner {
   };
 
   Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress = {});
+  Runner(const Runner&) = delete;  // the stages refer to model_
+  Runner& operator=(const Runner&) = delete;
 
   const Model& model() const { return model_; }
   const StepLimits& limits() const { return limits_; }
@@ -52,6 +54,9 @@ class Runner {
   bool recurrent() const;
   Snapshot snapshot(int sequence);
   void rewind(int sequence, const Snapshot& to);
+
+  // As KvCache::set_recall. limits() goes on describing what was planned.
+  void set_recall(const Recall& recall);
 
   PagingStats read_stats();
 

@@ -12,11 +12,14 @@ void Stage::forward(const StepInput& input, Stage* previous) {
   }
   if (cache_) cache_->open(input.batch.spans());
   const Uploaded step = upload_input(input);
-  if (!step.batch.prompts.empty() || (cache_ && !cache_->replayable())) return enqueue(step);
+  const std::optional<int> variant = cache_ ? cache_->replay_variant() : 0;
+  if (!step.batch.prompts.empty() || !variant) return enqueue(step);
 
   // These settle the address of every input and the size of every op.
-  const uint64_t key = static_cast<uint64_t>(step.batch.row_count) << 32 | step.batch.generated_spans << 1 |
-                       (input.samples.empty() ? 0 : 1);
+  uint64_t key = 0;
+  for (const int field : {*variant, step.batch.row_count, step.batch.generated_spans, input.samples.empty() ? 0 : 1}) {
+    key = key << 16 | static_cast<uint64_t>(field);
+  }
   device_.replay(key, [&] { enqueue(step); });
 }
 
@@ -120,6 +123,10 @@ std::vector<float> Stage::read_logits(int rows) {
 }
 
 std::vector<Token> Stage::read_samples(int rows) { return download(device_, activations_->samples, rows); }
+
+void Stage::set_recall(const Recall& recall) {
+  if (cache_) cache_->set_recall(recall);
+}
 
 void Stage::keep(int sequence, int length) {
   if (cache_) cache_->keep(sequence, length);

@@ -47,6 +47,8 @@ class Stage {
   std::vector<float> read_logits(int rows);
   std::vector<Token> read_samples(int rows);
 
+  void set_recall(const Recall& recall);
+
   // Drops keys and values from `length` on.
   void keep(int sequence, int length);
 

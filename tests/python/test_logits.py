@@ -11,10 +11,10 @@ from tiny_models import RECIPES, TOKENS, reference_logits
 
 # Bounds on relative_error, at the worst token. Rounding to a format with unit roundoff u disturbs a vector by about
 # 0.4 u of its length, n such roundings add up to 0.4 u sqrt(n), and the worst token has up to three times the typical
-# error. The CPU rounds only what attention reads, to f16 (u = 2^-11, n about 10). The GPU also rounds the inputs of
-# each projection, at worst to bf16 (u = 2^-8, n about 40).
+# error. The CPU rounds only what attention reads, to f16 (u = 2^-11, n about 10). The GPU also rounds both operands of
+# each product to f16 (n about 80).
 CPU_TOLERANCE = 4 * 2**-11
-GPU_TOLERANCE = 8 * 2**-8
+GPU_TOLERANCE = 11 * 2**-11
 
 PROMPT = 170
 STEPS = ("--step-tokens", 128)

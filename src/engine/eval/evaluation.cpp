@@ -1,0 +1,248 @@
+#include "engine/eval/evaluation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "text/chat_template.h"
+#include "text/text_stream.h"
+
+namespace tidepool::eval {
+namespace {
+
+constexpr int kUsualLength = 8192;
+constexpr int kAnswerTokens = 40;         // and as many again for each further thing asked for
+constexpr int kConversationTokens = 256;  // kept free for the template, the questions and the answers
+
+using Logits = std::vector<std::vector<float>>;
+
+std::vector<int> budgets_to_try(const KvConfig& kv, bool sweep) {
+  std::vector<int> budgets = {kv.budget()};
+  for (int budget = kMinBudget; sweep && kv.partial() && budget <= kv.first_partial_position(); budget *= 2) {
+    if (budget != kv.budget()) budgets.push_back(budget);
+  }
+  return budgets;
+}
+
+size_t best_token(const std::vector<float>& logits) {
+  return std::max_element(logits.begin(), logits.end()) - logits.begin();
+}
+
+class Evaluation {
+ public:
+  Evaluation(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
+             const Progress& progress)
+      : checkpoint_(checkpoint),
+        tokenizer_(checkpoint),
+        template_(checkpoint),
+        progress_(progress),
+        result_{plan, options} {
+    text_ = tokenizer_.with_bos(tokenizer_.encode(text, Specials::as_text));
+    text_.resize(std::min<size_t>(text_.size(), options.lengths.back()));
+    result_.text_tokens = static_cast<int>(text_.size());
+    const std::vector<std::string> sentences = split_sentences(text);
+    if (result_.text_tokens < 2 * options.scored_tokens || sentences.empty()) {
+      fail("{} tokens of text are too few to score {}; give more with -f, or lower --scored-tokens", text_.size(),
+           options.scored_tokens);
+    }
+    if (plan.limits.kv.partial() && result_.text_tokens <= plan.limits.kv.first_partial_position()) {
+      log_warning(
+          "the text ends before recall begins, so the divergence shows the KV type's cost alone; raise --lengths or "
+          "give more with -f");
+    }
+    make_haystacks(sentences);
+  }
+
+  Result run() {
+    Settings full = result_.plan.settings;
+    full.policy = Policy::exact;
+    full.pool = {};
+    full.budget = full.dense = {};
+    full.key_type = full.value_type = KvType::f16;
+    full.context = result_.options.lengths.back();
+    const Logits reference =
+        run_in_full(make_plan(read_model(checkpoint_, full.key_type, full.value_type), full, find_resources(full)));
+    run_trials(reference);
+    return std::move(result_);
+  }
+
+ private:
+  void make_haystacks(const std::vector<std::string>& sentences) {
+    const Options& options = result_.options;
+    const auto count = [&](std::string_view piece) {
+      return static_cast<int>(tokenizer_.encode(piece, Specials::as_text).size());
+    };
+    for (const int length : options.lengths) {
+      for (const Task task : options.tasks) {
+        for (int i = 0; i < options.haystacks; ++i) {
+          const uint64_t seed =
+              ((options.seed * 1000003 + length) * 1009 + i) * kTaskNames.size() + static_cast<uint64_t>(task);
+          haystacks_.push_back(make_haystack(task, length - kConversationTokens, sentences, count, seed));
+          for (const Question& question : haystacks_.back().questions)
+            result_.cases.push_back({task, length, question.depth});
+        }
+      }
+    }
+  }
+
+  Engine load(const Plan& plan) const {
+    return {read_model(checkpoint_, plan.settings.key_type, plan.settings.value_type), tokenizer_, plan, progress_};
+  }
+
+  // Calls visit(case index, haystack, question), haystack by haystack.
+  template <typename Visit>
+  void for_each_case(std::string_view task, const Visit& visit) {
+    size_t index = 0;
+    for (const Haystack& haystack : haystacks_) {
+      for (const Question& question : haystack.questions) {
+        visit(index++, haystack, question);
+        if (progress_) progress_(task, index, result_.cases.size());
+      }
+    }
+  }
+
+  Logits run_in_full(const Plan& plan) {
+    Engine engine = load(plan);
+    for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
+      result_.cases[index].solved_in_full = solves(engine, haystack, question);
+    });
+    return score_text(engine);
+  }
+
+  void run_trials(const Logits& reference) {
+    Engine engine = load(result_.plan);
+    for (const int budget : budgets_to_try(result_.plan.limits.kv, result_.options.sweep_budgets)) {
+      result_.trials.push_back({budget, std::vector<bool>(result_.cases.size())});
+    }
+    for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
+      if (!result_.cases[index].solved_in_full) return;
+      for (Trial& trial : result_.trials) {
+        engine.set_budget(trial.budget);
+        trial.solved[index] = solves(engine, haystack, question);
+      }
+    });
+    for (Trial& trial : result_.trials) {
+      engine.set_budget(trial.budget);
+      const PagingStats before = engine.runner().read_stats();
+      const Logits logits = score_text(engine);
+      trial.paging = engine.runner().read_stats() - before;
+      std::vector<double> divergences;
+      int agreed = 0;
+      for (size_t i = 0; i < logits.size(); ++i) {
+        divergences.push_back(kl_divergence(reference[i], logits[i]));
+        agreed += best_token(reference[i]) == best_token(logits[i]) ? 1 : 0;
+      }
+      trial.kl = mean_of_series(divergences);
+      trial.top1_agreement = share_of(agreed, static_cast<int>(logits.size()));
+    }
+  }
+
+  // The last tokens of the text are fed as if the model had written them.
+  Logits score_text(Engine& engine) {
+    const auto scored = std::span(text_).last(result_.options.scored_tokens);
+    const auto read = static_cast<int>(text_.size() - scored.size());
+    engine.generate({.prompt = {text_.begin(), text_.begin() + read},
+                     .stable_tokens = read,
+                     .max_tokens = 0,
+                     .progress = progress_});
+    Logits logits;
+    for (const Token token : scored) {
+      logits.push_back(engine.force(token));
+      if (progress_) progress_("scoring the text", logits.size(), scored.size());
+    }
+    return logits;
+  }
+
+  bool solves(Engine& engine, const Haystack& haystack, const Question& question) const {
+    const auto prompt = [&](const std::vector<ChatMessage>& messages) {
+      return chat_prompt(tokenizer_, template_, messages, {.enable_thinking = false});
+    };
+    std::vector<ChatMessage> messages;
+    if (haystack.system) messages.push_back({"system", *haystack.system});
+    messages.push_back({"user", haystack.document + "\n\n"});
+    const std::vector<Token> without_question = prompt(messages);
+    messages.back().content += question.opener.value_or(question.text);
+
+    Request request{.prompt = prompt(messages),
+                    .max_tokens = kAnswerTokens * static_cast<int>(question.answers.size()),
+                    .sampling = {.temperature = 0.0F}};
+    // Less one, as the line ends may be cut otherwise before a question.
+    request.stable_tokens =
+        static_cast<int>(std::ranges::mismatch(without_question, request.prompt).in1 - without_question.begin()) - 1;
+    if (question.opener) {
+      messages.push_back({"assistant", reply_to(engine, request, nullptr)});
+      messages.push_back({"user", question.text});
+      request.prompt = prompt(messages);
+    }
+    return question.answered_by(reply_to(engine, request, &question));
+  }
+
+  // Stops as soon as `question`, if there is one, is answered by words that are complete.
+  std::string reply_to(Engine& engine, Request request, const Question* question) const {
+    std::string text;
+    TextStream stream(tokenizer_);
+    request.on_token = [&](Token token) { text += stream.push(token); };
+    request.cancelled = [&] { return question != nullptr && question->answered_by(text + "x"); };
+    engine.generate(request);
+    return text;
+  }
+
+  const Checkpoint& checkpoint_;
+  Tokenizer tokenizer_;
+  ChatTemplate template_;
+  const Progress& progress_;
+  std::vector<Token> text_;
+  std::vector<Haystack> haystacks_;
+  Result result_;
+};
+
+}  // namespace
+
+std::optional<Estimate> Tally::score() const {
+  return solved_in_full > 0 ? std::optional(share_of(solved, solved_in_full)) : std::nullopt;
+}
+
+Tally Result::tally(const Trial& trial, const std::function<bool(const Case&)>& counts) const {
+  Tally total;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    if (!counts(cases[i])) continue;
+    ++total.cases;
+    total.solved_in_full += cases[i].solved_in_full ? 1 : 0;
+    total.solved += trial.solved[i] ? 1 : 0;
+  }
+  return total;
+}
+
+Tally Result::tally(const Trial& trial, Task task) const {
+  return tally(trial, [task](const Case& each) { return each.task == task; });
+}
+
+Tally Result::retrieval(const Trial& trial) const {
+  return tally(trial, [](const Case& each) { return is_retrieval(each.task); });
+}
+
+Options with_defaults(Options options, const Plan& plan) {
+  const KvConfig& kv = plan.limits.kv;
+  if (options.lengths.empty()) {
+    const int longest =
+        std::min(kv.context, std::max(kUsualLength, kv.partial() ? 4 * kv.first_partial_position() : 0));
+    if (longest >= 2 * kMinLength) options.lengths.push_back(longest / 2);
+    options.lengths.push_back(longest);
+  }
+  if (options.lengths.front() < kMinLength || options.lengths.back() > kv.context) {
+    fail("lengths must lie between {} tokens and the window, which is {}; change --lengths or --max-ctx", kMinLength,
+         kv.context);
+  }
+  if (options.tasks.empty()) {
+    for (size_t task = 0; task < kTaskNames.size(); ++task) options.tasks.push_back(static_cast<Task>(task));
+  }
+  return options;
+}
+
+Result evaluate(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
+                const Progress& progress) {
+  return Evaluation(checkpoint, plan, options, text, progress).run();
+}
+
+}  // namespace tidepool::eval

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/eval/statistics.h"
+#include "engine/eval/tasks.h"
+
+// What some settings cost in quality, against full attention over f16 keys and values.
+namespace tidepool::eval {
+
+inline constexpr int kMinLength = 1024;
+
+struct Options {
+  std::vector<int> lengths;  // of contexts, ascending; empty for two that suit the settings
+  std::vector<Task> tasks;   // empty for all
+  int haystacks = 1;         // for each task and length
+  int scored_tokens = 256;   // of real text, for the divergence
+  bool sweep_budgets = false;
+  uint64_t seed = 0;
+};
+
+struct Case {
+  Task task;
+  int length;
+  double depth;
+  bool solved_in_full = false;
+};
+
+// The user's settings at one budget.
+struct Trial {
+  int budget = 0;
+  std::vector<bool> solved;  // per case. Those that full attention fails are not tried.
+  Estimate kl;
+  Estimate top1_agreement;
+  PagingStats paging;  // over the real text
+};
+
+struct Tally {
+  int cases = 0;
+  int solved_in_full = 0;
+  int solved = 0;
+
+  // Of the cases that full attention solves, if there are any.
+  std::optional<Estimate> score() const;
+};
+
+struct Result {
+  Plan plan;
+  Options options;
+  int text_tokens = 0;
+  std::vector<Case> cases;
+  std::vector<Trial> trials;  // the user's own budget first
+
+  Tally tally(const Trial& trial, const std::function<bool(const Case&)>& counts) const;
+  Tally tally(const Trial& trial, Task task) const;
+  Tally retrieval(const Trial& trial) const;
+};
+
+// Fills in the lengths and tasks, and checks them.
+Options with_defaults(Options options, const Plan& plan);
+
+// `text` is real prose: the haystacks' filler, and what the divergence is measured on. The model is loaded twice, in
+// turn, so this takes the memory of one plan at a time.
+Result evaluate(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
+                const Progress& progress);
+
+}  // namespace tidepool::eval
