@@ -31,7 +31,7 @@ def run_json(*command: object) -> Any:
 
 
 def tidepool_speeds(args: argparse.Namespace, model: Path) -> Speeds:
-    sizes = ("--threads", args.threads, "--prompt", args.prompt, "--decode", args.decode)
+    sizes = ("--threads", args.threads, "--prompt", args.prompt, "--decode", args.decode, "--repetitions", 1)
     result = run_json(args.tidepool, "bench", model, "--device", "cpu", *sizes, "--json")
     return {phase: result[f"{phase}_tok_s"] for phase in PHASES}
 

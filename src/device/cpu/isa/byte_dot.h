@@ -5,7 +5,13 @@
 // Exact dot products of bytes. Each lane of codes[i] holds four codes of its own, for the inputs 4 * i to 4 * i + 3.
 namespace tidepool::cpu::TIDEPOOL_ISA {
 
-inline Ints broadcast_four(const int8_t* inputs) { return Ints(broadcast(load<float>(inputs))); }
+inline Ints broadcast_four(const int8_t* inputs) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Ints(_mm256_set1_ps(load<float>(inputs)));  // on Zen 2 the integer form of this load is slower
+#else
+  return broadcast(load<int32_t>(inputs));
+#endif
+}
 
 #if defined(__AVX512F__)
 // Whether codes of eight bits are signed. Narrower ones never are.

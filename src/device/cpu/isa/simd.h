@@ -47,7 +47,6 @@ inline Floats high_f16(Ints words) { return Floats(words >> 3 & ~0x70001fff) * 0
 // load_quads: four words from each of the kLanes / 4 places that quad(i) gives. zip_low, zip_high: within every four
 // lanes, the first or the last two of `a`, alternating with those of `b`.
 #if defined(__AVX2__)
-inline float from_f16(uint16_t bits) { return _cvtsh_ss(bits); }
 inline uint16_t to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
 #if defined(__AVX512F__)
@@ -70,7 +69,6 @@ inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
 #endif
 #else
-inline float from_f16(uint16_t bits) { return f16_to_float(bits); }
 inline uint16_t to_f16(float value) { return float_to_f16(value); }
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
