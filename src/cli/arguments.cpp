@@ -101,6 +101,10 @@ class Flags {
            [=](std::string_view text) { return parse_tokens(text, low); });
   }
 
+  void toggle(const std::string& names, bool& target, const std::string& help) {
+    command_.add_flag(names, target, help)->group(heading_);
+  }
+
   void size(const std::string& names, std::optional<size_t>& target, const std::string& help) {
     parsed(names, target, "SIZE", help, "a size such as 24G or 512M", parse_memory_size);
   }
@@ -161,8 +165,27 @@ void add_settings(CLI::App& command, Settings& settings) {
   kv.tokens("--kvflash-budget", settings.budget, 1, "Tokens that it attends to (default: half the pool, at most 8192)");
   kv.tokens("--kvflash-dense", settings.dense, 0,
             "Position up to which it attends to everything (default: the pool's size)");
-  kv.choice("--cache-type-k", settings.key_type, kKvTypeNames, "Type of keys");
-  kv.choice("--cache-type-v", settings.value_type, kKvTypeNames, "Type of values");
+  kv.number("--kvflash-index-bits", settings.format.index_bits, 1, 2,
+            "Index bits per key dimension (default 2; heads of 256 always get 1)");
+  kv.toggle("--kvflash-pin", settings.pin, "Always attend to the system prompt, outside the budget");
+  kv.choice("--cache-type-k", settings.format.keys, kKvTypeNames, "Type of keys");
+  kv.choice("--cache-type-v", settings.format.values, kKvTypeNames, "Type of values");
+
+  constexpr int kMinWindow = kMinBudget - kChunkTokens;
+  kv.custom("--fa-window", "N",
+            "Attend only to the first 64 tokens and the newest N: lru with that budget, from the start",
+            fmt::format("0 for no window, or a number of tokens from {}", kMinWindow),
+            [&command, &settings](const std::string& text) {
+              const std::optional<int> window = parse_tokens(text, kMinWindow);
+              if (!window) return text == "0";
+              for (const char* flag : {"--kvflash-policy", "--kvflash-budget", "--kvflash-dense"}) {
+                if (command.count(flag) > 0) fail("--fa-window sets {} itself; leave one of them out", flag);
+              }
+              settings.policy = Policy::lru;
+              settings.budget = kChunkTokens + *window;
+              settings.dense = 0;
+              return true;
+            });
 }
 
 void add_files(CLI::App& command, Input& input, const std::string& help) {
@@ -172,7 +195,7 @@ void add_files(CLI::App& command, Input& input, const std::string& help) {
 void add_input(CLI::App& command, Input& input) {
   Flags(command, "Input").text("-p,--prompt", input.text, "Text, which comes after the files");
   add_files(command, input, "A text file, or - for standard input; may be repeated");
-  command.add_flag("--raw", input.raw, "No chat template, and special tokens may be spelled out")->group("Input");
+  Flags(command, "Input").toggle("--raw", input.raw, "No chat template, and special tokens may be spelled out");
 }
 
 void add_sampling(CLI::App& command, Sampling& sampling) {

@@ -29,7 +29,7 @@ std::string read_input(const Input& input) {
 }
 
 PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings) {
-  Model model = read_model(checkpoint, settings.key_type, settings.value_type);
+  Model model = read_model(checkpoint, settings.format);
   const Plan plan = make_plan(model, settings, find_resources(settings));
   return {std::move(model), plan};
 }

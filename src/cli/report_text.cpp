@@ -61,7 +61,7 @@ Lines describe_plan(const Plan& plan) {
   return {
       fmt::format("context  window {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
                   kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool",
-                  name_of(plan.settings.key_type), name_of(plan.settings.value_type), kv.step_rows),
+                  name_of(plan.settings.format.keys), name_of(plan.settings.format.values), kv.step_rows),
       kv.partial() ? fmt::format("recall   {}: full attention up to position {}, then a budget of {} tokens",
                                  name_of(plan.settings.policy), kv.first_partial_position(), kv.budget())
                    : "recall   full attention throughout",

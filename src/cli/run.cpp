@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
-#include "text/chat_template.h"
+#include "engine/chat_request.h"
 #include "text/text_file.h"
 #include "text/text_stream.h"
 
@@ -36,19 +36,10 @@ class Conversation {
   }
 
   Request request_for(const std::string& message) const {
-    Request request{.max_tokens = arguments_.max_tokens, .sampling = sampling_};
-    if (arguments_.input.raw) {
-      request.prompt = tokenizer_.with_bos(tokenizer_.encode(message, Specials::parse));
-      return request;
-    }
-    std::vector<ChatMessage> messages = messages_;
-    messages.push_back({"user", message});
-    request.prompt = chat_prompt(tokenizer_, template_, messages, {true, arguments_.thinking});
-    // Templates may write an earlier turn's opening differently, as when they drop its reasoning.
-    if (!arguments_.input.given()) {
-      request.stable_tokens =
-          static_cast<int>(chat_prompt(tokenizer_, template_, messages, {false, arguments_.thinking}).size());
-    }
+    Request request = arguments_.input.raw ? Request{tokenizer_.with_bos(tokenizer_.encode(message, Specials::parse))}
+                                           : templated(message);
+    request.max_tokens = arguments_.max_tokens;
+    request.sampling = sampling_;
     return request;
   }
 
@@ -58,6 +49,18 @@ class Conversation {
   }
 
  private:
+  Request templated(const std::string& message) const {
+    std::vector<ChatMessage> messages = messages_;
+    messages.push_back({"user", message});
+    Request request = chat_request(tokenizer_, template_, messages, arguments_.thinking);
+    // Templates may write an earlier turn's opening differently, as when they drop its reasoning.
+    if (!arguments_.input.given()) {
+      request.stable_tokens =
+          shared_prefix(request.prompt, chat_prompt(tokenizer_, template_, messages, {false, arguments_.thinking}));
+    }
+    return request;
+  }
+
   const Arguments& arguments_;
   Sampling sampling_;
   Tokenizer tokenizer_;

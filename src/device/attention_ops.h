@@ -65,13 +65,32 @@ struct AppendArgs {
   float* key_magnitudes = nullptr;  // out: [generated_rows][kv_heads], mean |value| of the row's own rotated key
 };
 
-// Which pages a generated row attends to. Below position `dense`, all of them. From there on: the first chunk, the
-// `recent_pages` that end at its position, and the `ranked_pages` best of those between. A layer with a window takes
-// the pages that the window touches instead.
+// Which pages a generated row attends to. Below position `dense`, all of them. From there on: the `first_pages`, or
+// the pinned ones if they are more; the `recent_pages` that end at its position; and the `ranked_pages` best of those
+// between. A layer with a window takes the pages that the window touches instead.
 struct Recall {
+  // Enough that no page of a draft is ever ranked.
+  static constexpr int kMinRecentPages = kMaxDraftDepth / kPageTokens + 1;
+
+  struct Candidates {
+    int begin = 0;
+    int end = 0;
+
+    constexpr bool empty() const { return begin == end; }
+  };
+
   int dense = 0;
-  int recent_pages = 0;  // more than kMaxDraftRows / kPageTokens, so that no page of a draft is ranked
+  int recent_pages = 0;
   int ranked_pages = 0;
+  int first_pages = kChunkPages;
+
+  // The pages between the first and the recent ones. Empty if the row attends to all.
+  constexpr Candidates candidates(int position, int pinned_tokens) const {
+    const int pinned_pages = (pinned_tokens + kPageTokens - 1) / kPageTokens;
+    const Candidates between{pinned_pages > first_pages ? pinned_pages : first_pages,
+                             position / kPageTokens + 1 - recent_pages};
+    return position >= dense && between.end - between.begin > ranked_pages ? between : Candidates{};
+  }
 
   bool operator==(const Recall&) const = default;
 };
@@ -84,8 +103,9 @@ struct PageChoice {
   int capacity = 0;
 };
 
-// A page's rank is its estimated share of attention, summed over the query heads of the group. Each query is rounded
-// to int8 (step = max|q| / 127), and each key stands as its signs times the row's key magnitude. With
+// A page's rank is its estimated share of attention, summed over the query heads of the group. A query q, followed
+// by kSecondBitWeight * q if codes have second bits, is rounded to int8 (step = max|q| / 127). A key k stands as its
+// code's bits, read as +1 and -1, times the row's key magnitude. With
 // mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of mass[h][p']),
 // p' running over the candidates. It stays in the log domain, or a sharp head would round all but one page to zero.
 // Ties go to the later page.
@@ -96,6 +116,11 @@ struct ChooseArgs {
   const float* queries = nullptr;
   const float* key_magnitudes = nullptr;
   PageChoice choice;  // out: counts and pages
+
+  constexpr Recall::Candidates candidates(int row) const {
+    if (kv.shape.window > 0) return {};
+    return recall.candidates(batch.rows[row].position, batch.spans[batch.rows[row].span].pinned_tokens);
+  }
 };
 
 struct PoolCounters {

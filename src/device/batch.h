@@ -8,6 +8,7 @@
 namespace tidepool {
 
 inline constexpr int kMaxDraftRows = 64;
+inline constexpr int kMaxDraftDepth = 32;  // ancestors of one row
 
 enum class SpanKind : uint8_t {
   prompt,  // a chain that attends to everything before it
@@ -22,6 +23,7 @@ struct Span {
   int32_t rows;
   int32_t start;  // tokens that the sequence held before the step
   SpanKind kind;
+  int32_t pinned_tokens = 0;  // at the start of the sequence; generated rows always attend to them
 };
 
 struct Row {

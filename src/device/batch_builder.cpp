@@ -25,6 +25,7 @@ void BatchBuilder::add(SpanKind kind, int sequence, int start, std::span<const T
       row.hidden = rows_[row.parent].hidden;
     }
     for (int skipped = parent + 1; skipped < i; ++skipped) row.hidden |= uint64_t{1} << skipped;
+    TIDEPOOL_ASSERT(kind != SpanKind::draft || row.position - start <= kMaxDraftDepth);
     rows_.push_back(row);
   }
   spans_.push_back({sequence, first, count, start, kind});

@@ -12,6 +12,7 @@ class BatchBuilder {
  public:
   // A draft gives each token's parent as an index into `tokens`, or -1. Without parents the tokens form a chain.
   void add(SpanKind kind, int sequence, int start, std::span<const Token> tokens, std::span<const int> parents = {});
+  void pin_last_span(int tokens) { spans_.back().pinned_tokens = tokens; }
 
   const std::vector<Row>& rows() const { return rows_; }
   const std::vector<Span>& spans() const { return spans_; }

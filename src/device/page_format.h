@@ -38,6 +38,7 @@ struct AttentionShape {
   int window = 0;     // a row sees this many positions, its own included; 0 for all
   KvType key_type = KvType::q8_0;
   KvType value_type = KvType::q8_0;
+  int index_bits = 1;  // per dimension of a key: 1, or 2 if that makes at most kMaxCodeBits
 
   constexpr int group() const { return heads / kv_heads; }
   constexpr int first_visible(int position) const {
@@ -50,10 +51,21 @@ struct AttentionShape {
   // A layer's part of a chunk is [kv_heads][kChunkPages] pages.
   constexpr size_t chunk_bytes() const { return static_cast<size_t>(kv_heads) * kChunkPages * page_bytes(); }
 
-  // Its index is [kv_heads][kChunkTokens][head_size / 8]: bit i % 8 of byte i / 8 says that rotated key[i] > 0.
-  constexpr int code_bytes() const { return head_size / 8; }
+  // Its index is [kv_heads][kChunkTokens][code_bytes]. Bit i of a code, which is bit i % 8 of byte i / 8, says that
+  // the rotated key[i] > 0. With two index bits, bit head_size + i says the same of index_residual(key[i]).
+  constexpr int code_bits() const { return index_bits * head_size; }
+  constexpr int code_bytes() const { return code_bits() / 8; }
   constexpr size_t chunk_index_bytes() const { return static_cast<size_t>(kv_heads) * kChunkTokens * code_bytes(); }
 };
+
+inline constexpr int kMaxCodeBits = 256;
+
+// What the sign leaves of a value, in a key whose mean |value| is `magnitude`. The second bit weighs half as much as
+// the first, and the factor makes their four levels the best evenly spaced ones for normal values.
+constexpr float index_residual(float value, float magnitude) {
+  return value - (value > 0 ? 1.25F : -1.25F) * magnitude;
+}
+inline constexpr float kSecondBitWeight = 0.5F;
 
 // Queries and keys are rotated alike after RoPE. That keeps their products, spreads outliers before quantisation, and
 // makes a key's signs a fair sketch of it. The rotation flips these signs and then applies an orthonormal

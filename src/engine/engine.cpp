@@ -21,6 +21,10 @@ bool is_cancelled(const Request& request) { return request.cancelled && request.
 
 }  // namespace
 
+int shared_prefix(std::span<const Token> a, std::span<const Token> b) {
+  return static_cast<int>(std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin());
+}
+
 void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt) {
   if (prompt.empty()) fail("the prompt is empty; give some text with -p or -f");
   if (const int window = plan.limits.kv.context; std::ssize(prompt) >= window) {
@@ -45,6 +49,7 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
 
 Reply Engine::generate(const Request& request) {
   check_prompt(runner_.model(), plan_, request.prompt);
+  pinned_tokens_ = plan_.settings.pin ? request.system_tokens : 0;
   const PagingStats paging_before = runner_.read_stats();
 
   const Stopwatch prefill;
@@ -60,8 +65,8 @@ Reply Engine::generate(const Request& request) {
       reply.finish = *finish;
       break;
     }
-    if (note_reply_row()) ++reply.partial_steps;
-    token = step_and_sample({kSequence, SpanKind::reply, std::span(&*token, 1)}, request);
+    token = step_and_sample(reply_row(*token), request);
+    if (exact_tokens_ < std::ssize(history_)) ++reply.partial_steps;
     ++reply.decode_steps;
   }
   reply.decode_seconds = decode.seconds();
@@ -70,9 +75,9 @@ Reply Engine::generate(const Request& request) {
 }
 
 std::vector<float> Engine::force(Token token) {
-  note_reply_row();
+  const Extension row = reply_row(token);
   history_.push_back(token);
-  runner_.forward(std::array{Extension{kSequence, SpanKind::reply, {&token, 1}}});
+  runner_.forward({&row, 1});
   return runner_.read_logits();
 }
 
@@ -81,19 +86,17 @@ void Engine::set_budget(int budget) {
   runner_.set_recall(plan_.limits.kv.recall);
 }
 
-// Call before a reply row is fed. Returns whether it will attend to less than everything.
-bool Engine::note_reply_row() {
-  const bool partial = std::ssize(history_) >= plan_.limits.kv.first_partial_position();
-  if (!partial && exact_tokens_ == std::ssize(history_)) ++exact_tokens_;
-  return partial;
+// For the token that comes next in history_, which counts as exact if it and all before it attend to everything.
+Extension Engine::reply_row(const Token& token) {
+  const auto position = static_cast<int>(history_.size());
+  if (exact_tokens_ == position && plan_.limits.kv.recall.candidates(position, pinned_tokens_).empty()) ++exact_tokens_;
+  return {.sequence = kSequence, .kind = SpanKind::reply, .tokens = {&token, 1}, .pinned_tokens = pinned_tokens_};
 }
 
 // Tokens written under partial attention have other keys than the same text read as a prompt, so they are read again.
 // So is the prompt's last token, whose logits are needed.
 int Engine::rewind_to_shared_prefix(std::span<const Token> prompt) {
-  const auto usable = std::span(history_).first(std::min<size_t>(exact_tokens_, prompt.size() - 1));
-  const auto shared =
-      static_cast<int>(std::mismatch(usable.begin(), usable.end(), prompt.begin()).first - usable.begin());
+  const int shared = shared_prefix(std::span(history_).first(exact_tokens_), prompt.first(prompt.size() - 1));
   if (resume_point_.length > shared) resume_point_ = {};
   if (shared < runner_.length(kSequence))
     runner_.rewind(kSequence, runner_.recurrent() ? resume_point_ : Snapshot{shared});

@@ -19,6 +19,7 @@ struct Request {
   std::vector<Token> prompt;
   // How much of the prompt the next one is expected to repeat. A recurrent model can resume only from there.
   int stable_tokens = 0;
+  int system_tokens = 0;          // at its start; Settings::pin keeps them attended
   std::optional<int> max_tokens;  // unset: until the window is full
   Sampling sampling;
 
@@ -27,6 +28,9 @@ struct Request {
   std::function<void(Token)> on_token;
   std::function<bool()> cancelled;
 };
+
+// How many tokens the two begin with in common.
+int shared_prefix(std::span<const Token> a, std::span<const Token> b);
 
 enum class Finish : uint8_t { stop, length, window, cancelled };
 
@@ -68,7 +72,7 @@ class Engine {
   int rewind_to_shared_prefix(std::span<const Token> prompt);
   std::optional<Token> read_prompt(const Request& request);
   Token step_and_sample(const Extension& extension, const Request& request);
-  bool note_reply_row();
+  Extension reply_row(const Token& token);
   std::optional<Finish> accept(Token token, const Request& request, Reply& reply) const;
 
   Plan plan_;
@@ -78,6 +82,7 @@ class Engine {
 
   std::vector<Token> history_;  // what the runner holds
   int exact_tokens_ = 0;        // how many of those it holds as if it had read them in a prompt
+  int pinned_tokens_ = 0;
   Snapshot resume_point_;
 };
 

@@ -12,7 +12,6 @@ constexpr int kGranule = 256;  // of pools and of windows that we choose
 constexpr int kMinPool = 512;
 constexpr int kMaxAutomaticPool = 16384;
 constexpr int kMaxDefaultBudget = 8192;
-constexpr int kMinRecentPages = 8;
 constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
 constexpr int kCpuStep = 256;
 constexpr int kMinStep = 256;
@@ -39,10 +38,14 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
 Recall make_recall(const Settings& settings, int pool, int context) {
   const int fallback = settings.policy == Policy::lru ? pool : std::min(pool / 2, kMaxDefaultBudget);
   const int pages = ceil_div(std::max(settings.budget.value_or(fallback), kMinBudget), kPageTokens);
-  const int recent = settings.policy == Policy::lru ? pages - kChunkPages : std::max(kMinRecentPages, pages / 8);
+  // Under a small budget, fixed ends of the usual size would crowd out the ranked pages, which hold the answers.
+  const bool lru = settings.policy == Policy::lru;
+  const int first = lru ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);
+  const int recent = lru ? pages - first : std::max(Recall::kMinRecentPages, pages / 8);
   return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
           .recent_pages = recent,
-          .ranked_pages = pages - kChunkPages - recent};
+          .ranked_pages = pages - first - recent,
+          .first_pages = first};
 }
 
 class Planner {
@@ -115,7 +118,8 @@ class Planner {
     const KvConfig kv{.context = context,
                       .step_rows = step,
                       .pool_tokens = pool < context ? pool : 0,
-                      .recall = make_recall(settings_, pool, context)};
+                      .recall = make_recall(settings_, pool, context),
+                      .pins = settings_.pin};
     const StepLimits limits{kv, std::min(settings_.output_rows, step)};
     const LayerRange all{0, static_cast<int>(model_.layers.size())};
     return {settings_, resources_.device, limits, Stage::plan_memory(resources_.device, model_, all, limits)};

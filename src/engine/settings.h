@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "device/devices.h"
+#include "model/model.h"
 
 namespace tidepool {
 
@@ -53,8 +54,8 @@ struct Settings {
   Policy policy = Policy::head;
   std::optional<int> budget;
   std::optional<int> dense;
-  KvType key_type = KvType::q8_0;
-  KvType value_type = KvType::q8_0;
+  bool pin = false;  // always attend to the system prompt, outside the budget
+  KvFormat format;
 };
 
 }  // namespace tidepool

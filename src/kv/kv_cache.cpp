@@ -34,7 +34,7 @@ double PagingStats::miss_share() const {
 
 KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
-  int longest = config.first_partial_position();
+  int longest = config.pins ? config.context : config.first_partial_position();
   for (const AttentionShape& shape : layers) {
     lists = std::max(lists, static_cast<size_t>(config.generated_rows) * shape.kv_heads);
     longest = std::max(longest, shape.window + kPageTokens);
@@ -77,7 +77,7 @@ size_t KvCache::table_entry(int sequence, int index) const {
 
 void KvCache::open(std::span<const Span> spans) {
   for (const Span& span : spans) {
-    TIDEPOOL_ASSERT(span.start + span.rows <= config_.context);
+    TIDEPOOL_ASSERT(span.start + span.rows <= config_.context && (config_.pins || span.pinned_tokens == 0));
     Held& held = held_[span.sequence];
     // After a roll back, the last chunk may be one that had been full.
     if (held.sealed > span.start / kChunkTokens) {

@@ -16,10 +16,11 @@ struct KvConfig {
   int generated_rows = 1;  // the most reply and draft rows among them
   int pool_tokens = 0;     // 0 keeps every chunk on the device
   Recall recall;
+  bool pins = false;  // whether spans may pin tokens, which lengthens their lists of pages
 
   bool paged() const { return pool_tokens > 0; }
-  int budget() const { return (kChunkPages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
-  // Generated rows from here on leave pages out.
+  int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
+  // Generated rows from here on leave pages out, unless those are pinned.
   int first_partial_position() const { return std::max(recall.dense, budget()); }
   bool partial() const { return first_partial_position() < context; }
   bool indexed() const { return partial() && recall.ranked_pages > 0; }

@@ -80,7 +80,7 @@ const Family& find_family(const Reader& reader) {
 
 }  // namespace
 
-Model read_model(const Checkpoint& checkpoint, KvType key_type, KvType value_type) {
+Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
   const Reader reader(checkpoint);
   const Family& family = find_family(reader);
   Model model{.checkpoint = checkpoint,
@@ -106,8 +106,9 @@ Model read_model(const Checkpoint& checkpoint, KvType key_type, KvType value_typ
   for (int index = 0; index < layers; ++index) {
     Layer& layer = model.layers.emplace_back(family.read_layer(reader.layer(index), model.hidden));
     if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
-      attention->shape.key_type = key_type;
-      attention->shape.value_type = value_type;
+      attention->shape.key_type = format.keys;
+      attention->shape.value_type = format.values;
+      attention->shape.index_bits = std::min(format.index_bits, kMaxCodeBits / attention->shape.head_size);
     }
   }
   return model;

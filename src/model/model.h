@@ -87,7 +87,13 @@ struct Model {
   bool tied() const { return head.source.parts.front().data == embedding.source.parts.front().data; }
 };
 
+struct KvFormat {
+  KvType keys = KvType::q8_0;
+  KvType values = KvType::q8_0;
+  int index_bits = 2;  // per dimension, in layers whose heads are small enough; others get one
+};
+
 // Checks every setting and shape, and touches none of the large tensors.
-Model read_model(const Checkpoint& checkpoint, KvType key_type, KvType value_type);
+Model read_model(const Checkpoint& checkpoint, const KvFormat& format);
 
 }  // namespace tidepool

@@ -25,6 +25,7 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
   for (const Extension& extension : extensions) {
     input.batch.add(extension.kind, extension.sequence, lengths_.at(extension.sequence), extension.tokens,
                     extension.parents);
+    input.batch.pin_last_span(extension.pinned_tokens);
     const Span& span = input.batch.spans().back();
     const int end = span.first_row + span.rows;
     const int outputs = span.kind == SpanKind::prompt ? extension.outputs : span.rows;

@@ -15,6 +15,7 @@ struct Extension {
   std::span<const Token> tokens;
   std::span<const int> parents;  // of a draft, as for BatchBuilder
   int outputs = 0;               // how many of a prompt's last rows yield logits; all generated rows do
+  int pinned_tokens = 0;         // as in Span
 };
 
 // A point to which a sequence can return, for as long as its tokens up to there stay as they are.

@@ -155,23 +155,24 @@ std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head) {
                   std::clamp(count, 0, rig.choice.capacity));
 }
 
-Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int end_page) {
+Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page) {
   const AttentionShape& shape = rig.options.shape;
   const int sequence = rig.host_batch().spans()[rig.host_batch().rows()[row].span].sequence;
   const StoredHead stored(rig, sequence, kv_head, end_page * kPageTokens);
   const double magnitude =
       download(rig.device(), rig.key_magnitudes + static_cast<size_t>(row) * shape.kv_heads + kv_head, 1)[0];
-  std::vector<Vector> shares(end_page - kChunkPages);  // [page][head]
+  std::vector<Vector> shares(end_page - first_page);  // [page][head]
   for (int g = 0; g < shape.group(); ++g) {
     const size_t head = static_cast<size_t>(row) * shape.heads + static_cast<size_t>(kv_head) * shape.group() + g;
     std::vector<float> query = download(rig.device(), rig.queries + head * shape.head_size, shape.head_size);
+    for (int i = shape.head_size; i < shape.code_bits(); ++i) query.push_back(query[i - shape.head_size] / 2);
     const float largest = std::abs(std::ranges::max(query, {}, [](float x) { return std::abs(x); }));
     for (float& value : query) value = std::rint(value * (127 / largest));
     Vector masses;
-    for (int page = kChunkPages; page < end_page; ++page) {
+    for (int page = first_page; page < end_page; ++page) {
       Vector scores(kPageTokens);
       for (int t = 0; t < kPageTokens; ++t) {
-        for (int i = 0; i < shape.head_size; ++i) {
+        for (int i = 0; i < shape.code_bits(); ++i) {
           scores[t] += (stored.sign(page * kPageTokens + t, i) ? 1.0 : -1.0) * query[i];
         }
         scores[t] *= magnitude * largest / 127;

@@ -33,8 +33,8 @@ class StoredHead {
 
 std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head);
 
-// The ranks of the pages from the second chunk up to `end_page`, as ChooseArgs defines them.
-Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int end_page);
+// The ranks of the pages from `first_page` up to `end_page`, as ChooseArgs defines them.
+Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page);
 
 // The largest relative error in a head of the output, over every `stride`-th row from the end of each span. Generated
 // rows see the pages that the rig lists for them.

@@ -16,8 +16,8 @@ using enum SpanKind;
 // Between them: each head size, each type as keys and as values, groups that fill and do not fill tiles.
 const std::array<RigOptions, 7> kLayers = {{
     {.shape = {12, 2, 256, 0, q8_0, q8_0}, .gated = true, .norms = true, .rope = {.dimensions = 64}},
-    {.shape = {9, 3, 64, 0, f16, q4_0}, .rope = {.dimensions = 64, .adjacent = true}},
-    {.shape = {16, 1, 128, 0, q4_0, f16}, .norms = true, .rope = {.dimensions = 128, .magnitude = 1.2F}},
+    {.shape = {9, 3, 64, 0, f16, q4_0, 2}, .rope = {.dimensions = 64, .adjacent = true}},
+    {.shape = {16, 1, 128, 0, q4_0, f16, 2}, .norms = true, .rope = {.dimensions = 128, .magnitude = 1.2F}},
     {.shape = {2, 2, 256, 0, f16, f16}, .rope = {.dimensions = 20}},
     {.shape = {8, 1, 128, 0, q8_0, q4_0}, .gated = true, .rope = {.dimensions = 36, .adjacent = true}},
     {.shape = {6, 2, 64, 100, q4_0, q8_0}, .rope = {}},
@@ -75,6 +75,11 @@ void expect_row_appended(const AttentionRig& rig, int row) {
     for (int i = 0; i < shape.head_size; ++i) {
       ASSERT_TRUE(std::abs(key[i]) < 1e-5 || stored.sign(token, i) == (key[i] > 0));
       magnitude += std::abs(key[i]) / shape.head_size;
+    }
+    for (int i = 0; i < shape.head_size && shape.index_bits == 2; ++i) {
+      const double rest = key[i] - std::copysign(1.25 * magnitude, key[i]);
+      ASSERT_TRUE(std::abs(key[i]) < 1e-5 || std::abs(rest) < 1e-5 ||
+                  stored.sign(token, shape.head_size + i) == (rest > 0));
     }
     if (span.kind == prompt) continue;
     ASSERT_NEAR(download(rig.device(), rig.key_magnitudes + ptrdiff_t{row} * shape.kv_heads + head, 1)[0], magnitude,

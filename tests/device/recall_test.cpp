@@ -32,35 +32,41 @@ class Choice : public DeviceTest {};
 void expect_best_pages(const AttentionRig& rig, int row, double slack) {
   const Recall& recall = rig.options.recall;
   const Span& span = rig.host_batch().spans()[rig.host_batch().rows()[row].span];
+  const int first = std::max(recall.first_pages, (span.pinned_tokens + kPageTokens - 1) / kPageTokens);
   const int first_recent = rig.host_batch().rows()[row].position / kPageTokens + 1 - recall.recent_pages;
   const Pages recent = range(first_recent, (span.start + row - span.first_row) / kPageTokens + 1);
   for (int kv_head = 0; kv_head < rig.options.shape.kv_heads; ++kv_head) {
     const Pages pages = chosen_pages(rig, row, kv_head);
-    ASSERT_EQ(pages.size(), kChunkPages + recall.ranked_pages + recent.size());
-    const Pages ranked(pages.begin() + kChunkPages, pages.begin() + kChunkPages + recall.ranked_pages);
-    ASSERT_EQ(pages, range(0, kChunkPages) + ranked + recent);
+    ASSERT_EQ(pages.size(), first + recall.ranked_pages + recent.size());
+    const Pages ranked(pages.begin() + first, pages.begin() + first + recall.ranked_pages);
+    ASSERT_EQ(pages, range(0, first) + ranked + recent);
     ASSERT_TRUE(std::ranges::adjacent_find(pages, std::greater_equal()) == pages.end());
-    const Vector ranks = page_ranks(rig, row, kv_head, first_recent);
+    const Vector ranks = page_ranks(rig, row, kv_head, first, first_recent);
     Vector sorted = ranks;
     std::ranges::sort(sorted, std::greater());
-    for (const int page : ranked) ASSERT_GT(ranks[page - kChunkPages], sorted[recall.ranked_pages] - slack) << page;
+    for (const int page : ranked) ASSERT_GT(ranks[page - first], sorted[recall.ranked_pages] - slack) << page;
   }
 }
 
 TEST_P(Choice, TakesTheBestPages) {
-  for (const AttentionShape& shape : {AttentionShape{12, 2, 256}, {16, 1, 128}, {9, 3, 64}, {1, 1, 128}, {8, 1, 64}}) {
+  for (const AttentionShape& shape : {AttentionShape{12, 2, 256},
+                                      {.heads = 16, .kv_heads = 1, .head_size = 128, .index_bits = 2},
+                                      {.heads = 9, .kv_heads = 3, .head_size = 64, .index_bits = 2},
+                                      {1, 1, 128},
+                                      {8, 1, 64}}) {
     SCOPED_TRACE(shape.heads);
     AttentionRig rig(device(), {.shape = shape,
                                 .sequences = 3,
                                 .context = 2560,
-                                .recall = {.dense = 256, .recent_pages = 5, .ranked_pages = 11},
-                                .capacity = 24});
+                                .recall = {.dense = 256, .recent_pages = 5, .ranked_pages = 11, .first_pages = 1},
+                                .capacity = 28});
     rig.write_history(0, 2500);
     rig.write_history(1, 620);
     BatchBuilder builder;
     Pages parents(20, 0);
     parents[0] = -1;
     builder.add(draft, 1, 620, std::vector<Token>(parents.size()), parents);
+    builder.pin_last_span(100);
     builder.add(reply, 0, 2500, std::vector<Token>(1));
     builder.add(prompt, 2, 0, std::vector<Token>(5));
     rig.set_batch(builder);

@@ -50,16 +50,17 @@ class Session {
     Recall recall = kExact;
     int sequences = 1;
     bool two_devices = false;
-    bool pinned = true;
+    bool pageable = false;
+    bool pins = false;
   };
 
   Session(DeviceOptions device, const Options& options) {
-    if (!options.pinned) device.max_pinned_bytes = 0;
+    if (options.pageable) device.max_pinned_bytes = 0;
     Model model = tiny_.make();
     std::vector<Runner::Placement> placements;
     if (options.two_devices) placements.push_back({devices_.emplace_back(open_device(device)).get(), 2});
     placements.push_back({devices_.emplace_back(open_device(device)).get(), static_cast<int>(model.layers.size())});
-    const KvConfig kv{kContext, options.sequences, kStep, 16, options.pool, options.recall};
+    const KvConfig kv{kContext, options.sequences, kStep, 16, options.pool, options.recall, options.pins};
     runner_.emplace(std::move(model), placements, StepLimits{kv, kStep});
   }
 
@@ -119,7 +120,7 @@ TEST_P(RunnerTest, AContextThatFitsThePoolGivesTheUnpagedResult) {
 TEST_P(RunnerTest, ExactGivesTheUnpagedResultPastThePoolAndOtherPoliciesDoNot) {
   const Logits unpaged = session({}).answer(text_, 80);
   expect_same(session({.pool = 512}).answer(text_, 80), unpaged);
-  expect_same(session({.pool = 512, .pinned = false}).answer(text_, 80), unpaged);
+  expect_same(session({.pool = 512, .pageable = true}).answer(text_, 80), unpaged);
 
   const Logits head = session({.pool = 512, .recall = kHead}).answer(text_, 80);
   const Logits newest = session({.pool = 512, .recall = kNewest}).answer(text_, 80);
@@ -207,6 +208,28 @@ TEST_P(RunnerTest, RewindingIntoAChunkOnTheHostEqualsAFreshRun) {
   edited.answer(TinyModel::tokens(300, 3), 200);
   edited.runner().rewind(0, fork);
   EXPECT_EQ(edited.answer(Tokens(text_).last(200), 100), fresh.answer(Tokens(text_).last(200), 100));
+}
+
+TEST_P(RunnerTest, PinningAllThatRecallWouldDropGivesFullAttention) {
+  const Tokens last = Tokens(text_).subspan(900, 1);
+  const auto decode = [&](Recall recall, int pinned) {
+    Session pinning = session({.pool = 512, .recall = recall, .pins = true});
+    pinning.feed(SpanKind::prompt, Tokens(text_).first(900), kStep);
+    return pinning.step(std::array{Extension{.kind = SpanKind::reply, .tokens = last, .pinned_tokens = pinned}});
+  };
+  const Logits full = decode(kExact, 0);
+  EXPECT_EQ(decode(kNewest, 450), full);  // the newest 28 pages begin at token 464
+  EXPECT_NE(decode(kNewest, 440), full);
+  EXPECT_NE(decode(kNewest, 440), decode(kNewest, 0));
+}
+
+TEST_P(RunnerTest, ChangingTheBudgetEqualsStartingWithIt) {
+  constexpr Recall kSmaller{512, 3, 12, 1};
+  Session changed = session({.pool = 512, .recall = kHead});
+  changed.answer(Tokens(text_).first(600), 5);
+  changed.runner().rewind(0, {});
+  changed.runner().set_recall(kSmaller);
+  EXPECT_EQ(changed.answer(text_, 20), session({.pool = 512, .recall = kSmaller}).answer(text_, 20));
 }
 
 TEST_P(RunnerTest, LayersMaySitOnSeveralDevices) {

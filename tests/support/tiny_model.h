@@ -23,7 +23,7 @@ class TinyModel {
     Model model{
         .family = "tiny", .hidden = kHidden, .vocabulary = kVocabulary, .trained_context = 8192, .epsilon = 1e-6F};
     model.embedding = linear(kHidden, {kVocabulary});
-    model.layers.push_back(attention({4, 2, 64, 0, KvType::q8_0, KvType::q8_0}, false));
+    model.layers.push_back(attention({4, 2, 64, 0, KvType::q8_0, KvType::q8_0, 2}, false));
     if (recurrent_) model.layers.push_back(delta());
     model.layers.push_back(attention({1, 1, 128, 100, KvType::f16, KvType::q8_0}, false));
     model.layers.push_back(attention({3, 1, 64, 0, KvType::q8_0, KvType::f16}, true));

@@ -36,9 +36,10 @@ void rank(float* log_masses, int group, int candidates, int keep, int32_t* order
   std::sort(order, order + keep);
 }
 
-// Writes the best of the pages [kChunkPages, kChunkPages + candidates) into each of the row's lists, after the first
-// chunk.
-void choose_ranked(Context& context, const ChooseArgs& args, int row, int candidates) {
+// Writes the best candidates into each of the row's lists, after its first pages.
+void choose_ranked(Context& context, const ChooseArgs& args, int row) {
+  const int begin = args.candidates(row).begin;
+  const int candidates = args.candidates(row).end - begin;
   const AttentionShape& shape = args.kv.shape;
   const size_t per_kv_head = static_cast<size_t>(shape.group()) * candidates;
   auto* log_masses = context.workspace.data<float>();  // [heads][candidates]
@@ -48,14 +49,14 @@ void choose_ranked(Context& context, const ChooseArgs& args, int row, int candid
     const int kv_head = task % shape.kv_heads;
     const int first = task / shape.kv_heads * kPagesPerTask;
     const auto estimate = TIDEPOOL_KERNEL(context.isa, estimate_pages);
-    estimate(args, row, kv_head, kChunkPages + first, std::min(kPagesPerTask, candidates - first),
+    estimate(args, row, kv_head, begin + first, std::min(kPagesPerTask, candidates - first),
              log_masses + kv_head * per_kv_head + first, candidates);
   });
   context.threads.for_each(shape.kv_heads, [&](int kv_head, int /*thread*/) {
     int32_t* order = orders + static_cast<size_t>(kv_head) * candidates;
     rank(log_masses + kv_head * per_kv_head, shape.group(), candidates, args.recall.ranked_pages, order);
     int32_t* list = args.choice.pages + (static_cast<size_t>(row) * shape.kv_heads + kv_head) * args.choice.capacity;
-    for (int i = 0; i < args.recall.ranked_pages; ++i) list[kChunkPages + i] = kChunkPages + order[i];
+    for (int i = 0; i < args.recall.ranked_pages; ++i) list[begin + i] = begin + order[i];
   });
 }
 
@@ -70,13 +71,12 @@ void choose_pages(Context& context, const ChooseArgs& args) {
   for (int row = 0; row < args.batch.generated_rows; ++row) {
     const int position = args.batch.rows[row].position;
     const Span& span = args.batch.spans[args.batch.rows[row].span];
-    const int first_recent = position / kPageTokens + 1 - args.recall.recent_pages;
-    const int candidates = first_recent - kChunkPages;
-    const bool partial = shape.window == 0 && position >= args.recall.dense && candidates > args.recall.ranked_pages;
+    const Recall::Candidates candidates = args.candidates(row);
+    const bool partial = !candidates.empty();
 
     // A list is `older` chosen pages, then a run up to the row's own.
-    const int older = partial ? kChunkPages + args.recall.ranked_pages : 0;
-    const int run_first = partial ? first_recent : shape.first_visible(position) / kPageTokens;
+    const int older = partial ? candidates.begin + args.recall.ranked_pages : 0;
+    const int run_first = partial ? candidates.end : shape.first_visible(position) / kPageTokens;
     const int run_pages = (span.start + row - span.first_row) / kPageTokens + 1 - run_first;
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       const size_t index = static_cast<size_t>(row) * shape.kv_heads + kv_head;
@@ -85,7 +85,7 @@ void choose_pages(Context& context, const ChooseArgs& args) {
       std::iota(list + older, list + older + run_pages, run_first);
       args.choice.counts[index] = older + run_pages;
     }
-    if (older > kChunkPages) choose_ranked(context, args, row, candidates);
+    if (older > candidates.begin) choose_ranked(context, args, row);
   }
 }
 

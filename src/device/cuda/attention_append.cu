@@ -123,20 +123,24 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
               place.stored % kPageTokens, dimension, values);
   if (is_value) return;
 
-  int signs = 0;
-  float magnitudes = 0;
+  float magnitude = 0;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    signs |= (values[i] > 0 ? 1 : 0) << i;
-    magnitudes += fabsf(values[i]);
-  }
-  if (args.kv.index != nullptr) {
-    uint8_t* codes = index_codes(args.kv, chunk_id(args.kv, place.sequence, place.stored / kChunkTokens), head);
-    codes[place.stored % kChunkTokens * shape.code_bytes() + dimension / kOctet] = static_cast<uint8_t>(signs);
-  }
-  if (row < args.batch.generated_rows && args.key_magnitudes != nullptr) {
-    magnitudes = head_sum(magnitudes, size);
-    if (dimension == 0) args.key_magnitudes[row * shape.kv_heads + head] = magnitudes / size;
+  for (const float value : values) magnitude += fabsf(value);
+  magnitude = head_sum(magnitude, size) / size;
+  if (row < args.batch.generated_rows && args.key_magnitudes != nullptr && dimension == 0)
+    args.key_magnitudes[row * shape.kv_heads + head] = magnitude;
+  if (args.kv.index == nullptr) return;
+
+  uint8_t* code = index_codes(args.kv, chunk_id(args.kv, place.sequence, place.stored / kChunkTokens), head) +
+                  place.stored % kChunkTokens * shape.code_bytes();
+  for (int bit = dimension; bit < shape.code_bits(); bit += size) {
+    int signs = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      signs |= (values[i] > 0 ? 1 : 0) << i;
+      values[i] = index_residual(values[i], magnitude);
+    }
+    code[bit / kOctet] = static_cast<uint8_t>(signs);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "device/cuda/kv_pages.cuh"
 
 // Three kernels: each head's mass on each candidate page, each page's rank, and the lists. Logarithms are to base 2.
+// All three work on every page up to the last candidate, which keeps chunks aligned, and ignore the first pages.
 namespace tidepool::cuda {
 namespace {
 
@@ -40,13 +41,6 @@ struct Ranking {
   uint32_t* ranks;      // [list][rank_stride], ordered by rank_index()
   int first_row = 0;
 };
-
-// Pages between the first chunk and the recent ones, or 0 if the row takes everything that it can see.
-__device__ int count_candidates(const ChooseArgs& args, int position) {
-  const int candidates = position / kPageTokens + 1 - args.recall.recent_pages - kChunkPages;
-  const bool partial = args.kv.shape.window == 0 && position >= args.recall.dense;
-  return partial && candidates > args.recall.ranked_pages ? candidates : 0;
-}
 
 // A selecting thread owns a run of candidates. Runs are interleaved four ranks at a time, so that loads coalesce.
 __device__ int run_length(int candidates) { return round_up(ceil_div(candidates, kSelectThreads), 4); }
@@ -146,7 +140,7 @@ __device__ float weigh_page(const ChunkSigns<kSize>& signs, const uint32_t (&que
   return (odd ? tops[1] : tops[0]) + __log2f((odd ? sums[1] : sums[0]) + shuffle_xor(odd ? sums[0] : sums[1], 4));
 }
 
-// Grid: (blocks, kv_heads * tiles, rows).
+// Grid: (blocks, kv_heads * tiles, rows). Here and above, kSize is the number of bits in a code.
 template <int kSize>
 __global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args, const Ranking ranking) {
   constexpr int kQueryWords = 8 * ChunkSigns<kSize>::kWords;
@@ -159,27 +153,30 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args
   const int row = ranking.first_row + blockIdx.z;
   const int kv_head = blockIdx.y / ranking.tiles;
   const RowPlace place = locate_row(args.batch, row);
-  const int candidates = count_candidates(args, place.position);
-  const int chunks = ceil_div(candidates, kChunkPages);
+  const Recall::Candidates candidates = args.candidates(row);
+  const int chunks = ceil_div(candidates.end, kChunkPages);
   if (blockIdx.x * kWarps >= chunks) return wait_for_earlier_kernels();
 
-  // Lane i finds the warp's chunk i. The candidates begin at the sequence's second chunk.
+  // Lane i finds the warp's chunk i.
   const int first_chunk = blockIdx.x * kWarps + warp_index();
   const int stride = gridDim.x * kWarps;
   const bool has_chunk = first_chunk + lane_index() * stride < chunks;
-  const int own_id = chunk_id(args.kv, place.sequence, has_chunk ? 1 + first_chunk + lane_index() * stride : 0);
+  const int own_id = chunk_id(args.kv, place.sequence, has_chunk ? first_chunk + lane_index() * stride : 0);
   const uint8_t* own_codes = index_codes(args.kv, own_id, kv_head);
   const auto codes = [&](int i) { return index_codes(args.kv, shuffle(own_id, i), kv_head); };
   if (has_chunk && lane_index() < kChunksAhead - 1) prefetch_run(own_codes, kChunkCodes);
   const int member = min(static_cast<int>(blockIdx.y) % ranking.tiles * kTileHeads + warp_index(), shape.group() - 1);
-  const float* own_query = args.queries + (row * shape.heads + kv_head * shape.group() + member) * kSize;
+  const float* own_query = args.queries + (row * shape.heads + kv_head * shape.group() + member) * shape.head_size;
+  const int code_bit = lane_index() * kOctet;
   if constexpr (kSize == 64) queries[warp_index()][lane_index() / 8][lane_index() % 8] = 0;  // its words are half empty
   sync_warp();
   wait_for_earlier_kernels();
 
   const float magnitude = args.key_magnitudes[row * shape.kv_heads + kv_head];
   float values[kOctet] = {};
-  if (lane_index() * kOctet < kSize) load_floats(own_query + lane_index() * kOctet, values);
+  if (code_bit < kSize) load_floats(own_query + code_bit % shape.head_size, values);
+#pragma unroll
+  for (float& value : values) value *= code_bit < shape.head_size ? 1 : kSecondBitWeight;
   ChunkSigns<kSize> next;
   next.load(codes(0));
   if (has_chunk && lane_index() == kChunksAhead - 1) prefetch_run(own_codes, kChunkCodes);
@@ -204,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args
     const float mass = weigh_page(signs, query, units);
     const int page = chunk * kChunkPages + g / 2;
     out[page * kTileHeads] = mass;
-    if (page < candidates) total.add(mass);
+    if (page >= candidates.begin && page < candidates.end) total.add(mass);
   }
   lane_masses[head][warp_index() * kChunkPages + g / 2] = total.logarithm();
   __syncthreads();
@@ -212,17 +209,17 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args
   if (lane_index() == 0) ranking.block_masses[(tile * kTileHeads + warp_index()) * gridDim.x + blockIdx.x] = mass;
 }
 
-// Grid: (pages / kThreads, kv_heads, rows). Ranks become unsigned keys, filled up with zeros to a multiple of four.
+// Grid: (pages / kThreads, kv_heads, rows). Ranks become unsigned keys; other pages get zero, up to a multiple of four.
 __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, const Ranking ranking) {
   constexpr int kLoads = 4;
   __shared__ __align__(16) float totals[kMaxGroup];
   let_next_kernel_start();
-  const int candidates = count_candidates(args, args.batch.rows[ranking.first_row + blockIdx.z].position);
-  if (blockIdx.x * kThreads >= candidates) return wait_for_earlier_kernels();
+  const auto [begin, end] = args.candidates(ranking.first_row + blockIdx.z);
+  if (blockIdx.x * kThreads >= end) return wait_for_earlier_kernels();
   const int candidate = blockIdx.x * kThreads + threadIdx.x;
   const size_t list = blockIdx.z * gridDim.y + blockIdx.y;
-  const int blocks = min(ceil_div(candidates, kWarps * kChunkPages), ranking.blocks);
-  const int run = run_length(candidates);
+  const int blocks = min(ceil_div(end, kWarps * kChunkPages), ranking.blocks);
+  const int run = run_length(end);
   uint32_t* out = ranking.ranks + list * ranking.rank_stride + rank_index(candidate / run, candidate % run);
   const int group = args.kv.shape.group();
   wait_for_earlier_kernels();
@@ -231,7 +228,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   for (int first_head = 0; first_head < group; first_head += kTileHeads) {
     const size_t tile = list * ranking.tiles + first_head / kTileHeads;
     float masses[kTileHeads];
-    load_floats(ranking.page_masses + (tile * ranking.pages + min(candidate, candidates - 1)) * kTileHeads, masses);
+    load_floats(ranking.page_masses + (tile * ranking.pages + min(candidate, end - 1)) * kTileHeads, masses);
     const float* block_masses = ranking.block_masses + (tile * kTileHeads + warp_index()) * ranking.blocks;
     LogSum total;
     for (int first = lane_index(); first < blocks; first += kLoads * kWarpSize) {
@@ -251,7 +248,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   }
   const uint32_t bits = __float_as_uint(share.logarithm());
   const uint32_t key = (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
-  if (candidate < round_up(candidates, 4)) *out = candidate < candidates ? key : 0;
+  if (candidate < round_up(end, 4)) *out = candidate >= begin && candidate < end ? key : 0;
 }
 
 // Grid: (kv_heads, rows). A list is some older pages, then a run up to the row's own.
@@ -259,25 +256,25 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   let_next_kernel_start();
   const int row = ranking.first_row + blockIdx.y;
   const RowPlace place = locate_row(args.batch, row);
-  const int candidates = count_candidates(args, place.position);
-  const int older = candidates > 0 ? kChunkPages + args.recall.ranked_pages : 0;
-  const int run_first =
-      candidates > 0 ? kChunkPages + candidates : args.kv.shape.first_visible(place.position) / kPageTokens;
+  const Recall::Candidates candidates = args.candidates(row);
+  const int begin = candidates.begin, end = candidates.end;
+  const int older = candidates.empty() ? 0 : begin + args.recall.ranked_pages;
+  const int run_first = candidates.empty() ? args.kv.shape.first_visible(place.position) / kPageTokens : end;
   const int run_pages = place.stored / kPageTokens + 1 - run_first;
   const int list = row * gridDim.x + blockIdx.x;
   int32_t* pages = args.choice.pages + static_cast<size_t>(list) * args.choice.capacity;
   wait_for_earlier_kernels();
 
   if (threadIdx.x == 0) args.choice.counts[list] = older + run_pages;
-  if (threadIdx.x < min(older, kChunkPages)) pages[threadIdx.x] = threadIdx.x;
+  for (int i = threadIdx.x; i < begin; i += kSelectThreads) pages[i] = i;
   for (int i = threadIdx.x; i < run_pages; i += kSelectThreads) pages[older + i] = run_first + i;
-  if (older <= kChunkPages) return;
+  if (older == begin) return;
 
   const uint32_t* ranks =
       ranking.ranks + static_cast<size_t>(blockIdx.y * gridDim.x + blockIdx.x) * ranking.rank_stride;
-  const int run = run_length(candidates);
+  const int run = run_length(end);
   const int first = threadIdx.x * run;
-  const int owned = min(run, candidates - first);
+  const int owned = min(run, end - first);
 
   // Up to a context of 256K, a thread's keys stay in its registers through all passes.
   constexpr int kLoads = 4;
@@ -303,7 +300,7 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
     }
   };
   keep_largest(args.recall.ranked_pages, UINT32_MAX, for_each_candidate,
-               [&](int at, int candidate) { pages[kChunkPages + at] = kChunkPages + candidate; });
+               [&](int at, int candidate) { pages[begin + at] = candidate; });
 }
 
 }  // namespace
@@ -322,7 +319,7 @@ void Attention::choose_pages(const ChooseArgs& args) {
   for (; ranking.first_row < args.batch.generated_rows; ranking.first_row += kRowsAtOnce) {
     const int rows = std::min(args.batch.generated_rows - ranking.first_row, kRowsAtOnce);
     if (ranked) {
-      with_head_size(shape.head_size, [&](auto size) {
+      with_head_size(shape.code_bits(), [&](auto size) {
         context_.launch(weigh_pages<size()>, {dim3(ranking.blocks, shape.kv_heads * ranking.tiles, rows), kThreads},
                         args, ranking);
       });

@@ -5,12 +5,13 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "text/chat_template.h"
+#include "engine/chat_request.h"
 #include "text/text_stream.h"
 
 namespace tidepool::eval {
 namespace {
 
+constexpr bool kThinking = false;
 constexpr int kUsualLength = 8192;
 constexpr int kAnswerTokens = 40;         // and as many again for each further thing asked for
 constexpr int kConversationTokens = 256;  // kept free for the template, the questions and the answers
@@ -59,10 +60,9 @@ class Evaluation {
     full.policy = Policy::exact;
     full.pool = {};
     full.budget = full.dense = {};
-    full.key_type = full.value_type = KvType::f16;
+    full.format = {KvType::f16, KvType::f16};
     full.context = result_.options.lengths.back();
-    const Logits reference =
-        run_in_full(make_plan(read_model(checkpoint_, full.key_type, full.value_type), full, find_resources(full)));
+    const Logits reference = run_in_full(make_plan(read_model(checkpoint_, full.format), full, find_resources(full)));
     run_trials(reference);
     return std::move(result_);
   }
@@ -87,7 +87,7 @@ class Evaluation {
   }
 
   Engine load(const Plan& plan) const {
-    return {read_model(checkpoint_, plan.settings.key_type, plan.settings.value_type), tokenizer_, plan, progress_};
+    return {read_model(checkpoint_, plan.settings.format), tokenizer_, plan, progress_};
   }
 
   // Calls visit(case index, haystack, question), haystack by haystack.
@@ -156,7 +156,7 @@ class Evaluation {
 
   bool solves(Engine& engine, const Haystack& haystack, const Question& question) const {
     const auto prompt = [&](const std::vector<ChatMessage>& messages) {
-      return chat_prompt(tokenizer_, template_, messages, {.enable_thinking = false});
+      return chat_prompt(tokenizer_, template_, messages, {.enable_thinking = kThinking});
     };
     std::vector<ChatMessage> messages;
     if (haystack.system) messages.push_back({"system", *haystack.system});
@@ -164,12 +164,11 @@ class Evaluation {
     const std::vector<Token> without_question = prompt(messages);
     messages.back().content += question.opener.value_or(question.text);
 
-    Request request{.prompt = prompt(messages),
-                    .max_tokens = kAnswerTokens * static_cast<int>(question.answers.size()),
-                    .sampling = {.temperature = 0.0F}};
+    Request request = chat_request(tokenizer_, template_, messages, kThinking);
+    request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
+    request.sampling.temperature = 0;
     // Less one, as the line ends may be cut otherwise before a question.
-    request.stable_tokens =
-        static_cast<int>(std::ranges::mismatch(without_question, request.prompt).in1 - without_question.begin()) - 1;
+    request.stable_tokens = shared_prefix(without_question, request.prompt) - 1;
     if (question.opener) {
       messages.push_back({"assistant", reply_to(engine, request, nullptr)});
       messages.push_back({"user", question.text});

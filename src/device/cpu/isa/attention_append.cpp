@@ -106,12 +106,21 @@ void store_token(Plane plane, std::byte* data, int token, const float* values) {
   }
 }
 
-void store_signs(const float* key, int size, uint8_t* code) {
-  for (int byte = 0; byte < size / 8; ++byte) {
+void store_code(const AttentionShape& shape, const float* key, float magnitude, uint8_t* code) {
+  for (int first = 0; first < shape.code_bits(); first += 8) {
+    const bool second = first >= shape.head_size;
+    const float* values = key + (second ? first - shape.head_size : first);
     int bits = 0;
-    for (int bit = 0; bit < 8; ++bit) bits |= static_cast<int>(key[byte * 8 + bit] > 0) << bit;
-    code[byte] = static_cast<uint8_t>(bits);
+    for (int i = 0; i < 8; ++i)
+      bits |= static_cast<int>((second ? index_residual(values[i], magnitude) : values[i]) > 0) << i;
+    code[first / 8] = static_cast<uint8_t>(bits);
   }
+}
+
+float mean_magnitude(const float* values, int size) {
+  Floats sums{};
+  for (int i = 0; i < size; i += kLanes) sums += max(load(values + i), -load(values + i));
+  return reduce_sum(sums) / static_cast<float>(size);
 }
 
 }  // namespace
@@ -136,13 +145,12 @@ void append_row(const AppendArgs& args, int row) {
     std::byte* home = page_home(args.kv, span.sequence, head, page);
     store_token(shape.keys(), home, token, key);
     store_token(shape.values(), home + shape.keys().bytes(), token, in + layout.values_offset(shape) + head * size);
+    const float magnitude = mean_magnitude(key, size);
     if (args.kv.index != nullptr) {
-      store_signs(key, size, page_codes(args.kv, span.sequence, head, page) + token * shape.code_bytes());
+      store_code(shape, key, magnitude, page_codes(args.kv, span.sequence, head, page) + token * shape.code_bytes());
     }
     if (row < args.batch.generated_rows && args.key_magnitudes != nullptr) {
-      float total = 0;
-      for (int i = 0; i < size; ++i) total += fabsf(key[i]);
-      args.key_magnitudes[row * shape.kv_heads + head] = total / static_cast<float>(size);
+      args.key_magnitudes[row * shape.kv_heads + head] = magnitude;
     }
   }
 }

@@ -7,22 +7,23 @@ namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
 constexpr int kPageVectors = kPageTokens / kLanes;
-constexpr int kMaxWords = kMaxHeadSize / 32;
+constexpr int kMaxWords = kMaxCodeBits / 32;
 
 // A query in int8, ordered to meet (word >> bit) & 0x01010101: codes[32 w + 4 bit + j] is value 32 w + 8 j + bit.
 struct RoundedQuery {
-  int8_t codes[kMaxHeadSize];
+  int8_t codes[kMaxCodeBits];
   float unit;  // the score of one int8 step times one sign
   float total;
 };
 
-RoundedQuery round_query(const float* query, int size, float key_magnitude) {
+RoundedQuery round_query(const float* query, const AttentionShape& shape, float key_magnitude) {
+  const int size = shape.head_size;
   float largest = 0;
   for (int i = 0; i < size; ++i) largest = fmaxf(largest, fabsf(query[i]));
   const float inverse = largest > 0 ? 127 / largest : 0;
   RoundedQuery rounded{.unit = largest / 127 * key_magnitude};
-  for (int i = 0; i < size; ++i) {
-    const float value = rintf(query[i] * inverse);
+  for (int i = 0; i < shape.code_bits(); ++i) {
+    const float value = rintf((i < size ? query[i] : kSecondBitWeight * query[i - size]) * inverse);
     rounded.codes[i / 32 * 32 + i % 8 * 4 + i % 32 / 8] = static_cast<int8_t>(value);
     rounded.total += value;
   }
@@ -62,13 +63,13 @@ void estimate_pages(const ChooseArgs& args, int row, int kv_head, int first_page
                     size_t stride) {
   const AttentionShape& shape = args.kv.shape;
   const int sequence = args.batch.spans[args.batch.rows[row].span].sequence;
-  const int word_count = shape.head_size / 32;
+  const int word_count = shape.code_bits() / 32;
   const int group = shape.group();
   RoundedQuery queries[kMaxGroup];
   for (int g = 0; g < group; ++g) {
     const size_t head = static_cast<size_t>(row) * shape.heads + kv_head * group + g;
-    queries[g] = round_query(args.queries + head * shape.head_size, shape.head_size,
-                             args.key_magnitudes[row * shape.kv_heads + kv_head]);
+    queries[g] =
+        round_query(args.queries + head * shape.head_size, shape, args.key_magnitudes[row * shape.kv_heads + kv_head]);
   }
   for (int i = 0; i < pages; ++i) {
     const uint8_t* codes = page_codes(args.kv, sequence, kv_head, first_page + i);

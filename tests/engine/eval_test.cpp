@@ -1,0 +1,72 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/eval/statistics.h"
+#include "engine/eval/tasks.h"
+
+namespace tidepool::eval {
+namespace {
+
+int count_words(std::string_view text) { return 1 + static_cast<int>(std::count(text.begin(), text.end(), ' ')); }
+
+Haystack haystack(Task task, uint64_t seed) {
+  return make_haystack(task, 3000, split_sentences("It rained.  The road\nwas wet. Nobody came. "), count_words, seed);
+}
+
+TEST(Tasks, HaystacksFitAndHoldEachAnswerAtItsDepth) {
+  for (size_t index = 0; index < kTaskNames.size(); ++index) {
+    const auto task = static_cast<Task>(index);
+    SCOPED_TRACE(name_of(task));
+    const Haystack made = haystack(task, 1);
+    const std::string text = made.system.value_or("") + made.document;
+    EXPECT_LE(count_words(text), 3000);
+    EXPECT_GE(count_words(text), task == Task::frequent ? 1400 : 2100);  // count_words() is generous to short pieces
+    EXPECT_EQ(made.document, haystack(task, 1).document);
+    EXPECT_NE(text, haystack(task, 2).system.value_or("") + haystack(task, 2).document);
+    ASSERT_FALSE(made.questions.empty());
+    for (const Question& question : made.questions) {
+      EXPECT_TRUE(question.answered_by(text));
+      EXPECT_FALSE(question.answered_by(question.text));
+      EXPECT_EQ(question.opener.has_value(), task == Task::follow_up);
+      const double found = static_cast<double>(text.find(question.answers.front())) / static_cast<double>(text.size());
+      EXPECT_NEAR(found, question.depth, 0.08);
+    }
+  }
+}
+
+TEST(Tasks, AReplyNeedsEveryAnswerAsAWholeWord) {
+  const Question question{.answers = {"123456", "otter"}};
+  EXPECT_TRUE(question.answered_by("**Otter**, and 123456."));
+  EXPECT_FALSE(question.answered_by("otter 1234567"));
+  EXPECT_FALSE(question.answered_by("123456"));
+}
+
+TEST(Tasks, TextWithoutSpacesIsCutBetweenCharacters) {
+  std::string text;
+  for (int i = 0; i < 1000; ++i) text += "\xe6\xbd\xae";
+  const std::vector<std::string> sentences = split_sentences(text);
+  EXPECT_GT(sentences.size(), 2U);
+  for (const std::string& sentence : sentences) EXPECT_EQ(sentence.size() % 3, 0U);
+}
+
+TEST(Statistics, IntervalsAndDivergenceMatchTheirFormulas) {
+  const Estimate most = share_of(8, 10);
+  EXPECT_NEAR(most.low, 0.4902, 1e-4);
+  EXPECT_NEAR(most.high, 0.9433, 1e-4);
+  EXPECT_NEAR(share_of(10, 10).low, 0.7225, 1e-4);
+
+  std::vector<double> series(32, 1);
+  std::fill_n(series.begin(), 16, 3);
+  const Estimate mean = mean_of_series(series);
+  EXPECT_EQ(mean.value, 2);
+  EXPECT_NEAR(mean.high, 2 + 2.131 / std::sqrt(15), 1e-9);
+
+  const std::array even = {5.0F, 5.0F};
+  const std::array skewed = {0.0F, std::log(3.0F)};
+  EXPECT_NEAR(kl_divergence(even, skewed), 0.5 * std::log(4.0 / 3), 1e-6);
+}
+
+}  // namespace
+}  // namespace tidepool::eval
