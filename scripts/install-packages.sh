@@ -21,6 +21,7 @@ for group in "$@"; do
       need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
       header libcli11-dev CLI/CLI.hpp
       header libcurl4-openssl-dev curl/curl.h
+      header libedit-dev histedit.h
       header libfmt-dev fmt/core.h
       header libpcre2-dev pcre2.h
       header libspdlog-dev spdlog/spdlog.h

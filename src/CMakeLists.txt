@@ -6,6 +6,7 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PkgConfig REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
+pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
@@ -26,7 +27,7 @@ add_subdirectory(device)
 add_layer(kv tidepool_device)
 add_layer(model tidepool_kv)
 add_layer(engine tidepool_model tidepool_text)
-add_layer(cli tidepool_engine CLI11::CLI11)
+add_layer(cli tidepool_engine CLI11::CLI11 PkgConfig::EDIT)
 # Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.
 target_compile_options(tidepool_cli PRIVATE -O0)
 

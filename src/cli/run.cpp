@@ -1,12 +1,9 @@
-#include <unistd.h>
-
-#include <algorithm>
-#include <iostream>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/line_reader.h"
 #include "cli/terminal.h"
 #include "engine/chat_request.h"
 #include "text/text_file.h"
@@ -95,35 +92,25 @@ Answer answer(const Arguments& arguments, Engine& engine, const Tokenizer& token
   return {text, reply.finish};
 }
 
-// A backslash at the end of a line continues the message.
-std::optional<std::string> read_message() {
-  const bool terminal = isatty(STDIN_FILENO) != 0;
-  std::string message;
-  for (std::string line;; message.back() = '\n') {
-    if (terminal) fmt::print(stderr, "{}", message.empty() ? "> " : ". ");
-    if (!std::getline(std::cin, line)) return message.empty() ? std::nullopt : std::optional(message);
-    if (line.ends_with('\r')) line.pop_back();
-    message += line;
-    if (!line.ends_with('\\')) return message;
-  }
-}
-
 void chat(const Arguments& arguments, Engine& engine, Conversation& conversation) {
   log_info("Ctrl-C stops a reply, /clear starts afresh, /exit or Ctrl-D leaves. End a line with \\ to add another.");
-  while (const std::optional<std::string> typed = read_message()) {
+  LineReader reader;
+  while (const std::optional<std::string> typed = reader.read_message()) {
     if (typed == "/exit") return;
     if (typed == "/clear") conversation.clear();
     if (typed == "/clear" || typed->empty()) continue;
-    std::optional<Request> request;
+    std::string message;
+    Request request;
     try {
-      request = conversation.request_for(decode_text(*typed, "the message"));
-      check_prompt(engine.runner().model(), engine.plan(), request->prompt);
+      message = decode_text(*typed, "the message");
+      request = conversation.request_for(message);
+      check_prompt(engine.runner().model(), engine.plan(), request.prompt);
     } catch (const Error& error) {
-      log(LogLevel::error, error.what());
+      log(LogLevel::error, fmt::format("{}. The message was not sent; /clear starts afresh.", error.what()));
       continue;
     }
-    Answer reply = answer(arguments, engine, conversation.tokenizer(), std::move(*request));
-    conversation.add_turn(decode_text(*typed, "the message"), std::move(reply.text));
+    Answer reply = answer(arguments, engine, conversation.tokenizer(), std::move(request));
+    conversation.add_turn(std::move(message), std::move(reply.text));
   }
 }
 

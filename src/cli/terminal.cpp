@@ -82,11 +82,11 @@ void print_reply_text(std::string_view text) {
   std::fflush(stdout);
 }
 
-InterruptGuard::InterruptGuard() {
+InterruptGuard::InterruptGuard(Reads reads) {
   interrupt_flag = false;
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) { interrupt_flag = true; };
-  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  action.sa_flags = static_cast<int>(SA_RESETHAND | (reads == Reads::resume ? SA_RESTART : 0));
   sigaction(SIGINT, &action, nullptr);
 }
 

@@ -149,6 +149,16 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_chat(tidepool, recall_model):
         assert chat.process.wait(60) == 0
 
 
+def test_the_prompt_survives_ctrl_c_and_takes_a_long_line(tidepool, recall_model):
+    with Terminal(tidepool.command("run", recall_model, "--max-tokens", 0)) as chat:
+        chat.type("", until="> $")
+        chat.type("never sent", until="sent")
+        chat.type("\x03", until="> $")
+        for _ in range(6):
+            chat.type("é" * 499 + "x.", until=r"x\.")
+        chat.type("\n", until="read 6000 tokens")
+
+
 def test_ctrl_c_ends_a_single_answer_with_its_summary(tidepool, recall_model):
     with Terminal(tidepool.command("run", recall_model, "-p", ENDLESS, "--temperature", 0)) as terminal:
         terminal.type("", until="0123456789")
