@@ -60,6 +60,8 @@ struct AppendArgs {
   const float* key_norm = nullptr;
   float epsilon = 0;
   Rope rope;
+  // [kv_heads][head_size] or null: taken from every key after RoPE, which changes no softmax.
+  const float* key_offset = nullptr;
   float score_scale = 1;
   float* queries = nullptr;         // out: [row_count][heads][head_size], rotated and times score_scale
   float* key_magnitudes = nullptr;  // out: [generated_rows][kv_heads], mean |value| of the row's own rotated key

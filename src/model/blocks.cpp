@@ -34,11 +34,18 @@ void read_attention(const Reader& reader, int hidden, const AttentionStyle& styl
     mixer.query_norm = reader.norm({"attn_q_norm", "self_attn.q_norm"}, size, style.norms_less_one);
     mixer.key_norm = reader.norm({"attn_k_norm", "self_attn.k_norm"}, size, style.norms_less_one);
   }
-  layer.mixer = std::move(mixer);
   layer.mixer_in = reader.linear(hidden, {{{"attn_q", "self_attn.q_proj"}, heads * size * (style.gated ? 2 : 1)},
                                           {{"attn_k", "self_attn.k_proj"}, kv_heads * size},
                                           {{"attn_v", "self_attn.v_proj"}, kv_heads * size}});
   layer.mixer_out = reader.linear(heads * size, {{{"attn_output", "self_attn.o_proj"}, hidden}});
+
+  // Qwen2's key biases can dwarf the keys. Left in, they would give all keys one index code and waste their precision.
+  if (const std::span bias = layer.mixer_in.bias.values; !bias.empty() && !style.head_norms) {
+    const int first = Projections{.gated = style.gated}.keys_offset(mixer.shape);
+    mixer.key_offset.values = mean_after_rope(mixer.rope, bias.subspan(first, static_cast<size_t>(kv_heads) * size),
+                                              size, reader.trained_context());
+  }
+  layer.mixer = std::move(mixer);
 }
 
 void read_gated_delta(const Reader& reader, int hidden, Layer& layer) {

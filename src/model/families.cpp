@@ -87,7 +87,7 @@ Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
               .family = std::string(family.architecture.gguf),
               .hidden = reader.positive_count({"embedding_length", "hidden_size"}),
               .vocabulary = reader.tensor({"token_embd.weight", "embed_tokens.weight"}).rows,
-              .trained_context = reader.positive_count({"context_length", "max_position_embeddings"}),
+              .trained_context = reader.trained_context(),
               .epsilon = static_cast<float>(reader.find_number(kEpsilon).value_or(1e-6))};
 
   if (model.epsilon < 0 || model.epsilon > 1) reader.refuse(reader.setting_name(kEpsilon) + " is out of range");

@@ -40,6 +40,7 @@ struct AttentionMixer {
   RopeSpec rope;
   Constants<float> query_norm;
   Constants<float> key_norm;
+  Constants<float> key_offset;  // as in AppendArgs
 };
 
 struct DeltaMixer {
@@ -66,7 +67,7 @@ struct Layer {
     const auto each = [&](auto&... weights) { (visit(weights), ...); };
     each(layer.mixer_norm, layer.mixer_in, layer.mixer_out, layer.ffn_norm, layer.gate_up, layer.down);
     if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer))
-      each(attention->rope.turns, attention->query_norm, attention->key_norm);
+      each(attention->rope.turns, attention->query_norm, attention->key_norm, attention->key_offset);
     if (auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
       each(delta->conv, delta->decay, delta->dt_bias, delta->norm);
   }

@@ -37,6 +37,7 @@ class Reader {
   std::optional<int> find_count(Name name) const;
   std::optional<std::string> find_text(Name name) const;
   int positive_count(Name name, std::optional<int> fallback = {}) const;
+  int trained_context() const { return positive_count({"context_length", "max_position_embeddings"}); }
 
   // Tensors, by their whole names.
   bool has_tensor(Name name) const;

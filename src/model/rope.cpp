@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <numbers>
 
 namespace tidepool {
@@ -28,7 +29,7 @@ double positive(const Reader& model, Name name, double fallback) {
 
 double original_context(const Reader& model) {
   return positive(model, {"rope.scaling.original_context_length", "original_max_position_embeddings"},
-                  model.positive_count({"context_length", "max_position_embeddings"}));
+                  model.trained_context());
 }
 
 // Slows the pairs that turn too few times over the original context, and leaves the fast ones alone.
@@ -94,6 +95,24 @@ RopeSpec read_rope(const Reader& model, int head_size) {
     for (size_t j = 0; j < turns.size(); ++j) turns[j] /= divisors[j];
   }
   return rope;
+}
+
+std::vector<float> mean_after_rope(const RopeSpec& rope, std::span<const float> heads, int head_size, int positions) {
+  std::vector<float> means(heads.begin(), heads.end());
+  const size_t pairs = rope.turns.values.size();
+  for (size_t head = 0; head < means.size(); head += head_size) {
+    for (size_t j = 0; j < pairs; ++j) {
+      float& a = means[head + (rope.adjacent ? 2 * j : j)];
+      float& b = means[head + (rope.adjacent ? 2 * j + 1 : j + pairs)];
+      // The centre of an arc of the unit circle.
+      const double half_angle = kTurn * rope.turns.values[j] * positions / 2;
+      const double length = rope.magnitude * (half_angle != 0 ? std::sin(half_angle) / half_angle : 1);
+      const std::complex<double> mean = std::complex<double>(a, b) * std::polar(1.0, half_angle) * length;
+      a = static_cast<float>(mean.real());
+      b = static_cast<float>(mean.imag());
+    }
+  }
+  return means;
 }
 
 }  // namespace tidepool

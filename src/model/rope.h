@@ -1,10 +1,16 @@
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "model/reader.h"
 
 namespace tidepool {
 
 // The frequencies of one layer, after linear, Llama 3 or YaRN scaling.
 RopeSpec read_rope(const Reader& model, int head_size);
+
+// What is left of constant heads, such as a bias, when RoPE's result is averaged over `positions`.
+std::vector<float> mean_after_rope(const RopeSpec& rope, std::span<const float> heads, int head_size, int positions);
 
 }  // namespace tidepool

@@ -66,6 +66,7 @@ void Stage::mix(int index, const Batch& batch) {
          .key_norm = attention->key_norm.data(),
          .epsilon = model_.epsilon,
          .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent, rope.magnitude},
+         .key_offset = attention->key_offset.data(),
          .score_scale = attention->score_scale,
          .queries = activations_->queries},
         activations_->mixed);

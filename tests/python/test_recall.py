@@ -2,6 +2,7 @@
 
 import pytest
 
+import recall_gguf
 from recall_gguf import answer, haystack, make_facts, question
 
 DEPTHS = [0, 0.25, 0.75, 1]
@@ -45,3 +46,28 @@ def test_lru_loses_an_old_fact(ask):
     report, expected = ask("lru", 0.25)
     # The first byte comes from the prefill, which is exact.
     assert report["text"][:1] == expected[0] and report["text"] != expected
+
+
+def test_a_large_key_bias_does_not_blind_the_index(tidepool, tmp_path, monkeypatch):
+    """Qwen2 has such biases. No query has this dimension, so true attention is as it was."""
+
+    def biased_match(model, rng, match=recall_gguf.match):
+        match(model, rng)
+        model["blk.2.attn_k.bias"][15] = 100
+
+    monkeypatch.setattr(recall_gguf, "match", biased_match)
+    recall_gguf.write(tmp_path / "biased.gguf")
+    for name, code in FACTS.items():
+        prompt, expected = haystack(2500, FACTS, DEPTHS) + question(name), answer(code)
+        settings = ["--kvflash", 512, "--temperature", 0, "--max-tokens", len(expected)]
+        assert tidepool.json("run", tmp_path / "biased.gguf", "--raw", "-p", prompt, *settings)["text"] == expected
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_pinned_system_prompt_outlasts_a_window(tidepool, recall_model, pin):
+    name, code = next(iter(FACTS.items()))
+    system = haystack(600, {name: code}, [0.7])
+    settings = ["--fa-window", 256, "--temperature", 0, "--max-tokens", len(answer(code)), *["--kvflash-pin"] * pin]
+    report = tidepool.json("run", recall_model, "--system", system, "-p", "ab " * 400 + question(name), *settings)
+    assert (report["text"] == answer(code)) == pin
+    assert (report["kv"]["budget_tokens"], report["kv"]["exact"]) == (320, False)

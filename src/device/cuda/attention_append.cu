@@ -95,6 +95,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
 
   float weights[kOctet] = {};
   if (args.query_norm != nullptr) load_floats((is_query ? args.query_norm : args.key_norm) + dimension, weights);
+  float centre[kOctet] = {};
+  if (args.key_offset != nullptr && !is_query) load_floats(args.key_offset + head * size + dimension, centre);
   const RowPlace place = locate_row(args.batch, row);
   if (threadIdx.x < args.rope.dimensions / 2)
     angles[threadIdx.x] = cosine_and_sine(args.rope, threadIdx.x, place.position);
@@ -110,6 +112,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   load_floats(in.data + static_cast<size_t>(row) * in.row_size(shape) + offset + dimension, values);
   if (!is_value) {
     normalize_and_turn(args, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension, values);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) values[i] -= centre[i];
     rotate(size, dimension, is_query ? args.score_scale : 1, values);
   }
   if (is_query) {

@@ -55,8 +55,8 @@ void hadamard(float* run) {
   }
 }
 
-void prepare_head(const AppendArgs& args, const Angles& angles, const float* in, const float* norm, float scale,
-                  float* out) {
+void prepare_head(const AppendArgs& args, const Angles& angles, const float* in, const float* norm, const float* offset,
+                  float scale, float* out) {
   static constexpr RotationSigns kSigns;
   const int size = args.kv.shape.head_size;
   std::memcpy(out, in, size * sizeof(float));
@@ -67,6 +67,7 @@ void prepare_head(const AppendArgs& args, const Angles& angles, const float* in,
     for (int i = 0; i < size; ++i) out[i] *= inverse * norm[i];
   }
   (args.rope.adjacent ? turn_pairs<true> : turn_pairs<false>)(angles, args.rope.dimensions / 2, out);
+  for (int i = 0; i < size && offset != nullptr; ++i) out[i] -= offset[i];
   const int run = rotation_size(size);
   scale /= sqrtf(static_cast<float>(run));
   for (int i = 0; i < size; ++i) out[i] *= kSigns.values[i] * scale;
@@ -137,11 +138,13 @@ void append_row(const AppendArgs& args, int row) {
 
   for (int head = 0; head < shape.heads; ++head) {
     float* query = args.queries + (static_cast<size_t>(row) * shape.heads + head) * size;
-    prepare_head(args, angles, in + head * layout.query_stride(shape), args.query_norm, args.score_scale, query);
+    prepare_head(args, angles, in + head * layout.query_stride(shape), args.query_norm, nullptr, args.score_scale,
+                 query);
   }
   for (int head = 0; head < shape.kv_heads; ++head) {
+    const float* offset = args.key_offset != nullptr ? args.key_offset + head * size : nullptr;
     float key[kMaxHeadSize];
-    prepare_head(args, angles, in + layout.keys_offset(shape) + head * size, args.key_norm, 1, key);
+    prepare_head(args, angles, in + layout.keys_offset(shape) + head * size, args.key_norm, offset, 1, key);
     std::byte* home = page_home(args.kv, span.sequence, head, page);
     store_token(shape.keys(), home, token, key);
     store_token(shape.values(), home + shape.keys().bytes(), token, in + layout.values_offset(shape) + head * size);
