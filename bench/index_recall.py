@@ -2,7 +2,7 @@
 """Compare ways of ranking pages on a real model's queries and keys.
 
 Prints the share of the attention paid to older pages that the best-ranked ones hold, over all layers, heads and the
-text's last positions. The first chunk and the newest pages, which are always attended, are left out.
+text's last positions. The first and the newest pages, which are always attended, are left out.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import torch
 from transformers import AttentionInterface, AutoModel, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-PAGE, FIRST_PAGES, RECENT_PAGES, QUERIES = 16, 4, 8, 32
+PAGE, FIRST_PAGES, RECENT_PAGES, QUERIES = 16, 1, 4, 32
 Tensor = torch.Tensor
 
 
@@ -58,10 +58,13 @@ def rankings(queries: Tensor, keys: Tensor) -> Iterator[tuple[str, Tensor]]:
         return scores.logsumexp(-1).log_softmax(-1).logsumexp(1)
 
     magnitudes = keys.abs().mean(-1, keepdim=True)
-    signs = older(keys.sign()) * magnitudes[:, None, -QUERIES:, :, None]
+    own_magnitude = magnitudes[:, None, -QUERIES:, :, None]
+    signs = older(keys.sign()) * own_magnitude
+    second_bits = older((keys - 1.25 * magnitudes * keys.sign()).sign()) * own_magnitude
     means = keys.reshape(len(keys), -1, PAGE, keys.shape[-1]).mean(2).repeat_interleave(PAGE, 1)
     yield "whole keys", summed_share(older(keys))
-    yield "signs (the index)", summed_share(signs)
+    yield "the index with two bits", summed_share(signs + second_bits / 2)
+    yield "the index with one bit: signs", summed_share(signs)
     yield "signs, ranked by the best score of any head", signs.amax((1, -1))
     yield "signs times each key's own magnitude", summed_share(older(keys.sign() * magnitudes))
     yield "each page's mean key", summed_share(older(means))
@@ -73,7 +76,7 @@ def main() -> None:
     parser.add_argument("model", help="a hub name or a folder")
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 16")
-    parser.add_argument("--pages", type=int, default=20, help="ranked pages; a budget of 512 tokens has 20")
+    parser.add_argument("--pages", type=int, default=27, help="ranked pages; a budget of 512 tokens has 27")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)

@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <utility>
 
@@ -76,11 +77,11 @@ int bench(const Arguments& arguments) {
   PlannedModel planned = plan_model(checkpoint, settings);
   announce(planned);
 
+  const double bandwidth = open_device(planned.plan.device)->measure_read_bandwidth();
   Engine engine(std::move(planned.model), Tokenizer(checkpoint), planned.plan, progress);
   log_info("device   {}", engine.device().name());
   const Sampling sampling = with_defaults(arguments.sampling, recommended_sampling(checkpoint));
-  const BenchmarkResult result =
-      run_benchmark(engine.device(), engine.runner(), arguments.benchmark, sampling, progress);
+  const BenchmarkResult result = run_benchmark(engine.runner(), bandwidth, arguments.benchmark, sampling, progress);
   print(arguments.json ? Lines{benchmark_json(engine.plan(), result, engine.device().name())}
                        : describe_benchmark(result));
   return 0;

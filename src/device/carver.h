@@ -11,20 +11,21 @@ namespace tidepool {
 // code which takes it.
 class Carver {
  public:
-  explicit Carver(std::byte* base = nullptr, size_t alignment = 256) : base_(base), alignment_(alignment) {}
+  explicit Carver(std::byte* base = nullptr) : base_(base) {}
 
   template <typename T>
   T* take(size_t count) {
     const size_t offset = bytes_;
-    bytes_ += round_up(count * sizeof(T), alignment_);
+    bytes_ += round_up(count * sizeof(T), kAlignment);
     return base_ != nullptr && count > 0 ? reinterpret_cast<T*>(base_ + offset) : nullptr;
   }
 
   size_t bytes() const { return bytes_; }
 
  private:
+  static constexpr size_t kAlignment = 256;
+
   std::byte* base_;
-  size_t alignment_;
   size_t bytes_ = 0;
 };
 

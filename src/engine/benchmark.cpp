@@ -71,9 +71,9 @@ class Feeder {
 
 }  // namespace
 
-BenchmarkResult run_benchmark(Device& device, Runner& runner, const BenchmarkRequest& request, const Sampling& sampling,
-                              const Progress& progress) {
-  BenchmarkResult result{.read_bytes_per_second = device.measure_read_bandwidth()};
+BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, const BenchmarkRequest& request,
+                              const Sampling& sampling, const Progress& progress) {
+  BenchmarkResult result{.read_bytes_per_second = read_bytes_per_second};
   result.decode_limit = result.read_bytes_per_second / static_cast<double>(weight_bytes_per_step(runner.model()));
 
   // The first steps pay for loading kernels and recording the graph.

@@ -40,7 +40,8 @@ struct BenchmarkResult {
 
 // The context is really read, and every token is random, the decoded ones too. So keys differ from page to page, and
 // no two steps ask the same query.
-BenchmarkResult run_benchmark(Device& device, Runner& runner, const BenchmarkRequest& request, const Sampling& sampling,
-                              const Progress& progress);
+// Measure the bandwidth before the model loads, since that takes memory which the plan does not count.
+BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, const BenchmarkRequest& request,
+                              const Sampling& sampling, const Progress& progress);
 
 }  // namespace tidepool

@@ -28,10 +28,11 @@ int shared_prefix(std::span<const Token> a, std::span<const Token> b) {
 void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt) {
   if (prompt.empty()) fail("the prompt is empty; give some text with -p or -f");
   if (const int window = plan.limits.kv.context; std::ssize(prompt) >= window) {
-    fail(
-        "the prompt has {} tokens and the window holds {}, the reply included; shorten it or raise --max-ctx (the "
-        "model was trained for {})",
-        prompt.size(), window, model.trained_context);
+    const bool short_of_memory = !plan.settings.context && window < model.trained_context;
+    fail("the prompt has {} tokens and the window holds {}, the reply included; shorten it, or {}", prompt.size(),
+         window,
+         short_of_memory ? fmt::format("allow more memory (--max-ctx {} says which is short)", prompt.size() + 1)
+                         : fmt::format("raise --max-ctx (the model was trained for {})", model.trained_context));
   }
   for (const Token token : prompt) {
     if (token < 0 || token >= model.vocabulary) {
@@ -56,6 +57,7 @@ Reply Engine::generate(const Request& request) {
   Reply reply{.prompt_tokens = static_cast<int>(request.prompt.size()),
               .cached_tokens = rewind_to_shared_prefix(request.prompt)};
   std::optional<Token> token = read_prompt(request);
+  reply.read_tokens = exact_tokens_ - reply.cached_tokens;
   reply.prefill_seconds = prefill.seconds();
 
   const Stopwatch decode;

@@ -39,6 +39,7 @@ struct Reply {
   Finish finish = Finish::stop;
   int prompt_tokens = 0;
   int cached_tokens = 0;
+  int read_tokens = 0;         // the rest of the prompt, unless it was cancelled
   double prefill_seconds = 0;  // up to the first token
   int decode_steps = 0;
   double decode_seconds = 0;

@@ -1,8 +1,10 @@
 #include "engine/planner.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/memory_size.h"
 
 namespace tidepool {
@@ -14,6 +16,7 @@ constexpr int kMaxAutomaticPool = 16384;
 constexpr int kMaxDefaultBudget = 8192;
 constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
 constexpr int kCpuStep = 256;
+constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
 // Kernels and graphs load on first use, after free memory was measured.
 constexpr size_t kLateDriverBytes = size_t{256} << 20;
@@ -53,18 +56,17 @@ class Planner {
   Planner(const Model& model, const Settings& settings, const Resources& resources)
       : model_(model), settings_(settings), resources_(resources) {}
 
-  // The best plan for this window or, if none fits, the smallest.
+  // The best plan for this window or, if none fits, the smallest. Unless a pool was asked for, full attention in
+  // shorter steps is better than paging in longer ones.
   Plan for_window(int context) const {
-    int step = settings_.step_tokens.value_or(on_gpu() ? kGpuStep : kCpuStep);
-    const auto roomy = [&](const Plan& plan) {
+    if (const std::optional<Plan> plan = unpaged(context, kQuickStep)) return *plan;
+    Plan plan;
+    for (const int step : steps()) {
+      plan = with_pool(context, choose_pool(context, step), step);
       const bool pool_wants_room = settings_.pool.kind != PoolRequest::Kind::tokens && plan.limits.kv.paged();
-      return fits_device(plan) && !(pool_wants_room && plan.memory.scratch_bytes > room_beside_weights(plan) / 3);
-    };
-    while (true) {
-      Plan plan = with_pool(context, choose_pool(context, step), step);
-      if (settings_.step_tokens || step <= kMinStep || roomy(plan)) return plan;
-      step /= 2;
+      if (fits_device(plan) && !(pool_wants_room && plan.memory.scratch_bytes > room_beside_weights(plan) / 3)) break;
     }
+    return fits(plan) ? plan : unpaged(context, kMinStep).value_or(plan);
   }
 
   bool fits(const Plan& plan) const { return fits_device(plan) && host_kv_bytes(plan) <= resources_.host_kv_bytes; }
@@ -75,29 +77,52 @@ class Planner {
 
   [[noreturn]] void refuse(const Plan& plan) const {
     const int context = plan.limits.kv.context;
-    const std::optional<int> window = largest_window(context);
-    const std::string smaller = window ? fmt::format("use --max-ctx {}, or ", *window) : "";
     if (fits_device(plan)) {
-      fail("keys and values for {} tokens need {} of host memory and {} is allowed; {}raise --host-memory", context,
-           format_memory_size(host_kv_bytes(plan)), format_memory_size(resources_.host_kv_bytes), smaller);
+      const size_t needed = host_kv_bytes(plan);
+      fail("keys and values for {} tokens need {} of host memory and {} is allowed; {}, or {}", context,
+           format_memory_size(needed), format_memory_size(resources_.host_kv_bytes), way_to_need_less(plan),
+           needed <= resources_.uncapped_host_bytes ? "raise --host-memory" : "free some memory");
     }
-    const auto pool = largest_passing(kMinPool, plan.pool_tokens(), [&](int tokens) {
-      return fits(with_pool(context, tokens, plan.limits.kv.step_rows));
-    });
-    const std::string_view more = !on_gpu()              ? "free some memory"
-                                  : settings_.gpu_memory ? "raise --gpu-memory"
-                                                         : "use --device cpu";
-    fail("a window of {} tokens needs {} of {} memory, {} of it for weights, and {} is available; {}{}", context,
-         format_memory_size(plan.memory.device_bytes() + resources_.context_bytes), on_gpu() ? "GPU" : "host",
+    const size_t needed = plan.memory.device_bytes();
+    const std::string_view more = !on_gpu()                                    ? "free some memory"
+                                  : needed <= resources_.uncapped_device_bytes ? "raise --gpu-memory"
+                                                                               : "use --device cpu";
+    fail("a window of {} tokens needs {} of {} memory, {} of it for weights, and {} is available; {}, or {}", context,
+         format_memory_size(needed + resources_.context_bytes), on_gpu() ? "GPU" : "host",
          format_memory_size(plan.memory.weights_bytes),
-         format_memory_size(resources_.device_bytes + resources_.context_bytes),
-         pool     ? fmt::format("use --kvflash {}, or ", *pool)
-         : window ? smaller
-                  : "choose a smaller model, or ",
-         more);
+         format_memory_size(resources_.device_bytes + resources_.context_bytes), way_to_need_less(plan), more);
   }
 
  private:
+  // The mildest change that fits.
+  std::string way_to_need_less(const Plan& plan) const {
+    const KvConfig& kv = plan.limits.kv;
+    const auto step = largest_passing(kMinStep, kv.step_rows,
+                                      [&](int rows) { return fits(with_pool(kv.context, plan.pool_tokens(), rows)); });
+    if (step) return fmt::format("use --step-tokens {}", *step);
+    const auto pool = largest_passing(kMinPool, plan.pool_tokens(),
+                                      [&](int tokens) { return fits(with_pool(kv.context, tokens, kv.step_rows)); });
+    if (pool) return fmt::format("use --kvflash {}", *pool);
+    const std::optional<int> window = largest_window(kv.context);
+    return window ? fmt::format("use --max-ctx {}", *window) : "choose a smaller model";
+  }
+
+  // Longest first.
+  std::vector<int> steps() const {
+    std::vector<int> result = {settings_.step_tokens.value_or(on_gpu() ? kGpuStep : kCpuStep)};
+    while (!settings_.step_tokens && result.back() > kMinStep) result.push_back(result.back() / 2);
+    return result;
+  }
+
+  std::optional<Plan> unpaged(int context, int shortest_step) const {
+    if (settings_.pool.kind != PoolRequest::Kind::largest) return {};
+    for (const int step : steps()) {
+      Plan plan = with_pool(context, context, step);
+      if (step >= shortest_step && fits(plan)) return plan;
+    }
+    return {};
+  }
+
   bool on_gpu() const { return resources_.device.kind == DeviceKind::cuda; }
 
   bool fits_device(const Plan& plan) const {
@@ -179,12 +204,18 @@ Resources find_resources(const Settings& settings) {
                       .device_bytes = host,
                       .host_kv_bytes = std::min(host, settings.host_memory.value_or(host / 2))};
   if (settings.pinned_memory) resources.device.max_pinned_bytes = *settings.pinned_memory;
-  if (resources.device.kind == DeviceKind::cpu) return resources;
+  resources.uncapped_host_bytes = host;
+  if (resources.device.kind == DeviceKind::cpu) {
+    if (settings.gpu_memory && !settings.device)
+      log_warning("there is no GPU, so --gpu-memory does not apply; inspect --device cuda:0 plans for one");
+    return resources;
+  }
 
-  const GpuMemory gpu = settings.gpu_memory && !any_gpu ? GpuMemory{*settings.gpu_memory, kTypicalContextBytes}
-                                                        : gpu_memory(settings.gpu_ordinal);
-  const size_t usable = gpu.free_bytes - std::min(gpu.free_bytes, kLateDriverBytes);
-  const size_t whole = std::min(usable + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
+  const bool imagined = settings.gpu_memory && !any_gpu;
+  const GpuMemory gpu = imagined ? GpuMemory{SIZE_MAX / 2, kTypicalContextBytes} : gpu_memory(settings.gpu_ordinal);
+  resources.uncapped_device_bytes = gpu.free_bytes - std::min(gpu.free_bytes, kLateDriverBytes);
+  const size_t whole =
+      std::min(resources.uncapped_device_bytes + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
   resources.context_bytes = std::min(whole, gpu.context_bytes);
   resources.device_bytes = whole - resources.context_bytes;
   return resources;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <cstdint>
 
 #include "engine/settings.h"
 #include "model/stage.h"
@@ -16,6 +16,10 @@ struct Resources {
   size_t device_bytes = 0;  // on the CPU, all of the host memory that is available
   size_t host_kv_bytes = 0;
   size_t context_bytes = 0;  // what the GPU's driver takes beside device_bytes
+
+  // The same two if the user's caps were lifted.
+  size_t uncapped_device_bytes = SIZE_MAX;
+  size_t uncapped_host_bytes = SIZE_MAX;
 };
 
 // Looks at this machine. Under a gpu_memory cap, a plan can be made for a GPU that is not there.

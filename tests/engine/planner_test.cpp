@@ -111,5 +111,15 @@ TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
   EXPECT_THAT(refusal({}, {gpu.device, kGiB, 32 * kGiB}), HasSubstr("smaller model"));
 }
 
+TEST(Planner, PrefersShorterStepsToPaging) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  Resources gpu{{.kind = DeviceKind::cuda}, 64 * kGiB, 32 * kGiB};
+  gpu.device_bytes = plan({}, gpu).memory.device_bytes() - 1;
+  EXPECT_FALSE(plan({}, gpu).limits.kv.paged());
+  EXPECT_EQ(plan({}, gpu).limits.kv.step_rows, 2048);
+  EXPECT_THAT(refusal({.context = kWindow, .step_tokens = 4096, .pool = {PoolRequest::Kind::off}}, gpu),
+              HasSubstr("--step-tokens 3840"));
+}
+
 }  // namespace
 }  // namespace tidepool

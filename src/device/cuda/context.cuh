@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "device/buffer.h"
+#include "device/carver.h"
 
 // Throws Error, naming the call, if it fails.
 #define TIDEPOOL_CUDA_CHECK(call) ::tidepool::cuda::check((call), #call)
@@ -62,23 +63,6 @@ class Context {
   size_t shared_bytes_ = 0;
   bool pooled_ = false;
   Buffer workspace_;
-};
-
-// Cuts a workspace into aligned arrays. Without a base it only adds up their sizes.
-class Carver {
- public:
-  explicit Carver(std::byte* base = nullptr) : base_(base) {}
-
-  template <typename T>
-  T* take(size_t count) {
-    const size_t offset = std::exchange(bytes_, bytes_ + (count * sizeof(T) + 255) / 256 * 256);
-    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
-  }
-  size_t bytes() const { return bytes_; }
-
- private:
-  std::byte* base_;
-  size_t bytes_ = 0;
 };
 
 int device_attribute(cudaDeviceAttr attribute, int ordinal);

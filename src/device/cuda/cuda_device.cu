@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "device/cuda/attention.cuh"
 #include "device/cuda/context.cuh"
 #include "device/cuda/dense.cuh"
@@ -112,7 +113,12 @@ class CudaDevice final : public Device {
 
 int device_count() {
   int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  int driver = 0;
+  if (status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0)
+    log_warning("the NVIDIA driver is too old for this build's CUDA {}; update it to use the GPU",
+                CUDART_VERSION / 1000);
+  return status == cudaSuccess ? count : 0;
 }
 
 GpuMemory memory(int ordinal) {

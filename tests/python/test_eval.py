@@ -1,0 +1,46 @@
+"""tidepool eval on a real model, at the shortest length that it takes."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+SHORT = ("--lengths", "1K", "--tasks", "needle", "--scored-tokens", 32)
+
+
+def test_a_policy_that_forgets_scores_worse_than_one_that_recalls(tidepool, smollm2, tmp_path):
+    def evaluate(policy, *flags):
+        recall = ("--kvflash", 512, "--kvflash-budget", 256, "--kvflash-dense", 256, "--kvflash-policy", policy)
+        return tidepool.json("eval", smollm2, *SHORT, *recall, *flags)
+
+    head, lru = evaluate("head", "--plot", tmp_path / "plot.svg"), evaluate("lru")
+    needles = head["tasks"]["needle"]
+    assert needles["cases"] == 10
+    assert needles["solved_by_full_attention"] == lru["tasks"]["needle"]["solved_by_full_attention"] >= 4
+    assert needles["score_interval"][0] <= needles["score"] <= needles["score_interval"][1]
+    assert lru["retrieval"]["score"] < head["retrieval"]["score"]
+    assert 0 < head["kl"] < lru["kl"]
+    assert 0.5 < head["top1_agreement"] <= 1
+    assert "Policy head" in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+
+
+def test_exact_attention_in_f16_costs_nothing(tidepool, recall_model):
+    types = ("--cache-type-k", "f16", "--cache-type-v", "f16")
+    report = tidepool.json("eval", recall_model, *SHORT, "--kvflash", 512, "--kvflash-policy", "exact", *types)
+    assert report["kl"] < 1e-3 if tidepool.on_gpu else report["kl"] == 0
+    assert report["top1_agreement"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--tasks", "needle,hay"), "follow_up"),
+        (("--lengths", "100"), "--lengths"),
+        (("--lengths", "8K", "--max-ctx", "4K"), "--max-ctx"),
+        (("--plot", "/nowhere/plot.svg"), "--plot"),
+        (("--quiet", "-f", "-"), "-f"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_run(tidepool, recall_model, flags, named):
+    result = tidepool.call("eval", recall_model, *flags, input="Too short.")
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1 and named in result.stderr
