@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "device/devices.h"
+#include "engine/settings.h"
 #include "support/attention_rig.h"
 
 namespace tidepool {
@@ -28,7 +29,6 @@ const std::map<std::string, RigOptions> kModels = {
     {"llama3.1-8b", {.shape = {32, 8, 128}, .rope = {.dimensions = 128}}},
     {"smollm2-360m", {.shape = {15, 5, 64}, .rope = {.dimensions = 64}}},
 };
-const std::map<std::string, KvType> kTypes = {{"f16", KvType::f16}, {"q8_0", KvType::q8_0}, {"q4_0", KvType::q4_0}};
 
 constexpr int kRecentPages = 16;
 constexpr int kRounds = 8;  // of all layers in one replay
@@ -57,7 +57,8 @@ Options parse_options(int argc, char** argv) {
   const bool gpu = flags["--device"] == "cuda";
   if (!gpu && flags["--device"] != "cpu") fail("unknown device {}; choose cpu or cuda", flags["--device"]);
   if (!kModels.contains(flags["--shape"])) fail("unknown shape {}; try qwen3.6-27b", flags["--shape"]);
-  if (!kTypes.contains(flags["--type"])) fail("unknown type {}; choose f16, q8_0 or q4_0", flags["--type"]);
+  const auto type = std::ranges::find(kKvTypeNames, flags["--type"]) - kKvTypeNames.begin();
+  if (type == kKvTypes) fail("unknown type {}; try q8_0", flags["--type"]);
   const auto number = [&](const std::string& flag, int least, int most = 1 << 24) {
     const int value = std::atoi(flags[flag].c_str());
     if (value < least || value > most) fail("{} is {}; choose {} to {}", flag, flags[flag], least, most);
@@ -71,7 +72,7 @@ Options parse_options(int argc, char** argv) {
                   .repeats = number("--repeats", 1)};
   RigOptions& layer = options.layer;
   const int pool = number("--pool", 1024);
-  layer.shape.key_type = layer.shape.value_type = kTypes.at(flags["--type"]);
+  layer.shape.key_type = layer.shape.value_type = static_cast<KvType>(type);
   layer.rows = number("--prompt", options.rows);
   layer.context = std::max(number("--context", 0), options.depth + layer.rows);
   layer.slots = pool / kPageTokens;

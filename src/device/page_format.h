@@ -12,21 +12,98 @@ inline constexpr int kChunkPages = kChunkTokens / kPageTokens;
 inline constexpr int kKvBlock = 32;   // values that share a scale
 inline constexpr int kMaxGroup = 16;  // query heads to a KV head
 
-// q8_0: scale = max|x| / 127, code = x / scale, rounded to nearest even, as int8.
-// q4_0: scale = (the x of largest magnitude) / -8, code = x / scale, rounded likewise, + 8, at most 15. Byte j of a
-//       block holds value j in its low nibble and value j + 16 in its high one.
-enum class KvType : uint8_t { f16, q8_0, q4_0 };
+// Queries and keys are rotated alike after RoPE. That keeps their products, spreads outliers before quantisation, and
+// makes a key's signs a fair sketch of it. The rotation flips these signs and then applies an orthonormal
+// Walsh-Hadamard transform to each run of rotation_size() values.
+constexpr int rotation_size(int head_size) { return head_size < 128 ? 64 : 128; }
+constexpr bool rotation_flips(int dimension) {
+  return (((dimension & 64) != 0 ? 0xd1b54a32d192ed03ULL : 0x9e3779b97f4a7c15ULL) >> (dimension & 63) & 1) != 0;
+}
 
-// The keys, or the values, of one page: the codes of each token in turn, then the f16 scales of each token in turn.
+enum class KvType : uint8_t { f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0, tq3_0 };
+inline constexpr int kKvTypes = 8;
+
+// How values x become codes of n bits. Codes come from the scale before it is rounded to f16, and round to nearest
+// even.
+enum class KvScaling : uint8_t {
+  none,       // the code is the value
+  magnitude,  // x = scale * code, an int8; scale = max|x| / 127
+  extreme,    // x = scale * (code - 2^(n-1)); scale = (the first x of largest magnitude) / -2^(n-1)
+  range,      // x = scale * code + min x; scale = (max x - min x) / (2^n - 1)
+  norm,       // x = scale * tq3_level(code), with one scale to a run of the rotation, which keeps the run's norm
+};
+
+// In a block, codes of 16 or 8 bits follow one another. With 4 bits, byte j holds value j in its low nibble and value
+// j + 16 in its high one. With 2 bits, value 8k + j is at bit 4j + 2 (k % 2) of 32-bit word k / 2.
+// A code's top bit may be stored apart, in one word to a block: that of value 8k + j at bit 4j + k.
+struct KvCodec {
+  int code_bits;
+  int top_bits;
+  KvScaling scaling;
+};
+
+inline constexpr KvCodec kKvCodecs[kKvTypes] = {
+    {16, 0, KvScaling::none},      // f16
+    {16, 0, KvScaling::none},      // bf16
+    {8, 0, KvScaling::magnitude},  // q8_0
+    {4, 1, KvScaling::range},      // q5_1
+    {4, 1, KvScaling::extreme},    // q5_0
+    {4, 0, KvScaling::range},      // q4_1
+    {4, 0, KvScaling::extreme},    // q4_0
+    {2, 1, KvScaling::norm},       // tq3_0
+};
+
+// Lloyd-Max levels for a normal distribution of this deviation, which makes them nearly whole numbers.
+inline constexpr float kTq3Deviation = 57.66F;
+inline constexpr int kTq3Levels[8] = {-124, -77, -43, -14, 14, 43, 77, 124};
+
+// A GPU kernel cannot index the host's arrays, so it reads eight small numbers from the bytes of one constant.
+template <typename Entry>
+constexpr uint64_t byte_table(Entry entry) {
+  uint64_t table = 0;
+  for (int i = 0; i < 8; ++i) table |= uint64_t{static_cast<uint8_t>(entry(i))} << 8 * i;
+  return table;
+}
+constexpr int look_up(uint64_t table, int index) { return static_cast<int8_t>(table >> 8 * index); }
+
+inline constexpr uint64_t kCodeBitsTable = byte_table([](int i) { return kKvCodecs[i].code_bits; });
+inline constexpr uint64_t kTopBitsTable = byte_table([](int i) { return kKvCodecs[i].top_bits; });
+inline constexpr uint64_t kScalingTable = byte_table([](int i) { return kKvCodecs[i].scaling; });
+inline constexpr uint64_t kTq3Table = byte_table([](int i) { return kTq3Levels[i]; });
+
+constexpr KvCodec codec_of(KvType type) {
+  const int i = static_cast<int>(type);
+  return {look_up(kCodeBitsTable, i), look_up(kTopBitsTable, i), static_cast<KvScaling>(look_up(kScalingTable, i))};
+}
+
+constexpr int tq3_level(int code) { return look_up(kTq3Table, code); }
+
+// The level nearest to a value whose run has been scaled to a root mean square of kTq3Deviation. A tie goes up.
+constexpr int tq3_code(float value) {
+  int code = 0;
+  for (int i = 1; i < 8; ++i) code += 2 * value >= static_cast<float>(tq3_level(i - 1) + tq3_level(i)) ? 1 : 0;
+  return code;
+}
+
+// The keys, or the values, of one page: the codes of each token in turn, then likewise the top bits, then the f16
+// scales. With KvScaling::range each scale is followed by its block's minimum, which counts as a scale here.
 struct Plane {
   KvType type;
   int head_size;
 
-  constexpr int code_bytes_per_token() const {
-    return type == KvType::f16 ? 2 * head_size : type == KvType::q8_0 ? head_size : head_size / 2;
+  constexpr int code_bytes_per_token() const { return head_size / 8 * codec_of(type).code_bits; }
+  constexpr int top_bytes_per_token() const { return head_size / 8 * codec_of(type).top_bits; }
+  constexpr int scales_per_token() const { return first_scale(head_size); }
+
+  // Which of a token's scales belongs to the block that starts at `dimension`.
+  constexpr int first_scale(int dimension) const {
+    const KvScaling scaling = codec_of(type).scaling;
+    if (scaling == KvScaling::norm) return rotation_size(head_size) == 64 ? dimension / 64 : dimension / 128;
+    return dimension / kKvBlock * (scaling == KvScaling::none ? 0 : scaling == KvScaling::range ? 2 : 1);
   }
-  constexpr int scales_per_token() const { return type == KvType::f16 ? 0 : head_size / kKvBlock; }
-  constexpr int scales_offset() const { return kPageTokens * code_bytes_per_token(); }
+
+  constexpr int tops_offset() const { return kPageTokens * code_bytes_per_token(); }
+  constexpr int scales_offset() const { return tops_offset() + kPageTokens * top_bytes_per_token(); }
   constexpr int bytes() const { return scales_offset() + kPageTokens * scales_per_token() * 2; }
 };
 
@@ -48,6 +125,9 @@ struct AttentionShape {
   constexpr Plane values() const { return {value_type, head_size}; }
   constexpr int page_bytes() const { return keys().bytes() + values().bytes(); }
 
+  // Fixed levels need normally distributed values. Those are stored rotated, and attention rotates its result back.
+  constexpr bool rotates_values() const { return codec_of(value_type).scaling == KvScaling::norm; }
+
   // A layer's part of a chunk is [kv_heads][kChunkPages] pages.
   constexpr size_t chunk_bytes() const { return static_cast<size_t>(kv_heads) * kChunkPages * page_bytes(); }
 
@@ -66,13 +146,5 @@ constexpr float index_residual(float value, float magnitude) {
   return value - (value > 0 ? 1.25F : -1.25F) * magnitude;
 }
 inline constexpr float kSecondBitWeight = 0.5F;
-
-// Queries and keys are rotated alike after RoPE. That keeps their products, spreads outliers before quantisation, and
-// makes a key's signs a fair sketch of it. The rotation flips these signs and then applies an orthonormal
-// Walsh-Hadamard transform to each run of rotation_size() values.
-constexpr int rotation_size(int head_size) { return head_size < 128 ? head_size : 128; }
-constexpr bool rotation_flips(int dimension) {
-  return (((dimension & 64) != 0 ? 0xd1b54a32d192ed03ULL : 0x9e3779b97f4a7c15ULL) >> (dimension & 63) & 1) != 0;
-}
 
 }  // namespace tidepool

@@ -20,7 +20,8 @@ enum class Policy : uint8_t {
 
 // In the order of the enumerators.
 inline constexpr std::array<std::string_view, 3> kPolicyNames = {"head", "lru", "exact"};
-inline constexpr std::array<std::string_view, 3> kKvTypeNames = {"f16", "q8_0", "q4_0"};
+inline constexpr std::array<std::string_view, kKvTypes> kKvTypeNames = {"f16",  "bf16", "q8_0", "q5_1",
+                                                                        "q5_0", "q4_1", "q4_0", "tq3_0"};
 
 constexpr std::string_view name_of(Policy policy) { return kPolicyNames[static_cast<size_t>(policy)]; }
 constexpr std::string_view name_of(KvType type) { return kKvTypeNames[static_cast<size_t>(type)]; }

@@ -13,11 +13,49 @@
 namespace tidepool::testing {
 namespace {
 
-double half_at(const std::byte* data, size_t index) {
+uint16_t bits_at(const std::byte* data, size_t index) {
   uint16_t bits = 0;
   std::memcpy(&bits, data + 2 * index, sizeof bits);
-  return f16_to_float(bits);
+  return bits;
 }
+
+// One token of a plane.
+struct StoredToken {
+  const std::byte* codes;
+  const std::byte* tops;
+  const std::byte* scales;
+
+  static int field(const std::byte* data, size_t bit, int mask) {
+    return static_cast<int>(data[bit / 8]) >> bit % 8 & mask;
+  }
+  double scale(size_t index) const { return f16_to_float(bits_at(scales, index)); }
+
+  double value(KvType type, size_t i) const {
+    const size_t block = i / 32;
+    const size_t place = i % 8 * 4;
+    const auto nibble = [&] { return field(codes, block * 128 + i % 16 * 8 + i % 32 / 16 * 4, 15); };
+    const auto top = [&] { return field(tops, block * 32 + place + i % 32 / 8, 1); };
+    switch (type) {
+      case KvType::f16:
+        return f16_to_float(bits_at(codes, i));
+      case KvType::bf16:
+        return bf16_to_float(bits_at(codes, i));
+      case KvType::q8_0:
+        return static_cast<int8_t>(codes[i]) * scale(block);
+      case KvType::q5_1:
+        return (nibble() + 16 * top()) * scale(2 * block) + scale(2 * block + 1);
+      case KvType::q5_0:
+        return (nibble() + 16 * top() - 16) * scale(block);
+      case KvType::q4_1:
+        return nibble() * scale(2 * block) + scale(2 * block + 1);
+      case KvType::q4_0:
+        return (nibble() - 8) * scale(block);
+      case KvType::tq3_0:
+        return kTq3Levels[field(codes, i / 16 * 32 + place + i / 8 % 2 * 2, 3) + 4 * top()] * scale(i / 128);
+    }
+    return NAN;
+  }
+};
 
 double log_sum_exp(const Vector& values) {
   const double peak = *std::ranges::max_element(values);
@@ -64,6 +102,9 @@ std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tok
       for (size_t i = 0; i < value.size(); ++i) results[g][i] += weight * value[i];
     }
   }
+  if (shape.value_type == KvType::tq3_0) {
+    for (Vector& result : results) result = rotated(result, true);
+  }
   return results;
 }
 
@@ -81,6 +122,19 @@ double relative_error(const float* got, const Vector& wanted, const float* gate)
 
 }  // namespace
 
+Vector rotated(const Vector& head, bool back) {
+  const int size = static_cast<int>(head.size());
+  const int run = rotation_size(size);
+  Vector before(size);
+  Vector after(size);
+  for (int i = 0; i < size; ++i) before[i] = (!back && rotation_flips(i) ? -head[i] : head[i]) / std::sqrt(run);
+  for (int i = 0; i < size; ++i) {
+    for (int j = 0; j < run; ++j) after[i] += (1 - std::popcount<unsigned>(i & j) % 2 * 2) * before[i / run * run + j];
+    if (back && rotation_flips(i)) after[i] = -after[i];
+  }
+  return after;
+}
+
 Vector prepare_head(const AttentionRig& rig, const float* head, std::span<const float> norm, int position) {
   const int size = rig.options.shape.head_size;
   Vector x(head, head + size);
@@ -96,14 +150,7 @@ Vector prepare_head(const AttentionRig& rig, const float* head, std::span<const 
     b = (a * std::sin(angle) + b * std::cos(angle)) * rope.magnitude;
     a = turned;
   }
-
-  const int run = rotation_size(size);
-  for (int i = 0; i < size; ++i) x[i] *= (rotation_flips(i) ? -1 : 1) / std::sqrt(run);
-  Vector rotated(size);
-  for (int i = 0; i < size; ++i) {
-    for (int j = 0; j < run; ++j) rotated[i] += (1 - std::popcount<unsigned>(i & j) % 2 * 2) * x[i / run * run + j];
-  }
-  return rotated;
+  return rotated(x);
 }
 
 StoredHead::StoredHead(const AttentionRig& rig, int sequence, int kv_head, int tokens, int first_token)
@@ -130,21 +177,11 @@ Vector StoredHead::decode(Plane plane, size_t offset, int token) const {
   const std::byte* data =
       &pages_[static_cast<size_t>(token - first_token_) / kPageTokens * shape_.page_bytes() + offset];
   const size_t within = token % kPageTokens;
-  const std::byte* codes = data + within * plane.code_bytes_per_token();
+  const StoredToken stored{data + within * plane.code_bytes_per_token(),
+                           data + plane.tops_offset() + within * plane.top_bytes_per_token(),
+                           data + plane.scales_offset() + 2 * within * plane.scales_per_token()};
   Vector values(plane.head_size);
-  if (plane.type == KvType::f16) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = half_at(codes, i);
-    return values;
-  }
-  for (int block = 0; block < plane.scales_per_token(); ++block) {
-    const double scale = half_at(data + plane.scales_offset(), within * plane.scales_per_token() + block);
-    for (int j = 0; j < kKvBlock; ++j) {
-      const int code = plane.type == KvType::q8_0
-                           ? static_cast<int8_t>(codes[block * kKvBlock + j])
-                           : (static_cast<int>(codes[block * 16 + j % 16]) >> j / 16 * 4 & 15) - 8;
-      values[block * kKvBlock + j] = code * scale;
-    }
-  }
+  for (size_t i = 0; i < values.size(); ++i) values[i] = stored.value(plane.type, i);
   return values;
 }
 

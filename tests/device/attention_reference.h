@@ -10,10 +10,13 @@ namespace tidepool::testing {
 
 using Vector = std::vector<double>;
 
+// The rotation, or its inverse.
+Vector rotated(const Vector& head, bool back = false);
+
 // A head of projections after its norm, RoPE and the rotation.
 Vector prepare_head(const AttentionRig& rig, const float* head, std::span<const float> norm, int position);
 
-// Tokens [first_token, tokens) of one sequence and KV head, read back as stored.
+// Tokens [first_token, tokens) of one sequence and KV head, read back as stored: values too may be rotated.
 class StoredHead {
  public:
   StoredHead(const AttentionRig& rig, int sequence, int kv_head, int tokens, int first_token = 0);

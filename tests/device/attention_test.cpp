@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "device/attention_reference.h"
@@ -13,8 +14,8 @@ namespace {
 using enum KvType;
 using enum SpanKind;
 
-// Between them: each head size, each type as keys and as values, groups that fill and do not fill tiles.
-const std::array<RigOptions, 7> kLayers = {{
+// Between them: each head size, and groups that fill and do not fill tiles.
+const std::array<RigOptions, 8> kLayers = {{
     {.shape = {12, 2, 256, 0, q8_0, q8_0}, .gated = true, .norms = true, .rope = {.dimensions = 64}},
     {.shape = {9, 3, 64, 0, f16, q4_0, 2}, .rope = {.dimensions = 64, .adjacent = true}},
     {.shape = {16, 1, 128, 0, q4_0, f16, 2}, .norms = true, .rope = {.dimensions = 128, .magnitude = 1.2F}},
@@ -22,6 +23,7 @@ const std::array<RigOptions, 7> kLayers = {{
     {.shape = {8, 1, 128, 0, q8_0, q4_0}, .gated = true, .rope = {.dimensions = 36, .adjacent = true}},
     {.shape = {6, 2, 64, 100, q4_0, q8_0}, .rope = {}},
     {.shape = {11, 1, 256, 3, q8_0, f16}},
+    {.shape = {3, 1, 128, 0, q5_1, tq3_0}, .gated = true},
 }};
 
 // Deep enough to leave a window of three, and wide enough to cross a page.
@@ -32,25 +34,68 @@ class Attention : public DeviceTest {
   static double tolerance() { return attention_tolerance(on_gpu()); }
 };
 
-// The most that storing the block around `i` may move that value.
+constexpr std::array kHeadSizes = {64, 128, 256};
+
+struct TypeFacts {
+  KvType type;
+  int bytes;     // of a head of 256
+  double steps;  // in a block's largest magnitude, or in its range if it has a minimum
+  double error;  // a few percent above the relative error expected of normally distributed values
+};
+
+constexpr std::array<TypeFacts, kKvTypes> kTypes = {{
+    {f16, 512, INFINITY, 0.00022},
+    {bf16, 512, 128, 0.00175},
+    {q8_0, 272, 127, 0.0056},
+    {q5_1, 192, 31, 0.039},
+    {q5_0, 176, 16, 0.044},
+    {q4_1, 160, 15, 0.081},
+    {q4_0, 144, 8, 0.089},
+    {tq3_0, 100, 0, 0.19},
+}};
+
+// The most that storing the block around `i` in even steps may move that value.
 double storage_error(KvType type, const Vector& values, size_t i) {
-  double largest = 0;
-  for (size_t j = i / kKvBlock * kKvBlock; j < (i / kKvBlock + 1) * kKvBlock; ++j) {
-    largest = std::max(largest, std::abs(values[j]));
-  }
-  const double step = type == f16 ? 0 : largest / (type == q8_0 ? 127 : 8);
-  const bool beyond_codes = type == q4_0 && std::abs(values[i]) > 7.5 * step;
+  const auto [low, high] = std::ranges::minmax(std::span(values).subspan(i / kKvBlock * kKvBlock, kKvBlock));
+  const double largest = std::max(-low, high);
+  const double steps = kTypes[static_cast<size_t>(type)].steps;
+  if (type == q5_1 || type == q4_1) return (high - low) / steps / 2 + (high - low + largest) * 0x1p-11 + 1e-5;
+  const double step = largest / steps;
+  const bool beyond_codes = (type == q5_0 || type == q4_0) && std::abs(values[i]) > largest - step / 2;
   return (beyond_codes ? step : step / 2) + largest * 0x1p-11 + 1e-5;
+}
+
+// What tq3_0 makes of a head. The nudge decides for values that lie halfway between two levels.
+Vector nearest_levels(Vector head, double nudge) {
+  const size_t size = std::min<size_t>(head.size(), 128);
+  for (size_t first = 0; first < head.size(); first += size) {
+    const std::span run(&head[first], size);
+    const auto rms = [&] {
+      return std::sqrt(std::inner_product(run.begin(), run.end(), run.begin(), 0.0) / static_cast<double>(size));
+    };
+    const double wanted = rms();
+    for (double& x : run) {
+      x = std::ranges::min(kTq3Levels, {},
+                           [&](int level) { return std::abs(x / wanted * kTq3Deviation + nudge - level); });
+    }
+    const double scale = wanted / rms();
+    for (double& x : run) x *= scale;
+  }
+  return head;
 }
 
 // The largest error as a share of what the type allows.
 double storage_excess(KvType type, const Vector& stored, const Vector& wanted) {
-  double worst = 0;
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    const double excess = std::abs(stored[i] - wanted[i]) / storage_error(type, wanted, i);
-    worst = std::isnan(excess) ? INFINITY : std::max(worst, excess);
-  }
-  return worst;
+  const auto excess_over = [&](KvType rounding, const Vector& exact) {
+    double worst = 0;
+    for (size_t i = 0; i < exact.size(); ++i) {
+      const double excess = std::abs(stored[i] - exact[i]) / storage_error(rounding, exact, i);
+      worst = std::isnan(excess) ? INFINITY : std::max(worst, excess);
+    }
+    return worst;
+  };
+  if (type != tq3_0) return excess_over(type, wanted);
+  return std::min(excess_over(f16, nearest_levels(wanted, -2e-4)), excess_over(f16, nearest_levels(wanted, 2e-4)));
 }
 
 void expect_row_appended(const AttentionRig& rig, int row) {
@@ -68,9 +113,11 @@ void expect_row_appended(const AttentionRig& rig, int row) {
   for (int head = 0; head < shape.kv_heads; ++head) {
     const StoredHead stored(rig, span.sequence, head, token + 1, token);
     const Vector key = prepare_head(rig, &in[rig.projections.keys_offset(shape) + head * size], rig.key_norm, position);
-    const float* value = &in[rig.projections.values_offset(shape) + head * size];
+    const float* projected = &in[rig.projections.values_offset(shape) + head * size];
+    const Vector value(projected, projected + size);
     ASSERT_LE(storage_excess(shape.key_type, stored.key(token), key), 1);
-    ASSERT_LE(storage_excess(shape.value_type, stored.value(token), Vector(value, value + size)), 1);
+    ASSERT_LE(storage_excess(shape.value_type, stored.value(token), shape.value_type == tq3_0 ? rotated(value) : value),
+              1);
     double magnitude = 0;
     for (int i = 0; i < shape.head_size; ++i) {
       ASSERT_TRUE(std::abs(key[i]) < 1e-5 || stored.sign(token, i) == (key[i] > 0));
@@ -113,6 +160,64 @@ TEST_P(Attention, AppendStoresKeysValuesAndSigns) {
   }
 }
 
+// Each type also meets each head size, as keys and as values.
+TEST_P(Attention, TakesEveryPairOfTypes) {
+  for (int pair = 0; pair < kKvTypes * kKvTypes; ++pair) {
+    SCOPED_TRACE(pair);
+    const AttentionShape shape{
+        3, 1, kHeadSizes[pair % 3], 0, kTypes[pair / kKvTypes].type, kTypes[pair % kKvTypes].type};
+    AttentionRig rig(device(), {.shape = shape, .context = 128, .rows = 32, .gated = pair % 5 < 3});
+    rig.write_history(0, 75);
+    for (const SpanKind kind : {reply, prompt}) {
+      rig.set_chain(kind, 0, 75, kind == reply ? 1 : 7);
+      rig.draw_projections(pair);
+      rig.step();
+      ASSERT_NO_FATAL_FAILURE(expect_row_appended(rig, 0));
+      EXPECT_LT(attention_error(rig, 6), tolerance());
+    }
+  }
+}
+
+TEST_P(Attention, EachTypeHasItsSizeAndItsError) {
+  constexpr int kTokens = 128;
+  for (const TypeFacts& facts : kTypes) {
+    SCOPED_TRACE(static_cast<int>(facts.type));
+    AttentionRig rig(device(), {.shape = {1, 1, 256, 0, facts.type, facts.type}});
+    EXPECT_EQ(rig.options.shape.page_bytes(), 2 * kPageTokens * facts.bytes);
+    rig.write_history(0, kTokens);
+    const auto in = download(device(), rig.projections.data, kTokens * rig.row_size());
+    const StoredHead stored(rig, 0, 0, kTokens);
+    double errors = 0;
+    double squares = 0;
+    for (int token = 0; token < kTokens; ++token) {
+      const Vector wanted = prepare_head(rig, &in[token * rig.row_size() + 256], {}, token);
+      const Vector got = stored.key(token);
+      for (size_t i = 0; i < got.size(); ++i) {
+        errors += (got[i] - wanted[i]) * (got[i] - wanted[i]);
+        squares += wanted[i] * wanted[i];
+      }
+    }
+    EXPECT_LT(std::sqrt(errors / squares), facts.error);
+  }
+}
+
+// A scale of zero, or one beyond f16, must not turn into NaNs.
+TEST_P(Attention, EachTypeSurvivesZerosAndHugeValues) {
+  for (const TypeFacts& facts : kTypes) {
+    AttentionRig rig(device(), {.shape = {1, 1, 64, 0, facts.type, facts.type}});
+    std::vector<float> in(2 * rig.row_size());
+    in[in.size() - 1] = 1e7F;
+    in[in.size() - 2] = -1e7F;
+    const Buffer projections = upload(device(), in);
+    rig.set_chain(reply, 0, 0, 2);
+    rig.projections.data = projections.data<float>();
+    rig.step();
+    const std::vector<float> out = output_of(rig);
+    for (size_t i = 0; i < out.size(); ++i)
+      ASSERT_TRUE(i < 64 ? out[i] == 0 : std::isfinite(out[i])) << static_cast<int>(facts.type);
+  }
+}
+
 TEST_P(Attention, KeepsItsPrecisionAtTheEndOfALongContext) {
   AttentionRig rig(device(), {.shape = {2, 1, 64, 20, q8_0, q4_0}, .context = 262144, .rope = {.dimensions = 64}});
   rig.set_chain(prompt, 0, 262144 - 128, 64);
@@ -142,7 +247,7 @@ TEST_P(Attention, GivesTheSameBitsWhereverTheHomesAre) {
   DeviceOptions unpinned = GetParam().options;
   unpinned.max_pinned_bytes = 0;
   const auto pageable = open_device(unpinned);
-  for (RigOptions options : {kLayers[0], kLayers[5]}) {
+  for (RigOptions options : {kLayers[0], kLayers[5], kLayers[7]}) {
     options.sequences = 5;
     const auto run = [&](Device& on, int capacity, int slots) {
       options.recall = {.dense = options.context, .recent_pages = 5};
@@ -202,7 +307,7 @@ TEST_P(Attention, StreamsALongHistory) {
 
 TEST_P(Attention, PromptReplyAndDraftRowsAgree) {
   constexpr int kStart = 1010;
-  for (RigOptions options : {kLayers[0], kLayers[2], kLayers[5]}) {
+  for (RigOptions options : {kLayers[0], kLayers[2], kLayers[5], kLayers[7]}) {
     options.context = 1100;
     AttentionRig rig(device(), options);
     rig.write_history(0, kStart);

@@ -36,11 +36,12 @@ Query query_of(const AttendArgs& args, int row, int head, int last_visible) {
           shape.first_visible(args.batch.rows[row].position), last_visible};
 }
 
-void write_result(const AttendArgs& args, int row, int head, const Softmax& total) {
+void write_result(CpuIsa isa, const AttendArgs& args, int row, int head, const Softmax& total) {
   const AttentionShape& shape = args.kv.shape;
   const int size = shape.head_size;
   float* out = args.out + (static_cast<size_t>(row) * shape.heads + head) * size;
   for (int i = 0; i < size; ++i) out[i] = total.weighted[i] / total.sum;
+  if (shape.rotates_values()) TIDEPOOL_KERNEL(isa, rotate_back)(size, out);
   if (!args.projections.gated) return;
   const float* gate =
       args.projections.data + static_cast<size_t>(row) * args.projections.row_size(shape) + (2 * head + 1) * size;
@@ -135,7 +136,7 @@ void attend_generated_row(Context& context, const AttendArgs& args, int row) {
     Softmax total;
     clear(total, shape.head_size);
     for (int s = 0; s < segments; ++s) merge(total, parts[s * shape.heads + head], shape.head_size);
-    write_result(args, row, head, total);
+    write_result(context.isa, args, row, head, total);
   }
 }
 
@@ -157,7 +158,8 @@ void attend_prompt_tile(Context& context, const AttendArgs& args, int first_row,
     source.attend_segment(context.isa, s, std::span(queries).first(count), parts);
     for (int q = 0; q < count; ++q) merge(totals[q], parts[q], shape.head_size);
   }
-  for (int q = 0; q < count; ++q) write_result(args, first_row + q / group, kv_head * group + q % group, totals[q]);
+  for (int q = 0; q < count; ++q)
+    write_result(context.isa, args, first_row + q / group, kv_head * group + q % group, totals[q]);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 namespace tidepool::cpu {
 
 inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxScales = 2 * kMaxHeadSize / kKvBlock;  // of one token
 inline constexpr int kBlockTokens = 2 * kPageTokens;
 
 inline int32_t chunk_id(const KvLayer& kv, int sequence, int page) {
@@ -53,6 +54,9 @@ struct TokenBlock {
 inline constexpr int kMaxTileQueries = 96;
 
 TIDEPOOL_DECLARE_KERNEL(void append_row(const AppendArgs& args, int row))
+
+// Undoes the rotation of one head.
+TIDEPOOL_DECLARE_KERNEL(void rotate_back(int head_size, float* head))
 
 // Takes the block into softmaxes[i] for each queries[i]. A block that a query cannot see leaves its bits alone.
 TIDEPOOL_DECLARE_KERNEL(void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,

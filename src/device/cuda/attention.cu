@@ -4,12 +4,17 @@
 
 #include "base/arithmetic.h"
 #include "device/cuda/attention_tiles.cuh"
+#include "device/cuda/kv_rotation.cuh"
 
 namespace tidepool::cuda {
 namespace {
 
-constexpr int kSliceThreads = kSliceSize / 4;
-constexpr int kTeams = 16;  // of kSliceThreads, in a block
+constexpr int kTeams = 16;  // in a block
+
+// A team has a thread for every four dimensions of a slice, which must hold a whole run if that is to be rotated back.
+constexpr int team_size(const AttentionShape& shape) {
+  return (shape.rotates_values() ? rotation_size(shape.head_size) : kSliceSize) / 4;
+}
 
 // Four dimensions of one part of a softmax.
 struct Part {
@@ -34,19 +39,18 @@ __device__ Part merge(const GetPart& part) {
   return sum;
 }
 
-// Block: (kSliceThreads, kSharing teams that share the splits of one slice, slices).
+// Block: (team_size(), kSharing teams that share the splits of one slice, slices).
 template <int kSharing>
-__global__ void __launch_bounds__(kSliceThreads* kTeams)
-    merge_splits(const AttendArgs args, const SplitSoftmax softmax) {
+__global__ void __launch_bounds__(kWarpSize* kTeams) merge_splits(const AttendArgs args, const SplitSoftmax softmax) {
   constexpr int kLoads = 4;
   static_assert(kSharing == 1 || kSharing == kTeams);
   const AttentionShape& shape = args.kv.shape;
-  const int slices = shape.head_size / kSliceSize;
+  const int slices = shape.head_size / (4 * blockDim.x);
   const int lines = softmax.rows * shape.heads;
   const int slice = blockIdx.x * blockDim.z + threadIdx.z;
   const bool active = slice < lines * slices;
   const int line = active ? slice / slices : 0;
-  const int dimension = slice % slices * kSliceSize + threadIdx.x * 4;
+  const int dimension = (slice % slices * blockDim.x + threadIdx.x) * 4;
   const size_t row = softmax.first_row + line / shape.heads;
   const int head = line % shape.heads;
   const int* written = softmax.used != nullptr ? softmax.used + line / shape.group() : nullptr;
@@ -69,7 +73,7 @@ __global__ void __launch_bounds__(kSliceThreads* kTeams)
     own = merge<kLoads + 1>([&](int i) { return i < kLoads ? parts[i] : own; });
   }
   if constexpr (kSharing > 1) {
-    __shared__ float4 weighted[kSharing][kSliceThreads];
+    __shared__ float4 weighted[kSharing][kWarpSize];
     __shared__ float2 totals[kSharing];
     weighted[threadIdx.y][threadIdx.x] = own.weighted;
     if (threadIdx.x == 0) totals[threadIdx.y] = own.total;
@@ -79,12 +83,13 @@ __global__ void __launch_bounds__(kSliceThreads* kTeams)
   }
   if (!active) return;
 
+  float values[4] = {own.weighted.x, own.weighted.y, own.weighted.z, own.weighted.w};
+  if (shape.rotates_values()) rotate_back(shape.head_size, dimension, values);
   const auto result = [&](float weighted, float logit) {
     return __fdividef(weighted, own.total.y * (args.projections.gated ? 1 + __expf(-logit) : 1));
   };
   *reinterpret_cast<float4*>(args.out + (row * shape.heads + head) * shape.head_size + dimension) = {
-      result(own.weighted.x, gate.x), result(own.weighted.y, gate.y), result(own.weighted.z, gate.z),
-      result(own.weighted.w, gate.w)};
+      result(values[0], gate.x), result(values[1], gate.y), result(values[2], gate.z), result(values[3], gate.w)};
 }
 
 }  // namespace
@@ -92,8 +97,9 @@ __global__ void __launch_bounds__(kSliceThreads* kTeams)
 void finish_softmax(const Context& context, const AttendArgs& args, const SplitSoftmax& softmax) {
   // How the parts are grouped must not follow from the number of splits where some of them may be unused.
   const int sharing = softmax.used != nullptr || softmax.splits > kTeams ? kTeams : 1;
-  const int slices = softmax.rows * args.kv.shape.heads * (args.kv.shape.head_size / kSliceSize);
-  const Grid grid{dim3(ceil_div(slices, kTeams / sharing)), dim3(kSliceThreads, sharing, kTeams / sharing)};
+  const int team = team_size(args.kv.shape);
+  const int slices = softmax.rows * args.kv.shape.heads * (args.kv.shape.head_size / (4 * team));
+  const Grid grid{dim3(ceil_div(slices, kTeams / sharing)), dim3(team, sharing, kTeams / sharing)};
   context.launch(sharing == 1 ? merge_splits<1> : merge_splits<kTeams>, grid, args, softmax);
 }
 

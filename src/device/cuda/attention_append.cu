@@ -1,6 +1,7 @@
 #include "device/cuda/attention.cuh"
 #include "device/cuda/kv_codecs.cuh"
 #include "device/cuda/kv_pages.cuh"
+#include "device/cuda/kv_rotation.cuh"
 
 // A lane holds an octet of one head. A row's warps take its queries, then its keys, then its values.
 namespace tidepool::cuda {
@@ -10,11 +11,6 @@ constexpr int kWarps = 8;
 constexpr int kWarpValues = kWarpSize * kOctet;  // also the largest head
 
 constexpr int warps_for(int heads, int head_size) { return ceil_div(heads * head_size, kWarpValues); }
-
-__device__ float head_sum(float value, int head_size) {
-  for (int mask = head_size / kOctet / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
-  return value;
-}
 
 // Whole revolutions are dropped in double precision: a float angle is 0.01 off at position 262,144.
 __device__ float2 cosine_and_sine(const Rope& rope, int pair, int position) {
@@ -32,7 +28,7 @@ __device__ void normalize_and_turn(const AppendArgs& args, const float (&weights
     float squares = 0;
 #pragma unroll
     for (const float value : values) squares += value * value;
-    const float inverse = rsqrtf(head_sum(squares, size) / size + args.epsilon);
+    const float inverse = rsqrtf(sum_over(squares, size) / size + args.epsilon);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] *= inverse * weights[i];
   }
@@ -50,28 +46,6 @@ __device__ void normalize_and_turn(const AppendArgs& args, const float (&weights
       const float2 angle = angles[args.rope.adjacent ? first / 2 : first];
       values[i] = values[i] * angle.x + (second ? exchange[first] : -exchange[first + distance]) * angle.y;
     }
-  }
-}
-
-__device__ void rotate(int head_size, int dimension, float scale, float (&values)[kOctet]) {
-  const int run = rotation_size(head_size);
-  scale *= rsqrtf(run);
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) values[i] *= rotation_flips(dimension + i) ? -scale : scale;
-#pragma unroll
-  for (int distance = 1; distance < kOctet; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      if ((i & distance) != 0) continue;
-      const float sum = values[i] + values[i + distance];
-      values[i + distance] = values[i] - values[i + distance];
-      values[i] = sum;
-    }
-  }
-  for (int mask = 1; mask < run / kOctet; mask *= 2) {
-    const float sign = (lane_index() & mask) != 0 ? -1 : 1;
-#pragma unroll
-    for (float& value : values) value = shuffle_xor(value, mask) + sign * value;
   }
 }
 
@@ -114,8 +88,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
     normalize_and_turn(args, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension, values);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] -= centre[i];
-    rotate(size, dimension, is_query ? args.score_scale : 1, values);
   }
+  if (!is_value || shape.rotates_values()) rotate(size, dimension, is_query ? args.score_scale : 1, values);
   if (is_query) {
     auto* out =
         reinterpret_cast<float4*>(args.queries + (static_cast<size_t>(row) * shape.heads + head) * size + dimension);
@@ -130,7 +104,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   float magnitude = 0;
 #pragma unroll
   for (const float value : values) magnitude += fabsf(value);
-  magnitude = head_sum(magnitude, size) / size;
+  magnitude = sum_over(magnitude, size) / size;
   if (row < args.batch.generated_rows && args.key_magnitudes != nullptr && dimension == 0)
     args.key_magnitudes[row * shape.kv_heads + head] = magnitude;
   if (args.kv.index == nullptr) return;

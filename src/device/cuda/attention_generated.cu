@@ -61,33 +61,41 @@ struct Workspace {
 };
 
 // By one warp.
-template <int kSize>
+template <int kSize, typename Types>
 __device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte* global) {
-  with_type(stored_as, [&](auto type) {
+  Types::with(stored_as, [&](auto type) {
     constexpr Plane kPlane{type(), kSize};
     constexpr int kStep = kWarpSize * sizeof(uint4);
     constexpr int kTokenBytes = kPlane.code_bytes_per_token();
-    static_assert(kStep % kTokenBytes == 0 && kPlane.scales_offset() % kStep == 0);
+    static_assert(kStep % kTokenBytes == 0);
     const int own = lane_index() * sizeof(uint4);
-    std::byte* to = shared + own + own / kTokenBytes * kPadding;
+    const auto copy_before = [&](int end, int at, std::byte* to) {
+      if (at + kStep <= end || at + own < end) copy_async(to, global + own + at);
+    };
+    std::byte* codes = shared + own + own / kTokenBytes * kPadding;
 #pragma unroll
-    for (int at = 0; at < kPlane.scales_offset(); at += kStep) {
-      copy_async(to + (at + at / kTokenBytes * kPadding), global + own + at);
+    for (int at = 0; at < kPlane.tops_offset(); at += kStep) {
+      copy_before(kPlane.tops_offset(), at, codes + (at + at / kTokenBytes * kPadding));
     }
-    const int scales = kPlane.scales_offset() + own;
-    if (scales < kPlane.bytes()) copy_async(shared + scales + kPageTokens * kPadding, global + scales);
+#pragma unroll
+    for (int at = kPlane.tops_offset(); at < kPlane.bytes(); at += kStep) {
+      copy_before(kPlane.bytes(), at, shared + own + (at + kPageTokens * kPadding));
+    }
   });
 }
 
 // By one warp. Doing it here keeps value_fragments() from testing every page for tokens not yet written.
 __device__ void clear_tokens(Plane plane, std::byte* shared, int written) {
-  const int stride = plane.code_bytes_per_token() + kPadding;
-  if (lane_index() < written || lane_index() >= kPageTokens) return;
-  auto* codes = reinterpret_cast<uint4*>(shared + lane_index() * stride);
-  auto* scales =
-      reinterpret_cast<uint32_t*>(shared + kPageTokens * stride) + lane_index() * plane.scales_per_token() / 2;
-  for (int i = 0; i < plane.code_bytes_per_token() / sizeof(uint4); ++i) codes[i] = {};
-  for (int i = 0; i < plane.scales_per_token() / 2; ++i) scales[i] = 0;
+  if (const int count = plane.scales_per_token(); count > 0) {
+    auto* scales = reinterpret_cast<uint16_t*>(shared + plane.scales_offset() + kPageTokens * kPadding);
+#pragma unroll 1
+    for (int i = written * count + lane_index(); i < kPageTokens * count; i += kWarpSize) scales[i] = 0;
+  } else {
+    const int units = (plane.code_bytes_per_token() + kPadding) / sizeof(uint4);
+    auto* codes = reinterpret_cast<uint4*>(shared);
+#pragma unroll 1
+    for (int i = written * units + lane_index(); i < kPageTokens * units; i += kWarpSize) codes[i] = {};
+  }
 }
 
 __device__ bool sees(const RowPlace& row, int first_visible, int stored) {
@@ -102,14 +110,14 @@ __device__ bool sees(const RowPlace& row, int first_visible, int stored) {
 }
 
 // Writes [head][token], with tokens in the order of value_token().
-template <int kSize>
+template <int kSize, typename Types>
 __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, const std::byte* keys,
                            const uint4* queries, float* scores) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   float sums[2][4] = {};
-  with_type(shape.key_type, [&](auto type) {
+  Types::with(shape.key_type, [&](auto type) {
     const PlaneView plane({type(), kSize}, keys, kPadding);
-#pragma unroll
+#pragma unroll(std::is_same_v <Types, UsualTypes> ? kSize / kKvBlock : 2)
     for (int block = 0; block < kSize / kKvBlock; ++block) {
       const uint4 low = read_octet<type()>(plane, g, block, t);
       const uint4 high = read_octet<type()>(plane, g + 8, block, t);
@@ -132,7 +140,7 @@ __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int
 
 // One warp's slice of the running softmax. A lane has the peak and part of the sum of head g, and for heads 2t and
 // 2t + 1 the weighted values of octet g.
-template <int kSize>
+template <int kSize, typename Types>
 struct SliceSoftmax {
   static constexpr int kWarps = kSize / kSliceSize;
 
@@ -158,7 +166,7 @@ struct SliceSoftmax {
 #pragma unroll
     for (int i = 0; i < 16; ++i) weighted[i / 4][i % 4] *= shrinks[i % 2];
 
-    with_type(value_type, [&](auto type) {
+    Types::with(value_type, [&](auto type) {
       constexpr Plane kPlane{type(), kSize};
 #pragma unroll 1
       for (int page = 0; page < pages; ++page) {
@@ -202,7 +210,7 @@ struct ListedPage {
 };
 
 // Grid: (tasks, tiles of heads). Task list * splits + split counts from `first_task`.
-template <int kSize>
+template <int kSize, typename Types>
 __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps / (kSize / kSliceSize))
     attend_split(const AttendArgs args, const Rounds rounds, const SplitSoftmax softmax, int first_task) {
   extern __shared__ __align__(16) std::byte shared[];
@@ -251,12 +259,12 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   std::byte* own_values = shared + rounds.values + warp_index() * rounds.value_stride;
   const auto has_page = [&](int first) { return warp_index() < rounds.pages && first + warp_index() < end; };
   const auto load_keys = [&](int first, const std::byte* data) {
-    if (has_page(first)) start_copy<kSize>(shape.key_type, own_keys, data);
+    if (has_page(first)) start_copy<kSize, Types>(shape.key_type, own_keys, data);
     commit_copies();
   };
   const auto load_values = [&](int first, const std::byte* data) {
     const int key_bytes = rounds.key_stride - kPageTokens * kPadding;
-    if (has_page(first)) start_copy<kSize>(shape.value_type, own_values, data + key_bytes);
+    if (has_page(first)) start_copy<kSize, Types>(shape.value_type, own_values, data + key_bytes);
     commit_copies();
   };
   ListedPage page = found.in_lane(0);
@@ -268,14 +276,14 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   }
   __syncthreads();
 
-  SliceSoftmax<kSize> slice;
+  SliceSoftmax<kSize, Types> slice;
   for (int first = begin, round = 1; first < end; first += rounds.pages, ++round) {
     if (round % kWarpSize == 0) found = find_pages(first + rounds.pages);
     const ListedPage next = found.in_lane(round % kWarpSize);
     wait_for_copies<1>();
     sync_warp();
     if (has_page(first)) {
-      score_page<kSize>(shape, place, page.number, own_keys, queries, scores + warp_index() * kPageScores);
+      score_page<kSize, Types>(shape, place, page.number, own_keys, queries, scores + warp_index() * kPageScores);
     }
     sync_warp();
     load_keys(first + rounds.pages, next.data);
@@ -353,7 +361,11 @@ void Attention::attend_generated(const AttendArgs& args) {
   const int rows = args.batch.generated_rows;
   const int tiles = ceil_div(shape.group(), kTileHeads);
   const int threads = shape.head_size / kSliceSize * kWarpSize;
-  const auto kernel = with_head_size(shape.head_size, [](auto size) { return attend_split<size()>; });
+  // Code for types that it does not read still slows a kernel this short, so the usual ones have their own.
+  const bool usual = UsualTypes::has(shape.key_type) && UsualTypes::has(shape.value_type);
+  const auto kernel = with_head_size(shape.head_size, [usual](auto size) {
+    return usual ? attend_split<size(), UsualTypes> : attend_split<size(), AllTypes>;
+  });
 
   // Enough splits to fill the card once. More than a list has rounds would stay empty and change no bit.
   int resident = 0;

@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(kThreads)
   if (warp_index() % 2 == 0) {
     // Column g of a tile of scores is the token whose value that column's lanes hold.
     const int token = lane_index() / 8 + lane_index() / 4 % 2 * 4;
-    const PlaneView plane(shape.keys(), data);
-    with_type(shape.key_type, [&](auto type) {
+    AllTypes::with(shape.key_type, [&](auto type) {
+      const PlaneView plane({type(), shape.head_size}, data);
 #pragma unroll 4
       for (int i = 0; i < 2 * shape.head_size / kKvBlock; ++i) {
         out[i * kWarpSize] = read_octet<type()>(plane, token + i % 2 * 8, i / 2, lane_index() % 4);
@@ -82,8 +82,9 @@ __global__ void __launch_bounds__(kThreads)
     });
     return;
   }
-  const PlaneView plane(shape.values(), data + shape.keys().bytes());
-  with_type(shape.value_type, [&](auto type) {
+  const std::byte* values = data + shape.keys().bytes();
+  AllTypes::with(shape.value_type, [&](auto type) {
+    const PlaneView plane({type(), shape.head_size}, values);
 #pragma unroll 1
     for (int slice = 0; slice < shape.head_size / kSliceSize; ++slice) {
       uint4 fragments[4];

@@ -55,9 +55,24 @@ void hadamard(float* run) {
   }
 }
 
+void flip_and_scale(int size, float scale, float* head) {
+  static constexpr RotationSigns kSigns;
+  scale /= sqrtf(static_cast<float>(rotation_size(size)));
+  for (int i = 0; i < size; ++i) head[i] *= kSigns.values[i] * scale;
+}
+
+void transform_runs(int size, float* head) {
+  const int run = rotation_size(size);
+  for (int i = 0; i < size; i += run) (run == 64 ? hadamard<64> : hadamard<128>)(head + i);
+}
+
+void rotate(int size, float scale, float* head) {
+  flip_and_scale(size, scale, head);
+  transform_runs(size, head);
+}
+
 void prepare_head(const AppendArgs& args, const Angles& angles, const float* in, const float* norm, const float* offset,
                   float scale, float* out) {
-  static constexpr RotationSigns kSigns;
   const int size = args.kv.shape.head_size;
   std::memcpy(out, in, size * sizeof(float));
   if (norm != nullptr) {
@@ -68,43 +83,91 @@ void prepare_head(const AppendArgs& args, const Angles& angles, const float* in,
   }
   (args.rope.adjacent ? turn_pairs<true> : turn_pairs<false>)(angles, args.rope.dimensions / 2, out);
   for (int i = 0; i < size && offset != nullptr; ++i) out[i] -= offset[i];
-  const int run = rotation_size(size);
-  scale /= sqrtf(static_cast<float>(run));
-  for (int i = 0; i < size; ++i) out[i] *= kSigns.values[i] * scale;
-  for (int i = 0; i < size; i += run) (run == 64 ? hadamard<64> : hadamard<128>)(out + i);
+  rotate(size, scale, out);
 }
 
 uint16_t saturated_f16(float value) { return to_f16(value > 65504 ? 65504 : value < -65504 ? -65504 : value); }
 
-// Returns the block's scale.
-float quantize_block(KvType type, const float* values, uint8_t* codes) {
-  float extreme = 0;
-  for (int i = 0; i < kKvBlock; ++i) extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
-  const float scale = type == KvType::q8_0 ? fabsf(extreme) / 127 : extreme / -8;
-  const float inverse = scale != 0 ? 1 / scale : 0;
-  int rounded[kKvBlock];
-  for (int i = 0; i < kKvBlock; ++i) rounded[i] = static_cast<int>(values[i] * inverse + 0x1.8p23F - 0x1.8p23F);
-  if (type == KvType::q8_0) {
-    for (int i = 0; i < kKvBlock; ++i) codes[i] = static_cast<uint8_t>(rounded[i]);
+// A block's codes, a byte each, and its scales.
+void quantise_to_steps(KvCodec codec, const float* values, uint8_t* codes, float* scales) {
+  const int steps = 1 << (codec.code_bits + codec.top_bits);
+  const int zero = codec.scaling == KvScaling::extreme ? steps / 2 : 0;
+  float minimum = 0;
+  if (codec.scaling == KvScaling::range) {
+    float maximum = minimum = values[0];
+    for (int i = 1; i < kKvBlock; ++i) {
+      minimum = values[i] < minimum ? values[i] : minimum;
+      maximum = values[i] > maximum ? values[i] : maximum;
+    }
+    scales[0] = (maximum - minimum) / static_cast<float>(steps - 1);
+    scales[1] = minimum;
   } else {
-    const auto nibble = [&](int i) { return rounded[i] > 7 ? 15 : rounded[i] + 8; };
-    for (int i = 0; i < kKvBlock / 2; ++i) codes[i] = static_cast<uint8_t>(nibble(i) | nibble(i + kKvBlock / 2) << 4);
+    float extreme = 0;
+    for (int i = 0; i < kKvBlock; ++i) extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
+    scales[0] = zero != 0 ? extreme / static_cast<float>(-zero) : fabsf(extreme) / 127;
   }
-  return scale;
+  const float inverse = scales[0] != 0 ? 1 / scales[0] : 0;
+  for (int i = 0; i < kKvBlock; ++i) {
+    const int code = static_cast<int>((values[i] - minimum) * inverse + 0x1.8p23F - 0x1.8p23F) + zero;
+    codes[i] = static_cast<uint8_t>(code < steps ? code : steps - 1);
+  }
+}
+
+// The same for a run of the rotation.
+void quantise_to_levels(int run, const float* values, uint8_t* codes, float* scale) {
+  const float norm = sqrtf(sum_of_squares(values, run));
+  const float gain = norm > 0 ? kTq3Deviation * sqrtf(static_cast<float>(run)) / norm : 0;
+  for (int i = 0; i < run; ++i) codes[i] = static_cast<uint8_t>(tq3_code(values[i] * gain));
+  int level_squares = 0;
+  for (int i = 0; i < run; ++i) level_squares += tq3_level(codes[i]) * tq3_level(codes[i]);
+  *scale = norm / sqrtf(static_cast<float>(level_squares));
+}
+
+void pack_block(KvCodec codec, const uint8_t* codes, std::byte* out, std::byte* tops) {
+  // Some bits of each code of an octet, a nibble apart.
+  const auto spread = [codes](int octet, int first_bit, uint32_t mask) {
+    uint32_t word = 0;
+    for (int j = 0; j < 8; ++j) word |= (codes[8 * octet + j] >> first_bit & mask) << 4 * j;
+    return word;
+  };
+  if (codec.code_bits == 8) {
+    std::memcpy(out, codes, kKvBlock);
+  } else if (codec.code_bits == 4) {
+    for (int j = 0; j < kKvBlock / 2; ++j)
+      out[j] = static_cast<std::byte>((codes[j] & 15) | codes[j + kKvBlock / 2] << 4);
+  } else {
+    for (int k = 0; k < 4; k += 2) store(out + 2 * k, spread(k, 0, 3) | spread(k + 1, 0, 3) << 2);
+  }
+  if (codec.top_bits == 0) return;
+  uint32_t word = 0;
+  for (int k = 0; k < 4; ++k) word |= spread(k, codec.code_bits, 1) << k;
+  store(tops, word);
 }
 
 void store_token(Plane plane, std::byte* data, int token, const float* values) {
-  auto* codes = reinterpret_cast<uint8_t*>(data) + token * plane.code_bytes_per_token();
-  if (plane.type == KvType::f16) {
-    for (int i = 0; i < plane.head_size; ++i) store(codes + 2 * i, saturated_f16(values[i]));
+  const KvCodec codec = codec_of(plane.type);
+  std::byte* out = data + token * plane.code_bytes_per_token();
+  if (codec.scaling == KvScaling::none) {
+    for (int i = 0; i < plane.head_size; ++i)
+      store(out + 2 * i, plane.type == KvType::f16 ? saturated_f16(values[i]) : float_to_bf16(values[i]));
     return;
   }
-  const int blocks = plane.scales_per_token();
-  for (int b = 0; b < blocks; ++b) {
-    const float scale =
-        quantize_block(plane.type, values + b * kKvBlock, codes + b * plane.code_bytes_per_token() / blocks);
-    store(data + plane.scales_offset() + 2 * (token * blocks + b), saturated_f16(scale));
+  uint8_t codes[kMaxHeadSize];
+  float scales[kMaxScales];
+  const int sharing = codec.scaling == KvScaling::norm ? rotation_size(plane.head_size) : kKvBlock;
+  for (int i = 0; i < plane.head_size; i += sharing) {
+    if (codec.scaling == KvScaling::norm) {
+      quantise_to_levels(sharing, values + i, codes + i, scales + plane.first_scale(i));
+    } else {
+      quantise_to_steps(codec, values + i, codes + i, scales + plane.first_scale(i));
+    }
   }
+  std::byte* tops = data + plane.tops_offset() + token * plane.top_bytes_per_token();
+  for (int i = 0; i < plane.head_size; i += kKvBlock)
+    pack_block(codec, codes + i, out + i / 8 * codec.code_bits, tops + i / 8);
+  const int count = plane.scales_per_token();
+  for (int i = 0; i < count; ++i)
+    store(data + plane.scales_offset() + 2 * (token * count + i), saturated_f16(scales[i]));
 }
 
 void store_code(const AttentionShape& shape, const float* key, float magnitude, uint8_t* code) {
@@ -125,6 +188,11 @@ float mean_magnitude(const float* values, int size) {
 }
 
 }  // namespace
+
+void rotate_back(int head_size, float* head) {
+  transform_runs(head_size, head);
+  flip_and_scale(head_size, 1, head);
+}
 
 void append_row(const AppendArgs& args, int row) {
   const AttentionShape& shape = args.kv.shape;
@@ -147,7 +215,10 @@ void append_row(const AppendArgs& args, int row) {
     prepare_head(args, angles, in + layout.keys_offset(shape) + head * size, args.key_norm, offset, 1, key);
     std::byte* home = page_home(args.kv, span.sequence, head, page);
     store_token(shape.keys(), home, token, key);
-    store_token(shape.values(), home + shape.keys().bytes(), token, in + layout.values_offset(shape) + head * size);
+    float value[kMaxHeadSize];
+    std::memcpy(value, in + layout.values_offset(shape) + head * size, size * sizeof(float));
+    if (shape.rotates_values()) rotate(size, 1, value);
+    store_token(shape.values(), home + shape.keys().bytes(), token, value);
     const float magnitude = mean_magnitude(key, size);
     if (args.kv.index != nullptr) {
       store_code(shape, key, magnitude, page_codes(args.kv, span.sequence, head, page) + token * shape.code_bytes());
