@@ -147,8 +147,16 @@ class AttentionRig {
   }
 
   void append() {
-    device_.append({kv, batch_, projections, device_query_norm_, device_key_norm_, kEpsilon, options.rope, score_scale,
-                    queries, key_magnitudes});
+    device_.append({.kv = kv,
+                    .batch = batch_,
+                    .projections = projections,
+                    .query_norm = device_query_norm_,
+                    .key_norm = device_key_norm_,
+                    .epsilon = kEpsilon,
+                    .rope = options.rope,
+                    .score_scale = score_scale,
+                    .queries = queries,
+                    .key_magnitudes = key_magnitudes});
   }
   void choose_pages() { device_.choose_pages({kv, batch_, options.recall, queries, key_magnitudes, choice}); }
   void fetch_pages() { device_.fetch_pages({kv, batch_, pool, choice}); }
