@@ -3,16 +3,17 @@
 #   make build | test | test-gpu | lint | format | clean
 
 DEFAULT_FILE := /usr/share/common-licenses/Apache-2.0
-DEFAULT_PROMPT := What must I do if I redistribute a modified copy of this work?
+DEFAULT_PROMPT := According to this license, does it let me use the Licensor's trademarks?
 
 MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
 FILE := $(DEFAULT_FILE)
 ifeq ($(value FILE),$(DEFAULT_FILE))
 PROMPT := $(DEFAULT_PROMPT)
-POOL := --kvflash 1024
+# A pool shorter than the document, and the same answer every time.
+DEMO := --kvflash 1024 $(if $(filter file,$(origin MODEL)),--temperature 0)
 else
 PROMPT := $(if $(value FILE),Summarise this document.)
-POOL :=
+DEMO :=
 endif
 
 # These three are the user's text. They reach the recipe through the environment, so that neither make nor the shell
@@ -42,7 +43,7 @@ build:
 
 run: build
 	@$(BUILD)/tidepool run "$${MODEL/#\~\//$$HOME/}" $${FILE:+-f "$${FILE/#\~\//$$HOME/}"} \
-	    $${PROMPT:+-p "$$PROMPT"} $(POOL)
+	    $${PROMPT:+-p "$$PROMPT"} $(DEMO)
 
 test: build-all venv llama-cpp
 	$(CTEST) --parallel 2

@@ -24,8 +24,8 @@ def make_run(tmp_path):
 
 
 def test_the_default_asks_about_a_document_from_a_small_pool(make_run):
-    command, model, _, document, _, question, *pool = make_run()
-    assert (command, pool) == ("run", ["--kvflash", "1024"])
+    command, model, _, document, _, question, *flags = make_run()
+    assert (command, flags) == ("run", ["--kvflash", "1024", "--temperature", "0"])
     assert "/" in model and question != "a shell's own"
     assert document == "/usr/share/common-licenses/Apache-2.0"
 
