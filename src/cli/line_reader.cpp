@@ -1,13 +1,12 @@
 #include "cli/line_reader.h"
 
 #include <histedit.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include <clocale>
 #include <cstdio>
 #include <iostream>
-
-#include "cli/terminal.h"
 
 namespace tidepool::cli {
 
@@ -21,12 +20,20 @@ class LineReader::Editor {
     history(history_.get(), &event, H_SETSIZE, kHistoryLines);
     el_set(line_.get(), EL_EDITOR, "emacs");
     el_set(line_.get(), EL_HIST, history, history_.get());
+    el_set(line_.get(), EL_CLIENTDATA, this);
+    el_set(line_.get(), EL_ADDFN, "discard", "Discard the message", discard);
+    el_set(line_.get(), EL_BIND, "^C", "discard", nullptr);
   }
+
+  // Whether the last read ended with Ctrl-C.
+  bool discarded() const { return discarded_; }
 
   std::optional<std::string> read(bool continued) {
     const char* (*const first)(EditLine*) = [](EditLine* /*line*/) { return "> "; };
     const char* (*const further)(EditLine*) = [](EditLine* /*line*/) { return ". "; };
     el_set(line_.get(), EL_PROMPT, continued ? further : first);
+    take_terminal();
+    discarded_ = false;
     int length = 0;
     const char* text = el_gets(line_.get(), &length);
     if (text == nullptr) {
@@ -41,6 +48,24 @@ class LineReader::Editor {
   }
 
  private:
+  // Left to itself, libedit prompts first, and a Ctrl-D typed before it changes the terminal's mode is lost. Ctrl-C
+  // becomes a key, since a signal just before the read would be lost too. el_gets() restores the mode.
+  void take_terminal() {
+    el_set(line_.get(), EL_PREP_TERM, 1);
+    termios mode{};
+    if (tcgetattr(STDIN_FILENO, &mode) != 0) return;
+    mode.c_cc[VINTR] = _POSIX_VDISABLE;
+    tcsetattr(STDIN_FILENO, TCSANOW, &mode);
+  }
+
+  static unsigned char discard(EditLine* line, int /*key*/) {
+    void* editor = nullptr;
+    el_get(line, EL_CLIENTDATA, &editor);
+    static_cast<Editor*>(editor)->discarded_ = true;
+    return CC_EOF;
+  }
+
+  bool discarded_ = false;
   std::unique_ptr<History, void (*)(History*)> history_{history_init(), history_end};
   std::unique_ptr<EditLine, void (*)(EditLine*)> line_{nullptr, el_end};
 };
@@ -58,11 +83,9 @@ std::optional<std::string> LineReader::read_line(bool continued) {
 }
 
 std::optional<std::string> LineReader::read_message() {
-  std::optional<InterruptGuard> guard;
-  if (editor_) guard.emplace(InterruptGuard::Reads::fail);
   for (std::string message;; message.back() = '\n') {
     const std::optional<std::string> line = read_line(!message.empty());
-    if (!line && guard && InterruptGuard::interrupted()) return "";
+    if (editor_ && editor_->discarded()) return "";
     if (!line) return message.empty() ? std::nullopt : std::optional(message);
     message += *line;
     if (!line->ends_with('\\')) return message;

@@ -82,11 +82,11 @@ void print_reply_text(std::string_view text) {
   std::fflush(stdout);
 }
 
-InterruptGuard::InterruptGuard(Reads reads) {
+InterruptGuard::InterruptGuard() {
   interrupt_flag = false;
   struct sigaction action {};
   action.sa_handler = [](int /*signal*/) { interrupt_flag = true; };
-  action.sa_flags = static_cast<int>(SA_RESETHAND | (reads == Reads::resume ? SA_RESTART : 0));
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   sigaction(SIGINT, &action, nullptr);
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 
 #include "base/progress.h"
@@ -16,10 +15,7 @@ void print_reply_text(std::string_view text);
 // While one exists, Ctrl-C sets a flag and does not end the process. A second Ctrl-C does end it.
 class InterruptGuard {
  public:
-  // What becomes of a read or write that Ctrl-C interrupts.
-  enum class Reads : uint8_t { resume, fail };
-
-  explicit InterruptGuard(Reads reads = Reads::resume);
+  InterruptGuard();
   ~InterruptGuard();
   InterruptGuard(const InterruptGuard&) = delete;
   InterruptGuard& operator=(const InterruptGuard&) = delete;
