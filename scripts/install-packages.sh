@@ -19,6 +19,7 @@ for group in "$@"; do
       program ninja-build ninja
       program pkg-config
       need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
+      header libboost-dev boost/beast/version.hpp
       header libcli11-dev CLI/CLI.hpp
       header libcurl4-openssl-dev curl/curl.h
       header libedit-dev histedit.h
@@ -27,6 +28,7 @@ for group in "$@"; do
       header libspdlog-dev spdlog/spdlog.h
       header libssl-dev openssl/evp.h
       header libutf8proc-dev utf8proc.h
+      header libxxhash-dev xxhash.h
       header nlohmann-json3-dev nlohmann/json.hpp
       ;;
     test)

@@ -9,6 +9,7 @@ find_package(Threads REQUIRED)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 # One static library per folder. A layer links only to those above it in this file.
 function(add_layer name)
@@ -20,14 +21,16 @@ function(add_layer name)
   endif()
 endfunction()
 
-add_layer(base fmt::fmt spdlog::spdlog Threads::Threads)
+add_layer(base fmt::fmt spdlog::spdlog OpenSSL::Crypto Threads::Threads)
 add_layer(format tidepool_base nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto)
 add_layer(text tidepool_format PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+include(${PROJECT_SOURCE_DIR}/cmake/xgrammar.cmake OPTIONAL)
 add_subdirectory(device)
-add_layer(kv tidepool_device)
+add_layer(kv tidepool_device PkgConfig::XXHASH)
 add_layer(model tidepool_kv)
 add_layer(engine tidepool_model tidepool_text)
-add_layer(cli tidepool_engine CLI11::CLI11 PkgConfig::EDIT)
+add_subdirectory(server)
+add_layer(cli tidepool_server CLI11::CLI11 PkgConfig::EDIT)
 # Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.
 target_compile_options(tidepool_cli PRIVATE -O0)
 

@@ -21,6 +21,10 @@ int dispatch(const Arguments& arguments) {
       return bench(arguments);
     case Command::eval:
       return evaluate(arguments);
+    case Command::serve:
+      return serve(arguments);
+    case Command::cache:
+      return cache(arguments);
   }
   return 1;
 }

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # A folder of *_test.cpp files becomes the program <folder>_test, linked to the layer of that name.
-foreach(layer base format text device kv model engine)
+foreach(layer base format text device kv model engine server)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   if(sources)
     add_executable(${layer}_test ${sources})

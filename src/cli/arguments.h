@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/flags.h"
+#include "cli/serving.h"
 #include "engine/benchmark.h"
 #include "engine/eval/evaluation.h"
 #include "engine/sampling.h"
@@ -12,7 +14,7 @@
 
 namespace tidepool::cli {
 
-enum class Command : uint8_t { run, inspect, tokenize, bench, eval };
+enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache };
 
 struct Input {
   std::vector<std::string> files;
@@ -38,7 +40,16 @@ struct Arguments {
   BenchmarkRequest benchmark;
   eval::Options evaluation;
   std::optional<std::string> plot;
+  Serving serving;
+  std::string cache_action;
 };
+
+// Groups of flags.
+void add_settings(CLI::App& command, Settings& settings);
+void add_kv_flags(CLI::App& command, Settings& settings);
+void add_sampling(CLI::App& command, Sampling& sampling);
+void add_evaluation(CLI::App& command, Arguments& arguments);
+void add_serving(CLI::App& command, Serving& serving);
 
 // `words` leaves out the program's name. Returns nothing after printing help, and throws Error on a mistake.
 std::optional<Arguments> parse_arguments(std::vector<std::string> words);

@@ -13,6 +13,8 @@ int inspect(const Arguments& arguments);
 int tokenize(const Arguments& arguments);
 int bench(const Arguments& arguments);
 int evaluate(const Arguments& arguments);
+int serve(const Arguments& arguments);
+int cache(const Arguments& arguments);
 
 // Shared by the commands.
 

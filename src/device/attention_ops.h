@@ -118,6 +118,8 @@ struct ChooseArgs {
   const float* queries = nullptr;
   const float* key_magnitudes = nullptr;
   PageChoice choice;  // out: counts and pages
+  // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index.
+  const float* chunk_scores = nullptr;
 
   constexpr Recall::Candidates candidates(int row) const {
     if (kv.shape.window > 0) return {};

@@ -140,6 +140,13 @@ constexpr float sampling_uniform(uint64_t noise_key, Token token) {
   return (static_cast<float>(x >> 41) + 0.5F) * 0x1p-23F;
 }
 
+// Sets to minus infinity the logit of each token t for which bit t % 32 of word t / 32 is clear.
+struct MaskArgs {
+  float* logits = nullptr;  // one row
+  int vocabulary = 0;
+  const uint32_t* allowed = nullptr;
+};
+
 // Writes a token within the vocabulary whatever the logits hold.
 struct SampleArgs {
   float* logits = nullptr;  // [rows][vocabulary]; the edits are made in place

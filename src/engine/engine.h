@@ -9,45 +9,12 @@
 #include <vector>
 
 #include "engine/planner.h"
-#include "engine/sampling.h"
+#include "engine/request.h"
+#include "engine/status.h"
 #include "model/runner.h"
 #include "text/tokenizer.h"
 
 namespace tidepool {
-
-struct Request {
-  std::vector<Token> prompt;
-  // How much of the prompt the next one is expected to repeat. A recurrent model can resume only from there.
-  int stable_tokens = 0;
-  int system_tokens = 0;          // at its start; Settings::pin keeps them attended
-  std::optional<int> max_tokens;  // unset: until the window is full
-  Sampling sampling;
-
-  // Any of these may be empty. `cancelled` is asked before each step.
-  Progress progress;
-  std::function<void(Token)> on_token;
-  std::function<bool()> cancelled;
-};
-
-// How many tokens the two begin with in common.
-int shared_prefix(std::span<const Token> a, std::span<const Token> b);
-
-enum class Finish : uint8_t { stop, length, window, cancelled };
-
-struct Reply {
-  std::vector<Token> tokens;  // without the one that ended it
-  Finish finish = Finish::stop;
-  int prompt_tokens = 0;
-  int cached_tokens = 0;
-  int read_tokens = 0;         // the rest of the prompt, unless it was cancelled
-  double prefill_seconds = 0;  // up to the first token
-  int decode_steps = 0;
-  double decode_seconds = 0;
-  int partial_steps = 0;  // those that attended to the budget and not to everything
-  PagingStats paging;
-
-  double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
-};
 
 // Throws if the prompt cannot be answered under this plan. Engine::generate checks too; this needs no weights.
 void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt);

@@ -13,7 +13,6 @@ namespace {
 constexpr int kGranule = 256;  // of pools and of windows that we choose
 constexpr int kMinPool = 512;
 constexpr int kMaxAutomaticPool = 16384;
-constexpr int kMaxDefaultBudget = 8192;
 constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
 constexpr int kCpuStep = 256;
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
@@ -36,19 +35,6 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
     }
   }
   return best;
-}
-
-Recall make_recall(const Settings& settings, int pool, int context) {
-  const int fallback = settings.policy == Policy::lru ? pool : std::min(pool / 2, kMaxDefaultBudget);
-  const int pages = ceil_div(std::max(settings.budget.value_or(fallback), kMinBudget), kPageTokens);
-  // Under a small budget, fixed ends of the usual size would crowd out the ranked pages, which hold the answers.
-  const bool lru = settings.policy == Policy::lru;
-  const int first = lru ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);
-  const int recent = lru ? pages - first : std::max(Recall::kMinRecentPages, pages / 8);
-  return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
-          .recent_pages = recent,
-          .ranked_pages = pages - first - recent,
-          .first_pages = first};
 }
 
 class Planner {

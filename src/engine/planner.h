@@ -3,12 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "engine/recall_plan.h"
 #include "engine/settings.h"
 #include "model/stage.h"
 
 namespace tidepool {
-
-inline constexpr int kMinBudget = 256;
 
 // The memory that a plan may use.
 struct Resources {

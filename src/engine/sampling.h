@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -9,6 +10,8 @@
 #include "format/checkpoint.h"
 
 namespace tidepool {
+
+inline constexpr int kMaxLogitBiases = 1024;
 
 // Whatever is unset has no effect. with_defaults() fills it from the model's own recommendation.
 struct Sampling {
@@ -21,6 +24,7 @@ struct Sampling {
   float frequency_penalty = 0;
   int penalty_window = 256;  // the newest tokens, to which the penalties apply
   uint64_t seed = 0;
+  std::map<Token, float> logit_bias;  // at most kMaxLogitBiases
 };
 
 // From generation_config.json or the GGUF metadata. A model that recommends nothing gets moderate settings.

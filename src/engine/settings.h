@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "device/devices.h"
@@ -38,6 +39,25 @@ struct PoolRequest {
   int tokens = 0;
 };
 
+// What is computed again of known text that appears after other text than before.
+enum class Recompute : uint8_t {
+  all,         // so only exact prefixes are reused
+  selective,   // the seams
+  cacheblend,  // the tokens that deviate most
+};
+
+inline constexpr std::array<std::string_view, 3> kRecomputeNames = {"all", "selective", "cacheblend"};
+constexpr std::string_view name_of(Recompute recompute) { return kRecomputeNames[static_cast<size_t>(recompute)]; }
+
+struct CacheSettings {
+  bool reuse_replies = false;  // even those written under partial attention
+  Recompute recompute = Recompute::all;
+  float recompute_ratio = 0.15F;
+  int seam_tokens = 16;
+  std::optional<std::string> folder;  // of the disk tier
+  std::optional<size_t> folder_bytes;
+};
+
 // What the user asks for. The planner fills in whatever is unset.
 struct Settings {
   std::optional<DeviceKind> device;  // unset takes the GPU when there is one
@@ -57,6 +77,14 @@ struct Settings {
   std::optional<int> dense;
   bool pin = false;  // always attend to the system prompt, outside the budget
   KvFormat format;
+  int rescore_tokens = 64;            // under qk and drafter, the shortest time between two choices
+  std::optional<std::string> scorer;  // the drafter policy's model; unset looks beside the target
+
+  // Requests that run at once. If set, each one's default budget and dense length come from its share of the pool.
+  std::optional<int> parallel;
+  int default_parallel = 1;
+  std::optional<int> live_tokens;  // of all running requests together
+  CacheSettings cache;
 };
 
 }  // namespace tidepool

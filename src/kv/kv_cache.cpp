@@ -20,18 +20,6 @@ size_t index_bytes(const AttentionShape& shape, const KvConfig& config) {
 
 }  // namespace
 
-PagingStats& PagingStats::operator+=(const PagingStats& other) {
-  return *this = {pages_chosen + other.pages_chosen, pages_in + other.pages_in, pages_out + other.pages_out};
-}
-
-PagingStats PagingStats::operator-(const PagingStats& other) const {
-  return {pages_chosen - other.pages_chosen, pages_in - other.pages_in, pages_out - other.pages_out};
-}
-
-double PagingStats::miss_share() const {
-  return pages_chosen == 0 ? 0 : static_cast<double>(pages_in) / static_cast<double>(pages_chosen);
-}
-
 KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
   int longest = config.pins ? config.context : config.first_partial_position();

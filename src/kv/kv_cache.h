@@ -7,19 +7,9 @@
 
 #include "kv/chunk_store.h"
 #include "kv/page_pool.h"
+#include "kv/paging_stats.h"
 
 namespace tidepool {
-
-// Running totals. A page is kPageTokens tokens of one KV head of one layer.
-struct PagingStats {
-  uint64_t pages_chosen = 0;  // by generated rows
-  uint64_t pages_in = 0;      // of those, read from the host
-  uint64_t pages_out = 0;     // written to the host
-
-  PagingStats& operator+=(const PagingStats& other);
-  PagingStats operator-(const PagingStats& other) const;
-  double miss_share() const;
-};
 
 // The keys and values of some attention layers on one device, for all sequences. A step is open(), the ops, keep().
 class KvCache {

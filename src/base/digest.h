@@ -1,0 +1,25 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <span>
+
+namespace tidepool {
+
+using Digest = std::array<uint8_t, 32>;
+
+// SHA-256 of the parts, joined.
+Digest sha256(std::initializer_list<std::span<const std::byte>> parts);
+
+struct DigestHash {
+  size_t operator()(const Digest& digest) const {
+    size_t hash = 0;
+    std::memcpy(&hash, digest.data(), sizeof hash);
+    return hash;
+  }
+};
+
+}  // namespace tidepool

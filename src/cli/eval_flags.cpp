@@ -1,0 +1,31 @@
+#include <limits>
+
+#include "cli/arguments.h"
+#include "cli/flags.h"
+
+namespace tidepool::cli {
+
+void add_evaluation(CLI::App& command, Arguments& arguments) {
+  Flags(command, "Input")
+      .list("-f,--file", arguments.input.files, "FILE",
+            "Long prose to score, and to hide facts in (default: the system's licence texts)");
+  eval::Options& options = arguments.evaluation;
+  Flags flags(command, "Evaluation");
+  flags.parsed("--lengths", options.lengths, "N[,N...]", "Context lengths (default: two that reach well past the pool)",
+               "numbers of tokens, such as 8K,32K", parse_token_set);
+  flags.parsed("--tasks", options.tasks, "NAME[,NAME...]", "Some of " + listed(eval::kTaskNames),
+               "some of " + listed(eval::kTaskNames), [](std::string_view text) {
+                 return parse_set<eval::Task>(
+                     text, [](std::string_view item) { return parse_choice<eval::Task>(item, eval::kTaskNames); });
+               });
+  flags.number("--haystacks", options.haystacks, 1, 1000,
+               "Documents for each task and length, with up to 10 questions each (default 1)");
+  flags.number("--scored-tokens", options.scored_tokens, 16, 4096,
+               "Tokens of real text for the divergence (default 256)");
+  flags.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+               "Chooses the haystacks (default 0)");
+  flags.text("--plot", arguments.plot,
+             "Write an SVG to this file; also tries the budgets from 256 to the dense length");
+}
+
+}  // namespace tidepool::cli

@@ -1,0 +1,49 @@
+#include "cli/arguments.h"
+#include "cli/flags.h"
+
+namespace tidepool::cli {
+namespace {
+
+std::optional<PoolRequest> parse_pool(std::string_view text) {
+  if (text == "auto") return PoolRequest{PoolRequest::Kind::automatic};
+  if (text == "off") return PoolRequest{PoolRequest::Kind::off};
+  const std::optional<int> tokens = parse_tokens(text, 1);
+  return tokens ? std::optional(PoolRequest{PoolRequest::Kind::tokens, *tokens}) : std::nullopt;
+}
+
+}  // namespace
+
+void add_kv_flags(CLI::App& command, Settings& settings) {
+  Flags kv(command, "Keys and values");
+  kv.parsed("--kvflash", settings.pool, "N|auto|off", "Tokens in the pool (default: as much of the window as fits)",
+            "a number of tokens, auto or off", parse_pool);
+  kv.choice("--kvflash-policy", settings.policy, kPolicyNames, "Which pages a new token attends to");
+  kv.tokens("--kvflash-budget", settings.budget, 1, "Tokens that it attends to (default: half the pool, at most 8192)");
+  kv.tokens("--kvflash-dense", settings.dense, 0,
+            "Position up to which it attends to everything (default: the pool's size)");
+  kv.number("--kvflash-index-bits", settings.format.index_bits, 1, 2,
+            "Index bits per key dimension (default 2; heads of 256 always get 1)");
+  kv.tokens("--kvflash-tau", settings.rescore_tokens, 1, "Tokens between two choices of qk or drafter (default 64)");
+  kv.text("--prefill-drafter", settings.scorer, "The drafter policy's scorer model (default: one beside the target)");
+  kv.toggle("--kvflash-pin", settings.pin, "Always attend to the system prompt, outside the budget");
+  kv.choice("--cache-type-k", settings.format.keys, kKvTypeNames, "Type of keys");
+  kv.choice("--cache-type-v", settings.format.values, kKvTypeNames, "Type of values");
+
+  constexpr int kMinWindow = kMinBudget - kChunkTokens;
+  kv.custom("--fa-window", "N",
+            "Attend only to the first 64 tokens and the newest N: lru with that budget, from the start",
+            fmt::format("0 for no window, or a number of tokens from {}", kMinWindow),
+            [kv, &settings](const std::string& text) {
+              const std::optional<int> window = parse_tokens(text, kMinWindow);
+              if (!window) return text == "0";
+              for (const char* flag : {"--kvflash-policy", "--kvflash-budget", "--kvflash-dense"}) {
+                if (kv.given(flag)) fail("--fa-window sets {} itself; leave one of them out", flag);
+              }
+              settings.policy = Policy::lru;
+              settings.budget = kChunkTokens + *window;
+              settings.dense = 0;
+              return true;
+            });
+}
+
+}  // namespace tidepool::cli

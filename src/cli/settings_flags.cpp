@@ -1,0 +1,70 @@
+#include <limits>
+
+#include "cli/arguments.h"
+#include "cli/flags.h"
+
+namespace tidepool::cli {
+namespace {
+
+bool store_device(std::string_view text, Settings& settings) {
+  if (text == "auto" || text == "cpu") {
+    settings.device = text == "cpu" ? std::optional(DeviceKind::cpu) : std::nullopt;
+    return true;
+  }
+  const std::optional<int> ordinal = text == "cuda"              ? 0
+                                     : text.starts_with("cuda:") ? parse_number(text.substr(5), 0, 255)
+                                                                 : std::nullopt;
+  settings.device = DeviceKind::cuda;
+  settings.gpu_ordinal = ordinal.value_or(0);
+  return ordinal.has_value();
+}
+
+}  // namespace
+
+void add_settings(CLI::App& command, Settings& settings) {
+  Flags memory(command, "Device and memory");
+  memory.custom("--device", "NAME", "auto, cpu or cuda:N; auto takes the GPU when there is one", "auto, cpu or cuda:N",
+                [&settings](const std::string& text) { return store_device(text, settings); });
+  memory.number("--threads", settings.threads, 1, 1024, "CPU threads (default: one per core)");
+  memory.size("--gpu-memory", settings.gpu_memory, "Cap on GPU memory, such as 24G");
+  memory.size("--host-memory", settings.host_memory,
+              "Cap on keys and values in host RAM (default: half of what is free)");
+  memory.size("--pinned-memory", settings.pinned_memory, "Cap on how much of that is pinned; the rest is slower");
+  memory.tokens("--max-ctx", settings.context, 2, "The window (default: the model's own, or the largest that fits)");
+  memory.number("--step-tokens", settings.step_tokens, 1, 16384,
+                "Prompt tokens read in one step (default: up to 4096 on a GPU, 256 on the CPU)");
+
+  memory.number("--parallel", settings.parallel, 1, 256,
+                "Requests that run at once; if given, they share the pool evenly (serve: 4, each with all of it)");
+  memory.tokens("--live-tokens", settings.live_tokens, 2,
+                "Tokens of all running requests together (default: a window for each, or what fits)");
+  add_kv_flags(command, settings);
+
+  CacheSettings& cache = settings.cache;
+  Flags reuse(command, "Reuse of text");
+  reuse.text("--kv-cache-dir", cache.folder, "Keep what has been read in this folder, for later processes too");
+  reuse.size("--kv-cache-budget", cache.folder_bytes, "Cap on that folder (default 16G)");
+  reuse.toggle("--reuse-replies", cache.reuse_replies, "Keep replies written under partial attention; approximate");
+  reuse.choice("--recompute-strategy", cache.recompute, kRecomputeNames, "What to compute again of text that moved");
+  reuse.number("--recompute-ratio", cache.recompute_ratio, 0.0F, 1.0F, "The share under cacheblend (default 0.15)");
+  reuse.number("--recompute-overlap", cache.seam_tokens, 0, 4096, "The tokens of each seam (default 16)");
+}
+
+void add_sampling(CLI::App& command, Sampling& sampling) {
+  Flags flags(command, "Sampling (defaults come from the model)");
+  flags.number("--temperature,--temp", sampling.temperature, 0.0F, 100.0F, "0 always takes the likeliest token");
+  flags.number("--top-k", sampling.top_k, 0, kMaxTokens, "Keep this many of the likeliest tokens; 0 for all");
+  flags.number("--top-p", sampling.top_p, 0.0F, 1.0F, "Keep the likeliest tokens up to this total probability");
+  flags.number("--min-p", sampling.min_p, 0.0F, 1.0F, "Keep tokens with this share of the best one's probability");
+  flags.number("--repetition-penalty,--repeat-penalty", sampling.repetition_penalty, 0.01F, 100.0F,
+               "Divides the logits of recent tokens");
+  flags.number("--presence-penalty", sampling.presence_penalty, -100.0F, 100.0F,
+               "Subtracted from tokens that the reply has used");
+  flags.number("--frequency-penalty", sampling.frequency_penalty, -100.0F, 100.0F, "The same, once for each use");
+  flags.number("--penalty-window", sampling.penalty_window, 0, kMaxEditsPerRow,
+               "Recent tokens that the penalties see (default 256)");
+  flags.number("--seed", sampling.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+               "The same seed gives the same reply (default: random)");
+}
+
+}  // namespace tidepool::cli

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/attention_ops.h"
+
+// Arguments of the ops that read stored keys back: to rank whole chunks, and to move text to another position.
+namespace tidepool {
+
+// Follows append under the qk policy. For each prompt and reply span, keeps its last row's queries; and for each chunk
+// that the span fills, keeps the mean of its stored keys, scaled to length 127 and rounded.
+struct SummarizeArgs {
+  KvLayer kv;
+  Batch batch;
+  const float* queries = nullptr;  // as append left them
+  float* last_queries = nullptr;   // out: [sequence][heads][head_size]
+  int8_t* summaries = nullptr;     // out: [chunk id][kv_heads][head_size]
+};
+
+// A chunk's score in one layer is the largest cosine between a query head and the summary of its KV head.
+struct ScoreChunksArgs {
+  KvLayer kv;
+  int sequence = 0;
+  int chunks = 0;  // its leading ones, all full
+  const float* last_queries = nullptr;
+  const int8_t* summaries = nullptr;
+  bool accumulate = false;
+  float* scores = nullptr;  // out: [chunks]
+};
+
+// Turns stored tokens back into rows of projections, with zero queries and gates: keys as they were just after RoPE,
+// before the offset was taken and the rotation applied; values as they came. Homes may be anywhere but pageable.
+struct ReadRowsArgs {
+  KvLayer kv;
+  const int32_t* sources = nullptr;  // [rows]: chunk id * kChunkTokens + token
+  int rows = 0;
+  const float* key_offset = nullptr;  // as in AppendArgs
+  bool gated = false;
+  float* out = nullptr;  // [rows][Projections::row_size]
+};
+
+}  // namespace tidepool

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "engine/engine.h"
+
+namespace tidepool {
+
+// An Engine that steps on a thread of its own. Any thread may call these. The requests' callbacks and guides run on
+// the engine's thread, so they must be quick; they may submit. One that throws fails its own request.
+class EngineThread {
+ public:
+  // Returns when the weights are loaded. `progress` is called on the engine's thread.
+  EngineThread(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress = {});
+  // Cancels what is left, and waits for the disk cache to be written.
+  ~EngineThread();
+
+  // Throws as check_prompt does. Otherwise on_finish will be called.
+  void submit(Request request);
+
+  // As of the last step. It does not wait, so a residency that is asked for may come only with a later call.
+  EngineStatus status(bool with_residency = false);
+  // Forgets what is cached in memory.
+  void clear_cache();
+
+  const Plan& plan() const;
+  const Model& model() const;
+  const std::string& device_name() const;
+
+ private:
+  struct Shared;
+
+  std::unique_ptr<Shared> shared_;
+};
+
+}  // namespace tidepool

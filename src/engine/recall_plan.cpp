@@ -1,0 +1,27 @@
+#include "engine/recall_plan.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kMaxDefaultBudget = 8192;
+
+}  // namespace
+
+Recall make_recall(const Settings& settings, int pool, int context) {
+  const int fallback = settings.policy == Policy::lru ? pool : std::min(pool / 2, kMaxDefaultBudget);
+  const int pages = ceil_div(std::max(settings.budget.value_or(fallback), kMinBudget), kPageTokens);
+  // Under a small budget, fixed ends of the usual size would crowd out the ranked pages, which hold the answers.
+  const bool lru = settings.policy == Policy::lru;
+  const int first = lru ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);
+  const int recent = lru ? pages - first : std::max(Recall::kMinRecentPages, pages / 8);
+  return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
+          .recent_pages = recent,
+          .ranked_pages = pages - first - recent,
+          .first_pages = first};
+}
+
+}  // namespace tidepool

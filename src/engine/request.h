@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/progress.h"
+#include "engine/sampling.h"
+#include "kv/paging_stats.h"
+
+// What the engine is asked and what it answers, in tokens.
+namespace tidepool {
+
+// Limits what a reply may say. It serves one request.
+class Guide {
+ public:
+  virtual ~Guide() = default;
+
+  // Returns false if any token may come next. Otherwise sets bit t % 32 of word t / 32 for each token t that may, at
+  // least one, and clears the others. The words cover the model's logits.
+  virtual bool restrict(std::span<uint32_t> allowed) = 0;
+  // Every token that is chosen, except the one that ends the reply.
+  virtual void accept(Token token) = 0;
+};
+
+// The model's own probability, before penalties, temperature and guides.
+struct Logprob {
+  Token token = 0;
+  float value = 0;
+};
+
+struct Logprobs {
+  Logprob chosen;
+  std::vector<Logprob> top;  // likeliest first
+};
+
+enum class Finish : uint8_t { stop, length, window, cancelled, failed };
+
+struct Reply {
+  std::vector<Token> tokens;  // without the one that ended it
+  Finish finish = Finish::stop;
+  std::string failure;  // why, if it failed
+  int prompt_tokens = 0;
+  int cached_tokens = 0;
+  int read_tokens = 0;         // the rest of the prompt, unless it was cancelled
+  double queue_seconds = 0;    // waiting for its turn
+  double prefill_seconds = 0;  // from then up to the first token
+  int decode_steps = 0;
+  double decode_seconds = 0;
+  PagingStats paging;  // of the whole engine while it ran
+
+  int partial_steps = 0;  // those that attended to the budget and not to everything
+  int moved_tokens = 0;   // of the cached ones, those whose keys were computed after other text
+  int reused_tokens = 0;  // of the cached ones, those that an earlier reply wrote under partial attention
+
+  bool exact() const { return partial_steps == 0 && moved_tokens == 0 && reused_tokens == 0; }
+  double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
+};
+
+struct Request {
+  std::vector<Token> prompt;
+  // How much of the prompt the next one is expected to repeat. A recurrent model always saves its state there.
+  int stable_tokens = 0;
+  int system_tokens = 0;          // at its start; Settings::pin keeps them attended
+  std::optional<int> max_tokens;  // unset: until the window is full. 0 only reads the prompt into the cache.
+  Sampling sampling;
+
+  // Any of these may be empty. `cancelled` is asked before each step.
+  Progress progress;
+  std::function<void(Token)> on_token;
+  std::function<bool()> cancelled;
+
+  // Where messages and files begin or end, ascending. A recurrent model saves its state at some of them.
+  std::vector<int> borders;
+  std::string cache_salt;   // requests with different salts share nothing
+  bool read_cache = true;   // false computes the whole prompt afresh
+  bool background = false;  // runs only while no other request does
+  std::shared_ptr<Guide> guide;
+  int top_logprobs = 0;  // for on_logprobs
+
+  std::function<void(int cached_tokens)> on_start;              // once, when its turn has come
+  std::function<void(const Logprobs&)> on_logprobs;             // just before each on_token
+  std::function<void(std::span<const float>)> on_first_logits;  // [vocabulary], after the prompt
+  std::function<void(const Reply&)> on_finish;                  // once and last, however it ends
+};
+
+// How many tokens the two begin with in common.
+int shared_prefix(std::span<const Token> a, std::span<const Token> b);
+
+}  // namespace tidepool

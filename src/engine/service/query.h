@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "engine/sampling.h"
+
+// A request in text, the same whatever protocol or language it came in.
+namespace tidepool::service {
+
+enum class Role : uint8_t { system, user, assistant, tool };
+
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments;  // the text of a JSON object, if the client sent a valid one
+};
+
+struct Message {
+  Role role = Role::user;
+  std::string content;
+  std::string reasoning;        // of an assistant
+  std::vector<ToolCall> calls;  // of an assistant
+  std::string call_id;          // of a tool: the call that it answers
+};
+
+struct Tool {
+  std::string name;
+  std::string description;
+  std::string parameters;  // the text of a JSON schema, with its keys in the client's order
+  bool strict = false;     // whether calls are held to the schema even when they are not forced
+};
+
+enum class ToolChoice : uint8_t { automatic, none, required, named };
+enum class Effort : uint8_t { low, medium, high, x_high, max };
+
+struct Thinking {
+  std::optional<bool> enabled;  // unset: on if there is an effort or a budget, else the model's own default
+  std::optional<Effort> effort;
+  std::optional<int> budget_tokens;
+  std::optional<int> reserve_tokens;  // kept for the answer
+};
+
+// Messages are as the client sent them. The service merges leading system messages, renders later ones as the user's,
+// drops billing lines, and continues a last message that is the assistant's.
+struct Chat {
+  std::vector<Message> messages;
+  std::vector<Tool> tools;
+  ToolChoice tool_choice = ToolChoice::automatic;
+  std::string named_tool;
+  bool parallel_calls = true;
+  Thinking thinking;
+  std::string template_variables;  // empty, or the text of a JSON object
+};
+
+// Read without a template, so it may spell special tokens.
+struct RawText {
+  std::string text;
+};
+
+using Prompt = std::variant<Chat, RawText, std::vector<Token>>;
+
+struct Query {
+  Prompt prompt;
+  std::optional<int> max_tokens;  // lowered to what the window leaves. 0 only warms the cache.
+  Sampling sampling;              // what is unset comes from the service's defaults; its seed is ignored
+  std::optional<uint64_t> seed;   // unset: random
+  std::vector<std::string> stops;
+  std::optional<std::string> schema;  // the text of a JSON schema that the answer must follow
+  std::optional<int> top_logprobs;    // set: the answer's tokens come with their probabilities
+  int choices = 1;
+  std::string cache_salt;
+  bool read_cache = true;
+  bool first_logits = false;  // whether Finished carries them
+};
+
+}  // namespace tidepool::service

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tidepool::service {
+
+// A query that is not run. Each protocol words it in its own way.
+class Refusal : public Error {
+ public:
+  enum class Kind : uint8_t { invalid, prompt_too_long, queue_full, stopping };
+
+  Refusal(Kind refused_as, const std::string& message, std::string field_at_fault = {})
+      : Error(message), kind(refused_as), field(std::move(field_at_fault)) {}
+
+  Kind kind;
+  std::string field;      // may be empty
+  int prompt_tokens = 0;  // with prompt_too_long, like the next
+  int window = 0;
+};
+
+}  // namespace tidepool::service

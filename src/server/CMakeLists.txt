@@ -1,0 +1,8 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+if(sources)
+  add_library(tidepool_server STATIC ${sources})
+  target_link_libraries(tidepool_server PUBLIC tidepool_engine)
+else()
+  add_library(tidepool_server INTERFACE)
+  target_link_libraries(tidepool_server INTERFACE tidepool_engine)
+endif()
