@@ -66,6 +66,20 @@ def recall_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    """Makes a model whose reply is always these pieces, once. The options are those of scripted_gguf.write."""
+    import scripted_gguf
+
+    @functools.cache
+    def make(*pieces, **options):
+        path = tmp_path_factory.mktemp("scripted") / "scripted.gguf"
+        scripted_gguf.write(path, pieces, **options)
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Makes a random checkpoint by its name in tiny_models.RECIPES, once."""
     import tiny_models
