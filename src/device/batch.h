@@ -34,8 +34,9 @@ struct Row {
   uint64_t hidden;  // bit i: the span's row i comes before this one and is no ancestor of it
 };
 
-// One ragged step, with at most one span per sequence. Reply and draft spans, the generated ones, come first. Ops
-// read those from device memory alone, so that a step without prompt spans can be replayed at other positions.
+// One ragged step. Reply and draft spans, the generated ones, come first. Ops read those from device memory alone, so
+// that a step without prompt spans can be replayed at other positions. A sequence has one span; or, without recurrent
+// layers, a run of ascending, disjoint prompt spans, which may overwrite stored tokens and see each other's rows.
 struct Batch {
   const Row* rows = nullptr;    // [row_count], on the device
   const Span* spans = nullptr;  // [generated_spans + prompts.size()], on the device

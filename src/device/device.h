@@ -10,6 +10,7 @@
 #include "device/attention_ops.h"
 #include "device/buffer.h"
 #include "device/dense_ops.h"
+#include "device/reuse_ops.h"
 
 namespace tidepool {
 
@@ -57,12 +58,17 @@ class Device {
   virtual void gather(const GatherArgs& args) = 0;
   virtual void matmul(const MatmulArgs& args) = 0;
   virtual void gated_delta(const DeltaArgs& args) = 0;
+  virtual void mask_logits(const MaskArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
 
   virtual void append(const AppendArgs& args) = 0;
   virtual void choose_pages(const ChooseArgs& args) = 0;
   virtual void fetch_pages(const FetchArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
+
+  virtual void summarize(const SummarizeArgs& args) = 0;
+  virtual void score_chunks(const ScoreChunksArgs& args) = 0;
+  virtual void read_rows(const ReadRowsArgs& args) = 0;
 
   // Bytes per second at which this device reads its memory, measured now: the limit of decoding.
   virtual double measure_read_bandwidth() = 0;

@@ -51,12 +51,20 @@ struct TokenBlock {
   const std::byte* next_pages[kBlockTokens / kPageTokens];  // to prefetch; null past the end
 };
 
+// A block's keys and values as they are stored, in f32.
+struct WideBlock {
+  float keys[kBlockTokens][kMaxHeadSize];
+  float values[kBlockTokens][kMaxHeadSize];
+};
+
 inline constexpr int kMaxTileQueries = 96;
 
 TIDEPOOL_DECLARE_KERNEL(void append_row(const AppendArgs& args, int row))
 
 // Undoes the rotation of one head.
 TIDEPOOL_DECLARE_KERNEL(void rotate_back(int head_size, float* head))
+
+TIDEPOOL_DECLARE_KERNEL(void widen_block(const AttentionShape& shape, const TokenBlock& block, WideBlock& out))
 
 // Takes the block into softmaxes[i] for each queries[i]. A block that a query cannot see leaves its bits alone.
 TIDEPOOL_DECLARE_KERNEL(void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,

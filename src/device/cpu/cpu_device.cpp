@@ -59,12 +59,17 @@ class CpuDevice final : public Device {
   }
   void matmul(const MatmulArgs& args) override { cpu::matmul(context_, args); }
   void gated_delta(const DeltaArgs& args) override { cpu::gated_delta(context_, args); }
+  void mask_logits(const MaskArgs& args) override { cpu::mask_logits(args); }
   void sample(const SampleArgs& args) override { cpu::sample(context_, args); }
 
   void append(const AppendArgs& args) override { cpu::append(context_, args); }
   void choose_pages(const ChooseArgs& args) override { cpu::choose_pages(context_, args); }
   void fetch_pages(const FetchArgs& args) override { cpu::fetch_pages(context_, args); }
   void attend(const AttendArgs& args) override { cpu::attend(context_, args); }
+
+  void summarize(const SummarizeArgs& args) override { cpu::summarize(context_, args); }
+  void score_chunks(const ScoreChunksArgs& args) override { cpu::score_chunks(context_, args); }
+  void read_rows(const ReadRowsArgs& args) override { cpu::read_rows(context_, args); }
 
   double measure_read_bandwidth() override { return cpu::measure_read_bandwidth(context_); }
 

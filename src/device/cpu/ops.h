@@ -19,6 +19,7 @@ std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source
 void embed(Context& context, const EmbedArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
 void gated_delta(Context& context, const DeltaArgs& args);
+void mask_logits(const MaskArgs& args);
 void sample(Context& context, const SampleArgs& args);
 double measure_read_bandwidth(Context& context);
 
@@ -28,6 +29,10 @@ void append(Context& context, const AppendArgs& args);
 void choose_pages(Context& context, const ChooseArgs& args);
 void fetch_pages(Context& context, const FetchArgs& args);
 void attend(Context& context, const AttendArgs& args);
+
+void summarize(Context& context, const SummarizeArgs& args);
+void score_chunks(Context& context, const ScoreChunksArgs& args);
+void read_rows(Context& context, const ReadRowsArgs& args);
 
 // Untouched pages cost nothing, and large buffers ask for huge pages.
 Buffer allocate(size_t bytes, Location location = Location::device);

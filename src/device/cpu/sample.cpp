@@ -124,6 +124,12 @@ size_t sample_workspace_bytes(const OpLimits& limits, int threads) {
   return sizeof(float) * std::min(limits.sampled_rows, threads) * limits.vocabulary;
 }
 
+void mask_logits(const MaskArgs& args) {
+  for (int token = 0; token < args.vocabulary; ++token) {
+    if ((args.allowed[token / 32] >> token % 32 & 1) == 0) args.logits[token] = -INFINITY;
+  }
+}
+
 void sample(Context& context, const SampleArgs& args) {
   const size_t vocabulary = args.vocabulary;
   const int tasks = std::min(args.rows, context.threads.size());

@@ -12,6 +12,7 @@
 #include "device/cuda/host_memory.cuh"
 #include "device/cuda/matmul.cuh"
 #include "device/cuda/matrix.cuh"
+#include "device/cuda/reuse.cuh"
 
 namespace tidepool::cuda {
 namespace {
@@ -81,12 +82,17 @@ class CudaDevice final : public Device {
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
   void matmul(const MatmulArgs& args) override { matmul_.run(context(), args); }
   void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
+  void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
 
   void append(const AppendArgs& args) override { attention().append(args); }
   void choose_pages(const ChooseArgs& args) override { attention().choose_pages(args); }
   void fetch_pages(const FetchArgs& args) override { attention().fetch_pages(args); }
   void attend(const AttendArgs& args) override { attention().attend(args); }
+
+  void summarize(const SummarizeArgs& args) override { cuda::summarize(context(), args); }
+  void score_chunks(const ScoreChunksArgs& args) override { cuda::score_chunks(context(), args); }
+  void read_rows(const ReadRowsArgs& args) override { cuda::read_rows(context(), args); }
 
   double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(context()); }
 

@@ -13,6 +13,7 @@ size_t delta_workspace_bytes(const OpLimits& limits);
 void gated_delta(const Context& context, const DeltaArgs& args);
 
 size_t sample_workspace_bytes(const OpLimits& limits);
+void mask_logits(const Context& context, const MaskArgs& args);
 void sample(const Context& context, const SampleArgs& args);
 
 double measure_read_bandwidth(const Context& context);

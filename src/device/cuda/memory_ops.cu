@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/arithmetic.h"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/intrinsics.cuh"
 
@@ -17,6 +18,12 @@ __global__ void gather_kernel(GatherArgs args) {
   const size_t width = args.width;
   const size_t column = blockIdx.y * kThreads + threadIdx.x;
   if (column < width) args.out[blockIdx.x * width + column] = args.in[args.indices[blockIdx.x] * width + column];
+}
+
+__global__ void mask_kernel(MaskArgs args) {
+  begin_kernel();
+  const int token = blockIdx.x * kThreads + threadIdx.x;
+  if (token < args.vocabulary && (args.allowed[token / 32] >> token % 32 & 1) == 0) args.logits[token] = -INFINITY;
 }
 
 __global__ void read_kernel(uint4* data) {
@@ -36,6 +43,10 @@ __global__ void read_kernel(uint4* data) {
 void gather(const Context& context, const GatherArgs& args) {
   if (args.rows > 0)
     context.launch(gather_kernel, {dim3(args.rows, (args.width + kThreads - 1) / kThreads), kThreads}, args);
+}
+
+void mask_logits(const Context& context, const MaskArgs& args) {
+  context.launch(mask_kernel, {dim3(ceil_div(args.vocabulary, kThreads)), kThreads}, args);
 }
 
 // Reads a buffer many times the size of L2, if memory is left for one.

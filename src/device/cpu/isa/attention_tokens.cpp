@@ -195,4 +195,15 @@ void read_values(const AttentionShape& shape, const TokenBlock& block, float* ou
   readers_of(shape.value_type, kAllTypes).values(shape.head_size, shape.keys().bytes(), block, out);
 }
 
+void widen_block(const AttentionShape& shape, const TokenBlock& block, WideBlock& out) {
+  alignas(64) float stored[kBlockTokens * kValueStride];
+  read_keys(shape, block, stored);
+  for (int t = 0; t < kBlockTokens; ++t) {
+    for (int i = 0; i < shape.head_size; ++i) out.keys[t][i] = stored[i * kBlockTokens + t];
+  }
+  read_values(shape, block, stored);
+  for (int t = 0; t < kBlockTokens; ++t)
+    std::memcpy(out.values[t], stored + t * kValueStride, shape.head_size * sizeof(float));
+}
+
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "device/cpu/attention_kernels.h"
+#include "device/cpu/ops.h"
+
+namespace tidepool::cpu {
+namespace {
+
+TokenBlock::Place place_of(const KvLayer& kv, int source, int kv_head) {
+  const int page = kv_head * kChunkPages + source % kChunkTokens / kPageTokens;
+  return {kv.tables.homes[source / kChunkTokens].data + kv.offset + static_cast<size_t>(page) * kv.shape.page_bytes(),
+          source % kPageTokens};
+}
+
+template <typename A, typename B>
+float dot(const A* a, const B* b, int size) {
+  return std::inner_product(a, a + size, b, 0.0F, std::plus(),
+                            [](A x, B y) { return static_cast<float>(x) * static_cast<float>(y); });
+}
+
+void summarize_chunk(CpuIsa isa, const SummarizeArgs& args, int id, int kv_head) {
+  const AttentionShape& shape = args.kv.shape;
+  std::array<float, kMaxHeadSize> sum{};
+  for (int first = 0; first < kChunkTokens; first += kBlockTokens) {
+    TokenBlock block{};
+    for (int t = 0; t < kBlockTokens; ++t) block.places[t] = place_of(args.kv, id * kChunkTokens + first + t, kv_head);
+    WideBlock wide;
+    TIDEPOOL_KERNEL(isa, widen_block)(shape, block, wide);
+    for (const auto& key : wide.keys) {
+      for (int i = 0; i < shape.head_size; ++i) sum[i] += key[i];
+    }
+  }
+  const float length = std::sqrt(dot(sum.data(), sum.data(), shape.head_size));
+  int8_t* summary = args.summaries + (static_cast<size_t>(id) * shape.kv_heads + kv_head) * shape.head_size;
+  for (int i = 0; i < shape.head_size; ++i)
+    summary[i] = static_cast<int8_t>(length > 0 ? std::lrint(sum[i] / length * 127) : 0);
+}
+
+void read_block(CpuIsa isa, const ReadRowsArgs& args, int first_row, int kv_head) {
+  const AttentionShape& shape = args.kv.shape;
+  const Projections layout{.gated = args.gated};
+  const int size = shape.head_size;
+  const int rows = std::min(kBlockTokens, args.rows - first_row);
+  TokenBlock block{};
+  for (int t = 0; t < rows; ++t) block.places[t] = place_of(args.kv, args.sources[first_row + t], kv_head);
+  WideBlock wide;
+  TIDEPOOL_KERNEL(isa, widen_block)(shape, block, wide);
+  const int query_values = shape.group() * layout.query_stride(shape);
+  for (int t = 0; t < rows; ++t) {
+    float* row = args.out + static_cast<size_t>(first_row + t) * layout.row_size(shape);
+    TIDEPOOL_KERNEL(isa, rotate_back)(size, wide.keys[t]);
+    if (shape.rotates_values()) TIDEPOOL_KERNEL(isa, rotate_back)(size, wide.values[t]);
+    for (int i = 0; i < size && args.key_offset != nullptr; ++i) wide.keys[t][i] += args.key_offset[kv_head * size + i];
+    std::fill_n(row + kv_head * query_values, query_values, 0.0F);
+    std::copy_n(wide.keys[t], size, row + layout.keys_offset(shape) + kv_head * size);
+    std::copy_n(wide.values[t], size, row + layout.values_offset(shape) + kv_head * size);
+  }
+}
+
+}  // namespace
+
+void summarize(Context& context, const SummarizeArgs& args) {
+  const AttentionShape& shape = args.kv.shape;
+  const size_t row_size = static_cast<size_t>(shape.heads) * shape.head_size;
+  for (const Span& span : std::span(args.batch.spans, args.batch.generated_spans + args.batch.prompts.size())) {
+    if (span.kind == SpanKind::draft) continue;
+    std::copy_n(args.queries + (span.first_row + span.rows - 1) * row_size, row_size,
+                args.last_queries + span.sequence * row_size);
+    const int first = span.start / kChunkTokens;
+    const int filled = (span.start + span.rows) / kChunkTokens - first;
+    if (filled == 0) continue;
+    context.threads.for_each(filled * shape.kv_heads, [&](int task, int /*thread*/) {
+      const int id = chunk_id(args.kv, span.sequence, (first + task / shape.kv_heads) * kChunkPages);
+      summarize_chunk(context.isa, args, id, task % shape.kv_heads);
+    });
+  }
+}
+
+void score_chunks(Context& context, const ScoreChunksArgs& args) {
+  const AttentionShape& shape = args.kv.shape;
+  const int size = shape.head_size;
+  const float* queries = args.last_queries + static_cast<size_t>(args.sequence) * shape.heads * size;
+  context.threads.for_each(args.chunks, [&](int chunk, int /*thread*/) {
+    const size_t id = chunk_id(args.kv, args.sequence, chunk * kChunkPages);
+    float best = -1;
+    for (int head = 0; head < shape.heads; ++head) {
+      const float* query = queries + head * size;
+      const int8_t* summary = args.summaries + (id * shape.kv_heads + head / shape.group()) * size;
+      const float lengths = std::sqrt(dot(query, query, size)) * std::sqrt(dot(summary, summary, size));
+      best = std::max(best, lengths > 0 ? dot(query, summary, size) / lengths : 0);
+    }
+    args.scores[chunk] = args.accumulate ? args.scores[chunk] + best : best;
+  });
+}
+
+void read_rows(Context& context, const ReadRowsArgs& args) {
+  const int kv_heads = args.kv.shape.kv_heads;
+  context.threads.for_each(ceil_div(args.rows, kBlockTokens) * kv_heads, [&](int task, int /*thread*/) {
+    read_block(context.isa, args, task / kv_heads * kBlockTokens, task % kv_heads);
+  });
+}
+
+}  // namespace tidepool::cpu

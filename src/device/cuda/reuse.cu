@@ -1,0 +1,141 @@
+#include "device/cuda/reuse.cuh"
+
+#include "device/cuda/kv_codecs.cuh"
+#include "device/cuda/kv_pages.cuh"
+#include "device/cuda/kv_rotation.cuh"
+
+// A block is one warp, and a lane holds an octet of one head. Lanes past a short head repeat it.
+namespace tidepool::cuda {
+namespace {
+
+__device__ int lane_dimension(const AttentionShape& shape) { return lane_index() * kOctet % shape.head_size; }
+
+// `source` is as in ReadRowsArgs.
+__device__ const std::byte* source_page(const KvLayer& kv, int source, int kv_head) {
+  return kv.tables.homes[source / kChunkTokens].data + kv.offset + page_offset(kv.shape, kv_head, source / kPageTokens);
+}
+
+__device__ void read_stored(Plane plane, const std::byte* data, int token, int dimension, float (&values)[kOctet]) {
+  AllTypes::with(plane.type, [&](auto type) {
+    const uint4 halves =
+        read_octet<decltype(type)::value>(PlaneView(plane, data), token, dimension / kKvBlock, dimension / kOctet % 4);
+    const uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
+#pragma unroll
+    for (int i = 0; i < kOctet; i += 2) {
+      values[i] = __low2float(as_half2(pairs[i / 2]));
+      values[i + 1] = __high2float(as_half2(pairs[i / 2]));
+    }
+  });
+}
+
+__device__ float head_dot(const float (&a)[kOctet], const float (&b)[kOctet], int head_size) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) sum += a[i] * b[i];
+  return sum_over(sum, head_size);
+}
+
+__device__ bool ends_its_sequence(const Batch& batch, int row, int sequence) {
+  return row + 1 == batch.row_count || batch.spans[batch.rows[row + 1].span].sequence != sequence;
+}
+
+// Grid: (rows, kv_heads). The row that fills a chunk sums it up.
+__global__ void summarize_rows(const SummarizeArgs args) {
+  begin_kernel();
+  const AttentionShape& shape = args.kv.shape;
+  const int size = shape.head_size;
+  const int row = blockIdx.x;
+  const int kv_head = blockIdx.y;
+  if (args.batch.spans[args.batch.rows[row].span].kind == SpanKind::draft) return;
+  const RowPlace place = locate_row(args.batch, row);
+  if (ends_its_sequence(args.batch, row, place.sequence)) {
+    const size_t row_size = shape.heads * size;
+    const int group_size = shape.group() * size;
+    for (int i = kv_head * group_size + lane_index(); i < (kv_head + 1) * group_size; i += kWarpSize)
+      args.last_queries[place.sequence * row_size + i] = args.queries[row * row_size + i];
+  }
+  if ((place.stored + 1) % kChunkTokens != 0) return;
+
+  const int id = chunk_id(args.kv, place.sequence, place.stored / kChunkTokens);
+  const int dimension = lane_dimension(shape);
+  float sum[kOctet] = {};
+  for (int token = 0; token < kChunkTokens; ++token) {
+    float key[kOctet];
+    read_stored(shape.keys(), source_page(args.kv, id * kChunkTokens + token, kv_head), token % kPageTokens, dimension,
+                key);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) sum[i] += key[i];
+  }
+  const float squares = head_dot(sum, sum, size);
+  const float scale = squares > 0 ? 127 * rsqrtf(squares) : 0;
+  int8_t* summary = args.summaries + (static_cast<size_t>(id) * shape.kv_heads + kv_head) * size + dimension;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) summary[i] = static_cast<int8_t>(__float2int_rn(sum[i] * scale));
+}
+
+// Grid: (chunks).
+__global__ void score_summaries(const ScoreChunksArgs args) {
+  begin_kernel();
+  const AttentionShape& shape = args.kv.shape;
+  const int size = shape.head_size;
+  const int dimension = lane_dimension(shape);
+  const size_t id = chunk_id(args.kv, args.sequence, blockIdx.x);
+  float best = -1;
+  for (int head = 0; head < shape.heads; ++head) {
+    float query[kOctet], summary[kOctet];
+    load_floats(args.last_queries + (static_cast<size_t>(args.sequence) * shape.heads + head) * size + dimension,
+                query);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i)
+      summary[i] = args.summaries[(id * shape.kv_heads + head / shape.group()) * size + dimension + i];
+    const float lengths = sqrtf(head_dot(query, query, size)) * sqrtf(head_dot(summary, summary, size));
+    const float product = head_dot(query, summary, size);
+    best = fmaxf(best, lengths > 0 ? product / lengths : 0);
+  }
+  if (lane_index() == 0) args.scores[blockIdx.x] = args.accumulate ? args.scores[blockIdx.x] + best : best;
+}
+
+// Grid: (rows, kv_heads).
+__global__ void read_tokens(const ReadRowsArgs args) {
+  begin_kernel();
+  const AttentionShape& shape = args.kv.shape;
+  const Projections layout{.gated = args.gated};
+  const int size = shape.head_size;
+  const int kv_head = blockIdx.y;
+  const int dimension = lane_dimension(shape);
+  const int source = args.sources[blockIdx.x];
+  const std::byte* page = source_page(args.kv, source, kv_head);
+
+  float key[kOctet], value[kOctet], centre[kOctet] = {};
+  read_stored(shape.keys(), page, source % kPageTokens, dimension, key);
+  read_stored(shape.values(), page + shape.keys().bytes(), source % kPageTokens, dimension, value);
+  rotate_back(size, dimension, key);
+  if (shape.rotates_values()) rotate_back(size, dimension, value);
+  const int at = kv_head * size + dimension;
+  if (args.key_offset != nullptr) load_floats(args.key_offset + at, centre);
+
+  float* row = args.out + static_cast<size_t>(blockIdx.x) * layout.row_size(shape);
+  const int query_values = shape.group() * layout.query_stride(shape);
+  for (int i = lane_index(); i < query_values; i += kWarpSize) row[kv_head * query_values + i] = 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    row[layout.keys_offset(shape) + at + i] = key[i] + centre[i];
+    row[layout.values_offset(shape) + at + i] = value[i];
+  }
+}
+
+}  // namespace
+
+void summarize(const Context& context, const SummarizeArgs& args) {
+  context.launch(summarize_rows, {dim3(args.batch.row_count, args.kv.shape.kv_heads), kWarpSize}, args);
+}
+
+void score_chunks(const Context& context, const ScoreChunksArgs& args) {
+  if (args.chunks > 0) context.launch(score_summaries, {dim3(args.chunks), kWarpSize}, args);
+}
+
+void read_rows(const Context& context, const ReadRowsArgs& args) {
+  if (args.rows > 0) context.launch(read_tokens, {dim3(args.rows, args.kv.shape.kv_heads), kWarpSize}, args);
+}
+
+}  // namespace tidepool::cuda

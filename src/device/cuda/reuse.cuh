@@ -1,0 +1,12 @@
+#pragma once
+
+#include "device/cuda/context.cuh"
+#include "device/reuse_ops.h"
+
+namespace tidepool::cuda {
+
+void summarize(const Context& context, const SummarizeArgs& args);
+void score_chunks(const Context& context, const ScoreChunksArgs& args);
+void read_rows(const Context& context, const ReadRowsArgs& args);
+
+}  // namespace tidepool::cuda
