@@ -18,7 +18,8 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
   kv.parsed("--kvflash", settings.pool, "N|auto|off", "Tokens in the pool (default: as much of the window as fits)",
             "a number of tokens, auto or off", parse_pool);
   kv.choice("--kvflash-policy", settings.policy, kPolicyNames, "Which pages a new token attends to");
-  kv.tokens("--kvflash-budget", settings.budget, 1, "Tokens that it attends to (default: half the pool, at most 8192)");
+  kv.tokens("--kvflash-budget", settings.budget, 1,
+            "Tokens that it attends to (default: the pool; under head half of it, at most 8192)");
   kv.tokens("--kvflash-dense", settings.dense, 0,
             "Position up to which it attends to everything (default: the pool's size)");
   kv.number("--kvflash-index-bits", settings.format.index_bits, 1, 2,

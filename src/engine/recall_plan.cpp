@@ -12,11 +12,13 @@ constexpr int kMaxDefaultBudget = 8192;
 }  // namespace
 
 Recall make_recall(const Settings& settings, int pool, int context) {
-  const int fallback = settings.policy == Policy::lru ? pool : std::min(pool / 2, kMaxDefaultBudget);
+  // A choice that seldom changes may fill the pool. One that changes with every token leaves half of it as a cache.
+  const bool lru = settings.policy == Policy::lru;
+  const bool steady = lru || scores_chunks(settings.policy);
+  const int fallback = steady ? pool : std::min(pool / 2, kMaxDefaultBudget);
   const int pages = ceil_div(std::max(settings.budget.value_or(fallback), kMinBudget), kPageTokens);
   // Under a small budget, fixed ends of the usual size would crowd out the ranked pages, which hold the answers.
-  const bool lru = settings.policy == Policy::lru;
-  const int first = lru ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);
+  const int first = steady ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);
   const int recent = lru ? pages - first : std::max(Recall::kMinRecentPages, pages / 8);
   return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
           .recent_pages = recent,

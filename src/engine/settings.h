@@ -14,13 +14,18 @@ namespace tidepool {
 
 // Which pages a generated token attends to, once it is past the dense length.
 enum class Policy : uint8_t {
-  head,   // the best for its own query, per layer and KV head
-  lru,    // the newest
-  exact,  // all
+  head,     // the best for its own query, per layer and KV head
+  lru,      // the newest
+  exact,    // all
+  qk,       // the chunks whose pooled keys best match a recent token's queries
+  drafter,  // the chunks that a small scorer model attends to
 };
 
+// Whether all layers and heads share one choice, made from a score for each chunk.
+constexpr bool scores_chunks(Policy policy) { return policy == Policy::qk || policy == Policy::drafter; }
+
 // In the order of the enumerators.
-inline constexpr std::array<std::string_view, 3> kPolicyNames = {"head", "lru", "exact"};
+inline constexpr std::array<std::string_view, 5> kPolicyNames = {"head", "lru", "exact", "qk", "drafter"};
 inline constexpr std::array<std::string_view, kKvTypes> kKvTypeNames = {"f16",  "bf16", "q8_0", "q5_1",
                                                                         "q5_0", "q4_1", "q4_0", "tq3_0"};
 

@@ -123,6 +123,30 @@ TEST_P(Choice, BreaksTiesTowardsLaterPages) {
   EXPECT_EQ(chosen_pages(rig, 0, 0), range(0, 4) + Pages{20} + range(177, 188));
 }
 
+TEST_P(Choice, RanksByChunkScoresWithoutAnIndex) {
+  AttentionRig rig(
+      device(),
+      {.shape = {4, 2, 64}, .sequences = 2, .recall = {.recent_pages = 3, .ranked_pages = 10}, .capacity = 20});
+  rig.kv.index = nullptr;
+  std::vector<float> scores(32, -2);
+  float* second = &scores[16];
+  scores[5] = second[0] = second[15] = 9;  // another sequence's chunk, the first, and one still to come
+  second[2] = 3;
+  second[4] = NAN;
+  second[7] = -1;
+  second[9] = 0.5F;
+  const Buffer on_device = upload(device(), scores);
+  rig.set_chain(reply, 1, 900, 1);
+  device().choose_pages({.kv = rig.kv,
+                         .batch = rig.batch(),
+                         .recall = rig.options.recall,
+                         .choice = rig.choice,
+                         .chunk_scores = on_device.data<float>()});
+  for (const int kv_head : {0, 1})
+    EXPECT_EQ(chosen_pages(rig, 0, kv_head),
+              range(0, 4) + range(8, 12) + range(30, 32) + range(36, 40) + range(54, 57));
+}
+
 TEST_P(Choice, ListsEverythingAWindowOrOnlyTheEnds) {
   const auto choose = [&](int window, Recall recall, int position) {
     AttentionRig rig(device(), {.shape = {2, 1, 64, window}, .recall = recall, .capacity = 64});

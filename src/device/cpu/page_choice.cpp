@@ -19,21 +19,38 @@ float log_sum_exp(const float* values, int count, size_t stride) {
   return peak + std::log(sum);
 }
 
-// log_masses is [group][candidates] and is overwritten. Leaves the best `keep` candidates, ascending, in `order`.
-void rank(float* log_masses, int group, int candidates, int keep, int32_t* order) {
+// log_masses is [group][candidates]. Its first row becomes the candidates' ranks.
+void merge_heads(float* log_masses, int group, int candidates) {
   for (int g = 0; g < group; ++g) {
     float* head = log_masses + static_cast<size_t>(g) * candidates;
     const float total = log_sum_exp(head, candidates, 1);
     for (int i = 0; i < candidates; ++i) head[i] -= total;
   }
-  for (int i = 0; i < candidates; ++i) {
-    const float share = log_sum_exp(log_masses + i, group, candidates);
-    log_masses[i] = std::isnan(share) ? -INFINITY : share;
-  }
+  for (int i = 0; i < candidates; ++i) log_masses[i] = log_sum_exp(log_masses + i, group, candidates);
+}
+
+// Leaves the best `keep` candidates, ascending, in `order`.
+void keep_best(float* ranks, int candidates, int keep, int32_t* order) {
+  std::replace_if(
+      ranks, ranks + candidates, [](float rank) { return std::isnan(rank); }, -INFINITY);
   std::iota(order, order + candidates, 0);
   std::nth_element(order, order + keep, order + candidates,
-                   [&](int a, int b) { return std::pair(log_masses[a], a) > std::pair(log_masses[b], b); });
+                   [&](int a, int b) { return std::pair(ranks[a], a) > std::pair(ranks[b], b); });
   std::sort(order, order + keep);
+}
+
+// log_masses is [heads][candidates].
+void estimate_masses(Context& context, const ChooseArgs& args, int row, float* log_masses) {
+  const int begin = args.candidates(row).begin;
+  const int candidates = args.candidates(row).end - begin;
+  const AttentionShape& shape = args.kv.shape;
+  context.threads.for_each(ceil_div(candidates, kPagesPerTask) * shape.kv_heads, [&](int task, int /*thread*/) {
+    const int kv_head = task % shape.kv_heads;
+    const int first = task / shape.kv_heads * kPagesPerTask;
+    const auto estimate = TIDEPOOL_KERNEL(context.isa, estimate_pages);
+    estimate(args, row, kv_head, begin + first, std::min(kPagesPerTask, candidates - first),
+             log_masses + static_cast<size_t>(kv_head) * shape.group() * candidates + first, candidates);
+  });
 }
 
 // Writes the best candidates into each of the row's lists, after its first pages.
@@ -45,16 +62,18 @@ void choose_ranked(Context& context, const ChooseArgs& args, int row) {
   auto* log_masses = context.workspace.data<float>();  // [heads][candidates]
   auto* orders = reinterpret_cast<int32_t*>(log_masses + per_kv_head * shape.kv_heads);
 
-  context.threads.for_each(ceil_div(candidates, kPagesPerTask) * shape.kv_heads, [&](int task, int /*thread*/) {
-    const int kv_head = task % shape.kv_heads;
-    const int first = task / shape.kv_heads * kPagesPerTask;
-    const auto estimate = TIDEPOOL_KERNEL(context.isa, estimate_pages);
-    estimate(args, row, kv_head, begin + first, std::min(kPagesPerTask, candidates - first),
-             log_masses + kv_head * per_kv_head + first, candidates);
-  });
+  if (args.chunk_scores == nullptr) estimate_masses(context, args, row, log_masses);
   context.threads.for_each(shape.kv_heads, [&](int kv_head, int /*thread*/) {
     int32_t* order = orders + static_cast<size_t>(kv_head) * candidates;
-    rank(log_masses + kv_head * per_kv_head, shape.group(), candidates, args.recall.ranked_pages, order);
+    float* ranks = log_masses + kv_head * per_kv_head;
+    if (args.chunk_scores == nullptr) {
+      merge_heads(ranks, shape.group(), candidates);
+    } else {
+      const int sequence = args.batch.spans[args.batch.rows[row].span].sequence;
+      const float* scores = args.chunk_scores + static_cast<size_t>(sequence) * args.kv.chunks_per_sequence;
+      for (int i = 0; i < candidates; ++i) ranks[i] = scores[(begin + i) / kChunkPages];
+    }
+    keep_best(ranks, candidates, args.recall.ranked_pages, order);
     int32_t* list = args.choice.pages + (static_cast<size_t>(row) * shape.kv_heads + kv_head) * args.choice.capacity;
     for (int i = 0; i < args.recall.ranked_pages; ++i) list[begin + i] = begin + order[i];
   });

@@ -46,6 +46,16 @@ struct Ranking {
 __device__ int run_length(int candidates) { return round_up(ceil_div(candidates, kSelectThreads), 4); }
 __device__ int rank_index(int thread, int i) { return (i / 4 * kSelectThreads + thread) * 4 + i % 4; }
 
+// Ranks become unsigned keys. Other pages get zero, up to a multiple of four.
+__device__ void store_rank(const Ranking& ranking, size_t list, Recall::Candidates candidates, int page, float rank) {
+  if (page >= round_up(candidates.end, 4)) return;
+  const uint32_t bits = __float_as_uint(fmaxf(rank, -INFINITY) + 0);  // without NaN and minus zero
+  const uint32_t key = (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
+  const int run = run_length(candidates.end);
+  ranking.ranks[list * ranking.rank_stride + rank_index(page / run, page % run)] =
+      page >= candidates.begin && page < candidates.end ? key : 0;
+}
+
 constexpr float kNoMass = -1e30F;
 
 // A sum of numbers that are given as logarithms.
@@ -209,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args
   if (lane_index() == 0) ranking.block_masses[(tile * kTileHeads + warp_index()) * gridDim.x + blockIdx.x] = mass;
 }
 
-// Grid: (pages / kThreads, kv_heads, rows). Ranks become unsigned keys; other pages get zero, up to a multiple of four.
+// Grid: (pages / kThreads, kv_heads, rows).
 __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, const Ranking ranking) {
   constexpr int kLoads = 4;
   __shared__ __align__(16) float totals[kMaxGroup];
@@ -219,8 +229,6 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   const int candidate = blockIdx.x * kThreads + threadIdx.x;
   const size_t list = blockIdx.z * gridDim.y + blockIdx.y;
   const int blocks = min(ceil_div(end, kWarps * kChunkPages), ranking.blocks);
-  const int run = run_length(end);
-  uint32_t* out = ranking.ranks + list * ranking.rank_stride + rank_index(candidate / run, candidate % run);
   const int group = args.kv.shape.group();
   wait_for_earlier_kernels();
 
@@ -246,9 +254,19 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
     for (int h = 0; h < kTileHeads; ++h)
       share.add(first_head + h < group ? masses[h] - totals[first_head + h] : -INFINITY);
   }
-  const uint32_t bits = __float_as_uint(share.logarithm());
-  const uint32_t key = (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
-  if (candidate < round_up(end, 4)) *out = candidate >= begin && candidate < end ? key : 0;
+  store_rank(ranking, list, {begin, end}, candidate, share.logarithm());
+}
+
+// The same grid. It stands in for both kernels above where chunks have scores.
+__global__ void __launch_bounds__(kThreads) rank_by_chunks(const ChooseArgs args, const Ranking ranking) {
+  let_next_kernel_start();
+  const int row = ranking.first_row + blockIdx.z;
+  const Recall::Candidates candidates = args.candidates(row);
+  const float* scores = args.chunk_scores + locate_row(args.batch, row).sequence * args.kv.chunks_per_sequence;
+  const int page = blockIdx.x * kThreads + threadIdx.x;
+  wait_for_earlier_kernels();
+  const float score = page < candidates.end ? scores[page / kChunkPages] : 0;
+  store_rank(ranking, blockIdx.z * gridDim.y + blockIdx.y, candidates, page, score);
 }
 
 // Grid: (kv_heads, rows). A list is some older pages, then a run up to the row's own.
@@ -318,13 +336,15 @@ void Attention::choose_pages(const ChooseArgs& args) {
   Ranking ranking(carver, shape, limits_);
   for (; ranking.first_row < args.batch.generated_rows; ranking.first_row += kRowsAtOnce) {
     const int rows = std::min(args.batch.generated_rows - ranking.first_row, kRowsAtOnce);
-    if (ranked) {
+    const dim3 every_page(ceil_div(ranking.pages, kThreads), shape.kv_heads, rows);
+    if (ranked && args.chunk_scores != nullptr) {
+      context_.launch(rank_by_chunks, {every_page, kThreads}, args, ranking);
+    } else if (ranked) {
       with_head_size(shape.code_bits(), [&](auto size) {
         context_.launch(weigh_pages<size()>, {dim3(ranking.blocks, shape.kv_heads * ranking.tiles, rows), kThreads},
                         args, ranking);
       });
-      context_.launch(rank_pages, {dim3(ceil_div(ranking.pages, kThreads), shape.kv_heads, rows), kThreads}, args,
-                      ranking);
+      context_.launch(rank_pages, {every_page, kThreads}, args, ranking);
     }
     context_.launch(write_lists, {dim3(shape.kv_heads, rows), kSelectThreads}, args, ranking);
   }
