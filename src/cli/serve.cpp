@@ -1,0 +1,2 @@
+#include "cli/commands.h"
+namespace tidepool::cli { int serve(const Arguments&) { return 1; } }

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+#include "kv/disk/disk_tier.h"
+
+// The bytes of one entry: a header and a payload under one checksum. docs/disk-cache.md has the table.
+namespace tidepool::disk {
+
+inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr size_t kHeaderBytes = 104;
+
+enum class Verdict : uint8_t {
+  intact,
+  missing,
+  unreadable,  // errno says why
+  damaged,
+  newer,         // of a later version of the format
+  other_length,  // than the reader expects
+};
+
+// Returns false with errno set.
+bool write_entry(int descriptor, const DiskKey& key, std::span<const std::byte> payload);
+
+// Unless the entry is intact, the parts may hold anything afterwards.
+Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, std::span<const std::span<std::byte>> into);
+
+// Reads all of it, and checks that it is filed under its own name.
+Verdict verify_entry(const std::filesystem::path& path);
+
+bool is_of_newer_version(const std::filesystem::path& path);
+
+}  // namespace tidepool::disk

@@ -1,0 +1,156 @@
+#include "kv/disk/keeper.h"
+
+#include <utility>
+
+#include "base/descriptor.h"
+#include "base/log.h"
+#include "base/memory_size.h"
+#include "base/printable.h"
+#include "kv/disk/entry_file.h"
+
+namespace tidepool::disk {
+namespace {
+
+// A writer takes stock each time it has written this share of the budget. That bounds what it adds unseen by others.
+constexpr size_t kStocksPerBudget = 16;
+constexpr size_t kMaxMissing = size_t{1} << 16;
+
+Time now() { return std::chrono::system_clock::now(); }
+
+}  // namespace
+
+Keeper::Keeper(const std::filesystem::path& folder, size_t budget_bytes)
+    : folder_(folder), shown_path_(printable_path(folder_.path())), budget_bytes_(budget_bytes) {
+  if (folder_.claim()) return;
+  const int cause = errno;
+  trusted_ = !folder_.belongs_to_another_user();
+  errno = cause;
+  if (trusted_) {
+    warn_unwritable();
+  } else {
+    log_warning("the disk cache {} belongs to another user and is not used; choose another --kv-cache-dir", shown_path_);
+  }
+}
+
+std::vector<DiskKey> Keeper::list(const Digest& parent) const {
+  return trusted_ ? folder_.children(parent) : std::vector<DiskKey>();
+}
+
+bool Keeper::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
+  if (!trusted_) return false;
+  const std::filesystem::path path = folder_.path_of(key);
+  switch (read_entry(path, key, into)) {
+    case Verdict::intact:
+      return true;
+    case Verdict::missing:  // evicted since it was listed
+      break;
+    case Verdict::unreadable:
+      if (first_time(Trouble::unreadable))
+        log_warning("cannot read the disk cache {}: {}; its text is computed again", shown_path_, errno_text());
+      break;
+    case Verdict::damaged:
+      unlink(path.c_str());
+      if (first_time(Trouble::damaged))
+        log_warning("the disk cache {} has a damaged entry; its text is computed again", shown_path_);
+      break;
+    case Verdict::newer:
+      if (first_time(Trouble::newer))
+        log_warning("the disk cache {} has entries of a newer version; they are skipped and left alone", shown_path_);
+      break;
+    case Verdict::other_length:
+      if (first_time(Trouble::other_length))
+        log_warning("the disk cache {} has an entry of the wrong length; tidepool cache clear removes it", shown_path_);
+      break;
+  }
+  return false;
+}
+
+void Keeper::write(const DiskKey& key, std::span<const std::byte> payload) {
+  if (!trusted_) return;
+  const bool is_chunk = key.part == DiskKey::Part::chunk;
+  const ShortName name = shorten(key.name);
+  const bool reachable = !missing_.contains(shorten(key.parent)) && (is_chunk || !missing_.contains(name));
+  const bool stored = is_stored(key, kHeaderBytes + payload.size()) || (reachable && store(key, payload));
+  if (!is_chunk) return;
+  if (missing_.size() >= kMaxMissing) missing_.clear();
+  if (stored) {
+    missing_.erase(name);
+  } else {
+    missing_.insert(name);
+  }
+}
+
+void Keeper::touch(std::span<const DiskKey> keys) const {
+  if (!trusted_) return;
+  Time when = now();
+  for (const DiskKey& key : keys) {
+    folder_.mark_used(key, when);
+    when -= std::chrono::microseconds(1);
+  }
+}
+
+void Keeper::take_stock() {
+  if (!trusted_) return;
+  folder_.sweep();
+  inventory_ = Inventory(folder_.entries());
+  stored_bytes_ = inventory_.bytes();
+  bytes_since_stock_ = 0;
+}
+
+void Keeper::settle() {
+  if (bytes_since_stock_ > 0) take_stock();
+  make_room(0, std::nullopt);
+}
+
+void Keeper::warn_unwritable() {
+  if (!first_time(Trouble::unwritable)) return;
+  log_warning("cannot write to the disk cache {}: {}; new text is cached in memory only", shown_path_, errno_text());
+}
+
+bool Keeper::is_stored(const DiskKey& key, size_t file_bytes) {
+  const std::optional<Entry> entry = find_entry(folder_.path_of(key));
+  if (!entry) return false;
+  // A reader stops at the first damaged entry. This mends the later ones, as their text is computed again.
+  const bool suspect = entry->bytes != file_bytes || seen_[static_cast<size_t>(Trouble::damaged)];
+  if (!suspect || verify_entry(entry->path) != Verdict::damaged) return true;
+  unlink(entry->path.c_str());
+  return false;
+}
+
+bool Keeper::store(const DiskKey& key, std::span<const std::byte> payload) {
+  const size_t file_bytes = kHeaderBytes + payload.size();
+  if (bytes_since_stock_ > budget_bytes_ / kStocksPerBudget) take_stock();
+  if (file_bytes > budget_bytes_ || !make_room(file_bytes, key)) {
+    if (first_time(Trouble::over_budget)) {
+      log_warning("the disk cache's {} do not hold the whole of this text; raise --kv-cache-budget",
+                  format_memory_size(budget_bytes_));
+    }
+    return false;
+  }
+  if (!folder_.store(key, payload)) {
+    warn_unwritable();
+    return false;
+  }
+  folder_.mark_used(key, now());  // the kernel's own stamps are coarser
+  if (std::optional<Entry> entry = find_entry(folder_.path_of(key))) inventory_.add(std::move(*entry));
+  bytes_since_stock_ += file_bytes;
+  stored_bytes_ = inventory_.bytes();
+  return true;
+}
+
+bool Keeper::make_room(size_t file_bytes, const std::optional<DiskKey>& incoming) {
+  while (inventory_.bytes() + file_bytes > budget_bytes_) {
+    const std::optional<Entry> victim = inventory_.take_victim(incoming);
+    if (!victim) break;
+    std::optional<Entry> present = find_entry(victim->path);
+    if (present && present->used != victim->used) {
+      inventory_.add(std::move(*present));  // used since stock was taken
+    } else if (present && !is_of_newer_version(victim->path)) {
+      unlink(victim->path.c_str());
+    }
+  }
+  stored_bytes_ = inventory_.bytes();
+  return inventory_.bytes() + file_bytes <= budget_bytes_;
+}
+
+}  // namespace tidepool::disk

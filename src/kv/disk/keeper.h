@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "kv/disk/folder.h"
+#include "kv/disk/inventory.h"
+
+namespace tidepool::disk {
+
+// Reads and writes a folder within a budget, and turns trouble into warnings. Every call waits for the disk.
+class Keeper {
+ public:
+  Keeper(const std::filesystem::path& folder, size_t budget_bytes);
+
+  // For any thread.
+  std::vector<DiskKey> list(const Digest& parent) const;
+  bool read(const DiskKey& key, std::span<const std::span<std::byte>> into);
+  size_t stored_bytes() const { return stored_bytes_; }
+
+  // For one thread at a time.
+  void write(const DiskKey& key, std::span<const std::byte> payload);
+  void touch(std::span<const DiskKey> keys) const;
+  // Looks at what is there, which other processes change too.
+  void take_stock();
+  // Does that, and evicts whatever is over the budget.
+  void settle();
+
+ private:
+  enum class Trouble : uint8_t { unreadable, damaged, newer, other_length, unwritable, over_budget, count };
+
+  bool first_time(Trouble trouble) { return !seen_[static_cast<size_t>(trouble)].exchange(true); }
+  void warn_unwritable();
+  bool is_stored(const DiskKey& key, size_t file_bytes);
+  bool store(const DiskKey& key, std::span<const std::byte> payload);
+  bool make_room(size_t file_bytes, const std::optional<DiskKey>& incoming);
+
+  const Folder folder_;
+  const std::string shown_path_;
+  const size_t budget_bytes_;
+  bool trusted_ = true;
+  std::array<std::atomic<bool>, static_cast<size_t>(Trouble::count)> seen_{};
+  std::atomic<size_t> stored_bytes_ = 0;
+
+  Inventory inventory_;
+  size_t bytes_since_stock_ = 0;           // written by this process
+  std::unordered_set<ShortName> missing_;  // chunks that could not be stored, so that what follows is of no use
+};
+
+}  // namespace tidepool::disk
