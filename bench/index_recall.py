@@ -1,101 +1,234 @@
 #!/usr/bin/env python3
-"""Compare ways of ranking pages on a real model's queries and keys.
+"""Compare ways of choosing pages on a real model, against an oracle that knows the true attention.
 
-Prints the share of the attention paid to older pages that the best-ranked ones hold, over all layers, heads and the
-text's last positions. The first and the newest pages, which are always attended, are left out.
+A long prefix is read with full attention. What follows it attends, in every layer, only to the pages that each way
+chooses. For each way this prints:
+  mass     the share of the attention to older pages that the chosen ones hold
+  KL       the divergence from full attention over the end of the text
+  answers  planted numbers recalled, of those that full attention recalls, with the reply's words forced
+  overlap  the share of a token's ranked pages that the token before chose too
 """
 
 import argparse
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AutoModel, AutoTokenizer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-PAGE, FIRST_PAGES, RECENT_PAGES, QUERIES = 16, 1, 4, 32
 Tensor = torch.Tensor
+Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
+PAGE, SCORED, QUESTIONS = 16, 256, 10
+WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
+ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
 
 
-def capture(name: str, text: str, tokens: int) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's last queries [heads, QUERIES, size] and its keys [kv_heads, tokens, size], after RoPE."""
-    layers: list[tuple[Tensor, Tensor]] = []
-
-    def attend(module: torch.nn.Module, query: Tensor, key: Tensor, *args: Any, **options: Any) -> Any:
-        layers.append((query[0, :, -QUERIES:].clone(), key[0].clone()))
-        return sdpa_attention_forward(module, query, key, *args, **options)
-
-    AttentionInterface.register("capture", attend)
-    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :tokens]
-    if ids.shape[1] < tokens:
-        raise SystemExit(f"the text has only {ids.shape[1]} tokens; lower --tokens")
-    AutoModel.from_pretrained(name, dtype=torch.float32, attn_implementation="capture")(ids)
-    return layers
-
-
-def rotation(size: int) -> Tensor:
+def rotate(values: Tensor) -> Tensor:
+    size = values.shape[-1]
     hadamard = torch.ones(1, 1)
     while len(hadamard) < size:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
-    return hadamard / math.sqrt(size) * (torch.randint(2, (size,)) * 2 - 1)
+    flips = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return values @ (flips * hadamard / math.sqrt(size)).to(values.device)
 
 
-def page_scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """[kv_heads, group, QUERIES, pages, PAGE]"""
-    return torch.einsum("kgqd,ktd->kgqt", queries, keys).reshape(*queries.shape[:3], -1, PAGE)
+def code(bits: int, *, centred: bool = False, shared_step: bool = False, pooled: int = 1, kept: float = 1) -> Coder:
+    """`bits` for each of the `kept` share of rotated dimensions, of the mean of each `pooled` keys; 0 is exact."""
+
+    def coder(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        keys = rotate(keys - keys.mean(-2, keepdim=True) if centred else keys)
+        keys = keys.unflatten(-2, (-1, pooled)).mean(-2)
+        own = keys.abs().mean(-1, keepdim=True)
+        usual = own.mean(-2, keepdim=True)
+        second = (keys - 1.25 * (usual if shared_step else own) * keys.sign()).sign()
+        keys = [keys, keys.sign() * usual, (keys.sign() + second / 2) * usual][bits]
+        size = int(kept * keys.shape[-1])
+        return rotate(queries)[..., :size], keys.repeat_interleave(pooled, -2)[..., :size]
+
+    return coder
 
 
-def rankings(queries: Tensor, keys: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Each way's rank of the older pages, [kv_heads, QUERIES, pages]."""
+@dataclass
+class Way:
+    name: str
+    coder: Coder = field(default_factory=lambda: code(0))
+    page: int = PAGE
+    best_head: bool = False  # rank by the largest share of any head, not by their sum
+    unread: bool = False  # weigh in the estimated mass of the pages left out, with the mean value
 
-    def older(codes: Tensor) -> Tensor:
-        return page_scores(queries, codes)[..., FIRST_PAGES:-RECENT_PAGES, :]
 
-    def summed_share(scores: Tensor) -> Tensor:
-        return scores.logsumexp(-1).log_softmax(-1).logsumexp(1)
+WAYS = [
+    Way("oracle"),
+    Way("oracle, pages of 4", page=4),
+    Way("oracle, pages of 64", page=64),
+    Way("oracle, best head", best_head=True),
+    Way("oracle, with the unread share", unread=True),
+    Way("2 bits", code(2)),
+    Way("2 bits, shared step", code(2, shared_step=True)),
+    Way("2 bits, centred", code(2, centred=True)),
+    Way("2 bits, centred, shared step", code(2, centred=True, shared_step=True)),
+    Way("2 bits, pages of 4", code(2), page=4),
+    Way("2 bits, best head", code(2), best_head=True),
+    Way("2 bits, with the unread share", code(2), unread=True),
+    Way("1 bit", code(1)),
+    Way("1 bit, centred", code(1, centred=True)),
+    Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
+    Way("1 bit, means of 2", code(1, pooled=2)),
+    Way("1 bit, means of 4", code(1, pooled=4)),
+    Way("1 bit, means of 4, centred", code(1, pooled=4, centred=True)),
+    Way("2 bits, means of 8", code(2, pooled=8)),
+    Way("2 bits, means of 8, centred", code(2, pooled=8, centred=True)),
+    Way("exact means of 4", code(0, pooled=4)),
+    Way("exact means of 16", code(0, pooled=16)),
+]
 
-    magnitudes = keys.abs().mean(-1, keepdim=True)
-    own_magnitude = magnitudes[:, None, -QUERIES:, :, None]
-    signs = older(keys.sign()) * own_magnitude
-    second_bits = older((keys - 1.25 * magnitudes * keys.sign()).sign()) * own_magnitude
-    means = keys.reshape(len(keys), -1, PAGE, keys.shape[-1]).mean(2).repeat_interleave(PAGE, 1)
-    yield "whole keys", summed_share(older(keys))
-    yield "the index with two bits", summed_share(signs + second_bits / 2)
-    yield "the index with one bit: signs", summed_share(signs)
-    yield "signs, ranked by the best score of any head", signs.amax((1, -1))
-    yield "signs times each key's own magnitude", summed_share(older(keys.sign() * magnitudes))
-    yield "each page's mean key", summed_share(older(means))
-    yield "random pages", torch.rand_like(signs[:, 0, ..., 0])
+
+class Recall:
+    """The model's attention. The first call of each layer is the prefix; later ones are a batch of continuations."""
+
+    def __init__(self) -> None:
+        self.prefix: dict[int, tuple[Tensor, Tensor]] = {}
+        self.way: Way | None = None
+        self.budget = 0
+        self.first_partial = torch.zeros(1)  # [batch]: rows before it belong to the prompt
+        self.sums = torch.zeros(4)  # mass held, mass of all older pages, pages chosen again, pages chosen
+
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, scaling: float, **__: Any) -> Any:
+        if module.layer_idx not in self.prefix:
+            self.prefix[module.layer_idx] = key, value
+            attention = torch.nn.functional.scaled_dot_product_attention
+            return attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True).transpose(1, 2), None
+        rows = query.shape[2]
+        keys, values = (
+            torch.cat([old.expand(len(new), -1, -1, -1), new], 2).float()
+            for old, new in zip(self.prefix[module.layer_idx], (key, value), strict=True)
+        )
+        queries = (query.float() * scaling).unflatten(1, (key.shape[1], -1)).flatten(2, 3)
+        positions = torch.arange(keys.shape[2] - rows, keys.shape[2], device=keys.device)
+        scores = (queries @ keys.mT).unflatten(2, (-1, rows))  # [batch, kv head, member, row, token]
+        scores[..., -rows:].masked_fill_(positions > positions[:, None], -math.inf)
+        unread = self.leave_out(self.way, queries, keys, scores, positions) if self.way else None
+        out = (scores.softmax(-1).flatten(2, 3) @ values).unflatten(2, (-1, rows))
+        if unread is not None:
+            out = out.lerp(values.mean(2)[:, :, None, None], (unread - scores.logsumexp(-1)).sigmoid()[..., None])
+        return out.flatten(1, 2).transpose(1, 2).to(query.dtype), None
+
+    def leave_out(self, way: Way, queries: Tensor, keys: Tensor, scores: Tensor, positions: Tensor) -> Tensor | None:
+        """Masks the scores of the pages not chosen. Returns their estimated log mass if the way uses it."""
+        pages = self.budget // way.page
+        first = math.ceil(min(max(self.budget // 32, 16), 64) / way.page)
+        recent = math.ceil(max(self.budget // 8, 48) / way.page)
+        numbers = torch.arange(keys.shape[2] // way.page, device=keys.device)
+        older = (numbers >= first) & (numbers <= positions[:, None] // way.page - recent)
+        partial = (positions - positions[0] >= self.first_partial[:, None])[:, None, :, None]
+
+        coded_queries, coded_keys = way.coder(queries, keys)
+        masses = (coded_queries @ coded_keys.mT).view_as(scores).unflatten(-1, (-1, way.page)).logsumexp(-1)
+        shares = masses.masked_fill(~older, -math.inf).log_softmax(-1)
+        ranks = shares.amax(2) if way.best_head else shares.logsumexp(2)
+        chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(-1, ranks.topk(pages - first - recent).indices, True)
+        left_out = (older & ~chosen & partial)[:, :, None]
+
+        true = scores.softmax(-1).unflatten(-1, (-1, way.page)).sum((2, -1)) * older
+        again = chosen[:, :, 1:] & chosen[:, :, :-1]
+        self.sums += torch.stack([(true * chosen).sum(), true.sum(), again.sum(), chosen[:, :, 1:].sum()]).cpu()
+        scores.unflatten(-1, (-1, way.page)).masked_fill_(left_out[..., None], -math.inf)
+        return masses.masked_fill(~left_out, -math.inf).logsumexp(-1) if way.unread else None
+
+
+class Study:
+    def __init__(self, name: str) -> None:
+        self.recall = Recall()
+        AttentionInterface.register("recall", self.recall)
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        dtype = torch.float16 if self.device == "cuda" else torch.float32
+        self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="recall")
+        self.model.to(self.device)
+        self.length = 0
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def read(self, prefix: list[int]) -> None:
+        self.recall.prefix.clear()
+        self.length = len(prefix)
+        self.model.model(torch.tensor([prefix], device=self.device), use_cache=False)
+
+    def logprobs(self, tails: Tensor, first_partial: list[int], way: Way | None, budget: int) -> Tensor:
+        self.recall.way, self.recall.budget = way, budget
+        self.recall.first_partial = torch.tensor(first_partial, device=self.device)
+        self.recall.sums.zero_()
+        positions = (torch.arange(tails.shape[1], device=self.device) + self.length).expand_as(tails)
+        logits: Tensor = self.model(tails.to(self.device), position_ids=positions, use_cache=False).logits
+        return logits.float().log_softmax(-1)
+
+    def plant(self, text: list[int], dice: random.Random) -> Callable[[Way | None, int], Tensor]:
+        """Reads a haystack of facts with decoys. The result says which questions a way answers."""
+        words, document, tails, asked_at, answer_at = dice.sample(WORDS, len(WORDS)), list(text), [], [], []
+        chat = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": "@@"}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        opening, closing = str(chat).split("@@")
+        stop = self.encode("end.")[-1]
+        for i in range(QUESTIONS):
+            for suffix in (words[2 * QUESTIONS + i], words[QUESTIONS + i]):
+                name, number = f"{words[i]}-{suffix}", f" {dice.randrange(10**5, 10**6)}"
+                at = document.index(stop, dice.randrange(len(text) - 1024)) + 1
+                document[at:at] = self.encode(f" The magic number for {name} is{number}.")
+            question = self.encode(f"\n\nWhat is the magic number for {name}?{closing}")
+            lead = question + self.encode(f"The magic number for {name} is")
+            tails.append(lead + self.encode(number))
+            asked_at.append(len(question))
+            answer_at.append(len(lead))
+        self.read((self.encode(opening) + document)[: len(text)])
+        padded = torch.tensor([tail + [0] * (64 - len(tail)) for tail in tails])
+
+        def answers(way: Way | None, budget: int) -> Tensor:
+            right = self.logprobs(padded, asked_at, way, budget).argmax(-1).cpu()[:, :-1] == padded[:, 1:]
+            return torch.stack([right[i, answer_at[i] - 1 : len(tail) - 1].all() for i, tail in enumerate(tails)])
+
+        return answers
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a hub name or a folder")
-    parser.add_argument("text", type=Path)
-    parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 16")
-    parser.add_argument("--pages", type=int, default=27, help="ranked pages; a budget of 512 tokens has 27")
+    parser.add_argument("text", type=Path, nargs="+")
+    parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 64")
+    parser.add_argument("--budget", type=int, default=512)
+    parser.add_argument("--haystacks", type=int, default=2, help=f"with {QUESTIONS} questions each")
+    parser.add_argument("--ways", nargs="+", choices=[way.name for way in WAYS], metavar="NAME")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    torch.set_float32_matmul_precision("high")
+    ways = [way for way in WAYS if not args.ways or way.name in args.ways]
+    study = Study(args.model)
+    text = study.encode("\n\n".join(" ".join(path.read_text().split()) for path in args.text))[: args.tokens]
+    if len(text) < args.tokens:
+        raise SystemExit(f"the text has only {len(text)} tokens; lower --tokens")
 
-    held: defaultdict[str, float] = defaultdict(float)
-    total = 0.0
-    future = torch.arange(args.tokens) > torch.arange(args.tokens - QUERIES, args.tokens)[:, None]
-    for queries, keys in capture(args.model, args.text.read_text(), args.tokens):
-        kv_heads, _, size = keys.shape
-        turn = rotation(size).T
-        queries, keys = (queries @ turn / math.sqrt(size)).view(kv_heads, -1, QUERIES, size), keys @ turn
-        scores = page_scores(queries, keys)
-        weights = scores.flatten(-2).masked_fill(future, -math.inf).softmax(-1).view_as(scores)
-        mass = weights.sum((1, -1))[..., FIRST_PAGES:-RECENT_PAGES]
-        total += mass.sum().item()
-        for name, rank in [("true attention (the oracle)", mass), *rankings(queries, keys)]:
-            held[name] += mass.gather(-1, rank.topk(args.pages).indices).sum().item()
-    for name, mass_held in held.items():
-        print(f"{mass_held / total:6.1%}  {name}")
+    solvable, solved = 0, [0] * len(ways)
+    dice = random.Random(args.seed)
+    for _ in range(args.haystacks):
+        answers = study.plant(text[:-SCORED], dice)
+        in_full = answers(None, 0)
+        solvable += int(in_full.sum())
+        solved = [count + int((answers(way, args.budget) & in_full).sum()) for count, way in zip(solved, ways, strict=True)]
+
+    study.read(text[:-SCORED])
+    tail = torch.tensor([text[-SCORED:]])
+    full = study.logprobs(tail, [0], None, 0)
+    print("  mass      KL  answers  overlap")
+    for way, count in zip(ways, solved, strict=True):
+        divergence = (full.exp() * (full - study.logprobs(tail, [0], way, args.budget))).sum(-1).mean()
+        held, mass, again, chosen = study.recall.sums.tolist()
+        print(f"{held / mass:6.1%}  {divergence:6.4f}  {count:3}/{solvable:<3}  {again / chosen:7.1%}  {way.name}")
 
 
 if __name__ == "__main__":
