@@ -48,11 +48,12 @@ class Matrix {
   int outputs_;
 };
 
-// out[r] = the row of `table`, which has one part, that the batch's token r names.
+// out[r] = the row of `table`, which has one part, that the batch's token r names, times `scale`.
 struct EmbedArgs {
   const Matrix* table = nullptr;
   Batch batch;
   float* out = nullptr;  // [row_count][inputs]
+  float scale = 1;
 };
 
 // out[r] = in[indices[r]]

@@ -28,7 +28,7 @@ void read_attention(const Reader& reader, int hidden, const AttentionStyle& styl
   AttentionMixer mixer{.shape = {heads, kv_heads, size, style.window},
                        .gated = style.gated,
                        .score_scale = 1 / std::sqrt(static_cast<float>(size)),
-                       .rope = read_rope(reader, size)};
+                       .rope = style.without_rope ? RopeSpec() : read_rope(reader, size)};
   mixer.rope.adjacent = style.adjacent_rope;
   if (style.head_norms) {
     mixer.query_norm = reader.norm({"attn_q_norm", "self_attn.q_norm"}, size, style.norms_less_one);
@@ -77,15 +77,24 @@ void read_gated_delta(const Reader& reader, int hidden, Layer& layer) {
 }
 
 void read_feed_forward(const Reader& reader, int hidden, Layer& layer) {
-  if (reader.find_count({"expert_count", "num_experts"}).value_or(0) > 0)
+  if (reader.find_count({"expert_count", "num_experts"}) > 0 || reader.find_count({"", "num_local_experts"}) > 0)
     reader.refuse("mixtures of experts are not supported");
   if (const auto activation = reader.find_text({"", "hidden_act"}); activation && activation != "silu") {
     reader.refuse(fmt::format("its activation is {}, and only silu is supported", *activation));
   }
-  const int width = reader.positive_count({"feed_forward_length", "intermediate_size"});
-  layer.gate_up = reader.linear(hidden, {{{"ffn_gate", "mlp.gate_proj"}, width}, {{"ffn_up", "mlp.up_proj"}, width}});
+  if (reader.has_tensor({"", "shared_mlp.input_linear.weight"})) {
+    // Granite 4 keeps the gate's rows and then the others in one tensor.
+    const int width = reader.positive_count({"", "shared_intermediate_size"});
+    layer.gate_up = reader.linear(hidden, {{{"", "shared_mlp.input_linear"}, 2 * width}});
+    const TensorView both = layer.gate_up.source.parts.front();
+    layer.gate_up.source.parts = {{both.type, width, hidden, both.data}, {both.type, width, hidden, both.row(width)}};
+    layer.down = reader.linear(width, {{{"", "shared_mlp.output_linear"}, hidden}});
+  } else {
+    const int width = reader.positive_count({"feed_forward_length", "intermediate_size"});
+    layer.gate_up = reader.linear(hidden, {{{"ffn_gate", "mlp.gate_proj"}, width}, {{"ffn_up", "mlp.up_proj"}, width}});
+    layer.down = reader.linear(width, {{{"ffn_down", "mlp.down_proj"}, hidden}});
+  }
   layer.gate_up.source.gated = true;
-  layer.down = reader.linear(width, {{{"ffn_down", "mlp.down_proj"}, hidden}});
 }
 
 }  // namespace tidepool

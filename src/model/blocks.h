@@ -11,6 +11,7 @@ struct AttentionStyle {
   bool norms_less_one = false;
   bool adjacent_rope = false;
   int window = 0;
+  bool without_rope = false;
 };
 
 void read_attention(const Reader& reader, int hidden, const AttentionStyle& style, Layer& layer);

@@ -33,6 +33,37 @@ Layer read_llama_layer(const Reader& reader, int hidden) {
   return read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf()});
 }
 
+// GGUF files do not say which layers go without RoPE; in every published one it is each fourth.
+Layer read_smollm3_layer(const Reader& reader, int hidden) {
+  const bool turns = reader.find_count({"", "no_rope_layers"}).value_or((reader.layer_index() + 1) % 4) != 0;
+  return read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf(), .window = qwen_window(reader), .without_rope = !turns});
+}
+
+float granite_factor(const Reader& reader, Name name, float fallback = 1) {
+  const auto factor = static_cast<float>(reader.find_number(name).value_or(fallback));
+  if (!(factor > 1e-6F && factor < 1e6F)) reader.refuse(reader.setting_name(name) + " is out of range");
+  return factor;
+}
+
+Layer read_granite_layer(const Reader& reader, int hidden) {
+  if (reader.has_tensor({"ssm_a", "mamba.A_log"})) reader.refuse("Mamba layers are not supported");
+  const bool without_rope = reader.find_text({"", "position_embedding_type"}) == "nope" || reader.find_count({"rope.scaling.finetuned", ""}) == 0;
+  Layer layer = read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf(), .without_rope = without_rope});
+  float& scale = std::get<AttentionMixer>(layer.mixer).score_scale;
+  scale = granite_factor(reader, {"attention.scale", "attention_multiplier"}, scale);
+  return layer;
+}
+
+// Granite damps what each block adds to the residual stream. Keeping the stream divided by that factor leaves the
+// blocks as they are in other families, since norms see only its direction.
+void scale_granite(const Reader& reader, Model& model) {
+  const float residual = granite_factor(reader, {"residual_scale", "residual_multiplier"});
+  model.embedding_scale = granite_factor(reader, {"embedding_scale", "embedding_multiplier"}) / residual;
+  model.epsilon /= residual * residual;
+  const float divisor = granite_factor(reader, {"logit_scale", "logits_scaling"});
+  for (float& weight : model.output_norm.values) weight /= divisor;
+}
+
 Layer read_qwen2_layer(const Reader& reader, int hidden) {
   return read_dense_layer(reader, hidden, {.window = qwen_window(reader)});
 }
@@ -59,13 +90,17 @@ struct Family {
   Name architecture;  // the text part of a multimodal Hugging Face model adds _text
   Layer (*read_layer)(const Reader&, int hidden);
   bool norms_less_one = false;
+  void (*adjust)(const Reader&, Model&) = nullptr;
 };
 
 constexpr std::array kFamilies = {
+    Family{{"granite", "granite"}, read_granite_layer, false, scale_granite},
+    Family{{"granitehybrid", "granitemoehybrid"}, read_granite_layer, false, scale_granite},
     Family{{"llama", "llama"}, read_llama_layer},
     Family{{"qwen2", "qwen2"}, read_qwen2_layer},
     Family{{"qwen3", "qwen3"}, read_qwen3_layer},
     Family{{"qwen35", "qwen3_5"}, read_qwen35_layer, true},
+    Family{{"smollm3", "smollm3"}, read_smollm3_layer},
 };
 
 const Family& find_family(const Reader& reader) {
@@ -111,6 +146,7 @@ Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
       attention->shape.index_bits = std::min(format.index_bits, kMaxCodeBits / attention->shape.head_size);
     }
   }
+  if (family.adjust != nullptr) family.adjust(reader, model);
   return model;
 }
 

@@ -84,6 +84,7 @@ struct Model {
   std::vector<Layer> layers;
   Constants<float> output_norm;
   Linear head;
+  float embedding_scale = 1;
 
   bool tied() const { return head.source.parts.front().data == embedding.source.parts.front().data; }
 };

@@ -44,7 +44,7 @@ Stage::Uploaded Stage::upload_input(const StepInput& input) {
 }
 
 void Stage::enqueue(const Uploaded& step) {
-  if (range_.first == 0) device_.embed({model_.embedding.loaded.get(), step.batch, activations_->residual});
+  if (range_.first == 0) device_.embed({model_.embedding.loaded.get(), step.batch, activations_->residual, model_.embedding_scale});
   for (int index = range_.first; index < range_.end; ++index) {
     mix(index, step.batch);
     if (index + 1 == std::ssize(model_.layers)) return finish(step);

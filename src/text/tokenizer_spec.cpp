@@ -87,6 +87,8 @@ void apply_gguf_family(TokenizerSpec& spec, const std::string& name) {
   } else if (name == "qwen2" || name == "deepseek-r1-qwen" || name == "qwen35") {
     spec.split_patterns = {word_split(name == "qwen35" ? R"(\p{L}\p{M})" : R"(\p{L})", R"(\p{N})")};
     spec.nfc = true;
+  } else if (name == "smaug-bpe" || name == "dbrx") {
+    spec.split_patterns = {word_split(R"(\p{L})", R"(\p{N}{1,3})")};
   } else if (name == "smollm") {
     spec.split_patterns = {R"(\p{N})", kGpt2Split};
   } else if (name == "gpt-2") {
@@ -183,7 +185,9 @@ void read_pipeline(TokenizerSpec& spec, const json& file) {
     const json& regex = member(member(*step, "pattern"), "Regex");
     const bool is_first = spec.split_patterns.empty();
     if (maps_bytes) fail_unsupported("step after ByteLevel", type);
-    if (type == "Split" && regex.is_string() && member(*step, "behavior") == "Isolated") {
+    // Some files say that what lies between matches is removed. Their patterns leave nothing there.
+    const bool keeps_matches = member(*step, "behavior") == (flag(*step, "invert") ? "Removed" : "Isolated");
+    if (type == "Split" && regex.is_string() && keeps_matches) {
       spec.split_patterns.push_back(string_of(regex));
     } else if (type == "Digits") {
       spec.split_patterns.emplace_back(flag(*step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");

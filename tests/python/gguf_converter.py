@@ -10,6 +10,7 @@ from transformers import AutoConfig
 import gguf_file
 
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen35"}
+ARCHITECTURES |= {"granite": "granite", "granitemoehybrid": "granite", "smollm3": "smollm3"}
 MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -97,7 +98,7 @@ def convert_tensor(name, values, architecture, config):
     if name.startswith("mtp."):
         layer = config.num_hidden_layers
     module = (HYBRID_MODULES if architecture == "qwen35" else MODULES)[module]
-    if architecture == "llama" and module in ("attn_q", "attn_k"):
+    if architecture in ("llama", "granite", "smollm3") and module in ("attn_q", "attn_k"):
         values = interleave_halves(values, config)
     if architecture == "qwen35":
         values = hybrid_values(module, values, config)
@@ -124,6 +125,13 @@ def settings(architecture, config, mtp_blocks):
             "rope.scaling.type": "yarn",
             "rope.scaling.factor": rope["factor"],
             "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
+        }
+    if architecture == "granite":
+        keys |= {
+            "attention.scale": float(config.attention_multiplier),
+            "embedding_scale": float(config.embedding_multiplier),
+            "residual_scale": float(config.residual_multiplier),
+            "logit_scale": float(config.logits_scaling),
         }
     if architecture == "qwen35":
         keys |= {
@@ -164,6 +172,10 @@ def convert(folder, path):
     tensors = {
         name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()
     }
+    for name in [name for name in tensors if "shared_mlp" in name]:
+        parts = ["gate_proj", "up_proj"] if "input_linear" in name else ["down_proj"]
+        for part, rows in zip(parts, tensors.pop(name).chunk(len(parts)), strict=True):
+            tensors[re.sub(r"shared_mlp\.\w+", f"mlp.{part}", name)] = rows
     arrays = dict(
         convert_tensor(name, tensor.float().numpy(), architecture, config)
         for name, tensor in tensors.items()

@@ -35,6 +35,7 @@ COMMON = {
 }
 SCALED = {"rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 4.0}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
 
 
@@ -71,6 +72,14 @@ RECIPES = {
     "llama3-biases": Recipe(
         "llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}, old_rope_keys=True
     ),
+    "granite": Recipe("granite", GRANITE),
+    "granite4": Recipe(
+        "granitemoehybrid",
+        GRANITE
+        | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 512}
+        | {"position_embedding_type": "rope", "mamba_n_heads": 16},
+    ),
+    "smollm3": Recipe("smollm3", {"num_hidden_layers": 4, "pad_token_id": None}),
     "qwen2": Recipe("qwen2", {"num_attention_heads": 2, "num_key_value_heads": 1}, torch.float16),
     "qwen2-yarn": Recipe("qwen2", {"rope_parameters": {"rope_type": "yarn", **SCALED}}, old_rope_keys=True),
     "qwen3": Recipe("qwen3", {"head_dim": 128, "num_attention_heads": 6, "tie_word_embeddings": True}, sharded=True),

@@ -186,7 +186,9 @@ void embed(Context& context, const EmbedArgs& args) {
   context.threads.for_each(args.batch.row_count, [&](int row, int /*thread*/) {
     const Token token = args.batch.rows[row].token;
     TIDEPOOL_ASSERT(token >= 0 && token < table.rows);
-    dequantize(table.type, table.row(token), {args.out + row * width, width});
+    const std::span out(args.out + row * width, width);
+    dequantize(table.type, table.row(token), out);
+    for (float& value : out) value *= args.scale;
   });
 }
 

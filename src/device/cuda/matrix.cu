@@ -145,7 +145,7 @@ __global__ void expand_kernel(PackedPart part, int inputs, int first_row, int ro
   });
 }
 
-__global__ void embed_kernel(PackedPart table, int inputs, const Row* rows, float* out) {
+__global__ void embed_kernel(PackedPart table, int inputs, const Row* rows, float scale, float* out) {
   begin_kernel();
   const Token token = rows[blockIdx.x].token;
   if (quad_index() != token % kQuads) return;
@@ -160,8 +160,8 @@ __global__ void embed_kernel(PackedPart table, int inputs, const Row* rows, floa
       const int run = i / 4;
       const int column = index * kLayout.columns() + run / kGroupRuns * kSliceColumns + quad_lane() * kGroupColumns +
                          2 * i % kGroupColumns;
-      if (column < inputs)
-        pairs[column / 2] = token % kTileRows < kQuads ? step.floats(run, 0, i % 4) : step.floats(run, 1, i % 4);
+      const float2 pair = token % kTileRows < kQuads ? step.floats(run, 0, i % 4) : step.floats(run, 1, i % 4);
+      if (column < inputs) pairs[column / 2] = {pair.x * scale, pair.y * scale};
     }
   });
 }
@@ -218,7 +218,7 @@ void embed(const Context& context, const EmbedArgs& args) {
   TIDEPOOL_ASSERT(table.count == 1);
   if (args.batch.row_count == 0) return;
   context.launch(embed_kernel, step_grid(args.batch.row_count, table.parts[0].type, table.inputs), table.parts[0],
-                 table.inputs, args.batch.rows, args.out);
+                 table.inputs, args.batch.rows, args.scale, args.out);
 }
 
 }  // namespace tidepool::cuda
