@@ -84,7 +84,7 @@ std::string tokens_json(std::span<const Token> tokens) {
 }
 
 std::string reply_json(const Plan& plan, const Reply& reply, std::string_view text, uint64_t seed) {
-  constexpr std::array kFinishes = {"stop", "length", "window", "cancelled"};
+  constexpr std::array kFinishes = {"stop", "length", "window", "cancelled", "failed"};
   return dump({{"text", text},
                {"tokens", reply.tokens},
                {"finish", kFinishes[static_cast<size_t>(reply.finish)]},
@@ -95,7 +95,7 @@ std::string reply_json(const Plan& plan, const Reply& reply, std::string_view te
                {"decode_tok_s", reply.decode_tokens_per_second()},
                {"tokens_per_step", 1},
                {"memory", memory_json(plan.memory)},
-               {"kv", kv_json(plan, reply.paging, reply.partial_steps == 0)}});
+               {"kv", kv_json(plan, reply.paging, reply.exact())}});
 }
 
 // The greatest depth's figures stand at the top level as well.

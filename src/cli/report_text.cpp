@@ -75,7 +75,8 @@ Lines describe_plan(const Plan& plan) {
 }
 
 Lines describe_reply(const Plan& plan, const Reply& reply) {
-  constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the window is full", ", interrupted"};
+  constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the window is full", ", interrupted",
+                                   ", failed"};
   Lines lines = {fmt::format("speed    read {} tokens ({} more were cached) in {:.2f} s; wrote {} at {:.1f} tok/s{}",
                              reply.read_tokens, reply.cached_tokens, reply.prefill_seconds, reply.tokens.size(),
                              reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};

@@ -1,2 +1,4 @@
 #include "cli/commands.h"
-namespace tidepool::cli { int serve(const Arguments&) { return 1; } }
+namespace tidepool::cli {
+int serve(const Arguments&) { return 1; }
+}  // namespace tidepool::cli

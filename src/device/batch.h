@@ -34,6 +34,15 @@ struct Row {
   uint64_t hidden;  // bit i: the span's row i comes before this one and is no ancestor of it
 };
 
+// All of one sequence's prompt rows in a step. Their positions ascend from `start` to `end` - 1, perhaps with gaps.
+struct PromptRun {
+  int32_t sequence;
+  int32_t first_row;
+  int32_t rows;
+  int32_t start;
+  int32_t end;
+};
+
 // One ragged step. Reply and draft spans, the generated ones, come first. Ops read those from device memory alone, so
 // that a step without prompt spans can be replayed at other positions. A sequence has one span; or, without recurrent
 // layers, a run of ascending, disjoint prompt spans, which may overwrite stored tokens and see each other's rows.
@@ -44,6 +53,16 @@ struct Batch {
   int generated_rows = 0;
   int generated_spans = 0;
   std::span<const Span> prompts;  // the host's copy of the prompt spans
+
+  template <typename Visit>
+  void for_each_prompt_run(const Visit& visit) const {
+    for (size_t first = 0, last = 0; first < prompts.size(); first = ++last) {
+      while (last + 1 < prompts.size() && prompts[last + 1].sequence == prompts[first].sequence) ++last;
+      const Span& a = prompts[first];
+      const Span& z = prompts[last];
+      visit(PromptRun{a.sequence, a.first_row, z.first_row + z.rows - a.first_row, a.start, z.start + z.rows});
+    }
+  }
 };
 
 }  // namespace tidepool

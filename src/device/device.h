@@ -69,6 +69,7 @@ class Device {
   virtual void summarize(const SummarizeArgs& args) = 0;
   virtual void score_chunks(const ScoreChunksArgs& args) = 0;
   virtual void read_rows(const ReadRowsArgs& args) = 0;
+  virtual void compare_rows(const CompareRowsArgs& args) = 0;
 
   // Bytes per second at which this device reads its memory, measured now: the limit of decoding.
   virtual double measure_read_bandwidth() = 0;

@@ -39,4 +39,14 @@ struct ReadRowsArgs {
   float* out = nullptr;  // [rows][Projections::row_size]
 };
 
+// out[r] = the squared distance between the first `width` values of row r of each.
+struct CompareRowsArgs {
+  const float* first = nullptr;  // [rows][stride], like the next
+  const float* second = nullptr;
+  int rows = 0;
+  int width = 0;
+  int stride = 0;
+  float* out = nullptr;
+};
+
 }  // namespace tidepool

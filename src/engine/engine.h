@@ -19,15 +19,38 @@ namespace tidepool {
 // Throws if the prompt cannot be answered under this plan. Engine::generate checks too; this needs no weights.
 void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt);
 
-// A loaded model that answers one request at a time. It keeps the last one's context, and reads only what is new.
+class Scheduler;
+
+// A loaded model that answers requests, several at a time if its plan has room, and reads only what is new to it.
+// It is for one thread; see EngineThread.
 class Engine {
  public:
   Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  // Finishes writing to the disk cache.
+  ~Engine();
 
+  // Steps until this request is answered. What one of its callbacks throws is thrown on.
   Reply generate(const Request& request);
 
-  // Feeds a token as if the last reply had gone on with it, and returns the logits of the next.
+  // Feeds a token as if the last generated reply had gone on with it, and returns the logits of the next. Only for
+  // a plan of one sequence.
   std::vector<float> force(Token token);
+
+  // Throws as check_prompt does. Otherwise on_finish will be called, from step() or abandon().
+  void submit(Request request);
+  // One step of the model for the submitted requests, or else a little writing to the disk cache.
+  void step();
+  bool has_requests() const;
+  bool has_unwritten() const;
+  // Ends all requests: as cancelled, or as failed after step() has thrown, which leaves the engine unusable.
+  void abandon(const std::optional<std::string>& failure = {});
+
+  // With residency, this waits for the device.
+  EngineStatus status(bool with_residency = false);
+  // Forgets what is cached in memory.
+  void clear_cache();
 
   // For later replies. At most the plan's first partial position.
   void set_budget(int budget);
@@ -37,21 +60,12 @@ class Engine {
   Runner& runner() { return runner_; }
 
  private:
-  int rewind_to_shared_prefix(std::span<const Token> prompt);
-  std::optional<Token> read_prompt(const Request& request);
-  Token step_and_sample(const Extension& extension, const Request& request);
-  Extension reply_row(const Token& token);
-  std::optional<Finish> accept(Token token, const Request& request, Reply& reply) const;
-
   Plan plan_;
   Tokenizer tokenizer_;
   std::unique_ptr<Device> device_;
   Runner runner_;
-
-  std::vector<Token> history_;  // what the runner holds
-  int exact_tokens_ = 0;        // how many of those it holds as if it had read them in a prompt
-  int pinned_tokens_ = 0;
-  Snapshot resume_point_;
+  std::unique_ptr<Scheduler> scheduler_;
+  bool broken_ = false;
 };
 
 }  // namespace tidepool

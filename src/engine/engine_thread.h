@@ -24,6 +24,8 @@ class EngineThread {
   // Forgets what is cached in memory.
   void clear_cache();
 
+  // False once a step has failed, as when host memory runs out. All requests fail from then on.
+  bool healthy() const;
   const Plan& plan() const;
   const Model& model() const;
   const std::string& device_name() const;

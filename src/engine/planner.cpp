@@ -10,6 +10,7 @@
 namespace tidepool {
 namespace {
 
+constexpr int kMaxLiveTokens = 1 << 24;
 constexpr int kGranule = 256;  // of pools and of windows that we choose
 constexpr int kMinPool = 512;
 constexpr int kMaxAutomaticPool = 16384;
@@ -17,6 +18,8 @@ constexpr int kGpuStep = 4096;  // long enough that streaming the history hides 
 constexpr int kCpuStep = 256;
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
+constexpr size_t kUsualSavedStates = 8;
+constexpr size_t kMaxSavedStates = 256;
 // Kernels and graphs load on first use, after free memory was measured.
 constexpr size_t kLateDriverBytes = size_t{256} << 20;
 constexpr size_t kTypicalContextBytes = size_t{640} << 20;
@@ -40,7 +43,7 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
 class Planner {
  public:
   Planner(const Model& model, const Settings& settings, const Resources& resources)
-      : model_(model), settings_(settings), resources_(resources) {}
+      : model_(model), settings_(settings), resources_(resources), sequences_(settings.sequences()) {}
 
   // The best plan for this window or, if none fits, the smallest. Unless a pool was asked for, full attention in
   // shorter steps is better than paging in longer ones.
@@ -53,6 +56,28 @@ class Planner {
       if (fits_device(plan) && !(pool_wants_room && plan.memory.scratch_bytes > room_beside_weights(plan) / 3)) break;
     }
     return fits(plan) ? plan : unpaged(context, kMinStep).value_or(plan);
+  }
+
+  // Spends what a plan leaves on live tokens, up to a window for each sequence, and then on saved states.
+  Plan with_room_to_spare(Plan plan) const {
+    const KvConfig kv = plan.limits.kv;
+    const auto windows = static_cast<int64_t>(std::max(sequences_, settings_.default_parallel));
+    const auto most = static_cast<int>(std::min<int64_t>(kMaxLiveTokens, windows * kv.context));
+    // Unless a size was asked for, a pool that holds a window holds them all.
+    const PoolRequest::Kind asked = settings_.pool.kind;
+    const bool grows = !kv.paged() && (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::off);
+    const auto with_live = [&](int live) {
+      return with_pool(kv.context, grows ? live : choose_pool(kv.context, kv.step_rows), kv.step_rows, live);
+    };
+    if (!settings_.live_tokens && most > kv.context) {
+      const auto roomy = [&](int live) {
+        return fits(with_saved_states(with_live(live), usual_saved_states(with_live(live))));
+      };
+      if (const auto live = roomy(most) ? most : largest_passing(kv.context, most, roomy)) plan = with_live(*live);
+    }
+    int states = usual_saved_states(plan);
+    while (states > 1 && !fits(with_saved_states(plan, states))) --states;
+    return with_saved_states(plan, states);
   }
 
   bool fits(const Plan& plan) const { return fits_device(plan) && host_kv_bytes(plan) <= resources_.host_kv_bytes; }
@@ -89,7 +114,9 @@ class Planner {
     const auto pool = largest_passing(kMinPool, plan.pool_tokens(),
                                       [&](int tokens) { return fits(with_pool(kv.context, tokens, kv.step_rows)); });
     if (pool) return fmt::format("use --kvflash {}", *pool);
+    if (kv.live_tokens > kv.context) return "lower --live-tokens";
     const std::optional<int> window = largest_window(kv.context);
+    if (!window && sequences_ > 1) return "lower --parallel";
     return window ? fmt::format("use --max-ctx {}", *window) : "choose a smaller model";
   }
 
@@ -103,7 +130,7 @@ class Planner {
   std::optional<Plan> unpaged(int context, int shortest_step) const {
     if (settings_.pool.kind != PoolRequest::Kind::largest) return {};
     for (const int step : steps()) {
-      Plan plan = with_pool(context, context, step);
+      Plan plan = with_pool(context, least_live(context), step);
       if (step >= shortest_step && fits(plan)) return plan;
     }
     return {};
@@ -123,17 +150,44 @@ class Planner {
     return resources_.device_bytes - std::min(resources_.device_bytes, plan.memory.weights_bytes);
   }
 
-  Plan with_pool(int context, int pool, int step) const {
-    pool = std::min(pool, context);
-    step = std::min(step, context);
+  int least_live(int context) const { return std::max(context, settings_.live_tokens.value_or(0)); }
+
+  Plan with_pool(int context, int pool, int step, std::optional<int> live_tokens = {}) const {
+    const int live = live_tokens.value_or(least_live(context));
+    pool = std::min(pool, live);
+    step = std::max(std::min(step, context), sequences_ > 1 ? 2 * sequences_ : 1);
     const KvConfig kv{.context = context,
+                      .sequences = sequences_,
                       .step_rows = step,
-                      .pool_tokens = pool < context ? pool : 0,
-                      .recall = make_recall(settings_, pool, context),
-                      .pins = settings_.pin};
-    const StepLimits limits{kv, std::min(settings_.output_rows, step)};
+                      .generated_rows = sequences_,
+                      .pool_tokens = pool < live ? pool : 0,
+                      .recall = make_recall(settings_, pool < live ? pool : kMaxLiveTokens, context),
+                      .pins = settings_.pin,
+                      .live_tokens = live,
+                      .ranker = ranker_of(settings_.policy)};
+    return measured({.kv = kv,
+                     .output_rows = std::min(std::max(settings_.output_rows, sequences_), step),
+                     .saved_states = model_.recurrent() ? 1 : 0,
+                     .moves_text = settings_.cache.recompute != Recompute::all && !model_.recurrent()});
+  }
+
+  Plan measured(const StepLimits& limits) const {
     const LayerRange all{0, static_cast<int>(model_.layers.size())};
     return {settings_, resources_.device, limits, Stage::plan_memory(resources_.device, model_, all, limits)};
+  }
+
+  Plan with_saved_states(Plan plan, int states) const {
+    plan.limits.saved_states = states;
+    return measured(plan.limits);
+  }
+
+  // A quarter of the chunks' memory.
+  int usual_saved_states(const Plan& plan) const {
+    if (!model_.recurrent()) return 0;
+    const MemoryUse memory = with_saved_states(plan, 0).memory;
+    const size_t chunks = plan.limits.kv.paged() ? memory.host_bytes : memory.pool_bytes;
+    return static_cast<int>(
+        std::clamp(chunks / 4 / (memory.state_bytes / sequences_), kUsualSavedStates, kMaxSavedStates));
   }
 
   int choose_pool(int context, int step) const {
@@ -143,7 +197,7 @@ class Planner {
     };
     switch (settings_.pool.kind) {
       case PoolRequest::Kind::off:
-        return context;
+        return least_live(context);
       case PoolRequest::Kind::tokens:
         return std::max(kMinPool, round_up(settings_.pool.tokens, kGranule));
       case PoolRequest::Kind::automatic:
@@ -154,14 +208,45 @@ class Planner {
         break;
     }
     // On the CPU a pool is a second copy, so paging would save nothing.
-    if (!on_gpu() || fits_device(with_pool(context, context, step))) return context;
-    return largest(context - 1, [&](const Plan& plan) { return fits_device(plan); });
+    const int live = least_live(context);
+    if (!on_gpu() || fits_device(with_pool(context, live, step))) return live;
+    return largest(live - 1, [&](const Plan& plan) { return fits_device(plan); });
   }
 
   const Model& model_;
   const Settings& settings_;
   const Resources& resources_;
+  int sequences_;
 };
+
+Plan plan_target(const Model& model, const Settings& settings, const Resources& resources) {
+  const Planner planner(model, settings, resources);
+  const int longest = std::min(model.trained_context, settings.live_tokens.value_or(kMaxLiveTokens));
+  Plan plan = planner.for_window(settings.context.value_or(longest));
+  if (!planner.fits(plan)) {
+    if (settings.context) planner.refuse(plan);
+    plan = planner.for_window(planner.largest_window(longest).value_or(kMinPool));
+    if (!planner.fits(plan)) planner.refuse(plan);
+  }
+  return planner.with_room_to_spare(plan);
+}
+
+// The scorer's memory is set aside first, for the most text that the target could hold.
+Plan plan_with_scorer(const Model& model, const Settings& settings, Resources resources) {
+  const auto scorer_for = [&](int live_tokens) {
+    return plan_scorer(model.checkpoint.path(), settings, resources.device, settings.sequences(), live_tokens);
+  };
+  const MemoryUse most = scorer_for(plan_target(model, settings, resources).live_tokens()).memory;
+  resources.device_bytes -= std::min(resources.device_bytes, most.device_bytes());
+  resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.host_bytes);
+  Plan plan = plan_target(model, settings, resources);
+  if (!plan.limits.kv.scored()) return plan;
+  plan.scorer = scorer_for(plan.live_tokens());
+  plan.memory.weights_bytes += plan.scorer->memory.weights_bytes;
+  plan.memory.scratch_bytes += plan.scorer->memory.device_bytes() - plan.scorer->memory.weights_bytes;
+  plan.memory.host_bytes += plan.scorer->memory.host_bytes;
+  return plan;
+}
 
 void check_budget(const Settings& settings, const Plan& plan) {
   if (!settings.budget) return;
@@ -178,7 +263,7 @@ void check_budget(const Settings& settings, const Plan& plan) {
 Recall Plan::recall_with_budget(int budget) const {
   Settings changed = settings;
   changed.budget = budget;
-  return make_recall(changed, pool_tokens(), limits.kv.context);
+  return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxLiveTokens, limits.kv.context);
 }
 
 Resources find_resources(const Settings& settings) {
@@ -208,13 +293,11 @@ Resources find_resources(const Settings& settings) {
 }
 
 Plan make_plan(const Model& model, const Settings& settings, const Resources& resources) {
-  const Planner planner(model, settings, resources);
-  Plan plan = planner.for_window(settings.context.value_or(model.trained_context));
-  if (!planner.fits(plan)) {
-    if (settings.context) planner.refuse(plan);
-    plan = planner.for_window(planner.largest_window(model.trained_context).value_or(kMinPool));
-    if (!planner.fits(plan)) planner.refuse(plan);
-  }
+  if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
+    fail("--live-tokens {} cannot hold one window; raise it to {} or lower --max-ctx", *settings.live_tokens,
+         *settings.context);
+  const Plan plan = settings.policy == Policy::drafter ? plan_with_scorer(model, settings, resources)
+                                                       : plan_target(model, settings, resources);
   check_budget(settings, plan);
   return plan;
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "engine/recall_plan.h"
+#include "engine/scorer_plan.h"
 #include "engine/settings.h"
 #include "model/stage.h"
 
@@ -28,13 +29,16 @@ struct Plan {
   Settings settings;
   DeviceOptions device;
   StepLimits limits;
-  MemoryUse memory;
+  MemoryUse memory;  // with the scorer's
+  std::optional<ScorerPlan> scorer;
 
-  int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : limits.kv.context; }
+  int live_tokens() const { return limits.kv.live_tokens; }
+  int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : live_tokens(); }
   Recall recall_with_budget(int budget) const;
 };
 
-// Chooses the window, the pool and the step size. If nothing fits, the Error names the flag that would help.
+// Chooses the window, the pool, the step size and the live tokens. If nothing fits, the Error names the flag that would
+// help.
 Plan make_plan(const Model& model, const Settings& settings, const Resources& resources);
 
 }  // namespace tidepool

@@ -12,6 +12,7 @@ constexpr int kMaxDefaultBudget = 8192;
 }  // namespace
 
 Recall make_recall(const Settings& settings, int pool, int context) {
+  pool = std::min(pool / settings.parallel.value_or(1), context);
   // A choice that seldom changes may fill the pool. One that changes with every token leaves half of it as a cache.
   const bool lru = settings.policy == Policy::lru;
   const bool steady = lru || scores_chunks(settings.policy);

@@ -1,13 +1,17 @@
 #pragma once
 
-#include "device/attention_ops.h"
 #include "engine/settings.h"
+#include "kv/kv_config.h"
 
 namespace tidepool {
 
 inline constexpr int kMinBudget = 256;
 
-// What generated tokens attend to, in a window of `context` tokens with `pool` of them on the device.
+constexpr Ranker ranker_of(Policy policy) {
+  return policy == Policy::qk ? Ranker::summaries : policy == Policy::drafter ? Ranker::caller : Ranker::index;
+}
+
+// What generated tokens attend to, in a window of `context` tokens, with a pool of `pool`.
 Recall make_recall(const Settings& settings, int pool, int context);
 
 }  // namespace tidepool

@@ -27,17 +27,6 @@ class Guide {
   virtual void accept(Token token) = 0;
 };
 
-// The model's own probability, before penalties, temperature and guides.
-struct Logprob {
-  Token token = 0;
-  float value = 0;
-};
-
-struct Logprobs {
-  Logprob chosen;
-  std::vector<Logprob> top;  // likeliest first
-};
-
 enum class Finish : uint8_t { stop, length, window, cancelled, failed };
 
 struct Reply {
@@ -78,6 +67,7 @@ struct Request {
   std::vector<int> borders;
   std::string cache_salt;   // requests with different salts share nothing
   bool read_cache = true;   // false computes the whole prompt afresh
+  bool exact_only = false;  // takes neither moved text nor a reused reply, whatever the settings allow
   bool background = false;  // runs only while no other request does
   std::shared_ptr<Guide> guide;
   int top_logprobs = 0;  // for on_logprobs

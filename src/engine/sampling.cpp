@@ -1,12 +1,28 @@
 #include "engine/sampling.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "model/stage.h"
 
 namespace tidepool {
+
+Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top) {
+  const float peak = std::ranges::max(logits);
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - peak);
+  const float total = peak + static_cast<float>(std::log(sum));
+  Logprobs result{{chosen, logits[chosen] - total}};
+  for (Token token = 0; top > 0 && token < std::ssize(logits); ++token) {
+    const float value = logits[token] - total;
+    if (std::ssize(result.top) == top && !(value > result.top.back().value)) continue;
+    result.top.insert(std::ranges::upper_bound(result.top, value, std::greater(), &Logprob::value), {token, value});
+    if (std::ssize(result.top) > top) result.top.pop_back();
+  }
+  return result;
+}
 
 Sampling recommended_sampling(const Checkpoint& checkpoint) {
   const bool gguf = checkpoint.layout() == Checkpoint::Layout::gguf;
@@ -39,9 +55,10 @@ Sampling with_defaults(Sampling sampling, const Sampling& defaults) {
 SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, size_t prompt_tokens,
                      std::vector<LogitEdit>& edits) {
   const float repetition = sampling.repetition_penalty.value_or(1);
+  const int room = kMaxEditsPerRow - static_cast<int>(sampling.logit_bias.size());
   std::map<Token, int> times_written;
   if (repetition != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0) {
-    const size_t window = std::min<size_t>(history.size(), std::min(sampling.penalty_window, kMaxEditsPerRow));
+    const size_t window = std::min<size_t>(history.size(), std::min(sampling.penalty_window, room));
     for (size_t i = history.size() - window; i < history.size(); ++i)
       times_written[history[i]] += i >= prompt_tokens ? 1 : 0;
   }
@@ -49,14 +66,18 @@ SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, s
   for (const auto& [token, times] : times_written) {
     const float loss =
         times > 0 ? sampling.presence_penalty + sampling.frequency_penalty * static_cast<float>(times) : 0;
-    edits.push_back({token, repetition, -loss});
+    const auto bias = sampling.logit_bias.find(token);
+    edits.push_back({token, repetition, (bias != sampling.logit_bias.end() ? bias->second : 0) - loss});
+  }
+  for (const auto& [token, bias] : sampling.logit_bias) {
+    if (!times_written.contains(token)) edits.push_back({token, 1, bias});
   }
   return {.temperature = sampling.temperature.value_or(1),
           .top_k = sampling.top_k.value_or(0),
           .top_p = sampling.top_p.value_or(1),
           .min_p = sampling.min_p.value_or(0),
           .first_edit = first_edit,
-          .edits = static_cast<int32_t>(times_written.size()),
+          .edits = static_cast<int32_t>(edits.size()) - first_edit,
           .noise_key = sampling.seed * 0xd6e8feb86659fd93ULL + history.size() * 0xca5a826395121157ULL};
 }
 

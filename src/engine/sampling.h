@@ -27,6 +27,19 @@ struct Sampling {
   std::map<Token, float> logit_bias;  // at most kMaxLogitBiases
 };
 
+// The model's own probability, before penalties, temperature and guides.
+struct Logprob {
+  Token token = 0;
+  float value = 0;
+};
+
+struct Logprobs {
+  Logprob chosen;
+  std::vector<Logprob> top;  // likeliest first
+};
+
+Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top);
+
 // From generation_config.json or the GGUF metadata. A model that recommends nothing gets moderate settings.
 Sampling recommended_sampling(const Checkpoint& checkpoint);
 

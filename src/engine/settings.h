@@ -90,6 +90,8 @@ struct Settings {
   int default_parallel = 1;
   std::optional<int> live_tokens;  // of all running requests together
   CacheSettings cache;
+
+  int sequences() const { return parallel.value_or(default_parallel); }
 };
 
 }  // namespace tidepool

@@ -17,7 +17,8 @@ ChunkStore::ChunkStore(Device& device, const KvConfig& config, size_t chunk_byte
     : device_(device),
       chunk_bytes_(chunk_bytes),
       device_memory_(device.allocate(chunk_bytes * device_chunks(config))),
-      homes_(device, config.chunks()) {
+      homes_(device, config.chunks()),
+      holds_(config.chunks()) {
   if (config.paged()) host_.emplace(device, config.chunks(), chunk_bytes);
   for (int chunk = 0; chunk < config.chunks(); ++chunk) free_chunks_.insert(chunk);
   for (int i = 0; i < device_chunks(config); ++i) free_device_homes_.insert(device_memory_.data() + i * chunk_bytes);
@@ -27,12 +28,34 @@ int ChunkStore::create() {
   const int chunk = take_lowest(free_chunks_);
   homes_.set(chunk, take_device_home());
   if (host_) host_->expect(chunk);
+  hold(chunk, Holder::sequence);
   return chunk;
 }
 
-void ChunkStore::release(int chunk) {
+int ChunkStore::create_cached() {
+  const int chunk = take_lowest(free_chunks_);
+  homes_.set(chunk, host_ ? host_->home(chunk) : take_device_home());
+  hold(chunk, Holder::cache);
+  return chunk;
+}
+
+void ChunkStore::hold(int chunk, Holder holder) {
+  if (holder == Holder::cache) {
+    ++holds_[chunk].cache;
+  } else if (holds_[chunk].sequences++ == 0) {
+    ++used_chunks_;
+  }
+}
+
+bool ChunkStore::release(int chunk, Holder holder) {
+  Holds& holds = holds_[chunk];
+  int& count = holder == Holder::cache ? holds.cache : holds.sequences;
+  TIDEPOOL_ASSERT(count > 0);
+  if (--count == 0 && holder == Holder::sequence) --used_chunks_;
+  if (holds.sequences + holds.cache > 0) return false;
   vacate(chunk);
   free_chunks_.insert(chunk);
+  return true;
 }
 
 void ChunkStore::move_to_host(int chunk) { move(chunk, host_.value().home(chunk)); }

@@ -8,8 +8,8 @@
 
 namespace tidepool {
 
-// A place in host memory for every chunk id. Pinning takes about a second per gigabyte, so memory comes in slabs,
-// taken in the background ahead of need.
+// A place in host memory for every chunk id, or for every slot of saved state. Pinning takes about a second per
+// gigabyte, so memory comes in slabs, taken in the background ahead of need.
 class HostTier {
  public:
   HostTier(Device& device, int chunks, size_t chunk_bytes);

@@ -14,10 +14,6 @@ size_t chunk_bytes(std::span<const AttentionShape> layers) {
   return bytes;
 }
 
-size_t index_bytes(const AttentionShape& shape, const KvConfig& config) {
-  return config.indexed() && shape.window == 0 ? shape.chunk_index_bytes() * config.chunks() : 0;
-}
-
 }  // namespace
 
 KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config) {
@@ -42,20 +38,19 @@ KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvCon
       config_(config),
       store_(device, config, chunk_bytes(layers_)),
       pool_(device, layers_, config),
-      chunk_ids_(device, config.chunks()),
+      chunk_ids_(device, config.table_entries()),
       held_(config.sequences),
+      ranks_(device, layers_, config),
       scratch_(device, layers_, config),
-      recalls_{config.recall} {
-  for (const AttentionShape& shape : layers_) indexes_.push_back(device.allocate(index_bytes(shape, config)));
-}
+      recalls_{config.recall} {}
 
 void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
   const size_t chunk = chunk_bytes(layers);
   (config.paged() ? use.scratch_bytes : use.pool_bytes) += chunk * ChunkStore::device_chunks(config);
   if (config.paged()) use.host_bytes += chunk * config.chunks();
   PagePool::add_memory(layers, config, use);
-  use.index_bytes += config.chunks() * (sizeof(int32_t) + sizeof(ChunkHome));
-  for (const AttentionShape& shape : layers) use.index_bytes += index_bytes(shape, config);
+  use.index_bytes += config.table_entries() * sizeof(int32_t) + config.chunks() * sizeof(ChunkHome);
+  use.index_bytes += RankData::bytes(layers, config);
   use.scratch_bytes += Carved<Scratch>::bytes(layers, config);
 }
 
@@ -67,12 +62,7 @@ void KvCache::open(std::span<const Span> spans) {
   for (const Span& span : spans) {
     TIDEPOOL_ASSERT(span.start + span.rows <= config_.context && (config_.pins || span.pinned_tokens == 0));
     Held& held = held_[span.sequence];
-    // After a roll back, the last chunk may be one that had been full.
-    if (held.sealed > span.start / kChunkTokens) {
-      const int chunk = chunk_ids_[table_entry(span.sequence, --held.sealed)];
-      pool_.forget(chunk);
-      store_.move_to_device(chunk);
-    }
+    if (const int first = span.start / kChunkTokens; first < held.chunks) make_writable(span.sequence, first);
     while (held.chunks * kChunkTokens < span.start + span.rows) {
       chunk_ids_.set(table_entry(span.sequence, held.chunks++), store_.create());
     }
@@ -81,17 +71,69 @@ void KvCache::open(std::span<const Span> spans) {
   store_.homes().publish();
 }
 
+// After a roll back or an attach, the chunk may be on the host, or shared.
+void KvCache::make_writable(int sequence, int index) {
+  const int chunk = chunk_ids_[table_entry(sequence, index)];
+  held_[sequence].sealed = std::min(held_[sequence].sealed, index);
+  if (store_.shared(chunk)) {
+    const int copy = store_.create();
+    const std::vector<std::span<std::byte>> from = parts(chunk);
+    const std::vector<std::span<std::byte>> to = parts(copy);
+    for (size_t i = 0; i < from.size(); ++i) device_.copy(to[i].data(), from[i].data(), from[i].size());
+    chunk_ids_.set(table_entry(sequence, index), copy);
+    release(chunk, Holder::sequence);
+  } else if (store_.on_host(chunk)) {
+    pool_.forget(chunk);
+    store_.move_to_device(chunk);
+  }
+}
+
+int KvCache::chunks_needed(int sequence, int start, int end) const {
+  const std::span<const int32_t> held = chunks(sequence);
+  const int first = start / kChunkTokens;
+  const int copies = first < std::ssize(held) && store_.shared(held[first]) ? 1 : 0;
+  return copies + std::max(0, ceil_div(end, kChunkTokens) - static_cast<int>(held.size()));
+}
+
 void KvCache::keep(int sequence, int length) {
   Held& held = held_[sequence];
-  while (held.chunks > ceil_div(length, kChunkTokens)) {
-    const int chunk = chunk_ids_[table_entry(sequence, --held.chunks)];
-    if (store_.on_host(chunk)) pool_.forget(chunk);
-    store_.release(chunk);
-  }
+  while (held.chunks > ceil_div(length, kChunkTokens))
+    release(chunk_ids_[table_entry(sequence, --held.chunks)], Holder::sequence);
   held.sealed = std::min(held.sealed, held.chunks);
   for (; config_.paged() && held.sealed < length / kChunkTokens; ++held.sealed, ++chunks_out_) {
-    store_.move_to_host(chunk_ids_[table_entry(sequence, held.sealed)]);
+    const int chunk = chunk_ids_[table_entry(sequence, held.sealed)];
+    if (!store_.on_host(chunk)) store_.move_to_host(chunk);
   }
+}
+
+void KvCache::attach(int sequence, std::span<const int32_t> chunks) {
+  Held& held = held_[sequence];
+  TIDEPOOL_ASSERT(held.chunks == 0);
+  for (const int32_t chunk : chunks) {
+    store_.hold(chunk, Holder::sequence);
+    chunk_ids_.set(table_entry(sequence, held.chunks++), chunk);
+  }
+  held.sealed = config_.paged() ? held.chunks : 0;
+}
+
+std::span<const int32_t> KvCache::chunks(int sequence) const {
+  return {chunk_ids_.host() + table_entry(sequence, 0), static_cast<size_t>(held_[sequence].chunks)};
+}
+
+// Device homes are only for the chunks being written.
+void KvCache::retain(int chunk) {
+  store_.hold(chunk, Holder::cache);
+  if (config_.paged() && !store_.on_host(chunk)) store_.move_to_host(chunk);
+}
+
+void KvCache::release(int chunk, Holder holder) {
+  if (store_.release(chunk, holder) && store_.on_host(chunk)) pool_.forget(chunk);
+}
+
+std::vector<std::span<std::byte>> KvCache::parts(int chunk) {
+  std::vector<std::span<std::byte>> result = ranks_.sections(chunk);
+  result.emplace(result.begin(), store_.homes()[chunk].data, store_.chunk_bytes());
+  return result;
 }
 
 KvLayer KvCache::layer(int index) {
@@ -100,28 +142,42 @@ KvLayer KvCache::layer(int index) {
           .host_tables = {chunk_ids_.host(), store_.homes().host()},
           .chunks_per_sequence = config_.chunks_per_sequence(),
           .offset = chunk_bytes(std::span(layers_).first(index)),
-          .index = indexes_[index].data<uint8_t>(),
+          .index = ranks_.index(index),
           .pageable = store_.any_pageable()};
 }
 
-void KvCache::attend(int index, AppendArgs append, float* out) {
-  const Batch& batch = append.batch;
-  const KvLayer& kv = append.kv = layer(index);
-  const PageChoice& choice = scratch_->choice;
+void KvCache::store_rows(int index, AppendArgs& append) {
+  append.kv = layer(index);
   append.key_magnitudes = scratch_->key_magnitudes;
   device_.append(append);
+  ranks_.summarize(index, append);
+}
+
+void KvCache::attend(int index, AppendArgs append, float* out) {
+  store_rows(index, append);
+  const Batch& batch = append.batch;
+  const KvLayer& kv = append.kv;
+  const PageChoice& choice = scratch_->choice;
   if (batch.generated_rows > 0 && choice.capacity > 0) {
-    device_.choose_pages({kv, batch, recalls_[recall_], append.queries, append.key_magnitudes, choice});
+    device_.choose_pages(
+        {kv, batch, recalls_[recall_], append.queries, append.key_magnitudes, choice, ranks_.chunk_scores()});
     device_.fetch_pages({kv, batch, pool_.layer(index), choice});
   }
   device_.attend({kv, batch, append.queries, append.projections, choice, out});
+}
+
+void KvCache::rescore(int sequence, int length) {
+  chunk_ids_.publish();
+  std::vector<KvLayer> all;
+  for (int index = 0; index < std::ssize(layers_); ++index) all.push_back(layer(index));
+  ranks_.score_by_summaries(all, sequence, length / kChunkTokens);
 }
 
 void KvCache::set_recall(const Recall& recall) {
   KvConfig changed = config_;
   changed.recall = recall;
   TIDEPOOL_ASSERT(changed.first_partial_position() <= config_.first_partial_position() &&
-                  (config_.indexed() || !changed.indexed()));
+                  (config_.ranked() || !changed.ranked()));
   recall_ = static_cast<int>(std::find(recalls_.begin(), recalls_.end(), recall) - recalls_.begin());
   if (recall_ == std::ssize(recalls_)) recalls_.push_back(recall);
 }
@@ -133,6 +189,17 @@ std::optional<int> KvCache::replay_variant() const {
 PagingStats KvCache::read_stats() {
   const PoolCounters counters = pool_.read_counters();
   return {counters.chosen, counters.missed, chunks_out_ * pool_.layer(0).slot_of_stride};
+}
+
+std::vector<float> KvCache::read_residency(int sequence) {
+  const std::span<const int32_t> held = chunks(sequence);
+  std::vector<float> shares(held.size(), 1);
+  if (held.empty() || !config_.paged()) return shares;
+  const std::vector<float> pooled = pool_.read_residency(layers_, std::ranges::max(held) + 1);
+  for (size_t i = 0; i < held.size(); ++i) {
+    if (store_.on_host(held[i])) shares[i] = pooled[held[i]];
+  }
+  return shares;
 }
 
 }  // namespace tidepool

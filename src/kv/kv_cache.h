@@ -8,6 +8,7 @@
 #include "kv/chunk_store.h"
 #include "kv/page_pool.h"
 #include "kv/paging_stats.h"
+#include "kv/rank_data.h"
 
 namespace tidepool {
 
@@ -18,17 +19,39 @@ class KvCache {
 
   static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
-  // Makes room on the device for the rows of these spans.
+  // Makes room on the device for the rows of these spans. A chunk that others hold too is copied before it changes.
   void open(std::span<const Span> spans);
+  // The free chunks that open() takes to write a sequence's tokens from `start` up to `end`.
+  int chunks_needed(int sequence, int start, int end) const;
 
   // Drops a sequence's tokens from `length` on, and sends the chunks that are now full to the host.
   void keep(int sequence, int length);
 
+  // Gives an empty sequence these chunks, which the prefix cache holds.
+  void attach(int sequence, std::span<const int32_t> chunks);
+  std::span<const int32_t> chunks(int sequence) const;
+
+  // For the prefix cache. A new chunk is to be filled through parts().
+  void retain(int chunk);
+  int create_retained() { return store_.create_cached(); }
+  void release(int chunk, Holder holder);
+  // All that belongs to a chunk, in any kind of memory: its keys and values, then its sections.
+  std::vector<std::span<std::byte>> parts(int chunk);
+
+  const ChunkStore& store() const { return store_; }
+  Device& device() { return device_; }
   KvLayer layer(int index);
 
   // Stores the step's keys and values and attends, through the recall policy. Fills in the parts of `append` that
   // belong to the cache.
   void attend(int index, AppendArgs append, float* out);
+
+  // The first half of attend().
+  void store_rows(int index, AppendArgs& append);
+
+  // Under Ranker::summaries, ranks a sequence's full chunks by its last row's queries. Under Ranker::caller, by these.
+  void rescore(int sequence, int length);
+  void set_scores(int sequence, std::span<const float> scores) { ranks_.set_scores(sequence, scores); }
 
   // Another budget, up to the first partial position that the cache was built for.
   void set_recall(const Recall& recall);
@@ -37,6 +60,8 @@ class KvCache {
   std::optional<int> replay_variant() const;
 
   PagingStats read_stats();
+  // For each of a sequence's chunks, the share of its pages that is on the device.
+  std::vector<float> read_residency(int sequence);
 
  private:
   struct Scratch {
@@ -52,6 +77,7 @@ class KvCache {
   };
 
   size_t table_entry(int sequence, int index) const;
+  void make_writable(int sequence, int index);
 
   Device& device_;
   std::vector<AttentionShape> layers_;
@@ -59,8 +85,8 @@ class KvCache {
   ChunkStore store_;
   PagePool pool_;
   MirroredTable<int32_t> chunk_ids_;
-  std::vector<Held> held_;       // per sequence
-  std::vector<Buffer> indexes_;  // per layer
+  std::vector<Held> held_;  // per sequence
+  RankData ranks_;
   Carved<Scratch> scratch_;
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;

@@ -2,11 +2,19 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 
 #include "base/arithmetic.h"
 #include "device/attention_ops.h"
 
 namespace tidepool {
+
+// What ranks the pages between the first and the recent ones.
+enum class Ranker : uint8_t {
+  index,      // each row's own queries, against the keys' codes
+  summaries,  // a recent row's queries, against each chunk's mean key
+  caller,     // scores for whole chunks, from outside
+};
 
 // What a cache is built for. The planner chooses it, and it never changes afterwards.
 struct KvConfig {
@@ -16,17 +24,25 @@ struct KvConfig {
   int generated_rows = 1;  // the most reply and draft rows among them
   int pool_tokens = 0;     // 0 keeps every chunk on the device
   Recall recall;
-  bool pins = false;  // whether spans may pin tokens, which lengthens their lists of pages
+  bool pins = false;    // whether spans may pin tokens, which lengthens their lists of pages
+  int live_tokens = 0;  // of all sequences and cached text together; 0 for a window per sequence
+  Ranker ranker = Ranker::index;
 
   bool paged() const { return pool_tokens > 0; }
   int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
   // Generated rows from here on leave pages out, unless those are pinned.
   int first_partial_position() const { return std::max(recall.dense, budget()); }
   bool partial() const { return first_partial_position() < context; }
-  bool indexed() const { return partial() && recall.ranked_pages > 0; }
+  bool ranked() const { return partial() && recall.ranked_pages > 0; }
+  bool indexed() const { return ranked() && ranker == Ranker::index; }
+  bool summarized() const { return ranked() && ranker == Ranker::summaries; }
+  bool scored() const { return ranked() && ranker != Ranker::index; }
 
   int chunks_per_sequence() const { return ceil_div(context, kChunkTokens); }
-  int chunks() const { return sequences * chunks_per_sequence(); }
+  size_t table_entries() const { return static_cast<size_t>(sequences) * chunks_per_sequence(); }
+  int chunks() const {
+    return live_tokens > 0 ? ceil_div(live_tokens, kChunkTokens) : sequences * chunks_per_sequence();
+  }
   // A span may begin and end in the middle of a chunk.
   int open_chunks() const { return std::min(chunks(), step_rows / kChunkTokens + 2 * sequences); }
 };
@@ -38,7 +54,7 @@ struct MemoryUse {
   size_t index_bytes = 0;    // key codes, and the tables that locate pages
   size_t state_bytes = 0;    // of recurrent layers
   size_t scratch_bytes = 0;  // activations, staging, and the chunks being written
-  size_t host_bytes = 0;     // chunks in host memory, with the window full
+  size_t host_bytes = 0;     // chunks and saved states in host memory, at the most
 
   size_t device_bytes() const { return weights_bytes + pool_bytes + index_bytes + state_bytes + scratch_bytes; }
 };

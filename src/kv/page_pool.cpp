@@ -56,4 +56,24 @@ void PagePool::forget(int chunk) {
 
 PoolCounters PagePool::read_counters() { return download(device_, layers_.front().counters, 1).front(); }
 
+std::vector<float> PagePool::read_residency(std::span<const AttentionShape> shapes, int chunks) {
+  const PoolLayer& first = layers_.front();
+  const auto stride = static_cast<size_t>(first.slot_of_stride);
+  const std::vector<int32_t> slot_of = download(device_, first.slot_of, chunks * stride);
+  std::vector<float> shares(chunks);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const PoolLayer& layer = layers_[i];
+    const std::vector<int32_t> owners =
+        download(device_, layer.owners, static_cast<size_t>(shapes[i].kv_heads) * layer.slots);
+    for (int at = 0; at < std::ssize(owners); ++at) {
+      const int page = owners[at];
+      if (page < 0 || page / kChunkPages >= chunks) continue;
+      const size_t entry = page / kChunkPages * stride + (layer.slot_of - first.slot_of) +
+                           static_cast<size_t>(at / layer.slots) * kChunkPages + page % kChunkPages;
+      if (slot_of[entry] == at % layer.slots) shares[page / kChunkPages] += 1 / static_cast<float>(stride);
+    }
+  }
+  return shares;
+}
+
 }  // namespace tidepool

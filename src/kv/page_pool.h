@@ -22,6 +22,8 @@ class PagePool {
   void forget(int chunk);
 
   PoolCounters read_counters();
+  // For each chunk id below `chunks`, the share of its pages that the pool holds.
+  std::vector<float> read_residency(std::span<const AttentionShape> shapes, int chunks);
 
  private:
   // The tables start as all zeros or all ones.

@@ -36,7 +36,8 @@ Layer read_llama_layer(const Reader& reader, int hidden) {
 // GGUF files do not say which layers go without RoPE; in every published one it is each fourth.
 Layer read_smollm3_layer(const Reader& reader, int hidden) {
   const bool turns = reader.find_count({"", "no_rope_layers"}).value_or((reader.layer_index() + 1) % 4) != 0;
-  return read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf(), .window = qwen_window(reader), .without_rope = !turns});
+  return read_dense_layer(reader, hidden,
+                          {.adjacent_rope = reader.is_gguf(), .window = qwen_window(reader), .without_rope = !turns});
 }
 
 float granite_factor(const Reader& reader, Name name, float fallback = 1) {
@@ -47,7 +48,8 @@ float granite_factor(const Reader& reader, Name name, float fallback = 1) {
 
 Layer read_granite_layer(const Reader& reader, int hidden) {
   if (reader.has_tensor({"ssm_a", "mamba.A_log"})) reader.refuse("Mamba layers are not supported");
-  const bool without_rope = reader.find_text({"", "position_embedding_type"}) == "nope" || reader.find_count({"rope.scaling.finetuned", ""}) == 0;
+  const bool without_rope = reader.find_text({"", "position_embedding_type"}) == "nope" ||
+                            reader.find_count({"rope.scaling.finetuned", ""}) == 0;
   Layer layer = read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf(), .without_rope = without_rope});
   float& scale = std::get<AttentionMixer>(layer.mixer).score_scale;
   scale = granite_factor(reader, {"attention.scale", "attention_multiplier"}, scale);

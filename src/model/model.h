@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <variant>
@@ -86,6 +87,10 @@ struct Model {
   Linear head;
   float embedding_scale = 1;
 
+  bool recurrent() const {
+    return std::ranges::any_of(layers,
+                               [](const Layer& layer) { return std::holds_alternative<DeltaMixer>(layer.mixer); });
+  }
   bool tied() const { return head.source.parts.front().data == embedding.source.parts.front().data; }
 };
 

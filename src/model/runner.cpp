@@ -14,17 +14,20 @@ Runner::Runner(Model model, std::span<const Placement> placements, const StepLim
     TIDEPOOL_ASSERT(placement.end > first);
     stages_.push_back(
         std::make_unique<Stage>(*placement.device, model_, LayerRange{first, placement.end}, limits, progress));
+    if (KvCache* cache = stages_.back()->cache()) kv_.add(*cache);
     first = placement.end;
   }
   TIDEPOOL_ASSERT(first == std::ssize(model_.layers));
 }
 
 void Runner::forward(std::span<const Extension> extensions, std::span<const SampleRow> samples,
-                     std::span<const LogitEdit> edits) {
-  StepInput input{.samples = samples, .edits = edits};
+                     std::span<const LogitEdit> edits, const Tap* tap) {
+  StepInput input{.samples = samples, .edits = edits, .tap = tap};
   for (const Extension& extension : extensions) {
-    input.batch.add(extension.kind, extension.sequence, lengths_.at(extension.sequence), extension.tokens,
+    int& length = lengths_.at(extension.sequence);
+    input.batch.add(extension.kind, extension.sequence, length + extension.skipped, extension.tokens,
                     extension.parents);
+    if (extension.kind != SpanKind::draft) length += extension.skipped + static_cast<int>(extension.tokens.size());
     input.batch.pin_last_span(extension.pinned_tokens);
     const Span& span = input.batch.spans().back();
     const int end = span.first_row + span.rows;
@@ -41,18 +44,27 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
   Stage* previous = nullptr;
   for (const auto& stage : stages_) stage->forward(input, std::exchange(previous, stage.get()));
   for (const Span& span : input.batch.spans()) {
-    if (span.kind != SpanKind::draft) lengths_[span.sequence] += span.rows;
     for (const auto& stage : stages_) stage->keep(span.sequence, lengths_[span.sequence]);
   }
 }
 
-void Runner::synchronize() {
-  for (const auto& stage : stages_) stage->synchronize();
+void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
+                    std::span<const RowMask> masks) {
+  TIDEPOOL_ASSERT(std::ssize(samples) == outputs_ && edits.size() <= samples.size() * kMaxEditsPerRow);
+  stages_.back()->sample(samples, edits, masks);
 }
 
-bool Runner::recurrent() const {
-  return std::any_of(model_.layers.begin(), model_.layers.end(),
-                     [](const Layer& layer) { return std::holds_alternative<DeltaMixer>(layer.mixer); });
+std::vector<float> Runner::transplant(int sequence, std::span<const Token> tokens, std::span<const MovedToken> moved,
+                                      bool measure) {
+  TIDEPOOL_ASSERT(limits_.moves_text && tokens.size() == moved.size() && std::ssize(tokens) <= limits_.kv.step_rows);
+  StepInput input;
+  input.batch.add(SpanKind::prompt, sequence, lengths_.at(sequence), tokens);
+  for (const auto& stage : stages_) stage->transplant(input, moved);
+  return measure ? stages_.front()->measure_deviations(input) : std::vector<float>();
+}
+
+void Runner::synchronize() {
+  for (const auto& stage : stages_) stage->synchronize();
 }
 
 Snapshot Runner::snapshot(int sequence) {
@@ -68,6 +80,32 @@ void Runner::rewind(int sequence, const Snapshot& to) {
     stages_[i]->keep(sequence, to.length);
     stages_[i]->restore_state(sequence, to.states.empty() ? std::span<const float>() : to.states[i]);
   }
+}
+
+void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot) {
+  TIDEPOOL_ASSERT(std::ssize(chunks) == ceil_div(length, kChunkTokens) && (slot || length == 0 || !recurrent()));
+  rewind(sequence, {});
+  kv_.attach(sequence, chunks);
+  lengths_[sequence] = length;
+  if (!slot) return;
+  for (const auto& stage : stages_) stage->restore_from_slot(sequence, *slot);
+}
+
+void Runner::save_state(int sequence, int slot) {
+  for (const auto& stage : stages_) stage->save_to_slot(sequence, slot);
+}
+
+std::vector<std::span<std::byte>> Runner::slot_parts(int slot) {
+  synchronize();
+  std::vector<std::span<std::byte>> parts;
+  for (const auto& stage : stages_) parts.push_back(stage->slot_bytes(slot));
+  return parts;
+}
+
+size_t Runner::state_bytes() const {
+  size_t bytes = 0;
+  for (const auto& stage : stages_) bytes += stage->state_bytes();
+  return bytes;
 }
 
 void Runner::set_recall(const Recall& recall) {

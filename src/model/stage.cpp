@@ -1,5 +1,7 @@
 #include "model/stage.h"
 
+#include <algorithm>
+
 #include "device/transfer.h"
 
 namespace tidepool {
@@ -39,17 +41,30 @@ Stage::Uploaded Stage::upload_input(const StepInput& input) {
   const int32_t* output_rows = pack(input.output_rows);
   const LogitEdit* edits = pack(input.edits);
   device_.copy(activations_->input, packed_input_.data(), packed_input_.size());
-  return {input.batch.batch(rows, spans), output_rows, static_cast<int>(input.output_rows.size()),
-          input.samples.empty() ? nullptr : samples, edits};
+  return {input.batch.batch(rows, spans),
+          output_rows,
+          static_cast<int>(input.output_rows.size()),
+          input.samples.empty() ? nullptr : samples,
+          edits,
+          input.tap};
 }
 
 void Stage::enqueue(const Uploaded& step) {
-  if (range_.first == 0) device_.embed({model_.embedding.loaded.get(), step.batch, activations_->residual, model_.embedding_scale});
+  if (range_.first == 0) embed(step.batch);
   for (int index = range_.first; index < range_.end; ++index) {
     mix(index, step.batch);
+    if (step.tap != nullptr && std::ranges::binary_search(step.tap->layers, index)) {
+      const size_t width = model_.layers[index].mixer_in.source.outputs();
+      step.tap->read(index, download(device_, activations_->projected, step.batch.row_count * width));
+      if (index == step.tap->layers.back()) return;
+    }
     if (index + 1 == std::ssize(model_.layers)) return finish(step);
     feed_forward(model_.layers[index], activations_->residual, step.batch.row_count);
   }
+}
+
+void Stage::embed(const Batch& batch) {
+  device_.embed({model_.embedding.loaded.get(), batch, activations_->residual, model_.embedding_scale});
 }
 
 void Stage::mix(int index, const Batch& batch) {
@@ -119,8 +134,21 @@ void Stage::add_projection(const Linear& linear, const float* in, int rows, floa
                   .out = residual});
 }
 
-std::vector<float> Stage::read_logits(int rows) {
-  return download(device_, activations_->logits, static_cast<size_t>(rows) * model_.vocabulary);
+void Stage::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
+                   std::span<const RowMask> masks) {
+  for (const RowMask& mask : masks) {
+    device_.copy(activations_->mask, mask.allowed.data(), mask.allowed.size_bytes());
+    device_.mask_logits({activations_->logits + static_cast<size_t>(mask.row) * model_.vocabulary, model_.vocabulary,
+                         activations_->mask});
+  }
+  const Uploaded step = upload_input({.samples = samples, .edits = edits});
+  device_.sample({activations_->logits, static_cast<int>(samples.size()), model_.vocabulary, step.samples, step.edits,
+                  activations_->samples});
+}
+
+std::vector<float> Stage::read_logits(int rows, int first_row) {
+  const size_t width = model_.vocabulary;
+  return download(device_, activations_->logits + first_row * width, rows * width);
 }
 
 std::vector<Token> Stage::read_samples(int rows) { return download(device_, activations_->samples, rows); }

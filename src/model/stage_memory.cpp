@@ -53,7 +53,7 @@ OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& step)
   return limits;
 }
 
-size_t state_bytes(const DeltaShape& shape, const KvConfig& config) {
+size_t layer_state_bytes(const DeltaShape& shape, const KvConfig& config) {
   return shape.state_floats() * sizeof(float) * config.sequences;
 }
 
@@ -78,16 +78,19 @@ void load_weights(Device& device, Model& model, LayerRange range, const OpLimits
 Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits) {
   int projected_width = 0;
   int mixed_width = 0;
+  int attention_width = 0;
   for (int index = range.first; index < range.end; ++index) {
     const Layer& layer = model.layers[index];
     projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), layer.gate_up.source.outputs()});
     mixed_width = std::max(mixed_width, layer.mixer_out.source.inputs());
+    attention_width = std::max(attention_width, layer.mixer_in.source.outputs());
   }
   const size_t rows = limits.kv.step_rows;
   const size_t outputs = is_last(model, range) ? limits.output_rows : 0;
   const size_t per_output = sizeof(int32_t) + sizeof(SampleRow) + kMaxEditsPerRow * sizeof(LogitEdit);
-  input =
-      carver.take<std::byte>(rows * sizeof(Row) + limits.kv.sequences * sizeof(Span) + limits.output_rows * per_output);
+  const size_t moved_rows = limits.moves_text ? rows : 0;
+  const size_t spans = limits.kv.sequences + moved_rows;
+  input = carver.take<std::byte>(rows * sizeof(Row) + spans * sizeof(Span) + limits.output_rows * per_output);
   residual = carver.take<float>(rows * model.hidden);
   projected = carver.take<float>(rows * projected_width);
   queries = carver.take<float>(rows * mixed_width);
@@ -95,6 +98,10 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
   selected = carver.take<float>(outputs * model.hidden);
   logits = carver.take<float>(outputs * model.vocabulary);
   samples = carver.take<Token>(outputs);
+  mask = carver.take<uint32_t>(ceil_div(model.vocabulary, 32));
+  sources = carver.take<int32_t>(moved_rows);
+  moved = carver.take<float>(moved_rows * attention_width);
+  deviations = carver.take<float>(moved_rows);
 }
 
 MemoryUse Stage::plan_memory(const DeviceOptions& device, const Model& model, LayerRange range,
@@ -107,7 +114,8 @@ MemoryUse Stage::plan_memory(const DeviceOptions& device, const Model& model, La
                              [&](const auto& constants) { use.weights_bytes += bytes_of(constants); }});
   const OpLimits ops = op_limits(model, range, limits);
   if (!ops.attention.empty()) KvCache::add_memory(ops.attention, limits.kv, use);
-  for (const DeltaShape& shape : ops.delta) use.state_bytes += state_bytes(shape, limits.kv);
+  for (const DeltaShape& shape : ops.delta) use.state_bytes += layer_state_bytes(shape, limits.kv);
+  use.host_bytes += use.state_bytes / limits.kv.sequences * limits.saved_states;
   use.scratch_bytes += workspace_bytes(device, ops) + Carved<Activations>::bytes(model, range, limits);
   return use;
 }
@@ -123,9 +131,10 @@ Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& l
   device.reserve(ops);
   if (!ops.attention.empty()) cache_.emplace(device, ops.attention, limits.kv);
   for (const DeltaShape& shape : ops.delta) {
-    const Buffer& state = states_.emplace_back(device.allocate(state_bytes(shape, limits.kv)));
+    const Buffer& state = states_.emplace_back(device.allocate(layer_state_bytes(shape, limits.kv)));
     device.fill(state.data(), 0, state.bytes());
   }
+  if (!states_.empty() && limits.saved_states > 0) saved_states_.emplace(device, limits.saved_states, state_bytes());
   std::array<int, std::variant_size_v<decltype(Layer::mixer)>> seen{};
   for (int index = range.first; index < range.end; ++index)
     state_index_.push_back(seen[model.layers[index].mixer.index()]++);
@@ -151,6 +160,30 @@ void Stage::restore_state(int sequence, std::span<const float> saved) {
       saved = saved.subspan(bytes / sizeof(float));
     }
   }
+}
+
+size_t Stage::state_bytes() const {
+  size_t bytes = 0;
+  for (const Buffer& state : states_) bytes += state.bytes() / sequences_;
+  return bytes;
+}
+
+std::span<std::byte> Stage::slot_bytes(int slot) {
+  return saved_states_ ? std::span(saved_states_->home(slot).data, state_bytes()) : std::span<std::byte>();
+}
+
+void Stage::save_to_slot(int sequence, int slot) {
+  std::byte* next = slot_bytes(slot).data();
+  for (const Buffer& state : states_) {
+    const size_t bytes = state.bytes() / sequences_;
+    device_.copy(next, state.data() + sequence * bytes, bytes);
+    next += bytes;
+  }
+}
+
+void Stage::restore_from_slot(int sequence, int slot) {
+  const std::span<std::byte> saved = slot_bytes(slot);
+  restore_state(sequence, {reinterpret_cast<const float*>(saved.data()), saved.size() / sizeof(float)});
 }
 
 }  // namespace tidepool

@@ -183,14 +183,14 @@ void attend(Context& context, const AttendArgs& args) {
   for (int row = 0; row < args.batch.generated_rows; ++row) attend_generated_row(context, args, row);
   const int kv_heads = args.kv.shape.kv_heads;
   const int tile_rows = kMaxTileQueries / args.kv.shape.group();
-  for (const Span& span : args.batch.prompts) {
-    const int tiles = ceil_div(span.rows, tile_rows);
+  args.batch.for_each_prompt_run([&](const PromptRun& run) {
+    const int tiles = ceil_div(run.rows, tile_rows);
     context.threads.for_each(tiles * kv_heads, [&](int task, int thread) {
       const int first = (tiles - 1 - task / kv_heads) * tile_rows;  // the longest tasks first
-      attend_prompt_tile(context, args, span.first_row + first, std::min(tile_rows, span.rows - first), task % kv_heads,
+      attend_prompt_tile(context, args, run.first_row + first, std::min(tile_rows, run.rows - first), task % kv_heads,
                          thread);
     });
-  }
+  });
 }
 
 }  // namespace tidepool::cpu

@@ -70,6 +70,7 @@ class CpuDevice final : public Device {
   void summarize(const SummarizeArgs& args) override { cpu::summarize(context_, args); }
   void score_chunks(const ScoreChunksArgs& args) override { cpu::score_chunks(context_, args); }
   void read_rows(const ReadRowsArgs& args) override { cpu::read_rows(context_, args); }
+  void compare_rows(const CompareRowsArgs& args) override { cpu::compare_rows(args); }
 
   double measure_read_bandwidth() override { return cpu::measure_read_bandwidth(context_); }
 

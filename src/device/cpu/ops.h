@@ -33,6 +33,7 @@ void attend(Context& context, const AttendArgs& args);
 void summarize(Context& context, const SummarizeArgs& args);
 void score_chunks(Context& context, const ScoreChunksArgs& args);
 void read_rows(Context& context, const ReadRowsArgs& args);
+void compare_rows(const CompareRowsArgs& args);
 
 // Untouched pages cost nothing, and large buffers ask for huge pages.
 Buffer allocate(size_t bytes, Location location = Location::device);

@@ -104,4 +104,14 @@ void read_rows(Context& context, const ReadRowsArgs& args) {
   });
 }
 
+void compare_rows(const CompareRowsArgs& args) {
+  for (int row = 0; row < args.rows; ++row) {
+    const size_t begin = static_cast<size_t>(row) * args.stride;
+    float sum = 0;
+    for (size_t i = begin; i < begin + args.width; ++i)
+      sum += (args.first[i] - args.second[i]) * (args.first[i] - args.second[i]);
+    args.out[row] = sum;
+  }
+}
+
 }  // namespace tidepool::cpu

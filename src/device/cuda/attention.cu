@@ -128,7 +128,7 @@ void CopyLane::order(cudaStream_t first, cudaStream_t second) const {
 
 void Attention::attend(const AttendArgs& args) {
   if (args.batch.generated_rows > 0) attend_generated(args);
-  for (const Span& span : args.batch.prompts) attend_prompt(args, span);
+  args.batch.for_each_prompt_run([&](const PromptRun& run) { attend_prompt(args, run); });
 }
 
 }  // namespace tidepool::cuda

@@ -44,7 +44,7 @@ class Attention {
 
  private:
   void attend_generated(const AttendArgs& args);
-  void attend_prompt(const AttendArgs& args, const Span& span);
+  void attend_prompt(const AttendArgs& args, const PromptRun& run);
 
   Context& context_;
   OpLimits limits_;

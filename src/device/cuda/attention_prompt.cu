@@ -4,9 +4,9 @@
 #include "device/cuda/attention_tiles.cuh"
 #include "device/cuda/kv_pages.cuh"
 
-// Flash attention for a prompt span. Its history passes in waves, newest first: chunks on the host are copied to the
-// card, all are expanded once to f16 fragments, and every block then reads those. A line is one row's query head; the
-// lines of a KV head are numbered row * group + member, so that any group fills the tiles.
+// Flash attention for a run of prompt rows. Its history passes in waves, newest first: chunks on the host are copied to
+// the card, all are expanded once to f16 fragments, and every block then reads those. A line is one row's query head;
+// the lines of a KV head are numbered row * group + member, so that any group fills the tiles.
 namespace tidepool::cuda {
 namespace {
 
@@ -44,7 +44,7 @@ struct Workspace {
   int most_splits;
   uint4* expanded;    // [kv_heads][wave_chunks][kChunkPages] pages
   std::byte* staged;  // [wave_chunks][chunk_bytes]: copies of those whose home is on the host
-  float* weighted;    // used only if the span is split
+  float* weighted;    // used only if the run is split
   float2* totals;
 };
 
@@ -56,12 +56,12 @@ struct Wave {
 
 // Grid: (chunks, kv_heads). A warp takes one plane.
 __global__ void __launch_bounds__(kThreads)
-    expand_chunks(const KvLayer kv, const Span span, const Wave wave, const Workspace workspace) {
+    expand_chunks(const KvLayer kv, const PromptRun run, const Wave wave, const Workspace workspace) {
   static_assert(kWarps == 2 * kChunkPages);
   const AttentionShape& shape = kv.shape;
   const int chunk = wave.first_chunk + blockIdx.x;
   const int page = chunk * kChunkPages + warp_index() / 2;
-  const ChunkHome home = kv.tables.homes[chunk_id(kv, span.sequence, chunk)];
+  const ChunkHome home = kv.tables.homes[chunk_id(kv, run.sequence, chunk)];
   const std::byte* data = (home.location == Location::device ? home.data + kv.offset
                                                              : workspace.staged + blockIdx.x * shape.chunk_bytes()) +
                           page_offset(shape, blockIdx.y, page);
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
     for (int slice = 0; slice < shape.head_size / kSliceSize; ++slice) {
       uint4 fragments[4];
-      value_fragments<type()>(plane, slice, fragments, span.start + span.rows - page * kPageTokens);
+      value_fragments<type()>(plane, slice, fragments, run.end - page * kPageTokens);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const uint4 f = fragments[j];
@@ -207,7 +207,7 @@ struct WarpSoftmax {
 
 // Grid: (tiles of lines, kv_heads, splits). Shared memory holds two tiles of pages.
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args, const Span span, const Wave wave,
+__global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args, const PromptRun run, const Wave wave,
                                                            const Workspace workspace, const SplitSoftmax softmax) {
   constexpr int kTileTokens = tile_pages(kSize) * kPageTokens;
   constexpr int kTileUnits = tile_units(kSize);
@@ -215,15 +215,17 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   wait_for_earlier_kernels();
   const AttentionShape& shape = args.kv.shape;
   const int group = shape.group();
-  const int last_line = span.rows * group - 1;
+  const int last_line = run.rows * group - 1;
   const int block_line = (gridDim.x - 1 - blockIdx.x) * kBlockLines;  // the longest blocks first
   const auto line_of = [&](int line) { return block_line + warp_index() * kWarpLines + lane_index() / 4 + 8 * line; };
-  const auto position_of = [&](int line) { return span.start + min(line, last_line) / group; };
+  const auto position_of = [&](int line) {
+    return args.batch.rows[run.first_row + min(line, last_line) / group].position;
+  };
   const auto head_index = [&](int line) {  // in [rows][heads]
     const int clamped = min(line_of(line), last_line);
     return static_cast<size_t>(clamped / group) * shape.heads + blockIdx.y * group + clamped % group;
   };
-  const size_t split_offset = static_cast<size_t>(blockIdx.z) * span.rows * shape.heads;
+  const size_t split_offset = static_cast<size_t>(blockIdx.z) * run.rows * shape.heads;
 
   const int first_position = position_of(block_line);
   const int last_position = position_of(block_line + kBlockLines - 1);
@@ -250,8 +252,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   WarpSoftmax<kSize> warp;
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
-    warp.load_query(line,
-                    args.queries + (static_cast<size_t>(span.first_row) * shape.heads + head_index(line)) * kSize);
+    warp.load_query(line, args.queries + (static_cast<size_t>(run.first_row) * shape.heads + head_index(line)) * kSize);
     const size_t at = split_offset + head_index(line);
     if (!wave.first && line_of(line) <= last_line) warp.resume(line, softmax.weighted + at * kSize, softmax.totals[at]);
   }
@@ -346,26 +347,26 @@ size_t Attention::prompt_bytes(const AttentionShape& shape, const OpLimits& limi
   return carver.bytes();
 }
 
-void Attention::attend_prompt(const AttendArgs& args, const Span& span) {
+void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   const AttentionShape& shape = args.kv.shape;
   Carver carver(context_.workspace().data());
   const Workspace workspace(carver, shape, limits_);
-  const int first_chunk = shape.first_visible(span.start) / kChunkTokens;
-  const int end_chunk = ceil_div(span.start + span.rows, kChunkTokens);
+  const int first_chunk = shape.first_visible(run.start) / kChunkTokens;
+  const int end_chunk = ceil_div(run.end, kChunkTokens);
 
-  // A span with too few lines to fill the card splits each wave's keys among several blocks.
-  const int line_tiles = ceil_div(span.rows * shape.group(), kBlockLines);
+  // A run with too few lines to fill the card splits each wave's keys among several blocks.
+  const int line_tiles = ceil_div(run.rows * shape.group(), kBlockLines);
   const int filling = std::min(context_.sm_count(), kMaxSplitBlocks) / (line_tiles * shape.kv_heads);
   const int useful = std::min((end_chunk - first_chunk) * kChunkTokens / kMinSplitTokens, workspace.most_splits);
   const int splits = std::max(std::min(filling, useful), 1);
-  float* own_output = args.out + static_cast<size_t>(span.first_row) * shape.heads * shape.head_size;
+  float* own_output = args.out + static_cast<size_t>(run.first_row) * shape.heads * shape.head_size;
   const SplitSoftmax softmax{
-      splits > 1 ? workspace.weighted : own_output, workspace.totals, nullptr, splits, span.first_row, span.rows};
+      splits > 1 ? workspace.weighted : own_output, workspace.totals, nullptr, splits, run.first_row, run.rows};
 
   const auto attend = [&](const Wave& wave) {
     with_head_size(shape.head_size, [&](auto size) {
       const Grid grid{dim3(line_tiles, shape.kv_heads, splits), kThreads, 2 * tile_units(size()) * sizeof(uint4)};
-      context_.launch(attend_wave<size()>, grid, args, span, wave, workspace, softmax);
+      context_.launch(attend_wave<size()>, grid, args, run, wave, workspace, softmax);
     });
   };
 
@@ -374,7 +375,7 @@ void Attention::attend_prompt(const AttendArgs& args, const Span& span) {
   for (int end = end_chunk; end > first_chunk; end -= workspace.wave_chunks) {
     const int chunks = std::min(workspace.wave_chunks, end - first_chunk);
     const Wave wave{end - chunks, chunks, end == end_chunk};
-    const WaveHomes homes(args.kv, span.sequence, wave);
+    const WaveHomes homes(args.kv, run.sequence, wave);
     const bool staging = limits_.paged && homes.any_on_host();
     if (staging) copies_.wait_for(context_.stream());
     if (!wave.first) attend(expanded);
@@ -382,7 +383,7 @@ void Attention::attend_prompt(const AttendArgs& args, const Span& span) {
       homes.stage(workspace.staged, copies_.stream());
       copies_.hold_back(context_.stream());
     }
-    context_.launch(expand_chunks, {dim3(chunks, shape.kv_heads), kThreads}, args.kv, span, wave, workspace);
+    context_.launch(expand_chunks, {dim3(chunks, shape.kv_heads), kThreads}, args.kv, run, wave, workspace);
     expanded = wave;
   }
   attend(expanded);

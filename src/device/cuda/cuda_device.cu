@@ -93,6 +93,7 @@ class CudaDevice final : public Device {
   void summarize(const SummarizeArgs& args) override { cuda::summarize(context(), args); }
   void score_chunks(const ScoreChunksArgs& args) override { cuda::score_chunks(context(), args); }
   void read_rows(const ReadRowsArgs& args) override { cuda::read_rows(context(), args); }
+  void compare_rows(const CompareRowsArgs& args) override { cuda::compare_rows(context(), args); }
 
   double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(context()); }
 

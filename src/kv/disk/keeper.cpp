@@ -28,7 +28,8 @@ Keeper::Keeper(const std::filesystem::path& folder, size_t budget_bytes)
   if (trusted_) {
     warn_unwritable();
   } else {
-    log_warning("the disk cache {} belongs to another user and is not used; choose another --kv-cache-dir", shown_path_);
+    log_warning("the disk cache {} belongs to another user and is not used; choose another --kv-cache-dir",
+                shown_path_);
   }
 }
 

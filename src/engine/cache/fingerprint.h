@@ -1,0 +1,11 @@
+#pragma once
+
+#include "base/digest.h"
+#include "engine/planner.h"
+
+namespace tidepool {
+
+// Stands for every weight and setting that shapes the bytes of chunks and saved states. It reads all of the weights.
+Digest fingerprint(const Model& model, const Plan& plan);
+
+}  // namespace tidepool

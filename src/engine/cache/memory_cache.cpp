@@ -1,0 +1,60 @@
+#include "engine/cache/memory_cache.h"
+
+namespace tidepool {
+
+MemoryCache::MemoryCache(Runner& runner) : runner_(runner) {
+  for (int slot = 0; slot < runner.limits().saved_states; ++slot) free_slots_.insert(slot);
+}
+
+PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token> tokens,
+                                      std::span<const int32_t> chunks, Exactness exactness) {
+  std::vector<int> added;
+  PrefixTree::Freed freed;
+  PrefixTree::Match match = tree_.insert(root, tokens, chunks, exactness, added, freed);
+  release(freed);
+  for (const int chunk : added) {
+    runner_.kv().retain(chunk);
+    if (runner_.limits().moves_text) finder_.add(*tree_.node_of(chunk), root);
+  }
+  tree_.touch(match);
+  return match;
+}
+
+bool MemoryCache::make_room(int chunks, const PrefixNode* spared, bool force) {
+  const ChunkStore& store = runner_.kv().store();
+  while (store.free_chunks() < chunks) {
+    PrefixNode* leaf =
+        tree_.worst_leaf([&](const PrefixNode& node) { return &node != spared && !store.in_use(node.chunk); });
+    const bool idle = leaf != nullptr;
+    if (!idle && force) leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; });
+    if (leaf == nullptr) return false;
+    PrefixTree::Freed freed;
+    tree_.erase(*leaf, freed);
+    release(freed);
+    ++evictions_;
+    // That frees nothing, but its sequence may now need no copy: the caller must count again.
+    if (!idle) return false;
+  }
+  return true;
+}
+
+void MemoryCache::clear() {
+  PrefixTree::Freed freed;
+  while (PrefixNode* leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; }))
+    tree_.erase(*leaf, freed);
+  release(freed);
+}
+
+std::optional<int> MemoryCache::take_slot() {
+  return free_slots_.empty() ? tree_.drop_worst_state() : free_slots_.extract(free_slots_.begin()).value();
+}
+
+void MemoryCache::release(const PrefixTree::Freed& freed) {
+  for (const int chunk : freed.chunks) {
+    finder_.remove(chunk);
+    runner_.kv().release(chunk);
+  }
+  free_slots_.insert(freed.slots.begin(), freed.slots.end());
+}
+
+}  // namespace tidepool

@@ -1,0 +1,63 @@
+#include "engine/cache/moved_text.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tidepool {
+namespace {
+
+// The end of a prompt is what the reply stands on, so it is always computed.
+constexpr int kFreshTail = 16;
+
+std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
+  std::vector<Extension> spans;
+  for (size_t begin = 0, done = 0; begin < computed.size(); ++begin) {
+    if (!computed[begin]) continue;
+    size_t end = begin;
+    while (end < computed.size() && computed[end]) ++end;
+    spans.push_back({.sequence = job.sequence,
+                     .tokens = std::span(job.tokens).subspan(job.held + begin, end - begin),
+                     .skipped = static_cast<int>(begin - done)});
+    begin = done = end;
+  }
+  return spans;
+}
+
+}  // namespace
+
+std::vector<Extension> reuse_moved_text(Runner& runner, const TextFinder& finder, const CacheSettings& settings,
+                                        const Job& job, int rows) {
+  // The margins show the anchors and seams of runs that cross the ends of these rows.
+  const int from = std::max(0, job.held - settings.seam_tokens - kChunkTokens);
+  const int to = std::min(job.prompt_size(), job.held + rows + kChunkTokens);
+  const std::vector<KnownToken> all = finder.find(job.root, std::span(job.tokens).subspan(from, to - from));
+  const std::span<const KnownToken> known = std::span(all).subspan(job.held - from, rows);
+
+  const bool blends = settings.recompute == Recompute::cacheblend;
+  std::vector<bool> computed(rows, true);
+  std::vector<int> reusable;
+  for (int i = 0; i < rows - 1 && job.held + i < job.prompt_size() - kFreshTail; ++i) {
+    if (known[i].node != nullptr && known[i].run >= settings.seam_tokens) reusable.push_back(i);
+  }
+  // Seams count towards the share that cacheblend computes.
+  const auto found =
+      static_cast<float>(std::ranges::count_if(known, [](const KnownToken& token) { return token.node != nullptr; }));
+  const size_t kept = std::min(
+      reusable.size(), blends ? static_cast<size_t>(std::floor(found * (1 - settings.recompute_ratio))) : SIZE_MAX);
+  if (kept == 0) return spans_to_compute(job, computed);
+
+  std::vector<MovedToken> moved;
+  for (int i = 0; i < rows; ++i) {
+    const KnownToken& token = known[known[i].node != nullptr ? i : reusable.front()];  // any will do for a new one
+    moved.push_back({token.node->chunk * kChunkTokens + token.offset, job.held + i - token.node->begin - token.offset});
+  }
+  const bool ranks = kept < reusable.size();
+  const std::vector<float> deviations =
+      runner.transplant(job.sequence, std::span(job.tokens).subspan(job.held, rows), moved, ranks);
+  if (ranks)
+    std::ranges::stable_sort(reusable, {}, [&](int i) { return std::isnan(deviations[i]) ? INFINITY : deviations[i]; });
+  for (const int i : std::span(reusable).first(kept)) computed[i] = false;
+  return spans_to_compute(job, computed);
+}
+
+}  // namespace tidepool

@@ -1,0 +1,137 @@
+#include "engine/cache/prefix_cache.h"
+
+#include <algorithm>
+
+#include "engine/cache/fingerprint.h"
+#include "engine/cache/save_points.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kSaveGranule = 4096;
+
+// At this distance, states take a quarter of the memory of the chunks between them.
+int save_interval(Runner& runner) {
+  const size_t tokens = 4 * runner.state_bytes() / runner.kv().store().chunk_bytes() * kChunkTokens;
+  return round_up(std::max(1, static_cast<int>(tokens)), kSaveGranule);
+}
+
+}  // namespace
+
+PrefixCache::PrefixCache(Runner& runner, const Plan& plan)
+    : runner_(runner), plan_(plan), memory_(runner), save_interval_(save_interval(runner)) {
+  if (!plan.settings.cache.folder) return;
+  disk_.emplace(runner, memory_, plan.settings.cache);
+  fingerprint_ = fingerprint(runner.model(), plan);
+}
+
+Digest PrefixCache::root_for(std::string_view salt) const {
+  return sha256({std::as_bytes(std::span(fingerprint_)), std::as_bytes(std::span(salt))});
+}
+
+// The last token is always computed, for its logits. A job that was set aside writes its reply again from where it
+// began to attend in part, so as to get the same keys.
+std::span<const Token> PrefixCache::wanted(const Job& job) const {
+  if (!job.request.read_cache) return {};
+  const int exact_rows = std::max(job.prompt_size(), plan_.limits.kv.first_partial_position());
+  return std::span(job.tokens).first(std::min<size_t>(job.tokens.size() - 1, exact_rows));
+}
+
+PrefixTree::Match PrefixCache::find(const Job& job) {
+  return memory_.tree().find(job.root, wanted(job), job.request.exact_only);
+}
+
+SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) const {
+  if (!runner_.recurrent()) return nullptr;
+  for (; !match.path.empty(); match.path.pop_back()) {
+    SavedState* latest = nullptr;
+    for (SavedState& state : match.path.back()->states) {
+      if (state.length <= match.length && (latest == nullptr || state.length > latest->length)) latest = &state;
+    }
+    if (latest == nullptr) continue;
+    match.length = latest->length;
+    return latest;
+  }
+  match.length = 0;
+  return nullptr;
+}
+
+void PrefixCache::catch_up(Job& job, bool first) {
+  if (first) memory_.tree().tick();
+  if (first && disk_) {
+    PrefixTree::Match in_memory = find(job);
+    cut_to_resume_point(in_memory);
+    disk_->load(job.root, wanted(job), in_memory.length);
+  }
+  PrefixTree::Match match = find(job);
+  const int branch = match.length;
+  SavedState* state = cut_to_resume_point(match);
+  const bool ahead = match.length > job.held;
+  if (ahead) {
+    std::vector<int32_t> chunks;
+    for (const PrefixNode* node : match.path) chunks.push_back(node->chunk);
+    if (state != nullptr) state->used_at = memory_.tree().now();
+    runner_.resume(job.sequence, chunks, match.length, state != nullptr ? std::optional(state->slot) : std::nullopt);
+    memory_.tree().touch(match);
+
+    const Exactness found = match.path.back()->exactness;
+    job.exactness = {std::min(found.tokens, match.length), found.moved};
+    if (job.reply.tokens.empty()) {
+      job.reply.cached_tokens = std::max(job.reply.cached_tokens, match.length - job.reply.read_tokens);
+      (found.moved ? job.reply.moved_tokens : job.reply.reused_tokens) = match.length - job.exactness.tokens;
+    }
+    job.held = match.length;
+  }
+  if (first && runner_.recurrent()) job.save_points = choose_save_points(job.request, job.held, branch, save_interval_);
+  std::erase_if(job.save_points, [&](int point) { return point <= job.held; });
+}
+
+int PrefixCache::shared_chunks(const Job& job) {
+  PrefixTree::Match match = find(job);
+  cut_to_resume_point(match);
+  match.path.resize(match.length / kChunkTokens);
+  return static_cast<int>(std::ranges::count_if(
+      match.path, [&](const PrefixNode* node) { return runner_.kv().store().in_use(node->chunk); }));
+}
+
+// A reply written under partial attention has other keys than the same text read as a prompt.
+int PrefixCache::reusable_tokens(const Job& job) const {
+  if (plan_.settings.cache.reuse_replies || job.reply.partial_steps == 0) return job.held;
+  return std::min(job.held, std::max(job.exactness.tokens, job.prompt_size()));
+}
+
+PrefixTree::Match PrefixCache::enter(const Job& job, int length) {
+  return memory_.insert(job.root, std::span(job.tokens).first(length), runner_.kv().chunks(job.sequence),
+                        job.exactness);
+}
+
+void PrefixCache::enter_full_chunks(const Job& job) { enter(job, reusable_tokens(job) / kChunkTokens * kChunkTokens); }
+
+void PrefixCache::enter_all(const Job& job) {
+  const PrefixTree::Match text = enter(job, reusable_tokens(job));
+  if (runner_.recurrent() && text.length == job.held && job.held > 0) {
+    std::vector<SavedState>& states = text.path.back()->states;
+    if (std::ranges::count(states, job.held, &SavedState::length) == 0) {
+      if (const std::optional<int> slot = memory_.take_slot()) {
+        runner_.save_state(job.sequence, *slot);
+        states.push_back({job.held, *slot, memory_.tree().now()});
+      }
+    }
+  }
+  if (disk_) disk_->remember(text);
+}
+
+void PrefixCache::describe(CacheStatus& status) {
+  const KvConfig& kv = plan_.limits.kv;
+  const ChunkStore& store = runner_.kv().store();
+  const size_t on_host = kv.paged() ? kv.chunks() - store.free_chunks() : 0;
+  status.live_tokens = kv.chunks() * kChunkTokens;
+  status.used_tokens = store.used_chunks() * kChunkTokens;
+  status.cached_tokens = memory_.tree().tokens();
+  status.checkpoints = memory_.saved_states();
+  status.host_bytes = on_host * store.chunk_bytes() + status.checkpoints * runner_.state_bytes();
+  status.disk_bytes = disk_ ? disk_->stored_bytes() : 0;
+  status.evictions = memory_.evictions();
+}
+
+}  // namespace tidepool

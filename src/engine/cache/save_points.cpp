@@ -1,0 +1,31 @@
+#include "engine/cache/save_points.h"
+
+#include <algorithm>
+#include <set>
+
+namespace tidepool {
+namespace {
+
+constexpr int kWorthSaving = 256;  // tokens; fewer are read again as quickly as a step is taken
+
+}  // namespace
+
+std::vector<int> choose_save_points(const Request& request, int start, int branch, int interval) {
+  // The last token is always read, for its logits.
+  const int last = static_cast<int>(request.prompt.size()) - 1;
+  const int stable = request.stable_tokens > 0 ? std::min(request.stable_tokens, last) : last;
+  std::set<int> points = {start, std::max(start, stable)};
+  const auto add = [&](int point, int gap_after) {
+    const auto next = points.lower_bound(point);
+    if (point <= start || next == points.end()) return;
+    if (*next - point >= gap_after && point - *std::prev(next) >= kWorthSaving) points.insert(point);
+  };
+  add(request.system_tokens, 1);
+  add(branch, 1);
+  for (auto border = request.borders.rbegin(); border != request.borders.rend(); ++border)
+    add(*border, std::clamp((stable - *border) / 2, kWorthSaving, std::max(kWorthSaving, interval / 2)));
+  for (int point = (start / interval + 1) * interval; point < stable; point += interval) add(point, interval / 4);
+  return {std::next(points.begin()), points.end()};
+}
+
+}  // namespace tidepool

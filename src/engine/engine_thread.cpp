@@ -1,0 +1,156 @@
+#include "engine/engine_thread.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+
+namespace tidepool {
+
+struct EngineThread::Shared {
+  // What other threads have asked for since the last step.
+  struct Inbox {
+    std::vector<Request> requests;
+    bool clear_cache = false;
+    bool residency = false;
+    bool stop = false;
+
+    bool empty() const { return requests.empty() && !clear_cache && !residency && !stop; }
+  };
+
+  template <typename Change>
+  void post(const Change& change) {
+    {
+      const std::lock_guard lock(mutex);
+      change(inbox);
+    }
+    posted.notify_one();
+  }
+
+  Inbox wait_for_work() {
+    constexpr std::chrono::microseconds kDiskPause{200};
+    std::unique_lock lock(mutex);
+    const auto ready = [&] { return !inbox.empty() || engine->has_requests(); };
+    if (!failure && engine->has_unwritten()) {
+      posted.wait_for(lock, kDiskPause, ready);
+    } else {
+      posted.wait(lock, ready);
+    }
+    return std::exchange(inbox, {});
+  }
+
+  // A residency stays until a newer one replaces it.
+  void publish(EngineStatus next) {
+    const std::lock_guard lock(mutex);
+    for (RequestStatus& request : next.requests) {
+      for (RequestStatus& old : status.requests) {
+        if (old.number == request.number && request.residency.empty()) request.residency = std::move(old.residency);
+      }
+    }
+    status = std::move(next);
+  }
+
+  void serve() {
+    for (Inbox work; !work.stop;) {
+      work = wait_for_work();
+      try {
+        for (Request& request : work.requests) engine->submit(std::move(request));
+        if (failure || work.stop) {
+          engine->abandon(failure);
+        } else {
+          if (work.clear_cache) engine->clear_cache();
+          engine->step();
+        }
+        publish(engine->status(work.residency && !failure));
+      } catch (const std::exception& error) {
+        log(LogLevel::error, error.what());
+        failure = error.what();
+        broken = true;
+        engine->abandon(failure);
+      }
+      // Only now, so that whoever hears of an end finds it in the status.
+      for (const auto& [callback, reply] : std::exchange(ended, {})) {
+        try {
+          callback(reply);
+        } catch (const std::exception& error) {
+          log(LogLevel::error, error.what());
+        }
+      }
+    }
+    engine.reset();
+  }
+
+  std::optional<Engine> engine;
+  Plan plan;
+  std::string device_name;
+  std::optional<std::string> failure;
+  std::atomic<bool> broken = false;
+  std::vector<std::pair<std::function<void(const Reply&)>, Reply>> ended;
+
+  std::mutex mutex;  // guards the next two
+  Inbox inbox;
+  EngineStatus status;
+  std::condition_variable posted;
+  std::thread thread;
+};
+
+// A device belongs to the thread that opened it.
+EngineThread::EngineThread(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress)
+    : shared_(std::make_unique<Shared>()) {
+  std::promise<void> loading;
+  std::future<void> loaded = loading.get_future();
+  shared_->plan = plan;
+  shared_->thread = std::thread([&, &shared = *shared_, done = std::move(loading)]() mutable {
+    try {
+      shared.engine.emplace(std::move(model), std::move(tokenizer), plan, progress);
+      shared.device_name = shared.engine->device().name();
+      shared.status = shared.engine->status();
+    } catch (...) {
+      return done.set_exception(std::current_exception());
+    }
+    done.set_value();
+    shared.serve();
+  });
+  try {
+    loaded.get();
+  } catch (...) {
+    shared_->thread.join();
+    throw;
+  }
+}
+
+EngineThread::~EngineThread() {
+  shared_->post([](Shared::Inbox& inbox) { inbox.stop = true; });
+  shared_->thread.join();
+}
+
+void EngineThread::submit(Request request) {
+  check_prompt(model(), plan(), request.prompt);
+  if (request.on_finish) {
+    request.on_finish = [&ended = shared_->ended, callback = std::move(request.on_finish)](const Reply& reply) {
+      ended.emplace_back(callback, reply);
+    };
+  }
+  shared_->post([&](Shared::Inbox& inbox) { inbox.requests.push_back(std::move(request)); });
+}
+
+EngineStatus EngineThread::status(bool with_residency) {
+  if (with_residency) shared_->post([](Shared::Inbox& inbox) { inbox.residency = true; });
+  const std::lock_guard lock(shared_->mutex);
+  return shared_->status;
+}
+
+void EngineThread::clear_cache() {
+  shared_->post([](Shared::Inbox& inbox) { inbox.clear_cache = true; });
+}
+
+bool EngineThread::healthy() const { return !shared_->broken; }
+const Plan& EngineThread::plan() const { return shared_->plan; }
+const Model& EngineThread::model() const { return shared_->engine->runner().model(); }
+const std::string& EngineThread::device_name() const { return shared_->device_name; }
+
+}  // namespace tidepool

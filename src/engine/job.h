@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "base/digest.h"
+#include "base/stopwatch.h"
+#include "engine/request.h"
+#include "kv/prefix_tree.h"
+
+namespace tidepool {
+
+// A request inside the engine.
+struct Job {
+  Request request;
+  uint64_t number = 0;
+  Digest root{};              // of its prefixes in the cache
+  std::vector<Token> tokens;  // the prompt, and then the reply
+  Reply reply;
+  std::optional<Finish> finish;
+  std::exception_ptr error;  // thrown by one of its callbacks
+
+  // While it runs.
+  int sequence = -1;
+  int held = 0;  // the leading tokens, which have keys and values
+  Exactness exactness;
+  std::vector<int> save_points;  // where it is yet to save recurrent state, ascending
+  int pinned_tokens = 0;
+  int next_rescore = 0;  // a position
+  int steps_passed_over = 0;
+
+  bool started = false;
+  Stopwatch age;
+  PagingStats paging_before;
+
+  int prompt_size() const { return reply.prompt_tokens; }
+  bool reading() const { return held < prompt_size(); }
+  bool exact() const { return exactness.tokens == held; }
+
+  // Runs one of the request's callbacks. If it throws, this job fails and no other does.
+  template <typename Call>
+  void guarded(const Call& call) {
+    try {
+      call();
+    } catch (const std::exception& thrown) {
+      error = std::current_exception();
+      reply.failure = thrown.what();
+      finish = Finish::failed;
+    }
+  }
+};
+
+}  // namespace tidepool

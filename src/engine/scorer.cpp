@@ -1,0 +1,227 @@
+#include "engine/scorer.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "engine/request.h"
+#include "kv/prefix_tree.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kQueries = 16;
+constexpr int kPooled = ScorerPlan::kPooledTokens;
+constexpr size_t kSegment = ScorerPlan::kSegmentTokens;
+
+// Adds a head to `out`, after its RMS norm if it has one.
+void add_head(std::span<const float> head, const Constants<float>& norm, float epsilon, float* out) {
+  const float squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0F);
+  const float inverse = 1 / std::sqrt(squares / static_cast<float>(head.size()) + epsilon);
+  for (size_t i = 0; i < head.size(); ++i) out[i] += norm.values.empty() ? head[i] : head[i] * inverse * norm.values[i];
+}
+
+using PerQuery = std::array<float, kQueries>;
+
+PerQuery products(const float* key, std::span<const PerQuery> queries) {
+  PerQuery sums{};
+  for (size_t i = 0; i < queries.size(); ++i) {
+#pragma GCC unroll 16
+    for (int q = 0; q < kQueries; ++q) sums[q] += key[i] * queries[i][q];
+  }
+  return sums;
+}
+
+// Turns scores into shares, for each query apart.
+void softmax(std::span<PerQuery> scores) {
+  for (int q = 0; q < kQueries; ++q) {
+    float peak = -INFINITY;
+    for (const PerQuery& score : scores) peak = std::max(peak, score[q]);
+    float sum = 0;
+    for (PerQuery& score : scores) sum += score[q] = std::exp(score[q] - peak);
+    for (PerQuery& score : scores) score[q] /= sum;
+  }
+}
+
+}  // namespace
+
+Scorer::Scorer(const ScorerPlan& plan, const DeviceOptions& device, Tokenizer target_tokenizer,
+               const Progress& progress)
+    : plan_(plan),
+      target_tokenizer_(std::move(target_tokenizer)),
+      checkpoint_(Checkpoint::open(plan.model)),
+      tokenizer_(checkpoint_),
+      device_(open_device(device)),
+      threads_(device.threads),
+      open_(plan.limits.kv.sequences) {
+  Model model = read_model(checkpoint_, {});
+  const Runner::Placement placement{device_.get(), static_cast<int>(model.layers.size())};
+  runner_.emplace(std::move(model), std::span(&placement, 1), plan.limits, progress);
+}
+
+const AttentionMixer& Scorer::mixer(size_t tapped) const {
+  return std::get<AttentionMixer>(runner_->model().layers[plan_.layers[tapped]].mixer);
+}
+
+std::vector<float> Scorer::score(int sequence, const Digest& owner, std::span<const Token> tokens) {
+  ++clock_;
+  std::vector<const Segment*> segments;
+  for (size_t begin = 0; begin < tokens.size(); begin += kSegment) {
+    const std::span<const Token> own = tokens.subspan(begin, std::min(kSegment, tokens.size() - begin));
+    const Digest name = chunk_name(owner, own);
+    if (!done_.contains(name)) read(sequence, owner, own);
+    if (own.size() < kSegment) {
+      segments.push_back(&open_[sequence].segment);
+      break;
+    }
+    Segment& segment = done_.try_emplace(name, open_[sequence].segment).first->second;
+    segment.used_at = clock_;
+    segments.push_back(&segment);
+  }
+
+  const std::vector<float> shares = attention_to_groups(segments);
+  std::vector<float> scores(tokens.size() / kChunkTokens);
+  for (size_t i = 0, group = 0; i < segments.size(); ++i) {
+    // What a group points to often follows it, so it speaks for the chunk of its later neighbours as well.
+    const std::vector<int>& chunks = segments[i]->chunks;
+    for (size_t token = 0; token < chunks.size(); token += kPooled, ++group) {
+      const size_t chunk = i * kSegment / kChunkTokens + chunks[token];
+      const bool near_end = token + kQueries >= chunks.size() || chunks[token + kQueries] != chunks[token];
+      for (size_t c = chunk; c <= chunk + (near_end ? 1 : 0) && c < scores.size(); ++c)
+        scores[c] = std::max(scores[c], shares[group]);
+    }
+  }
+  while (done_.size() > plan_.kept_segments)
+    done_.erase(std::ranges::min_element(done_, {}, [](const auto& entry) { return entry.second.used_at; }));
+  return scores;
+}
+
+// Token ids mean nothing in another vocabulary, so they cross as text and are matched up by their bytes.
+Scorer::Segment Scorer::translate(std::span<const Token> target_tokens) const {
+  std::string text;
+  std::vector<size_t> chunk_ends;
+  for (size_t i = 0; i < target_tokens.size(); ++i) {
+    text += target_tokenizer_.is_control(target_tokens[i]) ? "\n" : target_tokenizer_.piece(target_tokens[i]);
+    if ((i + 1) % kChunkTokens == 0) chunk_ends.push_back(text.size());
+  }
+  Segment segment{.tokens = tokenizer_.encode(text, Specials::as_text)};
+  // Normalisation may change the number of bytes a little.
+  size_t bytes = 0;
+  for (const Token token : segment.tokens) bytes += tokenizer_.piece(token).size();
+  size_t at = 0;
+  for (const Token token : segment.tokens) {
+    const size_t size = tokenizer_.piece(token).size();
+    const size_t middle = (at + size / 2) * text.size() / std::max<size_t>(bytes, 1);
+    segment.chunks.push_back(static_cast<int>(std::ranges::upper_bound(chunk_ends, middle) - chunk_ends.begin()));
+    at += size;
+  }
+  const size_t kept = std::min<size_t>(segment.tokens.size(), plan_.limits.kv.context);
+  segment.tokens.resize(kept);
+  segment.chunks.resize(kept);
+  return segment;
+}
+
+// Goes on with the open segment. Only the last group of tokens, which longer text may cut otherwise, is read again.
+void Scorer::read(int sequence, const Digest& owner, std::span<const Token> target_tokens) {
+  Open& open = open_[sequence];
+  Segment next = translate(target_tokens);
+  const auto total = static_cast<int>(next.tokens.size());
+  int held = open.owner == owner ? shared_prefix(open.segment.tokens, next.tokens) : 0;
+  if (held < std::ssize(open.segment.tokens))
+    held = runner_->recurrent() ? 0 : std::max(0, std::min(held, total - kQueries)) / kPooled * kPooled;
+  next.layers = std::move(open.segment.layers);
+  next.layers.resize(plan_.layers.size());
+  for (size_t i = 0; i < next.layers.size(); ++i) {
+    const AttentionShape& shape = mixer(i).shape;
+    next.layers[i].keys.resize(static_cast<size_t>(ceil_div(held, kPooled)) * shape.kv_heads * shape.head_size);
+    if (held < std::ssize(open.segment.tokens)) next.layers[i].queries.clear();
+  }
+  if (held < runner_->length(sequence)) runner_->rewind(sequence, {held});
+  open = {owner, std::move(next)};
+
+  while (held < total) {
+    const int rows = std::min(plan_.limits.kv.step_rows, total - held);
+    const Extension step{.sequence = sequence, .tokens = std::span(open.segment.tokens).subspan(held, rows)};
+    const Tap tap{plan_.layers,
+                  [&](int layer, std::span<const float> data) { keep_rows(layer, data, held, open.segment); }};
+    runner_->forward({&step, 1}, {}, {}, &tap);
+    held += rows;
+    tokens_read_ += rows;
+  }
+}
+
+void Scorer::keep_rows(int layer, std::span<const float> projections, int first_token, Segment& segment) const {
+  const size_t tapped = std::ranges::find(plan_.layers, layer) - plan_.layers.begin();
+  const AttentionMixer& attention = mixer(tapped);
+  const AttentionShape& shape = attention.shape;
+  const Projections layout{.gated = attention.gated};
+  const size_t size = shape.head_size;
+  const size_t row_size = layout.row_size(shape);
+  const float epsilon = runner_->model().epsilon;
+  auto& [keys, queries] = segment.layers[tapped];
+  const size_t rows = projections.size() / row_size;
+  for (size_t r = 0; r < rows; ++r) {
+    const std::span<const float> row = projections.subspan(r * row_size, row_size);
+    const size_t group = (first_token + r) / kPooled * shape.kv_heads * size;
+    keys.resize(group + shape.kv_heads * size);
+    for (size_t at = 0; at < shape.kv_heads * size; at += size)
+      add_head(row.subspan(layout.keys_offset(shape) + at, size), attention.key_norm, epsilon, &keys[group + at]);
+    for (size_t head = 0; r + kQueries >= rows && head < static_cast<size_t>(shape.heads); ++head) {
+      queries.resize(queries.size() + size);
+      add_head(row.subspan(head * layout.query_stride(shape), size), attention.query_norm, epsilon,
+               &queries[queries.size() - size]);
+    }
+  }
+  const size_t kept = std::min(queries.size(), kQueries * size * shape.heads);
+  queries.erase(queries.begin(), queries.end() - static_cast<ptrdiff_t>(kept));
+}
+
+// For each group of tokens: the sum, over the newest queries, of the largest share that any head gives it.
+std::vector<float> Scorer::attention_to_groups(std::span<const Segment* const> segments) {
+  size_t groups = 0;
+  for (const Segment* segment : segments) groups += ceil_div<size_t>(segment->tokens.size(), kPooled);
+  // The queries' own tokens would draw most of the attention.
+  const size_t older = groups - std::min<size_t>(groups, 2 * kQueries / kPooled);
+  std::vector best(threads_.size(), std::vector<PerQuery>(older));
+  for (size_t tapped = 0; tapped < plan_.layers.size(); ++tapped) {
+    const AttentionShape& shape = mixer(tapped).shape;
+    const size_t size = shape.head_size;
+    const size_t row = shape.heads * size;
+    std::vector<float> newest;
+    for (auto segment = segments.rbegin(); segment != segments.rend() && newest.size() < kQueries * row; ++segment) {
+      const std::vector<float>& queries = (*segment)->layers[tapped].queries;
+      newest.insert(newest.begin(), queries.begin(), queries.end());
+    }
+    threads_.for_each(shape.heads, [&](int head, int thread) {
+      std::vector<PerQuery> queries(size);
+      for (size_t q = 0; q < kQueries && (q + 1) * row <= newest.size(); ++q) {
+        const float* query = &newest[newest.size() - (q + 1) * row + head * size];
+        for (size_t i = 0; i < size; ++i) queries[i][q] = query[i] * mixer(tapped).score_scale / kPooled;
+      }
+      std::vector<PerQuery> scores;
+      for (const Segment* segment : segments) {
+        const std::vector<float>& keys = segment->layers[tapped].keys;
+        for (size_t at = head / shape.group() * size; at < keys.size() && scores.size() < older;
+             at += shape.kv_heads * size)
+          scores.push_back(products(&keys[at], queries));
+      }
+      softmax(scores);
+      for (size_t group = 0; group < older; ++group) {
+        for (int q = 0; q < kQueries; ++q) best[thread][group][q] = std::max(best[thread][group][q], scores[group][q]);
+      }
+    });
+  }
+  std::vector<float> shares(groups);
+  for (size_t group = 0; group < older; ++group) {
+    for (int q = 0; q < kQueries; ++q) {
+      float largest = 0;
+      for (const std::vector<PerQuery>& own : best) largest = std::max(largest, own[group][q]);
+      shares[group] += largest;
+    }
+  }
+  return shares;
+}
+
+}  // namespace tidepool

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/cache/prefix_cache.h"
+#include "engine/scorer.h"
+#include "engine/step_plan.h"
+
+namespace tidepool {
+
+// Runs one step for some jobs: the model, sampling, and the requests' callbacks.
+class Stepper {
+ public:
+  Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, const Progress& progress);
+
+  // The chunks that the turns need must be free. Sets the finish of each job that ends. Returns the prompt rows that
+  // were computed.
+  int run(std::span<const Turn> turns);
+
+  // Computes the job's next token as a reply's, without sampling.
+  std::vector<float> force(Job& job);
+
+ private:
+  Extension reply_row(Job& job);
+  void add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions);
+  void rescore(Job& job);
+  std::vector<std::vector<float>> forward_and_sample(std::span<const Extension> extensions,
+                                                     std::span<Job* const> outputs);
+  void advance(Job& job, int rows);
+  void accept(Job& job, Token token, std::span<const float> logits) const;
+
+  Runner& runner_;
+  const Plan& plan_;
+  const Tokenizer& tokenizer_;
+  PrefixCache& cache_;
+  std::unique_ptr<Scorer> scorer_;
+};
+
+}  // namespace tidepool

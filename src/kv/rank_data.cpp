@@ -1,0 +1,74 @@
+#include "kv/rank_data.h"
+
+#include <utility>
+
+namespace tidepool {
+namespace {
+
+constexpr uint8_t kTopScoreByte = 0x7f;  // four of them are a float of 3.4e38
+
+}  // namespace
+
+RankData::Arrays::Arrays(Carver& carver, std::span<const AttentionShape> shapes, const KvConfig& config) {
+  for (const AttentionShape& shape : shapes) {
+    const bool indexed = config.indexed() && shape.window == 0;
+    const size_t summarized_values = config.summarized() && shape.window == 0 ? shape.head_size : 0;
+    const size_t bytes = indexed ? shape.chunk_index_bytes() : shape.kv_heads * summarized_values;
+    layers.push_back({bytes, carver.take<std::byte>(bytes * config.chunks()),
+                      carver.take<float>(summarized_values * shape.heads * config.sequences)});
+  }
+  if (config.scored()) scores = carver.take<float>(config.table_entries());
+}
+
+RankData::RankData(Device& device, std::span<const AttentionShape> layers, const KvConfig& config)
+    : device_(device), config_(config), arrays_(device, layers, config) {
+  for (int sequence = 0; config.scored() && sequence < config.sequences; ++sequence) reset_scores(sequence);
+}
+
+size_t RankData::bytes(std::span<const AttentionShape> layers, const KvConfig& config) {
+  return Carved<Arrays>::bytes(layers, config);
+}
+
+uint8_t* RankData::index(int layer) const {
+  const Arrays::Layer& own = arrays_->layers[layer];
+  return config_.indexed() && own.section_bytes > 0 ? reinterpret_cast<uint8_t*>(own.sections) : nullptr;
+}
+
+void RankData::summarize(int layer, const AppendArgs& append) {
+  const Arrays::Layer& own = arrays_->layers[layer];
+  if (!config_.summarized() || own.section_bytes == 0) return;
+  device_.summarize(
+      {append.kv, append.batch, append.queries, own.last_queries, reinterpret_cast<int8_t*>(own.sections)});
+}
+
+void RankData::score_by_summaries(std::span<const KvLayer> layers, int sequence, int chunks) {
+  float* scores = reset_scores(sequence);
+  bool accumulate = false;
+  for (size_t i = 0; i < layers.size() && chunks > 0; ++i) {
+    const Arrays::Layer& own = arrays_->layers[i];
+    if (own.section_bytes == 0) continue;
+    device_.score_chunks({layers[i], sequence, chunks, own.last_queries, reinterpret_cast<int8_t*>(own.sections),
+                          std::exchange(accumulate, true), scores});
+  }
+}
+
+void RankData::set_scores(int sequence, std::span<const float> scores) {
+  device_.copy(reset_scores(sequence), scores.data(), scores.size_bytes());
+}
+
+float* RankData::reset_scores(int sequence) {
+  const auto chunks = static_cast<size_t>(config_.chunks_per_sequence());
+  float* scores = arrays_->scores + sequence * chunks;
+  device_.fill(scores, kTopScoreByte, chunks * sizeof(float));
+  return scores;
+}
+
+std::vector<std::span<std::byte>> RankData::sections(int chunk) const {
+  std::vector<std::span<std::byte>> result;
+  for (const Arrays::Layer& layer : arrays_->layers) {
+    if (layer.section_bytes > 0) result.emplace_back(layer.sections + chunk * layer.section_bytes, layer.section_bytes);
+  }
+  return result;
+}
+
+}  // namespace tidepool

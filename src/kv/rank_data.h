@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "device/carver.h"
+#include "device/device.h"
+#include "kv/kv_config.h"
+
+namespace tidepool {
+
+// What stays on the device in order to rank pages: for each chunk and layer a section of key codes or of mean keys,
+// which is shared, copied and saved with the chunk; and for each sequence its chunks' scores.
+class RankData {
+ public:
+  RankData(Device& device, std::span<const AttentionShape> layers, const KvConfig& config);
+
+  static size_t bytes(std::span<const AttentionShape> layers, const KvConfig& config);
+
+  // As in KvLayer and ChooseArgs. Either may be null.
+  uint8_t* index(int layer) const;
+  const float* chunk_scores() const { return arrays_->scores; }
+
+  // Follows a layer's append.
+  void summarize(int layer, const AppendArgs& append);
+
+  // Both score a sequence's leading chunks. Those after them, being newer than the choice, rank first.
+  void score_by_summaries(std::span<const KvLayer> layers, int sequence, int chunks);
+  void set_scores(int sequence, std::span<const float> scores);
+
+  // A chunk's sections, on the device.
+  std::vector<std::span<std::byte>> sections(int chunk) const;
+
+ private:
+  struct Arrays {
+    Arrays(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config);
+
+    struct Layer {
+      size_t section_bytes;
+      std::byte* sections;  // [chunk id][section_bytes]
+      float* last_queries;  // as in SummarizeArgs
+    };
+
+    std::vector<Layer> layers;
+    float* scores = nullptr;
+  };
+
+  float* reset_scores(int sequence);
+
+  Device& device_;
+  KvConfig config_;
+  Carved<Arrays> arrays_;
+};
+
+}  // namespace tidepool
