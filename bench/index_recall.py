@@ -23,6 +23,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
 PAGE, SCORED, QUESTIONS = 16, 256, 10
+STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
 
@@ -36,16 +37,20 @@ def rotate(values: Tensor) -> Tensor:
     return values @ (flips * hadamard / math.sqrt(size)).to(values.device)
 
 
-def code(bits: int, *, centred: bool = False, shared_step: bool = False, pooled: int = 1, kept: float = 1) -> Coder:
-    """`bits` for each of the `kept` share of rotated dimensions, of the mean of each `pooled` keys; 0 is exact."""
+def code(bits: int, *, centred: bool = False, scale: str = "dropped", pooled: int = 1, kept: float = 1) -> Coder:
+    """`bits` for each of the `kept` share of rotated dimensions, of the mean of each `pooled` keys; 0 is exact.
+
+    A key's own scale is "dropped" once it is coded, or "kept"; or all keys are coded at a "shared" one.
+    """
 
     def coder(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         keys = rotate(keys - keys.mean(-2, keepdim=True) if centred else keys)
         keys = keys.unflatten(-2, (-1, pooled)).mean(-2)
-        own = keys.abs().mean(-1, keepdim=True)
-        usual = own.mean(-2, keepdim=True)
-        second = (keys - 1.25 * (usual if shared_step else own) * keys.sign()).sign()
-        keys = [keys, keys.sign() * usual, (keys.sign() + second / 2) * usual][bits]
+        if bits:
+            own = keys.abs().mean(-1, keepdim=True) * STEPS[bits]
+            usual = own.mean(-2, keepdim=True)
+            levels = (keys / (usual if scale == "shared" else own)).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+            keys = (levels + 0.5) * (own if scale == "kept" else usual)
         size = int(kept * keys.shape[-1])
         return rotate(queries)[..., :size], keys.repeat_interleave(pooled, -2)[..., :size]
 
@@ -67,16 +72,21 @@ WAYS = [
     Way("oracle, pages of 64", page=64),
     Way("oracle, best head", best_head=True),
     Way("oracle, with the unread share", unread=True),
+    Way("4 bits", code(4)),
+    Way("4 bits, own scale", code(4, scale="kept")),
     Way("2 bits", code(2)),
-    Way("2 bits, shared step", code(2, shared_step=True)),
+    Way("2 bits, own scale", code(2, scale="kept")),
+    Way("2 bits, shared scale", code(2, scale="shared")),
     Way("2 bits, centred", code(2, centred=True)),
-    Way("2 bits, centred, shared step", code(2, centred=True, shared_step=True)),
+    Way("2 bits, centred, own scale", code(2, centred=True, scale="kept")),
+    Way("2 bits, centred, shared scale", code(2, centred=True, scale="shared")),
     Way("2 bits, pages of 4", code(2), page=4),
     Way("2 bits, best head", code(2), best_head=True),
     Way("2 bits, with the unread share", code(2), unread=True),
     Way("1 bit", code(1)),
     Way("1 bit, centred", code(1, centred=True)),
     Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
+    Way("1 bit, a quarter of the dimensions, centred", code(1, kept=0.25, centred=True)),
     Way("1 bit, means of 2", code(1, pooled=2)),
     Way("1 bit, means of 4", code(1, pooled=4)),
     Way("1 bit, means of 4, centred", code(1, pooled=4, centred=True)),
