@@ -22,7 +22,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
-PAGE, SCORED, QUESTIONS = 16, 256, 10
+PAGE, SCORED, QUESTIONS = 16, 512, 10
 STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
@@ -219,7 +219,7 @@ def main() -> None:
     torch.set_float32_matmul_precision("high")
     ways = [way for way in WAYS if not args.ways or way.name in args.ways]
     study = Study(args.model)
-    text = study.encode("\n\n".join(" ".join(path.read_text().split()) for path in args.text))[: args.tokens]
+    text = study.encode("\n\n".join(path.read_text() for path in args.text))[: args.tokens]
     if len(text) < args.tokens:
         raise SystemExit(f"the text has only {len(text)} tokens; lower --tokens")
 

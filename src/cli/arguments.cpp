@@ -59,6 +59,18 @@ void Flags::toggle(const std::string& names, bool& target, const std::string& he
 
 bool Flags::given(const std::string& name) const { return command_.count(name) > 0; }
 
+Settings parse_settings(const std::string& flags, Settings settings) {
+  CLI::App app;
+  app.set_help_flag();
+  add_settings(app, settings);
+  try {
+    app.parse(flags);
+  } catch (const CLI::ParseError& error) {
+    fail("{}; --compare takes flags of the device, memory, keys and values", error.what());
+  }
+  return settings;
+}
+
 std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   Arguments arguments;
   arguments.sampling.seed = std::random_device()();

@@ -40,6 +40,7 @@ struct Arguments {
   BenchmarkRequest benchmark;
   eval::Options evaluation;
   std::optional<std::string> plot;
+  std::vector<std::string> comparisons;
   Serving serving;
   std::string cache_action;
 };
@@ -50,6 +51,9 @@ void add_kv_flags(CLI::App& command, Settings& settings);
 void add_sampling(CLI::App& command, Sampling& sampling);
 void add_evaluation(CLI::App& command, Arguments& arguments);
 void add_serving(CLI::App& command, Serving& serving);
+
+// These settings, changed by a line of flags.
+Settings parse_settings(const std::string& flags, Settings settings);
 
 // `words` leaves out the program's name. Returns nothing after printing help, and throws Error on a mistake.
 std::optional<Arguments> parse_arguments(std::vector<std::string> words);

@@ -72,6 +72,7 @@ int bench(const Arguments& arguments) {
   const int needed = arguments.benchmark.window();
   if (settings.context && settings.context < needed)
     fail("this benchmark needs a window of {} tokens; raise --max-ctx or leave it out", needed);
+  if (settings.policy == Policy::drafter) fail("a scorer needs real text, and bench has none; tidepool eval gives its speed");
   settings.context = settings.context.value_or(needed);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
   PlannedModel planned = plan_model(checkpoint, settings);

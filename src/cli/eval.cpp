@@ -30,11 +30,14 @@ int evaluate(const Arguments& arguments) {
   const std::string text = read_input({arguments.input.files.empty() ? default_texts() : arguments.input.files});
   const Progress progress = progress_for(arguments);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
-  const PlannedModel planned = plan_model(checkpoint, arguments.settings);
+  const int window = plan_model(checkpoint, arguments.settings).plan.limits.kv.context;
+  const PlannedModel planned = plan_model(checkpoint, eval::with_room_to_move(arguments.settings, window));
   // A bad path should show before the long run, and an old plot should outlive a failed one.
   if (arguments.plot) write_plot(*arguments.plot, "", std::ios::app);
   eval::Options options = arguments.evaluation;
   options.sweep_budgets = arguments.plot.has_value();
+  for (const std::string& flags : arguments.comparisons)
+    options.alternatives.push_back({flags, parse_settings(flags, arguments.settings)});
   options = eval::with_defaults(options, planned.plan);
   announce(planned);
 

@@ -24,6 +24,10 @@ void add_evaluation(CLI::App& command, Arguments& arguments) {
                "Tokens of real text for the divergence (default 256)");
   flags.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
                "Chooses the haystacks (default 0)");
+  flags.parsed("--budgets", options.budgets, "N[,N...]", "Other budgets to try, up to the dense length",
+               "numbers of tokens, such as 512,2K", parse_token_set);
+  flags.list("--compare", arguments.comparisons, "FLAGS",
+             "Also try your settings changed by these flags, as --compare='--kvflash-policy qk'; may be repeated");
   flags.text("--plot", arguments.plot,
              "Write an SVG to this file; also tries the budgets from 256 to the dense length");
 }

@@ -19,11 +19,14 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
             "a number of tokens, auto or off", parse_pool);
   kv.choice("--kvflash-policy", settings.policy, kPolicyNames, "Which pages a new token attends to");
   kv.tokens("--kvflash-budget", settings.budget, 1,
-            "Tokens that it attends to (default: the pool; under head half of it, at most 8192)");
+            "Tokens that it attends to (default: the pool; under head half of it, from 2048 to 8192)");
   kv.tokens("--kvflash-dense", settings.dense, 0,
             "Position up to which it attends to everything (default: the pool's size)");
-  kv.number("--kvflash-index-bits", settings.format.index_bits, 1, 2,
-            "Index bits per key dimension (default 2; heads of 256 always get 1)");
+  kv.parsed("--kvflash-index-bits", settings.format.index_bits, "1|2|4",
+            "Index bits per key dimension, up to 256 per key (default 4)", "1, 2 or 4",
+            [](std::string_view text) { return text == "3" ? std::nullopt : parse_number(text, 1, 4); });
+  kv.size("--kvflash-index-memory", settings.index_memory,
+          "Cap on the index on the GPU; the rest is read from host RAM on every step");
   kv.tokens("--kvflash-tau", settings.rescore_tokens, 1, "Tokens between two choices of qk or drafter (default 64)");
   kv.text("--prefill-drafter", settings.scorer, "The drafter policy's scorer model (default: one beside the target)");
   kv.toggle("--kvflash-pin", settings.pin, "Always attend to the system prompt, outside the budget");

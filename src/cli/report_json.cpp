@@ -30,6 +30,7 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
 Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResult& at) {
   return {{"depth", at.depth},
           {"fill_s", at.fill_seconds},
+          {"rescore_s", at.rescore_seconds},
           {"prefill_tok_s", at.prefill.median},
           {"prefill_tok_s_range", {at.prefill.slowest, at.prefill.fastest}},
           {"decode_tok_s", at.decode.median},
@@ -58,7 +59,8 @@ Json trial_json(const eval::Result& result, const eval::Trial& trial) {
           {"kl_interval", {trial.kl.low, trial.kl.high}},
           {"top1_agreement", trial.top1_agreement.value},
           {"top1_agreement_interval", {trial.top1_agreement.low, trial.top1_agreement.high}},
-          {"miss_share", trial.paging.miss_share()}};
+          {"miss_share", trial.paging.miss_share()},
+          {"decode_tok_s", trial.decode_tokens_per_second()}};
 }
 
 }  // namespace
@@ -117,6 +119,12 @@ std::string evaluation_json(const eval::Result& result) {
   all["seed"] = result.options.seed;
   all["memory"] = memory_json(result.plan.memory);
   for (const eval::Trial& trial : result.trials) all["budgets"].push_back(trial_json(result, trial));
+  for (const eval::Comparison& comparison : result.comparisons) {
+    Json other = trial_json(result, comparison.trial);
+    other["flags"] = comparison.name;
+    other["memory"] = memory_json(comparison.plan.memory);
+    all["comparisons"].push_back(other);
+  }
   return dump(all);
 }
 

@@ -116,19 +116,23 @@ Lines describe_evaluation(const eval::Result& result) {
   for (const eval::Task task : result.options.tasks) add(name_of(task), result.tally(own, task));
   add("all retrieval", result.retrieval(own));
 
-  constexpr std::string_view kBudgetRow = "{:>6}  {:<25} {:<27} {:<25} {}";
+  constexpr std::string_view kBudgetRow = "{:>6}  {:<25} {:<27} {:<23} {:>12} {:>14} {:>6}  {}";
   lines.insert(lines.end(), {"", fmt::format(kBudgetRow, "budget", "retrieval", "KL divergence", "top-1 agreement",
-                                             "pages missed")});
-  for (const eval::Trial& trial : result.trials) {
-    lines.push_back(fmt::format(kBudgetRow, result.plan.limits.kv.partial() ? std::to_string(trial.budget) : "all",
+                                             "pages missed", "pool and index", "tok/s", "")});
+  const auto add_trial = [&](const Plan& plan, const eval::Trial& trial, std::string_view flags) {
+    lines.push_back(fmt::format(kBudgetRow, plan.limits.kv.partial() ? std::to_string(trial.budget) : "all",
                                 describe_share(result.retrieval(trial).score()),
                                 fmt::format("{:.4f} ({:.4f} to {:.4f})", trial.kl.value, trial.kl.low, trial.kl.high),
                                 describe_share(trial.top1_agreement),
-                                fmt::format("{:.1f} %", 100 * trial.paging.miss_share())));
-  }
+                                fmt::format("{:.1f} %", 100 * trial.paging.miss_share()),
+                                format_memory_size(plan.memory.pool_bytes + plan.memory.index_bytes),
+                                fmt::format("{:.0f}", trial.decode_tokens_per_second()), flags));
+  };
+  for (const eval::Trial& trial : result.trials) add_trial(result.plan, trial, "");
+  for (const eval::Comparison& other : result.comparisons) add_trial(other.plan, other.trial, other.name);
   lines.insert(lines.end(),
                {"", "Your settings try only the cases that full attention solves. Brackets are 95 % intervals.",
-                fmt::format("The last three columns cover the final {} of {} tokens of real text.",
+                fmt::format("Divergence, agreement and misses cover the final {} of {} tokens of real text.",
                             result.options.scored_tokens, result.text_tokens)});
   return lines;
 }

@@ -105,9 +105,9 @@ struct PageChoice {
   int capacity = 0;
 };
 
-// A page's rank is its estimated share of attention, summed over the query heads of the group. A query q, followed
-// by kSecondBitWeight * q if codes have second bits, is rounded to int8 (step = max|q| / 127). A key k stands as its
-// code's bits, read as +1 and -1, times the row's key magnitude. With
+// A page's rank is its estimated share of attention, summed over the query heads of the group. A query q, once for
+// each plane and times its share, is rounded to int8 (step = max|q| / 127). A key k stands as its code's bits, read as
+// +1 and -1, times the first plane's weight and the row's key magnitude. With
 // mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of mass[h][p']),
 // p' running over the candidates. It stays in the log domain, or a sharp head would round all but one page to zero.
 // Ties go to the later page.

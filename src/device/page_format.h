@@ -115,7 +115,7 @@ struct AttentionShape {
   int window = 0;     // a row sees this many positions, its own included; 0 for all
   KvType key_type = KvType::q8_0;
   KvType value_type = KvType::q8_0;
-  int index_bits = 1;  // per dimension of a key: 1, or 2 if that makes at most kMaxCodeBits
+  int index_bits = 1;  // per dimension of a key: 1, 2 or 4, making at most kMaxCodeBits
 
   constexpr int group() const { return heads / kv_heads; }
   constexpr int first_visible(int position) const {
@@ -132,7 +132,7 @@ struct AttentionShape {
   constexpr size_t chunk_bytes() const { return static_cast<size_t>(kv_heads) * kChunkPages * page_bytes(); }
 
   // Its index is [kv_heads][kChunkTokens][code_bytes]. Bit i of a code, which is bit i % 8 of byte i / 8, says that
-  // the rotated key[i] > 0. With two index bits, bit head_size + i says the same of index_residual(key[i]).
+  // the rotated key[i] > 0. Each further plane of head_size bits says the same of what the last one left.
   constexpr int code_bits() const { return index_bits * head_size; }
   constexpr int code_bytes() const { return code_bits() / 8; }
   constexpr size_t chunk_index_bytes() const { return static_cast<size_t>(kv_heads) * kChunkTokens * code_bytes(); }
@@ -140,11 +140,10 @@ struct AttentionShape {
 
 inline constexpr int kMaxCodeBits = 256;
 
-// What the sign leaves of a value, in a key whose mean |value| is `magnitude`. The second bit weighs half as much as
-// the first, and the factor makes their four levels the best evenly spaced ones for normal values.
-constexpr float index_residual(float value, float magnitude) {
-  return value - (value > 0 ? 1.25F : -1.25F) * magnitude;
-}
-inline constexpr float kSecondBitWeight = 0.5F;
+// A bit of the first plane stands for plus or minus this many mean magnitudes of its key, and those of each further
+// plane for half as much. That gives the best evenly spaced levels for normal values.
+constexpr float first_plane_weight(int index_bits) { return index_bits == 1 ? 1 : index_bits == 2 ? 1.25F : 1.68F; }
+constexpr float plane_share(int plane) { return 1 / static_cast<float>(1 << plane); }
+constexpr float index_residual(float value, float weight) { return value - (value > 0 ? weight : -weight); }
 
 }  // namespace tidepool

@@ -24,7 +24,7 @@ size_t weight_bytes_per_step(const Model& model) {
   return bytes;
 }
 
-// Feeds sequence 0 with random tokens. Both methods return the seconds taken.
+// Feeds sequence 0 with random tokens. The methods return the seconds taken.
 class Feeder {
  public:
   Feeder(Runner& runner, const Sampling& sampling) : runner_(runner), sampling_(sampling) {}
@@ -42,7 +42,20 @@ class Feeder {
 
   double decode(int tokens) {
     const Stopwatch watch;
-    for (int i = 0; i < tokens; ++i) step(SpanKind::reply, 1, true);
+    for (int i = 0; i < tokens; ++i) {
+      if (i == 0) rescore();
+      step(SpanKind::reply, 1, true);
+    }
+    return watch.seconds();
+  }
+
+  // The qk policy's choice, which decoding makes now and then.
+  double rescore() {
+    if (!runner_.limits().kv.summarized()) return 0;
+    runner_.synchronize();
+    const Stopwatch watch;
+    runner_.kv().rescore(0, runner_.length(0));
+    runner_.synchronize();
     return watch.seconds();
   }
 
@@ -99,12 +112,13 @@ BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, cons
     };
     const Speed prefill =
         repeat("timing prefill", request.prompt_tokens, [&](int tokens) { return feeder.prefill(tokens); });
+    const double rescore_seconds = feeder.rescore();
     const PagingStats before = runner.read_stats();
     const Speed decode =
         repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens); });
     const bool exact =
         request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position();
-    result.depths.push_back({depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact});
+    result.depths.push_back({depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
   }
   return result;
 }

@@ -30,6 +30,7 @@ struct DepthResult {
   Speed decode;
   PagingStats paging;  // while decoding
   bool exact = true;
+  double rescore_seconds = 0;  // under the qk policy
 };
 
 struct BenchmarkResult {

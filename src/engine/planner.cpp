@@ -164,7 +164,8 @@ class Planner {
                       .recall = make_recall(settings_, pool < live ? pool : kMaxLiveTokens, context),
                       .pins = settings_.pin,
                       .live_tokens = live,
-                      .ranker = ranker_of(settings_.policy)};
+                      .ranker = ranker_of(settings_.policy),
+.max_index_bytes = settings_.index_memory.value_or(SIZE_MAX)};
     return measured({.kv = kv,
                      .output_rows = std::min(std::max(settings_.output_rows, sequences_), step),
                      .saved_states = model_.recurrent() ? 1 : 0,

@@ -7,16 +7,18 @@
 namespace tidepool {
 namespace {
 
+constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
 
 }  // namespace
 
 Recall make_recall(const Settings& settings, int pool, int context) {
   pool = std::min(pool / settings.parallel.value_or(1), context);
-  // A choice that seldom changes may fill the pool. One that changes with every token leaves half of it as a cache.
+  // A choice that seldom changes may fill the pool. One that changes with every token leaves half of it as a cache,
+  // unless the pool is so small that its misses cost less than the answers that a halved budget would lose.
   const bool lru = settings.policy == Policy::lru;
   const bool steady = lru || scores_chunks(settings.policy);
-  const int fallback = steady ? pool : std::min(pool / 2, kMaxDefaultBudget);
+  const int fallback = steady ? pool : std::min(pool, std::clamp(pool / 2, kMinDefaultBudget, kMaxDefaultBudget));
   const int pages = ceil_div(std::max(settings.budget.value_or(fallback), kMinBudget), kPageTokens);
   // Under a small budget, fixed ends of the usual size would crowd out the ranked pages, which hold the answers.
   const int first = steady ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);

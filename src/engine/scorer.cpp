@@ -23,6 +23,15 @@ void add_head(std::span<const float> head, const Constants<float>& norm, float e
   for (size_t i = 0; i < head.size(); ++i) out[i] += norm.values.empty() ? head[i] : head[i] * inverse * norm.values[i];
 }
 
+// Over any distance worth recalling from, the pairs that RoPE turns quickly add only noise, so they are left out.
+float weight_of(const AttentionMixer& mixer, size_t dimension) {
+  constexpr double kSlowTurns = 1.0 / 2048;
+  const std::vector<double>& turns = mixer.rope.turns.values;
+  const bool turned = dimension < 2 * turns.size();
+  const bool quick = turned && turns[mixer.rope.adjacent ? dimension / 2 : dimension % turns.size()] > kSlowTurns;
+  return quick ? 0 : mixer.score_scale / kPooled;
+}
+
 using PerQuery = std::array<float, kQueries>;
 
 PerQuery products(const float* key, std::span<const PerQuery> queries) {
@@ -86,7 +95,7 @@ std::vector<float> Scorer::score(int sequence, const Digest& owner, std::span<co
   for (size_t i = 0, group = 0; i < segments.size(); ++i) {
     // What a group points to often follows it, so it speaks for the chunk of its later neighbours as well.
     const std::vector<int>& chunks = segments[i]->chunks;
-    for (size_t token = 0; token < chunks.size(); token += kPooled, ++group) {
+    for (size_t token = kPooled; token < chunks.size(); token += kPooled, ++group) {
       const size_t chunk = i * kSegment / kChunkTokens + chunks[token];
       const bool near_end = token + kQueries >= chunks.size() || chunks[token + kQueries] != chunks[token];
       for (size_t c = chunk; c <= chunk + (near_end ? 1 : 0) && c < scores.size(); ++c)
@@ -106,12 +115,16 @@ Scorer::Segment Scorer::translate(std::span<const Token> target_tokens) const {
     text += target_tokenizer_.is_control(target_tokens[i]) ? "\n" : target_tokenizer_.piece(target_tokens[i]);
     if ((i + 1) % kChunkTokens == 0) chunk_ends.push_back(text.size());
   }
-  Segment segment{.tokens = tokenizer_.encode(text, Specials::as_text)};
+  const std::vector<Token> tokens = tokenizer_.encode(text, Specials::as_text);
+  // A model parks its idle attention on its first tokens, so a segment opens with a group that stands for nothing.
+  Segment segment{std::vector(kPooled, tokenizer_.bos_to_add().value_or(tokenizer_.encode("\n", Specials::as_text).back())),
+                  std::vector(kPooled, 0)};
+  segment.tokens.insert(segment.tokens.end(), tokens.begin(), tokens.end());
   // Normalisation may change the number of bytes a little.
   size_t bytes = 0;
-  for (const Token token : segment.tokens) bytes += tokenizer_.piece(token).size();
+  for (const Token token : tokens) bytes += tokenizer_.piece(token).size();
   size_t at = 0;
-  for (const Token token : segment.tokens) {
+  for (const Token token : tokens) {
     const size_t size = tokenizer_.piece(token).size();
     const size_t middle = (at + size / 2) * text.size() / std::max<size_t>(bytes, 1);
     segment.chunks.push_back(static_cast<int>(std::ranges::upper_bound(chunk_ends, middle) - chunk_ends.begin()));
@@ -181,7 +194,7 @@ void Scorer::keep_rows(int layer, std::span<const float> projections, int first_
 // For each group of tokens: the sum, over the newest queries, of the largest share that any head gives it.
 std::vector<float> Scorer::attention_to_groups(std::span<const Segment* const> segments) {
   size_t groups = 0;
-  for (const Segment* segment : segments) groups += ceil_div<size_t>(segment->tokens.size(), kPooled);
+  for (const Segment* segment : segments) groups += ceil_div<size_t>(segment->tokens.size(), kPooled) - 1;
   // The queries' own tokens would draw most of the attention.
   const size_t older = groups - std::min<size_t>(groups, 2 * kQueries / kPooled);
   std::vector best(threads_.size(), std::vector<PerQuery>(older));
@@ -198,12 +211,12 @@ std::vector<float> Scorer::attention_to_groups(std::span<const Segment* const> s
       std::vector<PerQuery> queries(size);
       for (size_t q = 0; q < kQueries && (q + 1) * row <= newest.size(); ++q) {
         const float* query = &newest[newest.size() - (q + 1) * row + head * size];
-        for (size_t i = 0; i < size; ++i) queries[i][q] = query[i] * mixer(tapped).score_scale / kPooled;
+        for (size_t i = 0; i < size; ++i) queries[i][q] = query[i] * weight_of(mixer(tapped), i);
       }
       std::vector<PerQuery> scores;
       for (const Segment* segment : segments) {
         const std::vector<float>& keys = segment->layers[tapped].keys;
-        for (size_t at = head / shape.group() * size; at < keys.size() && scores.size() < older;
+        for (size_t at = (shape.kv_heads + head / shape.group()) * size; at < keys.size() && scores.size() < older;
              at += shape.kv_heads * size)
           scores.push_back(products(&keys[at], queries));
       }

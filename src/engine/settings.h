@@ -90,6 +90,7 @@ struct Settings {
   int default_parallel = 1;
   std::optional<int> live_tokens;  // of all running requests together
   CacheSettings cache;
+  std::optional<size_t> index_memory;  // on the device
 
   int sequences() const { return parallel.value_or(default_parallel); }
 };

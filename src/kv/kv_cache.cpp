@@ -50,7 +50,7 @@ void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig&
   if (config.paged()) use.host_bytes += chunk * config.chunks();
   PagePool::add_memory(layers, config, use);
   use.index_bytes += config.table_entries() * sizeof(int32_t) + config.chunks() * sizeof(ChunkHome);
-  use.index_bytes += RankData::bytes(layers, config);
+  RankData::add_memory(layers, config, use);
   use.scratch_bytes += Carved<Scratch>::bytes(layers, config);
 }
 

@@ -27,6 +27,7 @@ struct KvConfig {
   bool pins = false;    // whether spans may pin tokens, which lengthens their lists of pages
   int live_tokens = 0;  // of all sequences and cached text together; 0 for a window per sequence
   Ranker ranker = Ranker::index;
+  size_t max_index_bytes = SIZE_MAX;  // on the device. The codes of further layers lie in pinned memory.
 
   bool paged() const { return pool_tokens > 0; }
   int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/error.h"
+
 namespace tidepool {
 namespace {
 
@@ -14,7 +16,9 @@ RankData::Arrays::Arrays(Carver& carver, std::span<const AttentionShape> shapes,
     const bool indexed = config.indexed() && shape.window == 0;
     const size_t summarized_values = config.summarized() && shape.window == 0 ? shape.head_size : 0;
     const size_t bytes = indexed ? shape.chunk_index_bytes() : shape.kv_heads * summarized_values;
-    layers.push_back({bytes, carver.take<std::byte>(bytes * config.chunks()),
+    const size_t all = bytes * config.chunks();
+    const size_t spilled = indexed && carver.bytes() + all > config.max_index_bytes ? all : 0;
+    layers.push_back({bytes, carver.take<std::byte>(all - spilled), std::exchange(host_bytes, host_bytes + spilled),
                       carver.take<float>(summarized_values * shape.heads * config.sequences)});
   }
   if (config.scored()) scores = carver.take<float>(config.table_entries());
@@ -22,16 +26,25 @@ RankData::Arrays::Arrays(Carver& carver, std::span<const AttentionShape> shapes,
 
 RankData::RankData(Device& device, std::span<const AttentionShape> layers, const KvConfig& config)
     : device_(device), config_(config), arrays_(device, layers, config) {
+  if (arrays_->host_bytes > 0) on_host_ = device.allocate_host(arrays_->host_bytes);
+  if (on_host_.location() == Location::pageable)
+    fail("the rest of the index needs pinned host memory, and there is none; raise --kvflash-index-memory");
   for (int sequence = 0; config.scored() && sequence < config.sequences; ++sequence) reset_scores(sequence);
 }
 
-size_t RankData::bytes(std::span<const AttentionShape> layers, const KvConfig& config) {
-  return Carved<Arrays>::bytes(layers, config);
+void RankData::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
+  Carver carver;
+  use.host_bytes += Arrays(carver, layers, config).host_bytes;
+  use.index_bytes += carver.bytes();
+}
+
+std::byte* RankData::sections_of(const Arrays::Layer& layer) const {
+  return layer.sections != nullptr ? layer.sections : on_host_.data() + layer.host_offset;
 }
 
 uint8_t* RankData::index(int layer) const {
   const Arrays::Layer& own = arrays_->layers[layer];
-  return config_.indexed() && own.section_bytes > 0 ? reinterpret_cast<uint8_t*>(own.sections) : nullptr;
+  return config_.indexed() && own.section_bytes > 0 ? reinterpret_cast<uint8_t*>(sections_of(own)) : nullptr;
 }
 
 void RankData::summarize(int layer, const AppendArgs& append) {
@@ -66,7 +79,7 @@ float* RankData::reset_scores(int sequence) {
 std::vector<std::span<std::byte>> RankData::sections(int chunk) const {
   std::vector<std::span<std::byte>> result;
   for (const Arrays::Layer& layer : arrays_->layers) {
-    if (layer.section_bytes > 0) result.emplace_back(layer.sections + chunk * layer.section_bytes, layer.section_bytes);
+    if (layer.section_bytes > 0) result.emplace_back(sections_of(layer) + chunk * layer.section_bytes, layer.section_bytes);
   }
   return result;
 }

@@ -16,7 +16,7 @@ class RankData {
  public:
   RankData(Device& device, std::span<const AttentionShape> layers, const KvConfig& config);
 
-  static size_t bytes(std::span<const AttentionShape> layers, const KvConfig& config);
+  static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
   // As in KvLayer and ChooseArgs. Either may be null.
   uint8_t* index(int layer) const;
@@ -29,7 +29,7 @@ class RankData {
   void score_by_summaries(std::span<const KvLayer> layers, int sequence, int chunks);
   void set_scores(int sequence, std::span<const float> scores);
 
-  // A chunk's sections, on the device.
+  // A chunk's sections, wherever they are.
   std::vector<std::span<std::byte>> sections(int chunk) const;
 
  private:
@@ -38,19 +38,23 @@ class RankData {
 
     struct Layer {
       size_t section_bytes;
-      std::byte* sections;  // [chunk id][section_bytes]
+      std::byte* sections;  // [chunk id][section_bytes]; null if they are on the host
+      size_t host_offset;
       float* last_queries;  // as in SummarizeArgs
     };
 
     std::vector<Layer> layers;
+    size_t host_bytes = 0;
     float* scores = nullptr;
   };
 
+  std::byte* sections_of(const Arrays::Layer& layer) const;
   float* reset_scores(int sequence);
 
   Device& device_;
   KvConfig config_;
   Carved<Arrays> arrays_;
+  Buffer on_host_;
 };
 
 }  // namespace tidepool

@@ -97,7 +97,7 @@ struct Model {
 struct KvFormat {
   KvType keys = KvType::q8_0;
   KvType values = KvType::q8_0;
-  int index_bits = 2;  // per dimension, in layers whose heads are small enough; others get one
+  int index_bits = 4;  // per dimension, or as many as a code has room for
 };
 
 // Checks every setting and shape, and touches none of the large tensors.

@@ -212,7 +212,7 @@ Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page,
         for (int i = 0; i < shape.code_bits(); ++i) {
           scores[t] += (stored.sign(page * kPageTokens + t, i) ? 1.0 : -1.0) * query[i];
         }
-        scores[t] *= magnitude * largest / 127;
+        scores[t] *= (shape.index_bits == 1 ? 1 : shape.index_bits == 2 ? 1.25 : 1.68) * magnitude * largest / 127;
       }
       masses.push_back(log_sum_exp(scores));
     }

@@ -17,7 +17,7 @@ using enum SpanKind;
 // Between them: each head size, and groups that fill and do not fill tiles.
 const std::array<RigOptions, 8> kLayers = {{
     {.shape = {12, 2, 256, 0, q8_0, q8_0}, .gated = true, .norms = true, .rope = {.dimensions = 64}},
-    {.shape = {9, 3, 64, 0, f16, q4_0, 2}, .rope = {.dimensions = 64, .adjacent = true}},
+    {.shape = {9, 3, 64, 0, f16, q4_0, 4}, .rope = {.dimensions = 64, .adjacent = true}},
     {.shape = {16, 1, 128, 0, q4_0, f16, 2}, .norms = true, .rope = {.dimensions = 128, .magnitude = 1.2F}},
     {.shape = {2, 2, 256, 0, f16, f16}, .rope = {.dimensions = 20}},
     {.shape = {8, 1, 128, 0, q8_0, q4_0}, .gated = true, .rope = {.dimensions = 36, .adjacent = true}},
@@ -123,10 +123,13 @@ void expect_row_appended(const AttentionRig& rig, int row) {
       ASSERT_TRUE(std::abs(key[i]) < 1e-5 || stored.sign(token, i) == (key[i] > 0));
       magnitude += std::abs(key[i]) / shape.head_size;
     }
-    for (int i = 0; i < shape.head_size && shape.index_bits == 2; ++i) {
-      const double rest = key[i] - std::copysign(1.25 * magnitude, key[i]);
-      ASSERT_TRUE(std::abs(key[i]) < 1e-5 || std::abs(rest) < 1e-5 ||
-                  stored.sign(token, shape.head_size + i) == (rest > 0));
+    // Together the bits name the one of 2^n even steps in which the value lies.
+    const double step = (shape.index_bits == 2 ? 1.25 : 0.42) * magnitude;
+    const int steps = 1 << shape.index_bits;
+    for (int i = 0; i < shape.head_size; ++i) {
+      int code = 0;
+      for (int bit = i; bit < shape.code_bits(); bit += shape.head_size) code = 2 * code + stored.sign(token, bit);
+      ASSERT_NEAR(code + 0.5, std::clamp(key[i] / step + steps / 2.0, 0.5, steps - 0.5), 0.5 + 1e-4);
     }
     if (span.kind == prompt) continue;
     ASSERT_NEAR(download(rig.device(), rig.key_magnitudes + ptrdiff_t{row} * shape.kv_heads + head, 1)[0], magnitude,

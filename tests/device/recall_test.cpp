@@ -52,6 +52,7 @@ TEST_P(Choice, TakesTheBestPages) {
   for (const AttentionShape& shape : {AttentionShape{12, 2, 256},
                                       {.heads = 16, .kv_heads = 1, .head_size = 128, .index_bits = 2},
                                       {.heads = 9, .kv_heads = 3, .head_size = 64, .index_bits = 2},
+                                      {.heads = 4, .kv_heads = 2, .head_size = 64, .index_bits = 4},
                                       {1, 1, 128},
                                       {8, 1, 64}}) {
     SCOPED_TRACE(shape.heads);

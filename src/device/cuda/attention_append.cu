@@ -111,12 +111,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
 
   uint8_t* code = index_codes(args.kv, chunk_id(args.kv, place.sequence, place.stored / kChunkTokens), head) +
                   place.stored % kChunkTokens * shape.code_bytes();
-  for (int bit = dimension; bit < shape.code_bits(); bit += size) {
+  float weight = first_plane_weight(shape.index_bits) * magnitude;
+  for (int bit = dimension; bit < shape.code_bits(); bit += size, weight /= 2) {
     int signs = 0;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
       signs |= (values[i] > 0 ? 1 : 0) << i;
-      values[i] = index_residual(values[i], magnitude);
+      values[i] = index_residual(values[i], weight);
     }
     code[bit / kOctet] = static_cast<uint8_t>(signs);
   }

@@ -182,11 +182,11 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_pages(const ChooseArgs args
   sync_warp();
   wait_for_earlier_kernels();
 
-  const float magnitude = args.key_magnitudes[row * shape.kv_heads + kv_head];
+  const float magnitude = first_plane_weight(shape.index_bits) * args.key_magnitudes[row * shape.kv_heads + kv_head];
   float values[kOctet] = {};
   if (code_bit < kSize) load_floats(own_query + code_bit % shape.head_size, values);
 #pragma unroll
-  for (float& value : values) value *= code_bit < shape.head_size ? 1 : kSecondBitWeight;
+  for (float& value : values) value *= plane_share(code_bit / shape.head_size);
   ChunkSigns<kSize> next;
   next.load(codes(0));
   if (has_chunk && lane_index() == kChunksAhead - 1) prefetch_run(own_codes, kChunkCodes);

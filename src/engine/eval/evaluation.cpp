@@ -16,13 +16,16 @@ constexpr int kUsualLength = 8192;
 constexpr int kAnswerTokens = 40;         // and as many again for each further thing asked for
 constexpr int kConversationTokens = 256;  // kept free for the template, the questions and the answers
 
+constexpr size_t kMovedParts = 8;
+
 using Logits = std::vector<std::vector<float>>;
 
-std::vector<int> budgets_to_try(const KvConfig& kv, bool sweep) {
-  std::vector<int> budgets = {kv.budget()};
-  for (int budget = kMinBudget; sweep && kv.partial() && budget <= kv.first_partial_position(); budget *= 2) {
-    if (budget != kv.budget()) budgets.push_back(budget);
-  }
+std::vector<int> budgets_to_try(const KvConfig& kv, const Options& options) {
+  std::vector<int> budgets = options.budgets;
+  const bool sweep = options.sweep_budgets && budgets.empty() && kv.partial();
+  for (int budget = kMinBudget; sweep && budget <= kv.first_partial_position(); budget *= 2) budgets.push_back(budget);
+  std::erase(budgets, kv.budget());
+  budgets.insert(budgets.begin(), kv.budget());
   return budgets;
 }
 
@@ -52,6 +55,7 @@ class Evaluation {
           "the text ends before recall begins, so the divergence shows the KV type's cost alone; raise --lengths or "
           "give more with -f");
     }
+    for (const auto& [name, settings] : options.alternatives) result_.comparisons.push_back({name, plan_for(settings)});
     make_haystacks(sentences);
   }
 
@@ -61,13 +65,21 @@ class Evaluation {
     full.pool = {};
     full.budget = full.dense = {};
     full.format = {KvType::f16, KvType::f16};
-    full.context = result_.options.lengths.back();
-    const Logits reference = run_in_full(make_plan(read_model(checkpoint_, full.format), full, find_resources(full)));
-    run_trials(reference);
+    full.cache = {};
+    const Logits reference = run_in_full(plan_for(full));
+    result_.trials = run_trials(result_.plan, budgets_to_try(result_.plan.limits.kv, result_.options), reference);
+    for (Comparison& each : result_.comparisons)
+      each.trial = run_trials(each.plan, {each.plan.limits.kv.budget()}, reference).front();
     return std::move(result_);
   }
 
  private:
+  Plan plan_for(Settings settings) const {
+    settings.context = result_.options.lengths.back();
+    settings = with_room_to_move(settings, *settings.context);
+    return make_plan(read_model(checkpoint_, settings.format), settings, find_resources(settings));
+  }
+
   void make_haystacks(const std::vector<std::string>& sentences) {
     const Options& options = result_.options;
     const auto count = [&](std::string_view piece) {
@@ -90,7 +102,8 @@ class Evaluation {
     return {read_model(checkpoint_, plan.settings.format), tokenizer_, plan, progress_};
   }
 
-  // Calls visit(case index, haystack, question), haystack by haystack.
+  // Calls visit(case index, haystack, question), haystack by haystack. Long texts are slow to tokenize, so each case's
+  // request is made once.
   template <typename Visit>
   void for_each_case(std::string_view task, const Visit& visit) {
     size_t index = 0;
@@ -105,24 +118,27 @@ class Evaluation {
   Logits run_in_full(const Plan& plan) {
     Engine engine = load(plan);
     for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
-      result_.cases[index].solved_in_full = solves(engine, haystack, question);
+      Trial unused;
+      requests_.push_back(request_for(haystack, question));
+      result_.cases[index].solved_in_full = solves(engine, requests_.back(), haystack, question, unused);
+      if (!result_.cases[index].solved_in_full) requests_.back() = {};
     });
     return score_text(engine);
   }
 
-  void run_trials(const Logits& reference) {
-    Engine engine = load(result_.plan);
-    for (const int budget : budgets_to_try(result_.plan.limits.kv, result_.options.sweep_budgets)) {
-      result_.trials.push_back({budget, std::vector<bool>(result_.cases.size())});
-    }
+  std::vector<Trial> run_trials(const Plan& plan, const std::vector<int>& budgets, const Logits& reference) {
+    Engine engine = load(plan);
+    reordered_ = nullptr;
+    std::vector<Trial> trials;
+    for (const int budget : budgets) trials.push_back({budget, std::vector<bool>(result_.cases.size())});
     for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
       if (!result_.cases[index].solved_in_full) return;
-      for (Trial& trial : result_.trials) {
+      for (Trial& trial : trials) {
         engine.set_budget(trial.budget);
-        trial.solved[index] = solves(engine, haystack, question);
+        trial.solved[index] = solves(engine, requests_[index], haystack, question, trial);
       }
     });
-    for (Trial& trial : result_.trials) {
+    for (Trial& trial : trials) {
       engine.set_budget(trial.budget);
       const PagingStats before = engine.runner().read_stats();
       const Logits logits = score_text(engine);
@@ -136,6 +152,7 @@ class Evaluation {
       trial.kl = mean_of_series(divergences);
       trial.top1_agreement = share_of(agreed, static_cast<int>(logits.size()));
     }
+    return trials;
   }
 
   // The last tokens of the text are fed as if the model had written them.
@@ -154,36 +171,58 @@ class Evaluation {
     return logits;
   }
 
-  bool solves(Engine& engine, const Haystack& haystack, const Question& question) const {
-    const auto prompt = [&](const std::vector<ChatMessage>& messages) {
-      return chat_prompt(tokenizer_, template_, messages, {.enable_thinking = kThinking});
-    };
+  static std::vector<ChatMessage> conversation(const Haystack& haystack, const std::string& question) {
     std::vector<ChatMessage> messages;
     if (haystack.system) messages.push_back({"system", *haystack.system});
-    messages.push_back({"user", haystack.document + "\n\n"});
-    const std::vector<Token> without_question = prompt(messages);
-    messages.back().content += question.opener.value_or(question.text);
+    messages.push_back({"user", haystack.document + "\n\n" + question});
+    return messages;
+  }
 
-    Request request = chat_request(tokenizer_, template_, messages, kThinking);
+  Request request_for(const Haystack& haystack, const Question& question) {
+    if (&question == haystack.questions.data())
+      without_question_ = chat_prompt(tokenizer_, template_, conversation(haystack, ""), {true, kThinking});
+    Request request = chat_request(tokenizer_, template_, conversation(haystack, question.opener.value_or(question.text)), kThinking);
     request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
     request.sampling.temperature = 0;
     // Less one, as the line ends may be cut otherwise before a question.
-    request.stable_tokens = shared_prefix(without_question, request.prompt) - 1;
+    request.stable_tokens = shared_prefix(without_question_, request.prompt) - 1;
+    return request;
+  }
+
+  bool solves(Engine& engine, Request request, const Haystack& haystack, const Question& question, Trial& trial) {
+    if (engine.plan().limits.moves_text) read_in_another_order(engine, haystack);
     if (question.opener) {
-      messages.push_back({"assistant", reply_to(engine, request, nullptr)});
+      std::vector<ChatMessage> messages = conversation(haystack, *question.opener);
+      messages.push_back({"assistant", reply_to(engine, request, nullptr, trial)});
       messages.push_back({"user", question.text});
-      request.prompt = prompt(messages);
+      request.prompt = chat_prompt(tokenizer_, template_, messages, {true, kThinking});
     }
-    return question.answered_by(reply_to(engine, request, &question));
+    return question.answered_by(reply_to(engine, request, &question, trial));
+  }
+
+  // Where moved text is reused, the cache first gets the document's parts in reverse order, as a RAG program might have
+  // sent them. Nothing else is left in it, so every question is answered from moved text.
+  void read_in_another_order(Engine& engine, const Haystack& haystack) {
+    if (std::exchange(reordered_, &haystack) == &haystack) return;
+    Haystack other{haystack.system};
+    const std::string& text = haystack.document;
+    for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
+      end = std::min(text.find_first_of(".\n", begin + text.size() / kMovedParts), text.size() - 1) + 1;
+      other.document.insert(0, text, begin, end - begin);
+    }
+    engine.clear_cache();
+    engine.generate({.prompt = chat_prompt(tokenizer_, template_, conversation(other, "")), .max_tokens = 0});
   }
 
   // Stops as soon as `question`, if there is one, is answered by words that are complete.
-  std::string reply_to(Engine& engine, Request request, const Question* question) const {
+  std::string reply_to(Engine& engine, Request request, const Question* question, Trial& trial) const {
     std::string text;
     TextStream stream(tokenizer_);
     request.on_token = [&](Token token) { text += stream.push(token); };
     request.cancelled = [&] { return question != nullptr && question->answered_by(text + "x"); };
-    engine.generate(request);
+    const Reply reply = engine.generate(request);
+    trial.decode_steps += reply.decode_steps;
+    trial.decode_seconds += reply.decode_seconds;
     return text;
   }
 
@@ -193,6 +232,9 @@ class Evaluation {
   const Progress& progress_;
   std::vector<Token> text_;
   std::vector<Haystack> haystacks_;
+  std::vector<Request> requests_;  // per case
+  std::vector<Token> without_question_;
+  const Haystack* reordered_ = nullptr;
   Result result_;
 };
 
@@ -221,6 +263,11 @@ Tally Result::retrieval(const Trial& trial) const {
   return tally(trial, [](const Case& each) { return is_retrieval(each.task); });
 }
 
+Settings with_room_to_move(Settings settings, int window) {
+  if (settings.cache.recompute != Recompute::all && !settings.live_tokens) settings.live_tokens = 2 * window;
+  return settings;
+}
+
 Options with_defaults(Options options, const Plan& plan) {
   const KvConfig& kv = plan.limits.kv;
   if (options.lengths.empty()) {
@@ -233,6 +280,9 @@ Options with_defaults(Options options, const Plan& plan) {
     fail("lengths must lie between {} tokens and the window, which is {}; change --lengths or --max-ctx", kMinLength,
          kv.context);
   }
+  const int most = kv.partial() ? kv.first_partial_position() : 0;
+  if (!options.budgets.empty() && (options.budgets.front() < kMinBudget || options.budgets.back() > most))
+    fail("--budgets must lie between {} and the dense length, which is {}; change them or --kvflash", kMinBudget, most);
   if (options.tasks.empty()) {
     for (size_t task = 0; task < kTaskNames.size(); ++task) options.tasks.push_back(static_cast<Task>(task));
   }

@@ -15,6 +15,12 @@ namespace tidepool::eval {
 
 inline constexpr int kMinLength = 1024;
 
+// Other settings, tried on the same cases.
+struct Alternative {
+  std::string name;
+  Settings settings;
+};
+
 struct Options {
   std::vector<int> lengths;  // of contexts, ascending; empty for two that suit the settings
   std::vector<Task> tasks;   // empty for all
@@ -22,6 +28,8 @@ struct Options {
   int scored_tokens = 256;   // of real text, for the divergence
   bool sweep_budgets = false;
   uint64_t seed = 0;
+  std::vector<int> budgets;  // to try beside the plan's own; they replace those of a sweep
+  std::vector<Alternative> alternatives;
 };
 
 struct Case {
@@ -38,6 +46,16 @@ struct Trial {
   Estimate kl;
   Estimate top1_agreement;
   PagingStats paging;  // over the real text
+  int decode_steps = 0;  // of the answers, like the next
+  double decode_seconds = 0;
+
+  double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
+};
+
+struct Comparison {
+  std::string name;
+  Plan plan;
+  Trial trial;
 };
 
 struct Tally {
@@ -55,17 +73,21 @@ struct Result {
   int text_tokens = 0;
   std::vector<Case> cases;
   std::vector<Trial> trials;  // the user's own budget first
+  std::vector<Comparison> comparisons;  // one for each alternative
 
   Tally tally(const Trial& trial, const std::function<bool(const Case&)>& counts) const;
   Tally tally(const Trial& trial, Task task) const;
   Tally retrieval(const Trial& trial) const;
 };
 
+// Reuse of moved text needs room for a document in two orders.
+Settings with_room_to_move(Settings settings, int window);
+
 // Fills in the lengths and tasks, and checks them.
 Options with_defaults(Options options, const Plan& plan);
 
-// `text` is real prose: the haystacks' filler, and what the divergence is measured on. The model is loaded twice, in
-// turn, so this takes the memory of one plan at a time.
+// `text` is real prose: the haystacks' filler, and what the divergence is measured on. The model is loaded anew for
+// each set of settings, so this takes the memory of one plan at a time.
 Result evaluate(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
                 const Progress& progress);
 

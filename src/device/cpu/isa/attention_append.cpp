@@ -170,14 +170,18 @@ void store_token(Plane plane, std::byte* data, int token, const float* values) {
     store(data + plane.scales_offset() + 2 * (token * count + i), saturated_f16(scales[i]));
 }
 
-void store_code(const AttentionShape& shape, const float* key, float magnitude, uint8_t* code) {
-  for (int first = 0; first < shape.code_bits(); first += 8) {
-    const bool second = first >= shape.head_size;
-    const float* values = key + (second ? first - shape.head_size : first);
-    int bits = 0;
-    for (int i = 0; i < 8; ++i)
-      bits |= static_cast<int>((second ? index_residual(values[i], magnitude) : values[i]) > 0) << i;
-    code[first / 8] = static_cast<uint8_t>(bits);
+// Uses up the key.
+void store_code(const AttentionShape& shape, float* key, float magnitude, uint8_t* code) {
+  for (int plane = 0; plane < shape.index_bits; ++plane) {
+    const float weight = first_plane_weight(shape.index_bits) * magnitude * plane_share(plane);
+    for (float* values = key; values < key + shape.head_size; values += 8) {
+      int bits = 0;
+      for (int i = 0; i < 8; ++i) {
+        bits |= static_cast<int>(values[i] > 0) << i;
+        values[i] = index_residual(values[i], weight);
+      }
+      *code++ = static_cast<uint8_t>(bits);
+    }
   }
 }
 

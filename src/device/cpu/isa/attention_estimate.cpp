@@ -21,9 +21,9 @@ RoundedQuery round_query(const float* query, const AttentionShape& shape, float 
   float largest = 0;
   for (int i = 0; i < size; ++i) largest = fmaxf(largest, fabsf(query[i]));
   const float inverse = largest > 0 ? 127 / largest : 0;
-  RoundedQuery rounded{.unit = largest / 127 * key_magnitude};
+  RoundedQuery rounded{.unit = largest / 127 * (first_plane_weight(shape.index_bits) * key_magnitude)};
   for (int i = 0; i < shape.code_bits(); ++i) {
-    const float value = rintf((i < size ? query[i] : kSecondBitWeight * query[i - size]) * inverse);
+    const float value = rintf(query[i % size] * plane_share(i / size) * inverse);
     rounded.codes[i / 32 * 32 + i % 8 * 4 + i % 32 / 8] = static_cast<int8_t>(value);
     rounded.total += value;
   }
