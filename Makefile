@@ -1,5 +1,6 @@
 # Each target installs what it needs first.
 #   make run [MODEL=name-or-path] [FILE=document] [PROMPT=question]
+#   make serve [MODEL=name-or-path] [FLAGS=flags of tidepool serve]
 #   make build | test | test-gpu | lint | format | clean
 
 DEFAULT_FILE := /usr/share/common-licenses/Apache-2.0
@@ -34,7 +35,7 @@ CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 CXX_FILES = $(shell find src tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 SHELL := bash
-.PHONY: build run test test-gpu lint format clean build-all configure-all venv llama-cpp test-packages gpu
+.PHONY: build run serve test test-gpu lint format clean build-all configure-all venv llama-cpp test-packages gpu
 
 build:
 	@scripts/install-packages.sh build
@@ -44,6 +45,9 @@ build:
 run: build
 	@$(BUILD)/tidepool run "$${MODEL/#\~\//$$HOME/}" $${FILE:+-f "$${FILE/#\~\//$$HOME/}"} \
 	    $${PROMPT:+-p "$$PROMPT"} $(DEMO)
+
+serve: build
+	@exec $(BUILD)/tidepool serve "$${MODEL/#\~\//$$HOME/}" $(FLAGS)
 
 test: build-all venv llama-cpp
 	$(CTEST) --parallel 2

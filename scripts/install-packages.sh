@@ -18,6 +18,7 @@ for group in "$@"; do
       program cmake
       program ninja-build ninja
       program pkg-config
+      need python3-pip python3 -m pip --version
       need ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
       header libboost-dev boost/beast/version.hpp
       header libcli11-dev CLI/CLI.hpp

@@ -23,9 +23,7 @@ void add_reply(CLI::App& command, Arguments& arguments) {
   Flags flags(command, "Reply");
   flags.text("--system", arguments.system, "The system message");
   flags.tokens("--max-tokens", arguments.max_tokens, 0, "Longest reply (default: until the window is full)");
-  flags.parsed(
-      "--thinking", arguments.thinking, "on|off", "For models that can reason first (default: their own)", "on or off",
-      [](std::string_view text) { return text == "on" || text == "off" ? std::optional(text == "on") : std::nullopt; });
+  flags.on_off("--thinking", arguments.thinking, "For models that can reason first (default: their own)");
 }
 
 void add_benchmark(CLI::App& command, BenchmarkRequest& request) {

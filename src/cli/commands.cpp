@@ -43,6 +43,9 @@ void announce(const PlannedModel& planned) {
     log_warning("memory allows a window of {} tokens, not the model's {}; --max-ctx {} says what is short", window,
                 trained, trained);
   }
+  if (planned.plan.settings.cache.recompute != Recompute::all && planned.model.recurrent())
+    log_warning(
+        "this model has recurrent layers, so it reuses exact prefixes only; --recompute-strategy has no effect");
   for (const std::string& line : describe_plan(planned.plan)) log_info("{}", line);
 }
 
@@ -72,7 +75,8 @@ int bench(const Arguments& arguments) {
   const int needed = arguments.benchmark.window();
   if (settings.context && settings.context < needed)
     fail("this benchmark needs a window of {} tokens; raise --max-ctx or leave it out", needed);
-  if (settings.policy == Policy::drafter) fail("a scorer needs real text, and bench has none; tidepool eval gives its speed");
+  if (settings.policy == Policy::drafter)
+    fail("a scorer needs real text, and bench has none; tidepool eval gives its speed");
   settings.context = settings.context.value_or(needed);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
   PlannedModel planned = plan_model(checkpoint, settings);

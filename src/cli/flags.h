@@ -108,7 +108,14 @@ class Flags {
     parsed(names, target, "SIZE", help, "a size such as 24G or 512M", parse_memory_size);
   }
 
-  void text(const std::string& names, std::optional<std::string>& target, const std::string& help) {
+  void on_off(const std::string& names, std::optional<bool>& target, const std::string& help) {
+    parsed(names, target, "on|off", help, "on or off", [](std::string_view text) {
+      return text == "on" || text == "off" ? std::optional(text == "on") : std::nullopt;
+    });
+  }
+
+  template <typename Target>
+  void text(const std::string& names, Target& target, const std::string& help) {
     parsed(names, target, "TEXT", help, "any text", [](const std::string& value) { return std::optional(value); });
   }
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/memory_size.h"
+#include "base/printable.h"
 #include "cli/report.h"
 
 namespace tidepool::cli {
@@ -58,7 +59,7 @@ Lines describe_model(const Model& model) {
 Lines describe_plan(const Plan& plan) {
   const KvConfig& kv = plan.limits.kv;
   const MemoryUse& memory = plan.memory;
-  return {
+  Lines lines = {
       fmt::format("context  window {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
                   kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool",
                   name_of(plan.settings.format.keys), name_of(plan.settings.format.values), kv.step_rows),
@@ -72,6 +73,11 @@ Lines describe_plan(const Plan& plan) {
                   format_memory_size(memory.scratch_bytes), format_memory_size(memory.device_bytes()),
                   plan.device.kind == DeviceKind::cuda ? "GPU" : "CPU", format_memory_size(memory.host_bytes)),
   };
+  if (kv.sequences > 1 || kv.live_tokens > kv.context)
+    lines.push_back(
+        fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
+  if (plan.scorer) lines.push_back("scorer   " + printable_path(plan.scorer->model));
+  return lines;
 }
 
 Lines describe_reply(const Plan& plan, const Reply& reply) {
@@ -85,6 +91,11 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
         "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
         "came from the host",
         reply.partial_steps, plan.limits.kv.budget(), name_of(plan.settings.policy), 100 * reply.paging.miss_share()));
+  }
+  if (reply.moved_tokens + reply.reused_tokens > 0) {
+    lines.push_back(
+        fmt::format("reuse    approximate: {} cached tokens stand on moved text, and {} on an earlier reply",
+                    reply.moved_tokens, reply.reused_tokens));
   }
   return lines;
 }

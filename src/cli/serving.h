@@ -1,12 +1,19 @@
 #pragma once
 
-#include "engine/service/service.h"
+#include <string>
+#include <vector>
+
+#include "engine/service/options.h"
+#include "server/http/connection.h"
 
 namespace tidepool::cli {
 
 // The flags of `serve`.
 struct Serving {
   service::Options service;
+  server::HttpOptions http;
+  double heartbeat_seconds = 5;
+  std::vector<std::string> warm;  // texts, or files after an @
 };
 
 }  // namespace tidepool::cli

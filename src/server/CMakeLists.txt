@@ -1,8 +1,10 @@
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status.html)
+file(READ status.html status_page)
+file(CONFIGURE OUTPUT status_page.inc CONTENT "R\"page(@status_page@)page\"" @ONLY)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-if(sources)
-  add_library(tidepool_server STATIC ${sources})
-  target_link_libraries(tidepool_server PUBLIC tidepool_engine)
-else()
-  add_library(tidepool_server INTERFACE)
-  target_link_libraries(tidepool_server INTERFACE tidepool_engine)
-endif()
+add_library(tidepool_server STATIC ${sources})
+target_include_directories(tidepool_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(tidepool_server PUBLIC tidepool_engine)
+# More would double this layer's compile time, for microseconds a token.
+target_compile_options(tidepool_server PRIVATE -Og)

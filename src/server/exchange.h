@@ -1,14 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "engine/service/service.h"
 
 // The seam between HTTP and the routes. A handler runs on its connection's own thread and may block.
 namespace tidepool::server {
@@ -23,7 +20,6 @@ class Exchange {
 
   virtual const std::string& path() const = 0;
   virtual const std::map<std::string, std::string>& query() const = 0;
-  virtual std::string_view header(std::string_view name) const = 0;  // empty if absent
   virtual const std::string& body() const = 0;
 
   // Either send() once, or begin_events() and then any number of events.
@@ -35,6 +31,9 @@ class Exchange {
   // Whether the client has closed the connection or stopped reading. It does not wait. Sending to such a client does
   // nothing.
   virtual bool client_gone() = 0;
+
+  // Adds to the request's line in the log. It must hold none of the client's text.
+  virtual void note(std::string_view remark) = 0;
 };
 
 struct Route {
@@ -42,15 +41,8 @@ struct Route {
   std::string path;  // a final * matches any rest
   Dialect dialect = Dialect::openai;
   std::function<void(Exchange&)> handle;
+  bool needs_key = true;
 };
-
-struct ProtocolOptions {
-  std::chrono::milliseconds heartbeat{5000};  // the longest silence in a stream
-};
-
-// The routes that take or give text: those of OpenAI and Anthropic, /tokenize, /detokenize and /v1/warm. They answer
-// their own refusals; whatever else they throw is the server's fault.
-std::vector<Route> protocol_routes(service::Service& service, const ProtocolOptions& options);
 
 // The JSON of an error with this HTTP status.
 std::string error_body(Dialect dialect, int status, std::string_view message);

@@ -103,7 +103,7 @@ struct ChatTemplate::Contents {
   std::string problem;  // why there is no program
 };
 
-ChatTemplate::ChatTemplate(const Checkpoint& checkpoint) {
+ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, const std::optional<std::string>& other_source) {
   std::string source;
   jinja::Variables constants;
   const auto define = [&](const char* name, const json& spelling) {
@@ -124,7 +124,7 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint) {
     source = checkpoint.sidecar_text("chat_template.jinja");
     if (source.empty()) source = default_template(member(config, "chat_template"));
   }
-  contents_ = std::make_shared<Contents>(source, std::move(constants));
+  contents_ = std::make_shared<Contents>(other_source.value_or(source), std::move(constants));
 }
 
 ChatTemplate::ChatTemplate(const std::string& source, const ordered_json& constants) {
@@ -141,8 +141,8 @@ MarkedText ChatTemplate::render(std::span<const ChatMessage> messages, const Cha
   return render_variables(variables);
 }
 
-MarkedText ChatTemplate::render_variables(const ordered_json& variables) const {
-  if (!contents_->problem.empty()) fail("{}; use --raw to give the prompt as it is", contents_->problem);
+MarkedText ChatTemplate::render_variables(const ordered_json& variables, std::string_view way_round) const {
+  if (!contents_->problem.empty()) fail("{}; {}", contents_->problem, way_round);
   jinja::Variables values = contents_->constants;
   Importer importer;
   importer.add(values, variables, true);
@@ -150,7 +150,7 @@ MarkedText ChatTemplate::render_variables(const ordered_json& variables) const {
   try {
     return jinja::render(contents_->program, std::move(values), work_allowed(importer.bytes(), messages));
   } catch (const Error& error) {
-    fail("the model's chat template fails: {}; change the conversation or use --raw", error.what());
+    fail("the model's chat template fails: {}; change the conversation or {}", error.what(), way_round);
   }
 }
 

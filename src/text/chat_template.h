@@ -26,7 +26,7 @@ struct ChatOptions {
 class ChatTemplate {
  public:
   // A template that is missing or does not parse is reported by render(), so that such a model still takes raw text.
-  explicit ChatTemplate(const Checkpoint& checkpoint);
+  explicit ChatTemplate(const Checkpoint& checkpoint, const std::optional<std::string>& other_source = {});
   // `constants` is an object of variables that belong to the model, such as bos_token.
   ChatTemplate(const std::string& source, const nlohmann::ordered_json& constants);
 
@@ -34,7 +34,8 @@ class ChatTemplate {
 
   // `variables` is an object with `messages` and anything else that the template may read, such as `tools` and
   // `add_generation_prompt`. Its strings are marked as the user's, except for roles that are plain words.
-  MarkedText render_variables(const nlohmann::ordered_json& variables) const;
+  MarkedText render_variables(const nlohmann::ordered_json& variables,
+                              std::string_view way_round = "use --raw to give the prompt as it is") const;
 
  private:
   struct Contents;

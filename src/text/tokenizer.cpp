@@ -123,10 +123,9 @@ bool Tokenizer::is_control(Token token) const {
   return token >= 0 && token < size() && pipeline_->spec().vocabulary[token].kind == TokenizerSpec::Kind::control;
 }
 
-bool Tokenizer::ends_generation(Token token) const {
-  const std::vector<Token>& stops = pipeline_->spec().stops;
-  return std::ranges::find(stops, token) != stops.end();
-}
+bool Tokenizer::ends_generation(Token token) const { return std::ranges::find(stops(), token) != stops().end(); }
+
+const std::vector<Token>& Tokenizer::stops() const { return pipeline_->spec().stops; }
 
 bool Tokenizer::adds_leading_space() const { return pipeline_->spec().leading_space != LeadingSpace::none; }
 

@@ -37,6 +37,7 @@ class Tokenizer {
   // Structure that a reader is not shown, such as <|im_start|>. Tags such as <think> are not control tokens.
   bool is_control(Token token) const;
   bool ends_generation(Token token) const;
+  const std::vector<Token>& stops() const;
   // Whether encoding puts a space before the text, as SentencePiece does.
   bool adds_leading_space() const;
   // May be less than the model's number of logits.

@@ -11,8 +11,8 @@ constexpr int kWorthSaving = 256;  // tokens; fewer are read again as quickly as
 }  // namespace
 
 std::vector<int> choose_save_points(const Request& request, int start, int branch, int interval) {
-  // The last token is always read, for its logits.
-  const int last = static_cast<int>(request.prompt.size()) - 1;
+  // If the same prompt comes again, its last token must be read for the logits.
+  const int last = static_cast<int>(request.prompt.size()) - (request.background ? 0 : 1);
   const int stable = request.stable_tokens > 0 ? std::min(request.stable_tokens, last) : last;
   std::set<int> points = {start, std::max(start, stable)};
   const auto add = [&](int point, int gap_after) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "engine/sampling.h"
+#include "text/reply/syntax.h"
 
 // A request in text, the same whatever protocol or language it came in.
 namespace tidepool::service {
@@ -27,15 +29,10 @@ struct Message {
   std::string call_id;          // of a tool: the call that it answers
 };
 
-struct Tool {
-  std::string name;
-  std::string description;
-  std::string parameters;  // the text of a JSON schema, with its keys in the client's order
-  bool strict = false;     // whether calls are held to the schema even when they are not forced
-};
-
 enum class ToolChoice : uint8_t { automatic, none, required, named };
 enum class Effort : uint8_t { low, medium, high, x_high, max };
+
+inline constexpr std::array<std::string_view, 5> kEffortNames = {"low", "medium", "high", "x-high", "max"};
 
 struct Thinking {
   std::optional<bool> enabled;  // unset: on if there is an effort or a budget, else the model's own default
@@ -59,6 +56,7 @@ struct Chat {
 // Read without a template, so it may spell special tokens.
 struct RawText {
   std::string text;
+  bool plain = false;  // unless this is set
 };
 
 using Prompt = std::variant<Chat, RawText, std::vector<Token>>;
@@ -74,6 +72,7 @@ struct Query {
   int choices = 1;
   std::string cache_salt;
   bool read_cache = true;
+  bool exact_only = false;    // as in Request
   bool first_logits = false;  // whether Finished carries them
 };
 

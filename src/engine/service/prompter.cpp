@@ -1,0 +1,253 @@
+#include "engine/service/prompter.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "engine/service/refusal.h"
+#include "text/reply/markers.h"
+#include "text/text_file.h"
+
+namespace tidepool::service {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array kRoleNames = {"system", "user", "assistant", "tool"};
+constexpr size_t kDeepestArguments = 32;
+
+void add_paragraph(std::string& text, std::string_view more, std::string_view gap = "\n\n") {
+  if (!text.empty() && !more.empty()) text += gap;
+  text += more;
+}
+
+// Claude Code's holds a value that changes with every request, and means nothing to the model.
+std::string without_billing_line(std::string text) {
+  constexpr std::string_view kStart = "x-anthropic-billing-header:";
+  for (size_t at = 0; (at = text.find(kStart, at)) != std::string::npos;) {
+    if (at == 0 || text[at - 1] == '\n') {
+      text.erase(at, std::min(text.find_first_not_of("\r\n", text.find('\n', at)), text.size()) - at);
+    } else {
+      ++at;
+    }
+  }
+  return text;
+}
+
+// Templates take one system message, first. A later one stays where it is, on the user's side.
+std::vector<Message> tidy(const std::vector<Message>& messages) {
+  std::vector<Message> result;
+  bool leading = true;
+  for (const Message& message : messages) {
+    leading &= message.role == Role::system;
+    if (message.role != Role::system) {
+      result.push_back(message);
+    } else if (const std::string text = without_billing_line(message.content); !text.empty()) {
+      if (result.empty() || result.back().role == Role::assistant)
+        result.push_back({leading ? Role::system : Role::user});
+      add_paragraph(result.back().content, text);
+    }
+  }
+  return result;
+}
+
+std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// A call that was cut short comes back with every later turn, so it must not be refused.
+Json arguments_of(const ToolCall& call) {
+  bool too_deep = false;
+  const auto watch = [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
+    return !(too_deep |= static_cast<size_t>(depth) > kDeepestArguments);
+  };
+  const Json parsed = Json::parse(call.arguments, watch, false);
+  if (parsed.is_object() && !too_deep) return parsed;
+  return after_blanks(call.arguments).empty() ? Json::object() : Json{{"unparsed", call.arguments}};
+}
+
+Json tool_json(const Tool& tool) {
+  return {{"type", "function"},
+          {"function",
+           {{"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}}}};
+}
+
+Json message_json(const Message& message) {
+  Json result = {{"role", kRoleNames[static_cast<size_t>(message.role)]}, {"content", message.content}};
+  if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;
+  if (message.role == Role::tool) result["tool_call_id"] = message.call_id;
+  for (const ToolCall& call : message.calls) {
+    result["tool_calls"].push_back({{"id", call.id},
+                                    {"type", "function"},
+                                    {"function", {{"name", call.name}, {"arguments", arguments_of(call)}}}});
+  }
+  return result;
+}
+
+void describe_tools(const std::vector<Tool>& tools, std::vector<Message>& messages) {
+  std::string text = "You can call these tools:\n<tools>\n";
+  for (const Tool& tool : tools) text += dump(tool_json(tool)["function"]) + "\n";
+  text += "</tools>\nTo call one, write:\n<tool_call>\n{\"name\": NAME, \"arguments\": OBJECT}\n</tool_call>";
+  if (messages.empty() || messages.front().role != Role::system) messages.insert(messages.begin(), {Role::system});
+  add_paragraph(messages.front().content, text);
+}
+
+void spell_out_calls(Message& message) {
+  for (const ToolCall& call : std::exchange(message.calls, {})) {
+    add_paragraph(message.content,
+                  fmt::format("{}\n{{\"name\": {}, \"arguments\": {}}}\n{}", kCallOpen, dump(call.name), call.arguments,
+                              kCallClose),
+                  "\n");
+  }
+}
+
+// Llama 3's template refuses more than one call in a message.
+std::vector<Message> with_single_calls(const std::vector<Message>& messages) {
+  std::vector<Message> result;
+  for (const Message& message : messages) {
+    result.push_back(message);
+    result.back().calls.resize(std::min<size_t>(1, message.calls.size()));
+    for (size_t i = 1; i < message.calls.size(); ++i)
+      result.push_back({.role = Role::assistant, .calls = {message.calls[i]}});
+  }
+  return result;
+}
+
+}  // namespace
+
+Prompter::Prompter(const Checkpoint& checkpoint, Tokenizer tokenizer,
+                   const std::optional<std::filesystem::path>& template_file, std::optional<bool> thinking)
+    : tokenizer_(std::move(tokenizer)),
+      template_(checkpoint, template_file ? std::optional(read_text_file(*template_file)) : std::nullopt),
+      thinking_(thinking) {
+  if (template_file) template_.render(std::array{ChatMessage{"user", "Hello"}});  // throws if it cannot be used
+  abilities_ = probe();
+}
+
+Prompter::Abilities Prompter::probe() {
+  abilities_ = {.shows_tools = true, .shows_calls = true, .shows_results = true};
+  const auto shows = [&](const Chat& chat, std::string_view text, std::optional<bool> thinking = {}) {
+    try {
+      return render_messages(chat, chat.messages, true, thinking).text().find(text) != std::string::npos;
+    } catch (const Refusal&) {
+      return false;
+    }
+  };
+  const Chat plain{{{Role::system, "Be brief."}, {Role::user, "probe_question"}}};
+  Chat tools = plain;
+  tools.tools = {{"probe_tool", "", R"({"type": "object", "properties": {}})"}};
+  Chat called = tools;
+  called.messages.push_back({.role = Role::assistant, .calls = {{"call_00001", "probe_call", R"({"a": 1})"}}});
+  called.messages.push_back({.role = Role::tool, .content = "probe_result", .call_id = "call_00001"});
+
+  Abilities found{.chats = shows(plain, "probe_question"),
+                  .shows_tools = shows(tools, "probe_tool"),
+                  .shows_calls = shows(called, "probe_call"),
+                  .shows_results = shows(called, "probe_result"),
+                  .thinks = shows(plain, kThinkOpen, false) || shows(plain, kThinkOpen, true)};
+  if (shows(called, "<function=probe_call>")) {
+    found.syntax = CallSyntax::xml;
+  } else if (found.shows_calls && !shows(called, kCallOpen) && shows(called, R"("probe_call", "parameters")")) {
+    found.syntax = CallSyntax::bare_json;
+  }
+  return found;
+}
+
+Prompter::Rendered Prompter::render(const Prompt& prompt) const {
+  if (const auto* chat = std::get_if<Chat>(&prompt)) return render_chat(*chat);
+  const auto* raw = std::get_if<RawText>(&prompt);
+  if (raw == nullptr) return {{std::get<std::vector<Token>>(prompt)}};
+  return {{tokenizer_.with_bos(tokenizer_.encode(raw->text, raw->plain ? Specials::as_text : Specials::parse))}};
+}
+
+std::optional<bool> Prompter::thinking_for(const Chat& chat) const {
+  const Thinking& asked = chat.thinking;
+  return asked.enabled ? asked.enabled : asked.effort || asked.budget_tokens ? true : thinking_;
+}
+
+Prompter::Rendered Prompter::render_chat(const Chat& chat) const {
+  std::vector<Message> messages = tidy(chat.messages);
+  std::string begun;
+  if (!messages.empty() && messages.back().role == Role::assistant && messages.back().calls.empty()) {
+    begun = std::move(messages.back().content);
+    messages.pop_back();
+  }
+  if (messages.empty()) throw Refusal(Refusal::Kind::invalid, "there is no message to answer", "messages");
+
+  const std::optional<bool> thinking = begun.empty() ? thinking_for(chat) : false;
+  MarkedText text = render_messages(chat, messages, true, thinking);
+  const std::string_view end = std::string_view(text.text()).substr(0, text.text().find_last_not_of(kBlanks) + 1);
+  const bool opened = end.ends_with(kThinkOpen) && !text.any_marked(end.size() - kThinkOpen.size(), end.size());
+  const bool closed = end.ends_with(kThinkClose) || !begun.empty();
+  if (opened && thinking == false) text.append(fmt::format("\n{}\n\n", kThinkClose));  // the template has no switch
+  text.append(begun, true);
+  using enum ReplyParser::Start;
+  Rendered rendered{tokenize(text), closed || (opened && thinking == false) ? answer : opened ? reasoning : either};
+
+  // Templates may add a system prompt of their own, so it is found as whatever precedes the first user's words.
+  messages.resize(messages.front().role == Role::system ? 1 : 0);
+  messages.push_back({Role::user});
+  Request& request = rendered.request;
+  request.system_tokens =
+      shared_prefix(request.prompt, tokenize(render_messages(chat, messages, true, thinking)).prompt);
+  return rendered;
+}
+
+MarkedText Prompter::render_messages(const Chat& chat, std::vector<Message> messages, bool open_reply,
+                                     std::optional<bool> thinking) const {
+  // Without this, Qwen3.6 drops a whole tool loop's reasoning at the next user's turn, and the loop is read again.
+  Json variables = {{"preserve_thinking", true}};
+  if (thinking) variables["enable_thinking"] = *thinking;
+  if (!chat.template_variables.empty()) variables.update(Json::parse(chat.template_variables));
+  variables["add_generation_prompt"] = open_reply;
+  if (!abilities_.shows_tools && !chat.tools.empty()) describe_tools(chat.tools, messages);
+  for (size_t i = 0; abilities_.shows_tools && i < chat.tools.size(); ++i)
+    variables["tools"][i] = tool_json(chat.tools[i]);
+  if (abilities_.syntax == CallSyntax::bare_json) messages = with_single_calls(messages);
+  Json list = Json::array();
+  for (Message& message : messages) {
+    if (!abilities_.shows_calls) spell_out_calls(message);
+    if (!abilities_.shows_results && message.role == Role::tool)
+      message = {Role::user, fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};
+    list.push_back(message_json(message));
+  }
+  variables["messages"] = std::move(list);
+  try {
+    return template_.render_variables(variables, "use /v1/completions or --chat-template-file");
+  } catch (const Error& error) {
+    throw Refusal(Refusal::Kind::invalid, error.what(), "messages");
+  }
+}
+
+// A message ends with a token that would end a reply, and no text around such a token changes how it is cut.
+Request Prompter::tokenize(const MarkedText& text) const {
+  Request request{tokenizer_.with_bos(tokenizer_.encode(text))};
+  for (size_t i = 0; i < request.prompt.size(); ++i) {
+    if (tokenizer_.ends_generation(request.prompt[i])) request.borders.push_back(static_cast<int>(i) + 1);
+  }
+  request.stable_tokens = request.borders.empty() ? 0 : request.borders.back();
+  return request;
+}
+
+std::optional<Request> Prompter::read_ahead(const Chat& chat, Message reply) const {
+  std::vector<Message> messages = tidy(chat.messages);
+  if (messages.back().role == Role::assistant) return {};
+  const auto from_model = [](const Message& message) { return message.role == Role::assistant; };
+  const bool drops_reasoning =
+      std::ranges::any_of(messages, from_model) &&
+      std::ranges::all_of(messages, [](const Message& each) { return each.reasoning.empty(); });
+  if (drops_reasoning) reply.reasoning.clear();
+  const Message next = reply.calls.empty()
+                           ? Message{Role::user, "."}
+                           : Message{.role = Role::tool, .content = ".", .call_id = reply.calls.front().id};
+  messages.insert(messages.end(), {std::move(reply), next});
+
+  Request request = tokenize(render_messages(chat, std::move(messages), false, thinking_for(chat)));
+  if (request.borders.size() < 2) return {};
+  request.borders.pop_back();
+  request.stable_tokens = request.borders.back();
+  request.prompt.resize(request.stable_tokens);
+  request.max_tokens = 0;
+  request.background = true;
+  return request;
+}
+
+}  // namespace tidepool::service

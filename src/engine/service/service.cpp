@@ -1,0 +1,142 @@
+#include "engine/service/service.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "base/printable.h"
+
+namespace tidepool::service {
+namespace {
+
+using enum Refusal::Kind;
+
+constexpr int kWorthReadingAhead = 256;  // tokens of a prompt
+
+uint64_t random_seed() { return std::random_device()(); }
+
+}  // namespace
+
+Service::Service(const Checkpoint& checkpoint, Model model, const Plan& plan, const Options& options,
+                 const Progress& progress)
+    : options_(with_defaults(options, checkpoint)),
+      tokenizer_(checkpoint),
+      prompter_(checkpoint, tokenizer_, options_.chat_template_file, options_.thinking),
+      grammars_(tokenizer_, model.vocabulary),
+      engine_(std::move(model), tokenizer_, plan, progress) {}
+
+std::unique_ptr<Stream> Service::start(const Query& query) {
+  if (!accepting_) throw Refusal(stopping, "the server is shutting down");
+  auto [request, start] = prompter_.render(query.prompt);
+  check(query, request);
+  const std::optional<GrammarWalk> grammar = grammar_for(query);
+
+  const auto* chat = std::get_if<Chat>(&query.prompt);
+  const auto prompt_size = static_cast<int>(request.prompt.size());
+  const ReplyLimits limits =
+      limits_for(options_, query.max_tokens, chat != nullptr ? chat->thinking : Thinking(), window() - prompt_size);
+  request.max_tokens = limits.tokens;
+  request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
+  request.sampling.seed = query.seed.value_or(random_seed());
+  request.cache_salt = query.cache_salt;
+  request.read_cache = query.read_cache;
+  request.exact_only = query.exact_only;
+  const bool may_think = start == ReplyParser::Start::reasoning || (start == ReplyParser::Start::either && can_think());
+
+  auto stream = std::make_unique<Stream>(tokenizer_, prompt_size);
+  std::vector<Request> choices;
+  for (int i = 0; i < query.choices; ++i, ++request.sampling.seed) {
+    const auto guide = grammar || may_think ? std::make_shared<ReplyGuide>(tokenizer_, start, limits.thinking_tokens,
+                                                                           options_.closing_words.value_or(""), grammar)
+                                            : nullptr;
+    stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), guide,
+                       [this] { --unfinished_; });
+  }
+  take_places(query.choices);
+  for (Request& choice : choices) engine_.submit(std::move(choice));
+  if (chat != nullptr && query.choices == 1 && prompt_size >= kWorthReadingAhead &&
+      !engine_.plan().settings.cache.reuse_replies)
+    stream->on_complete_reply([this, query](Message reply) { read_ahead(query, std::move(reply)); });
+  return stream;
+}
+
+void Service::check(const Query& query, const Request& request) const {
+  if (std::ssize(request.prompt) >= window()) {
+    Refusal refusal(prompt_too_long, fmt::format("the prompt has {} tokens and the window holds {}, the reply included",
+                                                 request.prompt.size(), window()));
+    refusal.prompt_tokens = static_cast<int>(request.prompt.size());
+    refusal.window = window();
+    throw Refusal(refusal);
+  }
+  if (request.prompt.empty()) throw Refusal(invalid, "the prompt is empty", "prompt");
+  const int vocabulary = engine_.model().vocabulary;
+  const auto check_token = [&](Token token, const char* field) {
+    if (token < 0 || token >= vocabulary)
+      throw Refusal(invalid, fmt::format("{} holds token {}, and the model has only {}", field, token, vocabulary),
+                    field);
+  };
+  for (const Token token : request.prompt) check_token(token, "prompt");
+  for (const auto& [token, bias] : query.sampling.logit_bias) check_token(token, "logit_bias");
+  if (query.sampling.logit_bias.size() > kMaxLogitBiases)
+    throw Refusal(invalid, fmt::format("logit_bias may name at most {} tokens", kMaxLogitBiases), "logit_bias");
+}
+
+std::optional<GrammarWalk> Service::grammar_for(const Query& query) {
+  AnswerForm form{.schema = query.schema, .syntax = prompter_.syntax()};
+  if (const auto* chat = std::get_if<Chat>(&query.prompt)) {
+    const bool named = chat->tool_choice == ToolChoice::named;
+    std::ranges::copy_if(chat->tools, std::back_inserter(form.tools),
+                         [&](const Tool& tool) { return !named || tool.name == chat->named_tool; });
+    form.one_call = named || !chat->parallel_calls;
+    if (chat->tool_choice == ToolChoice::none) form.calls = AnswerForm::Calls::forbidden;
+    if (named || chat->tool_choice == ToolChoice::required) form.calls = AnswerForm::Calls::required;
+    if (form.calls == AnswerForm::Calls::required && form.tools.empty()) {
+      throw Refusal(
+          invalid,
+          named ? fmt::format("tool_choice names '{}', which is not among the tools", printable(chat->named_tool))
+                : "tool_choice asks for a call, and there are no tools",
+          "tool_choice");
+    }
+  }
+  try {
+    return grammars_.walk(form);
+  } catch (const Error& error) {
+    throw Refusal(invalid, error.what(), query.schema ? "response_format" : "tools");
+  }
+}
+
+ReplyParser::Options Service::parsing_for(const Query& query, ReplyParser::Start start) const {
+  ReplyParser::Options options{.start = start, .syntax = prompter_.syntax(), .stops = query.stops};
+  if (const auto* chat = std::get_if<Chat>(&query.prompt); chat != nullptr && chat->tool_choice != ToolChoice::none) {
+    options.tools = chat->tools;
+    options.one_call = !chat->parallel_calls;
+  }
+  return options;
+}
+
+void Service::take_places(int choices) {
+  const int places = engine_.plan().limits.kv.sequences + options_.max_queue;
+  if (choices > places) throw Refusal(invalid, fmt::format("n may be at most {} on this server", places), "n");
+  if (unfinished_.fetch_add(choices) + choices <= places) return;
+  unfinished_ -= choices;
+  throw Refusal(queue_full,
+                fmt::format("the queue is full, with {} requests waiting; try again soon", options_.max_queue));
+}
+
+// The reply's own keys may be inexact, and the client will send it back without its reasoning or spelled otherwise.
+void Service::read_ahead(const Query& query, Message reply) {
+  std::optional<Request> request = prompter_.read_ahead(std::get<Chat>(query.prompt), std::move(reply));
+  if (!accepting_ || !request || std::ssize(request->prompt) >= window()) return;
+  request->cache_salt = query.cache_salt;
+  request->exact_only = query.exact_only;
+  engine_.submit(std::move(*request));
+}
+
+std::vector<Prompt> Service::ways_to_warm(const std::string& text) const {
+  std::vector<Prompt> prompts = {RawText{text, true}};
+  if (prompter_.can_chat() && !engine_.plan().limits.moves_text)
+    prompts.emplace_back(Chat{{{Role::system, text}, {Role::user}}});
+  return prompts;
+}
+
+}  // namespace tidepool::service

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/service/event.h"
+#include "engine/service/query.h"
+#include "engine/service/reply_guide.h"
+#include "text/text_stream.h"
+
+namespace tidepool::service {
+
+// A random id such as call_Xb3..., for calls and replies.
+std::string make_id(std::string_view prefix);
+
+// The replies to one query. The engine's thread only posts tokens here; the thread that asks for events does the
+// decoding and parsing. Dropping the stream cancels the replies.
+class Stream {
+ public:
+  Stream(Tokenizer tokenizer, int prompt_tokens);
+  ~Stream();
+
+  // Sets the request's callbacks, to make it the next choice. `on_end` runs on the engine's thread.
+  void add_choice(Request& request, const Query& query, ReplyParser::Options parsing, std::shared_ptr<ReplyGuide> guide,
+                  std::function<void()> on_end);
+  // Called when the stream is dropped, if its first choice has run to its end.
+  void on_complete_reply(std::function<void(Message)> callback) { on_complete_reply_ = std::move(callback); }
+
+  int prompt_tokens() const { return prompt_tokens_; }
+  // Empty if nothing came in that time, or if it has ended.
+  std::optional<Event> next(std::chrono::milliseconds wait);
+  // Whether every choice's last event has been taken.
+  bool ended() const { return events_.empty() && finished_ == choices_.size(); }
+
+ private:
+  struct Posted;
+  struct Mailbox;
+  struct Choice;
+
+  void take_token(int index, Token token, const std::optional<Logprobs>& logprobs);
+  void take_end(int index, Reply reply);
+  void emit(int index, const ReplyPieces& pieces);
+
+  Tokenizer tokenizer_;
+  int prompt_tokens_;
+  std::shared_ptr<Mailbox> mailbox_;
+  std::vector<std::unique_ptr<Choice>> choices_;
+  std::deque<Event> events_;
+  size_t finished_ = 0;
+  std::function<void(Message)> on_complete_reply_;
+};
+
+}  // namespace tidepool::service

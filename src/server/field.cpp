@@ -1,0 +1,156 @@
+#include "server/field.h"
+
+#include <charconv>
+#include <cmath>
+
+#include "base/printable.h"
+#include "engine/service/refusal.h"
+#include "text/unicode.h"
+
+namespace tidepool::server {
+namespace {
+
+using service::Refusal;
+
+constexpr size_t kDeepest = 64;
+constexpr int kMostKeys = 4096;  // of one object, whose keys are kept in order and so searched one by one
+constexpr int kMostValues = 4 << 20;
+
+[[noreturn]] void refuse_body(const std::string& complaint) {
+  throw Refusal(Refusal::Kind::invalid, "the body " + complaint);
+}
+
+// Of an escape such as \ud83d at this place, or 0.
+unsigned escaped_unit(std::string_view text, size_t at) {
+  unsigned unit = 0;
+  if (at + 6 <= text.size() && text.substr(at, 2) == "\\u")
+    std::from_chars(&text[at + 2], text.data() + at + 6, unit, 16);
+  return unit;
+}
+
+// Checks the limits before anything is built. JavaScript clients cut strings between the halves of an emoji, and then
+// send that half with every turn, so it becomes U+FFFD.
+void scan(std::string& body) {
+  std::vector<int> keys = {0};
+  int values = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < body.size(); ++at) {
+    const char c = body[at];
+    if (c == '\\') {
+      const unsigned unit = escaped_unit(body, at);
+      const bool pair = unit >> 10 == 0x36 && escaped_unit(body, at + 6) >> 10 == 0x37;
+      if (unit >> 11 == 0x1b && !pair) body.replace(at + 2, 4, "fffd");
+      at += pair ? 11 : 1;
+    } else if (c == '"' || in_string) {
+      in_string ^= c == '"';
+    } else if (c == '{' || c == '[') {
+      keys.push_back(0);
+      if (keys.size() > kDeepest + 1) refuse_body(fmt::format("is nested more than {} deep", kDeepest));
+    } else if ((c == '}' || c == ']') && keys.size() > 1) {
+      keys.pop_back();
+    } else if (c == ':' && ++keys.back() > kMostKeys) {
+      refuse_body(fmt::format("has an object of more than {} keys", kMostKeys));
+    } else if (c == ',' && ++values > kMostValues) {
+      refuse_body(fmt::format("has more than {} values", kMostValues));
+    }
+  }
+}
+
+}  // namespace
+
+std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+Json parse_body(std::string body) {
+  if (!is_utf8(body)) refuse_body("is not valid UTF-8");
+  scan(body);
+  try {
+    Json value = Json::parse(body);
+    if (!value.is_object()) refuse_body("must be a JSON object");
+    return value;
+  } catch (const Json::parse_error& error) {
+    refuse_body(fmt::format("is not valid JSON, at byte {}", error.byte));
+  } catch (const Json::out_of_range&) {
+    refuse_body("holds a number that is too large");
+  }
+}
+
+Json parse_arguments(const std::string& text) {
+  try {
+    return parse_body(text);
+  } catch (const Refusal&) {
+    return Json::object();
+  }
+}
+
+Field Field::operator[](std::string_view key) const {
+  if (present() && !is_object()) refuse("must be an object");
+  const std::string name(key);
+  const Json* member = present() && value_->contains(name) ? &(*value_)[name] : nullptr;
+  return {member, (path_.empty() ? "" : path_ + ".") + printable(key, 64)};
+}
+
+const std::string& Field::text() const {
+  if (!required().is_text()) refuse("must be a string");
+  return value_->get_ref<const std::string&>();
+}
+
+const Field& Field::required() const {
+  if (!present()) refuse("is required");
+  return *this;
+}
+
+std::optional<bool> Field::flag() const {
+  if (!present()) return {};
+  if (!value_->is_boolean()) refuse("must be true or false");
+  return value_->get<bool>();
+}
+
+std::optional<int> Field::integer(int low, int high) const {
+  if (!present()) return {};
+  const double value = value_->is_number() ? value_->get<double>() : NAN;
+  // With no upper bound to speak of, any larger number means the same.
+  if (value != std::floor(value) || value < low || (value > high && high != INT32_MAX))
+    refuse(fmt::format("must be a whole number from {}{}", low, high == INT32_MAX ? "" : fmt::format(" to {}", high)));
+  return static_cast<int>(std::min<double>(value, high));
+}
+
+std::optional<uint64_t> Field::bits() const {
+  if (!present()) return {};
+  if (!value_->is_number_integer()) refuse("must be a whole number");
+  return value_->get<uint64_t>();
+}
+
+std::optional<float> Field::number(float low, float high) const {
+  if (!present()) return {};
+  if (!value_->is_number() || value_->get<float>() < low || value_->get<float>() > high)
+    refuse(fmt::format("must be a number from {} to {}", low, high));
+  return value_->get<float>();
+}
+
+std::optional<std::string> Field::object_text() const {
+  if (!present()) return {};
+  if (!is_object()) refuse("must be an object");
+  return dump(*value_);
+}
+
+std::vector<Field> Field::items() const {
+  if (present() && !is_list()) refuse("must be a list");
+  std::vector<Field> result;
+  for (size_t i = 0; present() && i < value_->size(); ++i)
+    result.push_back({&(*value_)[i], fmt::format("{}[{}]", path_, i)});
+  return result;
+}
+
+std::vector<std::string> Field::keys() const {
+  if (!present()) return {};
+  if (!is_object()) refuse("must be an object");
+  std::vector<std::string> result;
+  for (const auto& [key, value] : value_->get_ref<const Json::object_t&>()) result.push_back(key);
+  return result;
+}
+
+void Field::refuse(std::string_view complaint) const {
+  throw Refusal(Refusal::Kind::invalid, fmt::format("{} {}", path_, complaint), path_);
+}
+
+}  // namespace tidepool::server

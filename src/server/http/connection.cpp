@@ -1,0 +1,211 @@
+#include "server/http/connection.h"
+
+#include <algorithm>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/status.hpp>
+#include <boost/beast/http/string_body.hpp>
+
+#include "base/log.h"
+#include "base/memory_size.h"
+#include "base/printable.h"
+#include "base/stopwatch.h"
+
+namespace tidepool::server {
+namespace {
+
+namespace http = boost::beast::http;
+
+constexpr uint32_t kMaxHeaderBytes = 32 << 10;
+constexpr std::chrono::seconds kIdleTime{120};
+
+template <typename View>
+std::string_view view_of(View text) {
+  return {text.data(), text.size()};
+}
+
+struct Rejection {
+  int status;
+  std::string message;
+};
+
+// One request and its answer.
+class HttpExchange final : public Exchange {
+ public:
+  HttpExchange(Socket& socket, const Site& site, std::string& unread)
+      : socket_(socket),
+        site_(site),
+        unread_(unread),
+        patience_(
+            std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(site.options.timeout_seconds))) {
+    parser_.header_limit(kMaxHeaderBytes);
+    parser_.body_limit(site.options.max_body_bytes);
+  }
+
+  // Returns whether the connection can take another.
+  bool run() {
+    const Stopwatch watch;
+    try {
+      respond();
+    } catch (const Rejection& rejection) {
+      reject(rejection);
+    } catch (const std::exception& error) {
+      log(LogLevel::error, printable(error.what(), 300));
+      if (status_ != 0) return false;
+      reject({500, "the server failed; its log says why"});
+    }
+    if (chunked_) socket_.send("0\r\n\r\n", patience_);
+    // Pages and probes ask all the time.
+    if (status_ >= 400 || (route_ != nullptr && route_->method != "GET")) {
+      log_info("{} {} in {:.2f} s{}", route_ != nullptr ? route_->path : "request",
+               status_ != 0 ? std::to_string(status_) : "abandoned", watch.seconds(), notes_);
+    }
+    return keep_alive_ && status_ != 0 && !socket_.gone();
+  }
+
+  void reject(const Rejection& rejection) {
+    const Dialect dialect = route_ != nullptr ? route_->dialect : Dialect::openai;
+    send(rejection.status, "application/json", error_body(dialect, rejection.status, rejection.message));
+  }
+
+  const std::string& path() const override { return path_; }
+  const std::map<std::string, std::string>& query() const override { return query_; }
+  const std::string& body() const override { return parser_.get().body(); }
+  bool client_gone() override { return site_.aborted || socket_.gone(); }
+  void note(std::string_view remark) override { notes_.append("; ").append(remark); }
+
+  void send(int status, std::string_view content_type, std::string_view body) override {
+    std::string bytes = head(status, content_type) + fmt::format("Content-Length: {}\r\n\r\n", body.size());
+    if (parser_.get().method() != http::verb::head) bytes += body;
+    socket_.send(bytes, patience_);
+  }
+
+  void begin_events() override {
+    chunked_ = parser_.get().version() >= 11;
+    keep_alive_ &= chunked_;
+    socket_.send(head(200, "text/event-stream") + "X-Accel-Buffering: no\r\n" +
+                     (chunked_ ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n"),
+                 patience_);
+  }
+
+  void send_event(std::string_view name, std::string_view data) override {
+    const std::string event =
+        (name.empty() ? "" : fmt::format("event: {}\n", name)) + fmt::format("data: {}\n\n", data);
+    socket_.send(chunked_ ? fmt::format("{:x}\r\n{}\r\n", event.size(), event) : event, patience_);
+  }
+
+ private:
+  std::string_view header(const char* name) const { return view_of(parser_.get()[name]); }
+
+  // Nothing is read of a body until its sender has been let in.
+  void respond() {
+    read(false);
+    const bool known_path = find_route();
+    const Access& access = site_.options.access;
+    const Credentials credentials{header("Host"), header("Origin"), header("Authorization"), header("x-api-key")};
+    if (!allows_host(access, credentials.host))
+      throw Rejection{403, "this server does not answer to that host name; start it with --allow-host NAME"};
+    if (!allows_origin(access, credentials))
+      throw Rejection{403, "pages of that origin may not use this server; start it with --allow-origin ORIGIN"};
+    if (!credentials.origin.empty())
+      more_headers_ = fmt::format("Access-Control-Allow-Origin: {}\r\nVary: Origin\r\n", credentials.origin);
+    if (parser_.get().method() == http::verb::options) {
+      more_headers_ += fmt::format("Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: {}\r\n",
+                                   header("Access-Control-Request-Headers"));
+      return send(200, "text/plain", "");
+    }
+    if ((route_ == nullptr || route_->needs_key) && !has_key(access, credentials))
+      throw Rejection{401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or as x-api-key"};
+    if (!known_path) throw Rejection{404, fmt::format("there is no route {}", printable(path_))};
+    if (route_->method != method()) throw Rejection{405, fmt::format("{} takes {}", route_->path, route_->method)};
+
+    if (!header("Expect").empty()) socket_.send("HTTP/1.1 100 Continue\r\n\r\n", patience_);
+    read(true);
+    keep_alive_ = parser_.get().keep_alive();
+    route_->handle(*this);
+  }
+
+  void read(bool whole) {
+    const Clock::time_point deadline = Clock::now() + patience_;
+    while (!(whole ? parser_.is_done() : parser_.is_header_done())) {
+      boost::beast::error_code error = http::error::need_more;
+      if (!unread_.empty()) unread_.erase(0, parser_.put(boost::asio::buffer(unread_), error = {}));
+      if (error == http::error::body_limit) {
+        find_route();
+        throw Rejection{413, fmt::format("the body is larger than {} (--max-body)",
+                                         format_memory_size(site_.options.max_body_bytes))};
+      }
+      if (error == http::error::header_limit || (!parser_.is_header_done() && unread_.size() > kMaxHeaderBytes))
+        throw Rejection{431, fmt::format("the headers are larger than {}", format_memory_size(kMaxHeaderBytes))};
+      if (error && error != http::error::need_more) throw Rejection{400, "this is not valid HTTP: " + error.message()};
+      // Only the line that gives a chunk's size can pile up here.
+      if (error && unread_.size() > kMaxHeaderBytes) throw Rejection{400, "a chunk's header is too long"};
+      if (error && !socket_.receive(unread_, deadline))
+        throw Rejection{408, fmt::format("the request did not arrive within {} s (--client-timeout)",
+                                         site_.options.timeout_seconds)};
+    }
+  }
+
+  std::string_view method() const {
+    return parser_.get().method() == http::verb::head ? "GET" : view_of(parser_.get().method_string());
+  }
+
+  bool find_route() {
+    std::string_view target = view_of(parser_.get().target());
+    path_ = target.substr(0, target.find('?'));
+    for (target.remove_prefix(path_.size()); !target.empty();) {
+      const std::string_view pair = target.substr(1, target.find('&', 1) - 1);
+      const std::string_view name = pair.substr(0, pair.find('='));
+      query_.emplace(name, pair.substr(std::min(name.size() + 1, pair.size())));
+      target.remove_prefix(pair.size() + 1);
+    }
+    if (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
+    const auto found = std::ranges::find_if(site_.routes, [&](const Route& route) {
+      return route.path.ends_with('*') ? path_.starts_with(route.path.substr(0, route.path.size() - 1))
+                                       : path_ == route.path;
+    });
+    route_ = found != site_.routes.end() ? &*found : nullptr;
+    return route_ != nullptr;
+  }
+
+  std::string head(int status, std::string_view content_type) {
+    status_ = status;
+    return fmt::format(
+        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n"
+        "X-Frame-Options: DENY\r\n{}{}{}",
+        status, view_of(http::obsolete_reason(http::int_to_status(status))), content_type, more_headers_,
+        status == 429 || status == 503 ? "Retry-After: 1\r\n" : "", keep_alive_ ? "" : "Connection: close\r\n");
+  }
+
+  Socket& socket_;
+  const Site& site_;
+  std::string& unread_;
+  Clock::duration patience_;
+  http::request_parser<http::string_body> parser_;
+  const Route* route_ = nullptr;
+  std::string path_;
+  std::map<std::string, std::string> query_;
+  std::string more_headers_;
+  std::string notes_;
+  int status_ = 0;
+  bool keep_alive_ = false;
+  bool chunked_ = false;
+};
+
+}  // namespace
+
+void serve_connection(Socket& socket, const Site& site) {
+  std::string unread;
+  Clock::time_point deadline =
+      Clock::now() + std::chrono::milliseconds(static_cast<int>(1000 * site.options.timeout_seconds));
+  for (; !unread.empty() || socket.receive(unread, deadline, site.stopping); deadline = Clock::now() + kIdleTime) {
+    if (!HttpExchange(socket, site, unread).run()) return socket.finish();
+  }
+}
+
+void refuse_connection(Socket& socket, const Site& site) {
+  std::string unread;
+  HttpExchange(socket, site, unread)
+      .reject({503, fmt::format("all {} connections are in use; try again soon", site.options.max_connections)});
+}
+
+}  // namespace tidepool::server

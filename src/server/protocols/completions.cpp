@@ -1,0 +1,284 @@
+#include <algorithm>
+#include <array>
+
+#include "server/protocols/common.h"
+
+// OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
+namespace tidepool::server {
+namespace {
+
+using namespace service;
+
+constexpr int kMostChoices = 64;
+constexpr int kMostLogprobs = 20;
+constexpr float kLeastLogprob = -9999;
+
+Message read_message(const Field& item, Attachments attachments) {
+  const Field role = item["role"].required();
+  if (role == "system" || role == "developer") return {Role::system, read_text(item["content"], Attachments::replace)};
+  if (role == "user") return {Role::user, read_text(item["content"].required(), attachments)};
+  Message message{.content = read_text(item["content"], Attachments::replace)};
+  if (role == "tool" || role == "function") {
+    message.role = Role::tool;
+    message.call_id = item["tool_call_id"].text_or("");
+    return message;
+  }
+  if (role != "assistant") role.refuse("must be system, developer, user, assistant or tool");
+  message.role = Role::assistant;
+  message.reasoning = (item["reasoning_content"] | item["reasoning"]).text_or("");
+  for (const Field& call : item["tool_calls"].items()) {
+    const Field arguments = call["function"]["arguments"];
+    message.calls.push_back({call["id"].text_or(""), call["function"]["name"].text(),
+                             arguments.is_object() ? *arguments.object_text() : arguments.text_or("")});
+  }
+  return message;
+}
+
+std::vector<Prompt> read_prompts(const Field& prompt) {
+  const auto one = [](const Field& field) -> Prompt {
+    if (!field.is_list()) return RawText{field.text()};
+    std::vector<Token> tokens;
+    for (const Field& token : field.items()) tokens.push_back(*token.required().integer(0, INT32_MAX));
+    return tokens;
+  };
+  const std::vector<Field> items = prompt.is_list() ? prompt.items() : std::vector<Field>();
+  if (items.empty() || !(items.front().is_text() || items.front().is_list())) return {one(prompt)};
+  if (items.size() > kMostChoices) prompt.refuse(fmt::format("may list at most {} prompts", kMostChoices));
+  std::vector<Prompt> prompts;
+  std::ranges::transform(items, std::back_inserter(prompts), one);
+  return prompts;
+}
+
+const char* finish_reason(Ending ending) {
+  return ending == Ending::tool_calls                              ? "tool_calls"
+         : ending == Ending::length || ending == Ending::cancelled ? "length"
+                                                                   : "stop";
+}
+
+Json logprob_json(const PieceLogprob& piece) {
+  return {{"token", piece.bytes},
+          {"logprob", std::max(piece.value, kLeastLogprob)},
+          {"bytes", std::vector<uint8_t>(piece.bytes.begin(), piece.bytes.end())}};
+}
+
+// Strings and lists are appended, objects are merged, and anything else is replaced.
+void add_delta(Json& whole, const Json& delta) {
+  if (whole.is_string() && delta.is_string()) {
+    whole.get_ref<std::string&>() += delta.get_ref<const std::string&>();
+  } else if (whole.is_array() && delta.is_array()) {
+    whole.insert(whole.end(), delta.begin(), delta.end());
+  } else if (whole.is_object() && delta.is_object()) {
+    for (const auto& [key, value] : delta.items()) add_delta(whole[key], value);
+  } else if (!delta.is_null()) {
+    whole = delta;
+  }
+}
+
+class CompletionWriter final : public ReplyWriter {
+ public:
+  CompletionWriter(const Call& call, bool chat, int choices, int choices_each)
+      : ReplyWriter(call),
+        chat_(chat),
+        choices_each_(choices_each),
+        wants_usage_(call.body["stream_options"]["include_usage"].flag().value_or(false)),
+        id_(make_id(chat ? "chatcmpl-" : "cmpl-")),
+        choices_(choices) {}
+
+ private:
+  void begin() override {
+    for (int index = 0; index < std::ssize(choices_); ++index) {
+      choices_[index] = {{"index", index}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
+      choices_[index][chat_ ? "message" : "text"] = chat_ ? Json{{"role", "assistant"}, {"content", ""}} : Json("");
+      if (chat_) send_delta(index, {{"role", "assistant"}, {"content", ""}});
+    }
+  }
+
+  void take(const Event& event) override {
+    const int index = event.choice;
+    Json& choice = choices_[index];
+    if (const auto* reasoning = std::get_if<ReasoningText>(&event.what)) {
+      add_delta(choice["message"]["reasoning_content"], reasoning->text);
+      send_delta(index, {{"reasoning_content", reasoning->text}});
+    } else if (const auto* answer = std::get_if<AnswerText>(&event.what)) {
+      Json& text = chat_ ? choice["message"]["content"] : choice["text"];
+      const Json logprobs = logprobs_json(answer->logprobs, text.get_ref<const std::string&>().size());
+      add_delta(text, answer->text);
+      add_delta(choice["logprobs"], logprobs);
+      send_delta(index, chat_ ? Json{{"content", answer->text}} : Json(answer->text), logprobs);
+    } else if (const auto* started = std::get_if<CallStarted>(&event.what)) {
+      Json& calls = choice["message"]["tool_calls"];
+      calls.push_back(
+          {{"id", started->id}, {"type", "function"}, {"function", {{"name", started->name}, {"arguments", ""}}}});
+      send_call(index, calls.back());
+    } else if (const auto* arguments = std::get_if<CallArguments>(&event.what)) {
+      add_delta(choice["message"]["tool_calls"].back()["function"]["arguments"], arguments->text);
+      send_call(index, {{"function", {{"arguments", arguments->text}}}});
+    } else if (const auto* finished = std::get_if<Finished>(&event.what)) {
+      finish(index, *finished);
+    }
+  }
+
+  void finish(int index, const Finished& finished) {
+    Json& choice = choices_[index];
+    choice["finish_reason"] = finish_reason(finished.ending);
+    if (chat_ && choice["message"].contains("tool_calls") && choice["message"]["content"] == "")
+      choice["message"]["content"] = nullptr;
+    if (finished.thinking_cut) choice["finish_details"] = {{"close_kind", "hard"}};
+    completion_tokens_ += static_cast<int>(finished.reply.tokens.size());
+    reasoning_tokens_ += finished.reasoning_tokens;
+    if (index % choices_each_ == 0) cached_tokens_ += finished.reply.cached_tokens;
+    if (figures_.is_null() || !finished.reply.exact()) add_figures(finished.reply, figures_);
+
+    Json last = chunk(index, nothing());
+    last["choices"][0]["finish_reason"] = choice["finish_reason"];
+    if (finished.thinking_cut) last["choices"][0]["finish_details"] = choice["finish_details"];
+    add_figures(finished.reply, last);
+    send("", last);
+  }
+
+  // An empty delta, since some clients count only real chunks.
+  void keep_alive() override {
+    const auto open =
+        std::ranges::find_if(choices_, [](const Json& choice) { return choice["finish_reason"].is_null(); });
+    if (open != choices_.end()) send_delta(static_cast<int>(open - choices_.begin()), nothing());
+  }
+
+  Json end() override {
+    Json whole = envelope();
+    whole["usage"] = {{"prompt_tokens", prompt_tokens_},
+                      {"completion_tokens", completion_tokens_},
+                      {"total_tokens", prompt_tokens_ + completion_tokens_},
+                      {"prompt_tokens_details", {{"cached_tokens", cached_tokens_}}},
+                      {"completion_tokens_details", {{"reasoning_tokens", reasoning_tokens_}}}};
+    if (wants_usage_) send("", whole);
+    if (streams_) call_.exchange.send_event("", "[DONE]");
+    whole["choices"] = choices_;
+    whole.update(figures_);
+    return whole;
+  }
+
+  void fail_stream(const std::string& message) override {
+    call_.exchange.send_event("", error_body(Dialect::openai, 500, message));
+  }
+
+  Json nothing() const { return chat_ ? Json::object() : Json(""); }
+
+  Json envelope() const {
+    return {{"id", id_},
+            {"object", !chat_     ? "text_completion"
+                       : streams_ ? "chat.completion.chunk"
+                                  : "chat.completion"},
+            {"created", created_},
+            {"model", call_.service.model_name()},
+            {"choices", Json::array()}};
+  }
+
+  Json chunk(int index, const Json& delta, const Json& logprobs = {}) const {
+    Json result = envelope();
+    result["choices"].push_back(
+        {{"index", index}, {chat_ ? "delta" : "text", delta}, {"logprobs", logprobs}, {"finish_reason", nullptr}});
+    return result;
+  }
+
+  void send_delta(int index, const Json& delta, const Json& logprobs = {}) const {
+    if (streams_) send("", chunk(index, delta, logprobs));
+  }
+
+  void send_call(int index, Json delta) const {
+    delta["index"] = choices_[index]["message"]["tool_calls"].size() - 1;
+    send_delta(index, {{"tool_calls", Json::array({delta})}});
+  }
+
+  Json logprobs_json(const std::vector<TokenLogprobs>& tokens, size_t offset) const {
+    Json all;
+    for (const auto& [chosen, top] : tokens) {
+      Json others = chat_ ? Json::array() : Json::object();
+      for (const PieceLogprob& other : top) {
+        if (chat_) {
+          others.push_back(logprob_json(other));
+        } else {
+          others.emplace(other.bytes, std::max(other.value, kLeastLogprob));
+        }
+      }
+      if (chat_) {
+        all["content"].push_back(logprob_json(chosen));
+        all["content"].back()["top_logprobs"] = others;
+        continue;
+      }
+      all["tokens"].push_back(chosen.bytes);
+      all["token_logprobs"].push_back(std::max(chosen.value, kLeastLogprob));
+      all["top_logprobs"].push_back(others);
+      all["text_offset"].push_back(offset);
+      offset += chosen.bytes.size();
+    }
+    return all;
+  }
+
+  bool chat_;
+  int choices_each_;
+  bool wants_usage_;
+  std::string id_;
+  int64_t created_ = unix_time();
+  std::vector<Json> choices_;
+  Json figures_;
+  int completion_tokens_ = 0;
+  int reasoning_tokens_ = 0;
+  int cached_tokens_ = 0;
+};
+
+Query read_options(const Call& call) {
+  const Field& body = call.body;
+  Query query = read_query(call, {});
+  query.stops = read_stops(body["stop"]);
+  query.choices = body["n"].integer(1, kMostChoices).value_or(1);
+  const Field format = body["response_format"];
+  query.schema = read_format(format, format["schema"] | format["json_schema"]["schema"]);
+  return query;
+}
+
+}  // namespace
+
+Chat read_openai_chat(const Field& body) {
+  Chat chat{.parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
+  const std::vector<Field> items = body["messages"].required().items();
+  for (const Field& item : items)
+    chat.messages.push_back(read_message(item, &item == &items.back() ? Attachments::refuse : Attachments::replace));
+  if (body["functions"].present()) body["functions"].refuse("is not supported; send tools");
+  for (const Field& tool : body["tools"].items()) {
+    if (tool["type"].text_or("function") == "function")
+      chat.tools.push_back(read_tool(tool["function"].required(), tool["function"]["parameters"]));
+  }
+  const Field choice = body["tool_choice"];
+  read_tool_choice(choice, choice.is_object() ? choice["function"]["name"] : choice, chat);
+  read_thinking(body, chat);
+  return chat;
+}
+
+void chat_completions(const Call& call) {
+  Query query = read_options(call);
+  query.prompt = read_openai_chat(call.body);
+  if (call.body["logprobs"].flag() == true)
+    query.top_logprobs = call.body["top_logprobs"].integer(0, kMostLogprobs).value_or(0);
+  CompletionWriter writer(call, true, query.choices, query.choices);
+  writer.relay(std::array{call.service.start(query)}, query.choices);
+}
+
+void completions(const Call& call) {
+  const Field& body = call.body;
+  Query query = read_options(call);
+  query.top_logprobs = body["logprobs"].integer(0, kMostLogprobs);
+  if (body["echo"].flag() == true) body["echo"].refuse("is not supported");
+  if (!body["suffix"].text_or("").empty())
+    body["suffix"].refuse("is not supported; spell out the model's own markers in the prompt");
+  if (body["best_of"].integer(1, INT32_MAX) > query.choices) body["best_of"].refuse("is not supported beyond n");
+  std::vector<Prompt> prompts = read_prompts(body["prompt"]);
+  CompletionWriter writer(call, false, static_cast<int>(prompts.size()) * query.choices, query.choices);
+  std::vector<std::unique_ptr<Stream>> streams;
+  for (Prompt& prompt : prompts) {
+    query.prompt = std::move(prompt);
+    streams.push_back(call.service.start(query));
+  }
+  writer.relay(streams, query.choices);
+}
+
+}  // namespace tidepool::server

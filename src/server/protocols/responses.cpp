@@ -1,0 +1,276 @@
+#include <array>
+#include <map>
+#include <utility>
+
+#include "server/protocols/common.h"
+
+// OpenAI's /v1/responses, without stored state.
+namespace tidepool::server {
+namespace {
+
+using namespace service;
+
+constexpr std::string_view kFreeText =
+    R"({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})";
+
+// The model sees every tool as a function with a flat name.
+struct ToolOrigin {
+  std::string space;
+  std::string name;
+  bool custom = false;  // it takes free text
+};
+
+using Origins = std::map<std::string, ToolOrigin>;
+
+std::string flat_name(const std::string& space, const std::string& name) {
+  return space.empty() ? name : space + (space.ends_with("__") ? "" : "__") + name;
+}
+
+void read_tools(const Field& tools, const std::string& space, Chat& chat, Origins& origins) {
+  for (const Field& item : tools.items()) {
+    if (item["type"] == "namespace" && space.empty()) read_tools(item["tools"], item["name"].text(), chat, origins);
+    const bool custom = item["type"] == "custom";
+    if (!custom && item["type"] != "function") continue;
+    Tool& tool = chat.tools.emplace_back(read_tool(item, item["parameters"]));
+    origins[tool.name = flat_name(space, tool.name)] = {space, item["name"].text(), custom};
+    if (!custom) continue;
+    tool.parameters = kFreeText;
+    if (const Field grammar = item["format"]["definition"]; grammar.present())
+      tool.description += "\nThe input follows this grammar:\n" + grammar.text();
+  }
+}
+
+// One turn of the model comes back as several items.
+void read_item(const Field& item, Attachments attachments, std::vector<Message>& messages) {
+  const auto turn = [&]() -> Message& {
+    if (messages.empty() || messages.back().role != Role::assistant) messages.push_back({Role::assistant});
+    return messages.back();
+  };
+  const std::string type = item["type"].text_or("message");
+  if (type == "reasoning") {
+    const std::string text = read_text(item["content"], Attachments::replace);
+    turn().reasoning += text.empty() ? read_text(item["summary"], Attachments::replace) : text;
+  } else if (type == "function_call" || type == "custom_tool_call") {
+    turn().calls.push_back(
+        {item["call_id"].text(), flat_name(item["namespace"].text_or(""), item["name"].text()),
+         type == "function_call" ? item["arguments"].text_or("") : dump({{"input", item["input"].text()}})});
+  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+    messages.push_back({.role = Role::tool,
+                        .content = read_text(item["output"], Attachments::replace),
+                        .call_id = item["call_id"].text_or("")});
+  } else if (type == "item_reference") {
+    item.refuse("refers to a stored item, and this server stores none; send the item itself");
+  } else if (type == "message") {
+    const Field role = item["role"].required();
+    const std::string text = read_text(item["content"].required(), role == "user" ? attachments : Attachments::replace);
+    if (role == "assistant") {
+      turn().content += text;
+    } else if (role == "user" || role == "system" || role == "developer") {
+      messages.push_back({role == "user" ? Role::user : Role::system, text});
+    } else {
+      role.refuse("must be system, developer, user or assistant");
+    }
+  }
+}
+
+Chat read_chat(const Field& body, Origins& origins) {
+  for (const char* stored : {"previous_response_id", "conversation"}) {
+    if (body[stored].present())
+      body[stored].refuse("needs stored replies, and this server keeps none; send the whole history");
+  }
+  Chat chat{.messages = {{Role::system, body["instructions"].text_or("")}},
+            .parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
+  const Field input = body["input"].required();
+  const std::vector<Field> items = input.is_text() ? std::vector<Field>() : input.items();
+  if (input.is_text()) chat.messages.push_back({Role::user, input.text()});
+  for (const Field& item : items)
+    read_item(item, &item == &items.back() ? Attachments::refuse : Attachments::replace, chat.messages);
+  read_tools(body["tools"], "", chat, origins);
+  const Field choice = body["tool_choice"];
+  read_tool_choice(choice, choice.is_object() ? choice["name"] : choice, chat);
+  read_thinking(body, chat);
+  return chat;
+}
+
+class ResponseWriter final : public ReplyWriter {
+ public:
+  ResponseWriter(const Call& call, Origins origins) : ReplyWriter(call), origins_(std::move(origins)) {
+    response_ = {{"id", make_id("resp_")},
+                 {"object", "response"},
+                 {"created_at", unix_time()},
+                 {"status", "in_progress"},
+                 {"model", call.service.model_name()},
+                 {"output", Json::array()},
+                 {"error", nullptr},
+                 {"incomplete_details", nullptr},
+                 {"parallel_tool_calls", call.body["parallel_tool_calls"].flag().value_or(true)},
+                 {"tool_choice", call.body["tool_choice"].is_text() ? call.body["tool_choice"].text() : "auto"},
+                 {"tools", Json::array()},
+                 {"usage", nullptr}};
+  }
+
+  // Codex compacts its history only if it hears of the overflow inside a stream.
+  bool report_overflow(const Refusal& refusal) {
+    if (!streams_ || refusal.kind != Refusal::Kind::prompt_too_long) return false;
+    call_.exchange.begin_events();
+    begin();
+    fail("context_length_exceeded", refusal.what());
+    return true;
+  }
+
+ private:
+  void begin() override {
+    emit("created", {{"response", response_}});
+    keep_alive();
+  }
+
+  void take(const Event& event) override {
+    if (const auto* reasoning = std::get_if<ReasoningText>(&event.what)) {
+      if (!is_open("reasoning"))
+        open({{"type", "reasoning"}, {"id", make_id("rs_")}, {"summary", Json::array()}, {"content", Json::array()}});
+      add(reasoning->text);
+    } else if (const auto* answer = std::get_if<AnswerText>(&event.what)) {
+      if (!is_open("message"))
+        open({{"type", "message"}, {"id", make_id("msg_")}, {"role", "assistant"}, {"content", Json::array()}});
+      add(answer->text);
+    } else if (const auto* call = std::get_if<CallStarted>(&event.what)) {
+      open(call_item(*call));
+    } else if (const auto* arguments = std::get_if<CallArguments>(&event.what)) {
+      add(arguments->text);
+    } else if (const auto* finished = std::get_if<Finished>(&event.what)) {
+      finish(*finished);
+    }
+  }
+
+  void finish(const Finished& finished) {
+    const bool cut = finished.ending == Ending::length || finished.ending == Ending::cancelled;
+    response_["status"] = cut ? "incomplete" : "completed";
+    close(cut ? "incomplete" : "completed");
+    if (cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
+    const size_t written = finished.reply.tokens.size();
+    response_["usage"] = {
+        {"input_tokens", prompt_tokens_},
+        {"input_tokens_details", {{"cached_tokens", finished.reply.cached_tokens}, {"cache_write_tokens", 0}}},
+        {"output_tokens", written},
+        {"output_tokens_details", {{"reasoning_tokens", finished.reasoning_tokens}}},
+        {"total_tokens", prompt_tokens_ + written}};
+    add_figures(finished.reply, response_);
+  }
+
+  // Codex counts only events that it can parse.
+  void keep_alive() override { emit("in_progress", {{"response", response_}}); }
+
+  Json end() override {
+    emit(response_["status"].get<std::string>(), {{"response", response_}});
+    return response_;
+  }
+
+  void fail_stream(const std::string& message) override { fail("server_error", message); }
+
+  void fail(const char* code, const std::string& message) {
+    response_["status"] = "failed";
+    response_["error"] = {{"code", code}, {"message", message}};
+    end();
+  }
+
+  Json call_item(const CallStarted& call) const {
+    const ToolOrigin origin = origins_.contains(call.name) ? origins_.at(call.name) : ToolOrigin{.name = call.name};
+    Json item = {{"type", origin.custom ? "custom_tool_call" : "function_call"},
+                 {"id", make_id(origin.custom ? "ctc_" : "fc_")},
+                 {"call_id", call.id},
+                 {"name", origin.name},
+                 {origin.custom ? "input" : "arguments", ""}};
+    if (!origin.space.empty()) item["namespace"] = origin.space;
+    return item;
+  }
+
+  void emit(const std::string& name, const Json& fields) {
+    Json event = {{"type", "response." + name}, {"sequence_number", sequence_number_++}};
+    event.update(fields);
+    send("response." + name, event);
+  }
+
+  void emit_for_item(const std::string& name, Json fields) {
+    fields["item_id"] = item_["id"];
+    fields["output_index"] = response_["output"].size();
+    if (has_parts()) fields["content_index"] = 0;
+    if (name.starts_with("output_text")) fields["logprobs"] = Json::array();
+    emit(name, fields);
+  }
+
+  bool is_open(const char* type) const { return !item_.is_null() && item_["type"] == type; }
+  bool has_parts() const { return item_.contains("content"); }
+  std::string stream_name() const {
+    return is_open("message") ? "output_text" : is_open("reasoning") ? "reasoning_text" : "function_call_arguments";
+  }
+
+  Json part() const {
+    Json result = {{"type", stream_name()}, {"text", text_}};
+    if (is_open("message")) result["annotations"] = Json::array();
+    return result;
+  }
+
+  void open(Json item) {
+    close("completed");
+    item_ = std::move(item);
+    item_["status"] = "in_progress";
+    emit("output_item.added", {{"output_index", response_["output"].size()}, {"item", item_}});
+    if (has_parts()) emit_for_item("content_part.added", {{"part", part()}});
+  }
+
+  // Free text is known only once the object around it is whole.
+  void add(const std::string& text) {
+    text_ += text;
+    if (streams_ && !is_open("custom_tool_call")) emit_for_item(stream_name() + ".delta", {{"delta", text}});
+  }
+
+  void close(const char* status) {
+    if (item_.is_null()) return;
+    if (has_parts()) {
+      emit_for_item(stream_name() + ".done", {{"text", text_}});
+      emit_for_item("content_part.done", {{"part", part()}});
+      item_["content"].push_back(part());
+    } else if (is_open("function_call")) {
+      item_["arguments"] = text_;
+      emit_for_item(stream_name() + ".done", {{"name", item_["name"]}, {"arguments", text_}});
+    } else {
+      const Json input = parse_arguments(text_)["input"];
+      item_["input"] = input.is_string() ? input : Json(text_);
+      emit_for_item("custom_tool_call_input.delta", {{"delta", item_["input"]}});
+      emit_for_item("custom_tool_call_input.done", {{"input", item_["input"]}});
+    }
+    item_["status"] = status;
+    // Codex runs whatever call it is told is done, so one that was cut appears only in the last event.
+    if (has_parts() || item_["status"] == "completed")
+      emit("output_item.done", {{"output_index", response_["output"].size()}, {"item", item_}});
+    response_["output"].push_back(std::exchange(item_, {}));
+    text_.clear();
+  }
+
+  Origins origins_;
+  Json response_;
+  Json item_;         // the open one, or null
+  std::string text_;  // what it has been given
+  int sequence_number_ = 0;
+};
+
+}  // namespace
+
+void responses(const Call& call) {
+  Origins origins;
+  Query query = read_query(call, read_chat(call.body, origins));
+  const Field format = call.body["text"]["format"];
+  query.schema = read_format(format, format["schema"]);
+  if (call.body["top_logprobs"].integer(0, INT32_MAX) > 0)
+    call.body["top_logprobs"].refuse("is served only by /v1/chat/completions");
+  if (call.body["background"].flag() == true)
+    call.body["background"].refuse("needs stored replies, and this server keeps none");
+  ResponseWriter writer(call, std::move(origins));
+  try {
+    writer.relay(std::array{call.service.start(query)});
+  } catch (const Refusal& refusal) {
+    if (!writer.report_overflow(refusal)) throw;
+  }
+}
+
+}  // namespace tidepool::server

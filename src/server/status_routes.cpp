@@ -1,0 +1,228 @@
+#include <array>
+#include <cmath>
+
+#include "server/protocols/common.h"
+#include "server/routes.h"
+
+namespace tidepool::server {
+namespace {
+
+using service::Service;
+
+constexpr std::string_view kStatusPage =
+#include "status_page.inc"
+    ;
+
+constexpr size_t kMapCells = 256;
+
+Json memory_json(const MemoryUse& memory) {
+  return {{"weights_bytes", memory.weights_bytes}, {"pool_bytes", memory.pool_bytes},
+          {"index_bytes", memory.index_bytes},     {"state_bytes", memory.state_bytes},
+          {"scratch_bytes", memory.scratch_bytes}, {"host_bytes", memory.host_bytes}};
+}
+
+// It has the keys of both OpenAI's entry and Anthropic's.
+Json model_json(const Service& service, int64_t started) {
+  return {{"id", service.model_name()},
+          {"object", "model"},
+          {"type", "model"},
+          {"display_name", service.model_name()},
+          {"created", started},
+          {"created_at", "1970-01-01T00:00:00Z"},
+          {"owned_by", "tidepool"},
+          {"context_length", service.window()},
+          {"max_context_length", service.window()},
+          {"max_model_len", service.window()}};
+}
+
+Json codex_model_json(const Service& service) {
+  Json levels = Json::array();
+  for (size_t i = 0; service.can_think() && i <= static_cast<size_t>(service::Effort::high); ++i) {
+    levels.push_back(
+        {{"effort", service::kEffortNames[i]},
+         {"description", fmt::format("Up to {} tokens of thinking", *service.options().effort_tokens[i])}});
+  }
+  return {{"slug", service.model_name()},
+          {"display_name", service.model_name()},
+          {"description", "Served by Tidepool"},
+          {"default_reasoning_level", service.can_think() ? Json("medium") : Json()},
+          {"supported_reasoning_levels", levels},
+          {"shell_type", "shell_command"},
+          {"visibility", "list"},
+          {"supported_in_api", true},
+          {"priority", 0},
+          {"base_instructions", "You are a coding agent. Use the tools to read, change and test the user's code."},
+          {"context_window", service.window()},
+          {"support_verbosity", false},
+          {"supports_reasoning_summaries", service.can_think()},
+          {"supports_parallel_tool_calls", true},
+          {"truncation_policy", {{"mode", "tokens"}, {"limit", 10000}}},
+          {"experimental_supported_tools", Json::array()},
+          {"input_modalities", Json::array({"text"})}};
+}
+
+Json models_json(const Service& service, const Exchange& exchange, int64_t started) {
+  if (exchange.query().contains("client_version")) return {{"models", Json::array({codex_model_json(service)})}};
+  return {{"object", "list"},
+          {"data", Json::array({model_json(service, started)})},
+          {"has_more", false},
+          {"first_id", service.model_name()},
+          {"last_id", service.model_name()}};
+}
+
+Json props_json(Service& service) {
+  const Plan& plan = service.engine().plan();
+  const KvConfig& kv = plan.limits.kv;
+  const service::Options& options = service.options();
+  const Sampling& sampling = options.sampling;
+  Json tiers;
+  for (size_t i = 0; i < service::kEffortNames.size(); ++i)
+    tiers[std::string(service::kEffortNames[i])] = *options.effort_tokens[i];
+  return {
+      {"model", service.model_name()},
+      {"family", service.engine().model().family},
+      {"device", service.engine().device_name()},
+      {"window_tokens", kv.context},
+      {"parallel", kv.sequences},
+      {"live_tokens", plan.live_tokens()},
+      {"max_queue", options.max_queue},
+      {"memory", memory_json(plan.memory)},
+      {"kv",
+       {{"policy", name_of(plan.settings.policy)},
+        {"pool_tokens", plan.pool_tokens()},
+        {"budget_tokens", kv.partial() ? kv.budget() : kv.context},
+        {"dense_tokens", kv.recall.dense},
+        {"key_type", name_of(plan.settings.format.keys)},
+        {"value_type", name_of(plan.settings.format.values)}}},
+      {"prefix_cache",
+       {{"disk", plan.settings.cache.folder.has_value()},
+        {"reuse_replies", plan.settings.cache.reuse_replies},
+        {"recompute_strategy", name_of(plan.limits.moves_text ? plan.settings.cache.recompute : Recompute::all)}}},
+      {"sampling",
+       {{"temperature", sampling.temperature.value_or(1)},
+        {"top_k", sampling.top_k.value_or(0)},
+        {"top_p", sampling.top_p.value_or(1)},
+        {"min_p", sampling.min_p.value_or(0)},
+        {"repetition_penalty", sampling.repetition_penalty.value_or(1)},
+        {"presence_penalty", sampling.presence_penalty}}},
+      {"reasoning",
+       {{"supported", service.can_think()}, {"reserve_tokens", *options.reserve_tokens}, {"effort_tokens", tiers}}}};
+}
+
+// Percentages, for stretches of whole chunks.
+std::vector<int> map_of(const std::vector<float>& residency) {
+  std::vector<int> cells(std::min(kMapCells, residency.size()));
+  for (size_t cell = 0; cell < cells.size(); ++cell) {
+    const size_t begin = residency.size() * cell / cells.size();
+    const size_t end = residency.size() * (cell + 1) / cells.size();
+    float sum = 0;
+    for (size_t chunk = begin; chunk < end; ++chunk) sum += residency[chunk];
+    cells[cell] = static_cast<int>(std::lround(100 * sum / static_cast<float>(end - begin)));
+  }
+  return cells;
+}
+
+struct Figure {
+  const char* group;  // totals only ever rise
+  const char* name;
+  Json value;
+  const char* meaning;
+};
+
+std::vector<Figure> figures_of(const EngineStatus& status) {
+  const auto& [requests, cache, totals] = status;
+  const auto waiting = std::ranges::count_if(
+      requests, [](const auto& each) { return !each.background && each.phase == Phase::waiting; });
+  const auto running = std::ranges::count(requests, false, &RequestStatus::background) - waiting;
+  return {
+      {"now", "requests_running", running, "Requests that have a sequence"},
+      {"now", "requests_waiting", waiting, "Requests in the queue"},
+      {"now", "live_tokens", cache.live_tokens, "Room for the tokens of requests and of cached text"},
+      {"now", "used_tokens", cache.used_tokens, "Of that, what requests hold"},
+      {"now", "cache_tokens", cache.cached_tokens, "Tokens in the prefix cache"},
+      {"now", "cache_states", cache.checkpoints, "Saved recurrent states"},
+      {"now", "host_bytes", cache.host_bytes, "Chunks and states in host memory"},
+      {"now", "disk_bytes", cache.disk_bytes, "Size of the disk cache"},
+      {"totals", "requests", totals.requests, "Requests that have ended"},
+      {"totals", "requests_cancelled", totals.cancelled, "Of those, the ones ended by their client or a stop string"},
+      {"totals", "prompt_tokens", totals.prompt_tokens, "Tokens in their prompts"},
+      {"totals", "cached_tokens", totals.cached_tokens, "Of those, the ones that were not computed"},
+      {"totals", "read_tokens", totals.read_tokens, "Tokens computed as a prompt, in the background too"},
+      {"totals", "written_tokens", totals.written_tokens, "Tokens generated"},
+      {"totals", "steps", totals.steps, "Steps of the model"},
+      {"totals", "read_seconds", totals.read_seconds, "Time in steps that read a prompt"},
+      {"totals", "write_seconds", totals.write_seconds, "Time in the other steps"},
+      {"totals", "cache_hits", cache.hits, "Requests that found cached text"},
+      {"totals", "cache_approximate_hits", cache.approximate_hits,
+       "Of those, the ones that took moved text or a reused reply"},
+      {"totals", "cache_misses", cache.misses, "Requests that found none"},
+      {"totals", "cache_evictions", cache.evictions, "Chunks dropped from memory"},
+      {"totals", "pages_chosen", totals.paging.pages_chosen, "Pages that generated tokens attended to"},
+      {"totals", "pages_in", totals.paging.pages_in, "Of those, the ones read from the host"},
+      {"totals", "pages_out", totals.paging.pages_out, "Pages written to the host"}};
+}
+
+Json stats_json(const EngineStatus& status) {
+  constexpr std::array kPhases = {"waiting", "reading", "writing"};
+  Json all = {{"requests", Json::array()}};
+  for (const RequestStatus& request : status.requests) {
+    all["requests"].push_back({{"number", request.number},
+                               {"phase", kPhases[static_cast<size_t>(request.phase)]},
+                               {"background", request.background},
+                               {"prompt_tokens", request.prompt_tokens},
+                               {"cached_tokens", request.cached_tokens},
+                               {"held_tokens", request.held_tokens},
+                               {"reply_tokens", request.reply_tokens},
+                               {"seconds", request.seconds},
+                               {"decode_tok_s", request.decode_tokens_per_second},
+                               {"residency", map_of(request.residency)}});
+  }
+  for (const Figure& figure : figures_of(status)) all[figure.group][figure.name] = figure.value;
+  return all;
+}
+
+std::string metrics_text(Service& service) {
+  std::string text;
+  for (const Figure& figure : figures_of(service.engine().status())) {
+    const bool rises = figure.group == std::string_view("totals");
+    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n{0} {3}\n",
+                        fmt::format("tidepool_{}{}", figure.name, rises ? "_total" : ""), figure.meaning,
+                        rises ? "counter" : "gauge", dump(figure.value));
+  }
+  text += "# HELP tidepool_planned_bytes The memory plan\n# TYPE tidepool_planned_bytes gauge\n";
+  const Json memory = memory_json(service.engine().plan().memory);
+  for (const auto& [part, bytes] : memory.items())
+    text += fmt::format("tidepool_planned_bytes{{part=\"{}\"}} {}\n", part.substr(0, part.find('_')), dump(bytes));
+  return text;
+}
+
+}  // namespace
+
+std::vector<Route> status_routes(Service& service) {
+  const auto json_route = [](const char* path, std::function<Json(const Exchange&)> describe) {
+    return Route{"GET", path, Dialect::openai, [make = std::move(describe)](Exchange& exchange) {
+                   exchange.send(200, "application/json", dump(make(exchange)));
+                 }};
+  };
+  const auto health = [&service](Exchange& exchange) {
+    const bool well = service.engine().healthy();
+    exchange.send(well ? 200 : 503, "application/json", dump({{"status", well ? "ok" : "failed"}}));
+  };
+  const auto page = [](Exchange& exchange) { exchange.send(200, "text/html; charset=utf-8", kStatusPage); };
+  const int64_t started = unix_time();
+  return {{"GET", "/", Dialect::openai, health, false},
+          {"GET", "/health", Dialect::openai, health, false},
+          {"GET", "/status", Dialect::openai, page, false},
+          json_route("/v1/models",
+                     [&service, started](const Exchange& exchange) { return models_json(service, exchange, started); }),
+          json_route("/v1/models/*", [&service, started](const Exchange&) { return model_json(service, started); }),
+          json_route("/props", [&service](const Exchange&) { return props_json(service); }),
+          json_route("/v1/stats",
+                     [&service](const Exchange& exchange) {
+                       return stats_json(service.engine().status(exchange.query().contains("residency")));
+                     }),
+          {"GET", "/metrics", Dialect::openai,
+           [&service](Exchange& exchange) { exchange.send(200, "text/plain; version=0.0.4", metrics_text(service)); }}};
+}
+
+}  // namespace tidepool::server

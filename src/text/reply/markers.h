@@ -1,0 +1,44 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+
+namespace tidepool {
+
+// The first place in a growing text where one of some markers stands, or may come to stand.
+struct MarkerPlace {
+  size_t at;                // the text's size if there is none
+  std::string_view marker;  // empty unless it is there in full
+
+  bool found() const { return !marker.empty(); }
+};
+
+// The result does not depend on how the text arrived. Once it is `whole`, the beginning of a marker no longer counts.
+template <typename Markers>
+MarkerPlace find_marker(std::string_view text, const Markers& markers, bool whole = false) {
+  for (size_t at = 0; at < text.size(); ++at) {
+    const std::string_view rest = text.substr(at);
+    std::string_view shortest;
+    bool begun = false;
+    for (const std::string_view marker : markers) {
+      if (rest.starts_with(marker) && (shortest.empty() || marker.size() < shortest.size())) shortest = marker;
+      begun |= marker.starts_with(rest);
+    }
+    if (!shortest.empty() || (begun && !whole)) return {at, shortest};
+  }
+  return {text.size(), {}};
+}
+
+inline constexpr std::string_view kBlanks = " \t\r\n";
+
+inline std::string_view after_blanks(std::string_view text) {
+  return text.substr(std::min(text.find_first_not_of(kBlanks), text.size()));
+}
+
+// Whether `text` is `marker` with something after it, or could come to be.
+inline bool may_start_with(std::string_view text, std::string_view marker) {
+  return text.starts_with(marker) || marker.starts_with(text);
+}
+
+}  // namespace tidepool
