@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tidepool VERSION 0.1.0 LANGUAGES CXX)
 
 option(TIDEPOOL_CUDA "Build the CUDA back end when nvcc is found" ON)
+option(TIDEPOOL_PYTHON "Build the Python package; needs nanobind" OFF)
 option(TIDEPOOL_TESTS "Build the tests and benchmarks" OFF)
 option(TIDEPOOL_WERROR "Treat warnings as errors" OFF)
 
@@ -23,6 +24,9 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missi
 
 include(cmake/cuda.cmake)
 add_subdirectory(src)
+if(TIDEPOOL_PYTHON)
+  add_subdirectory(python)
+endif()
 if(TIDEPOOL_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -32,10 +32,10 @@ CMAKE_ARGS :=
 
 PYTEST := TIDEPOOL_BUILD="$(BUILD)" TIDEPOOL_LLAMA_CPP="$(LLAMA_CPP)" $(VENV)/bin/python -m pytest
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-CXX_FILES = $(shell find src tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_FILES = $(shell find src python tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 SHELL := bash
-.PHONY: build run serve test test-gpu lint format clean build-all configure-all venv llama-cpp test-packages gpu
+.PHONY: build run serve test test-gpu lint format clean build-all configure-all python-package venv llama-cpp test-packages gpu
 
 build:
 	@scripts/install-packages.sh build
@@ -49,11 +49,11 @@ run: build
 serve: build
 	@exec $(BUILD)/tidepool serve "$${MODEL/#\~\//$$HOME/}" $(FLAGS)
 
-test: build-all venv llama-cpp
+test: python-package llama-cpp
 	$(CTEST) --parallel 2
 	$(PYTEST)
 
-test-gpu: gpu build-all venv llama-cpp
+test-gpu: gpu python-package llama-cpp
 	GTEST_FILTER='*cuda*' $(CTEST)
 	$(PYTEST) -k cuda --require-gpu
 
@@ -82,6 +82,11 @@ configure-all: test-packages
 	@scripts/configure.sh $(BUILD) -DTIDEPOOL_TESTS=ON $(CMAKE_ARGS)
 
 build-all: configure-all
+	cmake --build $(BUILD)
+
+# This comes after the rest, so that compiling need not wait for Python's packages.
+python-package: build-all venv
+	@scripts/configure.sh $(BUILD) -DTIDEPOOL_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python" $(CMAKE_ARGS)
 	cmake --build $(BUILD)
 
 venv: test-packages

@@ -35,6 +35,11 @@ for group in "$@"; do
     test)
       header libgmock-dev gmock/gmock.h
       header libgtest-dev gtest/gtest.h
+      header librapidcheck-dev rapidcheck.h
+      program chromium
+      program chromium-driver chromedriver
+      program iproute2 ip
+      need python3-dev python3-config --includes
       need python3-venv python3 -c 'import ensurepip'
       ;;
     lint)

@@ -10,6 +10,10 @@ from functools import partial
 from pathlib import Path
 
 
+def is_ours(source: Path, build: Path) -> bool:
+    return source.suffix == ".cpp" and "site-packages" not in source.parts and build.resolve() not in source.parents
+
+
 def is_clean(database: str, source: str) -> bool:
     # The compiler has reported its own warnings; clang's differ, and would hold up GCC's users.
     command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", database, source]
@@ -22,7 +26,7 @@ def main() -> int:
     build, *chosen = sys.argv[1:]
     entries = json.loads(Path(build, "compile_commands.json").read_text())
     # A file that is compiled once per instruction set is checked once, as the last and widest.
-    commands = {entry["file"]: entry for entry in entries if entry["file"].endswith(".cpp")}
+    commands = {entry["file"]: entry for entry in entries if is_ours(Path(entry["file"]), Path(build))}
     sources = chosen or sorted(commands)
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))

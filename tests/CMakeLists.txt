@@ -11,6 +11,8 @@ foreach(layer base format text device kv model engine server)
     add_test(NAME ${layer} COMMAND ${layer}_test)
   endif()
 endforeach()
+find_library(rapidcheck rapidcheck REQUIRED)
+target_link_libraries(model_test PRIVATE ${rapidcheck})
 
 # probes/<layer>_probe.cpp is a small program through which the Python tests compare a layer with outside references.
 file(GLOB probes CONFIGURE_DEPENDS probes/*_probe.cpp)

@@ -12,6 +12,8 @@
 namespace tidepool::cli {
 namespace {
 
+constexpr int kServedAtOnce = 4;
+
 void add_input(CLI::App& command, Input& input) {
   Flags(command, "Input").text("-p,--prompt", input.text, "Text, which comes after the files");
   Flags(command, "Input")
@@ -103,7 +105,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   add_settings(evaluate, arguments.settings);
   CLI::App& serve = add_command(Command::serve, "serve", "Serve the OpenAI and Anthropic APIs over HTTP");
   add_serving(serve, arguments.serving);
-  add_sampling(serve, arguments.sampling);
+  add_sampling(serve, arguments.serving.service.sampling);
   add_settings(serve, arguments.settings);
 
   CLI::App& cache = *app.add_subcommand("cache", "List, verify or clear a --kv-cache-dir");
@@ -124,6 +126,10 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   }
   if (app.get_subcommands().empty())
     fail("no command given; use run, serve, inspect, tokenize, bench, eval or cache, or see tidepool --help");
+  if (arguments.command == Command::serve) {
+    arguments.settings.default_parallel = kServedAtOnce;
+    if (serve.count("--seed") > 0) arguments.serving.service.seed = arguments.serving.service.sampling.seed;
+  }
   return arguments;
 }
 

@@ -18,13 +18,16 @@ void print(const Lines& lines) {
 
 Progress progress_for(const Arguments& arguments) { return arguments.quiet ? Progress() : progress_bar(); }
 
-std::string read_input(const Input& input) {
+std::string read_input(const Input& input, std::vector<size_t>* file_ends) {
   std::string all;
   const auto add = [&](const std::string& part) {
     while (!input.raw && !all.empty() && !part.empty() && !all.ends_with("\n\n")) all += '\n';
     all += part;
   };
-  for (const std::string& path : input.files) add(read_text_file(path));
+  for (const std::string& path : input.files) {
+    add(read_text_file(path));
+    if (file_ends != nullptr) file_ends->push_back(all.size());
+  }
   add(input.text.value_or(""));
   return all;
 }

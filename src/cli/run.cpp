@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -13,6 +14,7 @@ namespace tidepool::cli {
 namespace {
 
 constexpr int kInterruptedStatus = 130;
+constexpr size_t kMostMarkedFiles = 32;  // each costs a pass of the tokenizer
 
 // The messages so far, and the requests that they make.
 class Conversation {
@@ -38,6 +40,15 @@ class Conversation {
     request.max_tokens = arguments_.max_tokens;
     request.sampling = sampling_;
     return request;
+  }
+
+  // So that a later process, with another question or other last files, can resume from there.
+  void mark_files(const std::string& text, std::span<const size_t> file_ends, Request& request) const {
+    for (const size_t end : file_ends.last(std::min(file_ends.size(), kMostMarkedFiles))) {
+      // Less two, as what follows may change how the file's last characters are cut.
+      request.stable_tokens = std::max(0, shared_prefix(request.prompt, request_for(text.substr(0, end)).prompt) - 2);
+      request.borders.push_back(request.stable_tokens);
+    }
   }
 
   void add_turn(std::string message, std::string answer) {
@@ -122,13 +133,15 @@ int run(const Arguments& arguments) {
   if (arguments.input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
 
   // Whatever is wrong with the input should be said before the weights load.
-  const std::string text = read_input(arguments.input);
+  std::vector<size_t> file_ends;
+  const std::string text = read_input(arguments.input, &file_ends);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
   PlannedModel planned = plan_model(checkpoint, arguments.settings);
   Conversation conversation(arguments, checkpoint);
   if (once && text.empty()) fail("the prompt is empty; give some text with -p or -f");
   Request first = conversation.request_for(text);
   if (once) check_prompt(planned.model, planned.plan, first.prompt);
+  if (planned.model.recurrent() && arguments.settings.cache.folder) conversation.mark_files(text, file_ends, first);
 
   announce(planned);
   Engine engine(std::move(planned.model), conversation.tokenizer(), planned.plan, progress_for(arguments));

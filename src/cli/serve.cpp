@@ -11,8 +11,6 @@
 namespace tidepool::cli {
 namespace {
 
-constexpr int kDefaultParallel = 4;
-
 // While it lives, SIGTERM and SIGINT stop the server in place of the process.
 class StopOnSignal {
  public:
@@ -48,7 +46,6 @@ void warm(service::Service& service, const std::string& text) {
 
 int serve(const Arguments& arguments) {
   Serving serving = arguments.serving;
-  serving.service.sampling = arguments.sampling;
   std::optional<std::string>& key = serving.http.access.api_key;
   if (const char* given = std::getenv("TIDEPOOL_API_KEY"); !key && given != nullptr && *given != 0) key = given;
   for (std::string& text : serving.warm) {
@@ -56,10 +53,8 @@ int serve(const Arguments& arguments) {
   }
   server::HttpServer http(serving.http);
 
-  Settings settings = arguments.settings;
-  settings.default_parallel = kDefaultParallel;
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
-  PlannedModel planned = plan_model(checkpoint, settings);
+  PlannedModel planned = plan_model(checkpoint, arguments.settings);
   serving.service = service::with_defaults(serving.service, checkpoint);  // a bad card should show before the plan does
   announce(planned);
   service::Service service(checkpoint, std::move(planned.model), planned.plan, serving.service,

@@ -15,11 +15,11 @@ struct EngineThread::Shared {
   // What other threads have asked for since the last step.
   struct Inbox {
     std::vector<Request> requests;
-    bool clear_cache = false;
+    std::vector<std::promise<void>> clearings;
     bool residency = false;
     bool stop = false;
 
-    bool empty() const { return requests.empty() && !clear_cache && !residency && !stop; }
+    bool empty() const { return requests.empty() && clearings.empty() && !residency && !stop; }
   };
 
   template <typename Change>
@@ -62,7 +62,7 @@ struct EngineThread::Shared {
         if (failure || work.stop) {
           engine->abandon(failure);
         } else {
-          if (work.clear_cache) engine->clear_cache();
+          if (!work.clearings.empty()) engine->clear_cache();
           engine->step();
         }
         publish(engine->status(work.residency && !failure));
@@ -72,6 +72,7 @@ struct EngineThread::Shared {
         broken = true;
         engine->abandon(failure);
       }
+      for (std::promise<void>& clearing : work.clearings) clearing.set_value();
       // Only now, so that whoever hears of an end finds it in the status.
       for (const auto& [callback, reply] : std::exchange(ended, {})) {
         try {
@@ -145,7 +146,9 @@ EngineStatus EngineThread::status(bool with_residency) {
 }
 
 void EngineThread::clear_cache() {
-  shared_->post([](Shared::Inbox& inbox) { inbox.clear_cache = true; });
+  std::future<void> done;
+  shared_->post([&](Shared::Inbox& inbox) { done = inbox.clearings.emplace_back().get_future(); });
+  done.wait();
 }
 
 bool EngineThread::healthy() const { return !shared_->broken; }

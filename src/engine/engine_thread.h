@@ -21,7 +21,7 @@ class EngineThread {
 
   // As of the last step. It does not wait, so a residency that is asked for may come only with a later call.
   EngineStatus status(bool with_residency = false);
-  // Forgets what is cached in memory.
+  // Forgets what is cached in memory, and waits until that is done.
   void clear_cache();
 
   // False once a step has failed, as when host memory runs out. All requests fail from then on.

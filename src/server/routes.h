@@ -14,4 +14,8 @@ std::vector<Route> protocol_routes(service::Service& service, std::chrono::milli
 // The routes that describe the server.
 std::vector<Route> status_routes(service::Service& service);
 
+// The JSON of /props and of /v1/stats.
+std::string props_text(service::Service& service);
+std::string stats_text(service::Service& service);
+
 }  // namespace tidepool::server

@@ -198,6 +198,9 @@ std::string metrics_text(Service& service) {
 
 }  // namespace
 
+std::string props_text(Service& service) { return dump(props_json(service)); }
+std::string stats_text(Service& service) { return dump(stats_json(service.engine().status())); }
+
 std::vector<Route> status_routes(Service& service) {
   const auto json_route = [](const char* path, std::function<Json(const Exchange&)> describe) {
     return Route{"GET", path, Dialect::openai, [make = std::move(describe)](Exchange& exchange) {

@@ -6,6 +6,7 @@
 namespace tidepool {
 namespace {
 
+constexpr int kFewBorders = 8;
 constexpr int kWorthSaving = 256;  // tokens; fewer are read again as quickly as a step is taken
 
 }  // namespace
@@ -22,8 +23,10 @@ std::vector<int> choose_save_points(const Request& request, int start, int branc
   };
   add(request.system_tokens, 1);
   add(branch, 1);
+  const bool few = std::ranges::count_if(request.borders, [&](int border) { return border > start; }) <= kFewBorders;
+  const int widest_gap = few ? kWorthSaving : std::max(kWorthSaving, interval / 2);
   for (auto border = request.borders.rbegin(); border != request.borders.rend(); ++border)
-    add(*border, std::clamp((stable - *border) / 2, kWorthSaving, std::max(kWorthSaving, interval / 2)));
+    add(*border, std::clamp((stable - *border) / 2, kWorthSaving, widest_gap));
   for (int point = (start / interval + 1) * interval; point < stable; point += interval) add(point, interval / 4);
   return {std::next(points.begin()), points.end()};
 }

@@ -37,7 +37,7 @@ std::unique_ptr<Stream> Service::start(const Query& query) {
       limits_for(options_, query.max_tokens, chat != nullptr ? chat->thinking : Thinking(), window() - prompt_size);
   request.max_tokens = limits.tokens;
   request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
-  request.sampling.seed = query.seed.value_or(random_seed());
+  request.sampling.seed = query.seed.value_or(options_.seed.value_or(random_seed()));
   request.cache_salt = query.cache_salt;
   request.read_cache = query.read_cache;
   request.exact_only = query.exact_only;

@@ -48,7 +48,7 @@ struct Stream::Choice {
   size_t tokens = 0;  // that count; the engine may write a few more before it hears of a stop string
   std::vector<TokenLogprobs> unsent_logprobs;
   Message message{Role::assistant};
-  bool complete = false;
+  bool delivered = false;  // to its end, however that came
 };
 
 Stream::Stream(Tokenizer tokenizer, int prompt_tokens)
@@ -57,7 +57,7 @@ Stream::Stream(Tokenizer tokenizer, int prompt_tokens)
 Stream::~Stream() {
   for (const auto& choice : choices_) *choice->cancelled = true;
   try {
-    if (on_complete_reply_ && choices_.front()->complete) on_complete_reply_(std::move(choices_.front()->message));
+    if (on_complete_reply_ && choices_.front()->delivered) on_complete_reply_(std::move(choices_.front()->message));
   } catch (const std::exception&) {
     log_info("a reply could not be read ahead, so the next turn will read it");
   }
@@ -141,9 +141,10 @@ void Stream::take_end(int index, Reply reply) {
   if (!choice.unsent_logprobs.empty()) events_.push_back({index, AnswerText{{}, std::move(choice.unsent_logprobs)}});
 
   Finished& finished = choice.finished;
-  choice.complete = reply.finish == Finish::stop || choice.parser.ended();
+  const bool complete = reply.finish == Finish::stop || choice.parser.ended();
+  choice.delivered = true;
   finished.ending = choice.parser.stop_string() ? Ending::stop_string
-                    : choice.complete           ? (choice.message.calls.empty() ? Ending::stop : Ending::tool_calls)
+                    : complete           ? (choice.message.calls.empty() ? Ending::stop : Ending::tool_calls)
                     : reply.finish == Finish::cancelled ? Ending::cancelled
                                                         : Ending::length;
   finished.stop_string = choice.parser.stop_string().value_or("");

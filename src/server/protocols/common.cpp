@@ -32,11 +32,8 @@ std::string summary_of(const Reply& reply) {
 
 }  // namespace
 
-service::Query read_query(const Call& call, service::Prompt prompt) {
-  const Field& body = call.body;
-  const Sampling& defaults = call.service.options().sampling;
+service::Query read_query(const Field& body, const Sampling& defaults) {
   service::Query query{
-      .prompt = std::move(prompt),
       .max_tokens =
           (body["max_completion_tokens"] | body["max_output_tokens"] | body["max_tokens"]).integer(0, INT32_MAX),
       .sampling = {.temperature = body["temperature"].number(0, 100),

@@ -18,6 +18,7 @@ struct Call {
   Field body;
   std::chrono::milliseconds heartbeat;
 
+  const Sampling& defaults() const { return service.options().sampling; }
   void answer(const Json& value) const { exchange.send(200, "application/json", dump(value)); }
 };
 
@@ -27,11 +28,12 @@ void responses(const Call& call);
 void messages(const Call& call);
 void count_tokens(const Call& call);
 
-// The conversation in a body of /v1/chat/completions.
+// Of a body of /v1/chat/completions: all but the prompt, and the conversation.
+service::Query read_openai_options(const Field& body, const Sampling& defaults);
 service::Chat read_openai_chat(const Field& body);
 
 // The sampling settings and the other fields that all protocols spell alike.
-service::Query read_query(const Call& call, service::Prompt prompt);
+service::Query read_query(const Field& body, const Sampling& defaults);
 std::vector<std::string> read_stops(const Field& stops);
 // `schema` is where this protocol keeps it, if the format has one.
 std::optional<std::string> read_format(const Field& format, const Field& schema);

@@ -226,17 +226,16 @@ class CompletionWriter final : public ReplyWriter {
   int cached_tokens_ = 0;
 };
 
-Query read_options(const Call& call) {
-  const Field& body = call.body;
-  Query query = read_query(call, {});
+}  // namespace
+
+Query read_openai_options(const Field& body, const Sampling& defaults) {
+  Query query = read_query(body, defaults);
   query.stops = read_stops(body["stop"]);
   query.choices = body["n"].integer(1, kMostChoices).value_or(1);
   const Field format = body["response_format"];
   query.schema = read_format(format, format["schema"] | format["json_schema"]["schema"]);
   return query;
 }
-
-}  // namespace
 
 Chat read_openai_chat(const Field& body) {
   Chat chat{.parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
@@ -255,7 +254,7 @@ Chat read_openai_chat(const Field& body) {
 }
 
 void chat_completions(const Call& call) {
-  Query query = read_options(call);
+  Query query = read_openai_options(call.body, call.defaults());
   query.prompt = read_openai_chat(call.body);
   if (call.body["logprobs"].flag() == true)
     query.top_logprobs = call.body["top_logprobs"].integer(0, kMostLogprobs).value_or(0);
@@ -265,7 +264,7 @@ void chat_completions(const Call& call) {
 
 void completions(const Call& call) {
   const Field& body = call.body;
-  Query query = read_options(call);
+  Query query = read_openai_options(call.body, call.defaults());
   query.top_logprobs = body["logprobs"].integer(0, kMostLogprobs);
   if (body["echo"].flag() == true) body["echo"].refuse("is not supported");
   if (!body["suffix"].text_or("").empty())

@@ -194,7 +194,8 @@ class MessageWriter final : public ReplyWriter {
 }  // namespace
 
 void messages(const Call& call) {
-  Query query = read_query(call, read_chat(call.body));
+  Query query = read_query(call.body, call.defaults());
+  query.prompt = read_chat(call.body);
   query.stops = read_stops(call.body["stop_sequences"]);
   const Field format = call.body["output_format"] | call.body["output_config"]["format"];
   query.schema = read_format(format, format["schema"]);

@@ -258,7 +258,8 @@ class ResponseWriter final : public ReplyWriter {
 
 void responses(const Call& call) {
   Origins origins;
-  Query query = read_query(call, read_chat(call.body, origins));
+  Query query = read_query(call.body, call.defaults());
+  query.prompt = read_chat(call.body, origins);
   const Field format = call.body["text"]["format"];
   query.schema = read_format(format, format["schema"]);
   if (call.body["top_logprobs"].integer(0, INT32_MAX) > 0)

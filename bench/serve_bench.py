@@ -1,0 +1,255 @@
+#!/usr/bin/env python3
+"""Measure a server through HTTP, as its clients see it. Needs only the standard library.
+
+    serve_bench.py streams --streams 1 16 --tokens 8192 -- build/tidepool serve MODEL --port 8000 ...
+
+Everything after -- starts the server, which must listen on --port. `streams` also suits llama-server.
+  streams       total decode speed while all streams are writing
+  interrupt     the first token of short requests during another's long prefill
+  turns         the first token after a long cached prompt: next turn, after a long reply, and after a restart
+  conversation  the first token of turn 8, with and without the cache
+  documents     the first token when known documents come in a new order
+  agent         tokens read in a 30-turn agent conversation, against its new text and replies
+"""
+
+import argparse
+import http.client
+import json
+import random
+import statistics
+import string
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Timed:
+    began: float
+    times: list[float] = field(default_factory=list)  # of each piece of text
+    text: str = ""
+    usage: Json = field(default_factory=dict)
+
+    @property
+    def wait(self) -> float:
+        return self.times[0] - self.began
+
+    def __str__(self) -> str:
+        cached = self.usage["prompt_tokens_details"]["cached_tokens"]
+        return f"{self.wait:.3f} s ({cached} of {self.usage['prompt_tokens']} cached)"
+
+
+class Server:
+    def __init__(self, command: list[str], port: int, words: list[str]) -> None:
+        self.command, self.port, self.words = command, port, words
+        self.dice = random.Random(1)
+        self.start()
+        sample = self.words_of(2000)
+        self.words_per_token = 2000 / len(self.call("/tokenize", {"content": sample})["tokens"])
+        letters = [self.call("/tokenize", {"content": c})["tokens"][-1] for c in string.ascii_lowercase]
+        # With this a model writes letters until it is cut off, so that each token is one piece of the stream.
+        self.babble = {"logit_bias": dict.fromkeys(map(str, letters), 100), "temperature": 1, "seed": 1}
+        self.chat([user(self.text(200))], 8, **self.babble)
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            try:
+                self.call("/health")
+                return
+            except (OSError, RuntimeError):
+                time.sleep(0.1)
+        raise SystemExit("the server did not start")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+    def open(self, path: str, body: Json | None) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(response.read().decode())
+        return response
+
+    def call(self, path: str, body: Json | None = None) -> Json:
+        return dict(json.load(self.open(path, body)))
+
+    def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> Timed:
+        result = Timed(time.perf_counter())
+        body = {"messages": messages, "max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        for line in self.open("/v1/chat/completions", body | fields):
+            chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+            result.usage = chunk.get("usage") or result.usage
+            for choice in chunk.get("choices", []):
+                if piece := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
+                    result.times.append(time.perf_counter())
+                    result.text += piece
+        return result
+
+    def words_of(self, count: int) -> str:
+        first = self.dice.randrange(len(self.words))
+        return " ".join(self.words[(first + i) % len(self.words)] for i in range(count))
+
+    def text(self, tokens: int) -> str:
+        """About so many tokens, which begin unlike any other text."""
+        return f"{self.dice.randrange(10**6)} {self.words_of(int(tokens * self.words_per_token))}"
+
+    def settle(self) -> None:
+        time.sleep(0.05)
+        while self.call("/v1/stats")["requests"]:
+            time.sleep(0.02)
+
+
+def user(text: str) -> Json:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str) -> Json:
+    return {"role": "assistant", "content": text}
+
+
+def streams(server: Server, args: argparse.Namespace) -> None:
+    for count in args.streams:
+        prompts = [[user(server.text(args.tokens))] for _ in range(count)]
+        with ThreadPoolExecutor(count) as pool:
+            # The first round reads the prompts, so that in the second all streams write at the same time.
+            for length in (1, args.reply):
+                jobs = [pool.submit(server.chat, prompt, length, **server.babble) for prompt in prompts]
+                replies = [job.result() for job in jobs]
+        begin, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)
+        pieces = sum(begin < moment <= end for reply in replies for moment in reply.times)
+        print(f"{count} streams of {replies[0].usage['prompt_tokens']} tokens: {pieces / (end - begin):.1f} tok/s in all")
+
+
+def interrupt(server: Server, args: argparse.Namespace) -> None:
+    waits = []
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(server.chat, [user(server.text(args.tokens))], 1, **server.babble)
+        while wait([long], timeout=1).not_done:
+            waits.append(server.chat([user(server.text(50))], 4, **server.babble).wait)
+    print(f"the long request: {long.result()}")
+    print(f"{len(waits)} short ones meanwhile: median {statistics.median(waits):.3f} s, worst {max(waits):.3f} s")
+
+
+def turns(server: Server, args: argparse.Namespace) -> None:
+    messages = [user(server.text(args.tokens))]
+
+    def turn(name: str, reply_tokens: int) -> None:
+        reply = server.chat(messages, reply_tokens, **server.babble)
+        print(f"{name}: {reply}", flush=True)
+        messages.extend([assistant(reply.text), user(server.text(180))])
+
+    turn("cold", 4)
+    for _ in range(3):
+        time.sleep(2)
+        turn("200 new tokens", 4)
+    for pause in (2, 0):
+        turn("the turn with a long reply", 2000)
+        time.sleep(pause)
+        turn(f"after it and a pause of {pause} s", 4)
+    if any(word.startswith("--kv-cache-dir") for word in server.command):
+        server.stop()
+        server.start()
+        turn("after a restart", 4)
+
+
+def conversation(server: Server, args: argparse.Namespace) -> None:
+    messages = [{"role": "system", "content": server.text(200)}]
+    for _ in range(8):
+        messages.append(user(server.text(args.tokens // 16)))
+        reply = server.chat(messages, args.tokens // 16, **server.babble)
+        messages.append(assistant(reply.text))
+        time.sleep(args.pause)
+    server.settle()
+    cold = server.chat(messages[:-1], 1, cache_prompt=False, **server.babble)
+    print(f"turn 8: {reply}; with no cache: {cold}; {cold.wait / reply.wait:.1f} times sooner")
+
+
+def documents(server: Server, args: argparse.Namespace) -> None:
+    texts = [server.text(args.tokens // 8) for _ in range(8)]
+    server.chat([user("\n\n".join([*texts, server.text(20)]))], 1, **server.babble)
+    for order in (texts[::-1], texts[1::2] + texts[::2]):
+        server.settle()
+        messages = [user("\n\n".join([*order, server.text(20)]))]
+        moved = server.chat(messages, 1, **server.babble)
+        server.settle()
+        cold = server.chat(messages, 1, cache_prompt=False, cache_salt="cold", **server.babble)
+        print(f"reordered: {moved}; with no cache: {cold}; {cold.wait / moved.wait:.1f} times sooner")
+
+
+def agent(server: Server, args: argparse.Namespace) -> None:
+    """For a model that reasons and calls a tool in every reply, such as a scripted one."""
+    tools = [{"name": f"tool_{i}", "description": server.text(200), "input_schema": {"type": "object"}} for i in range(10)]
+    system, new = server.text(args.tokens), 0
+
+    def count(text: str) -> int:
+        return len(server.call("/tokenize", {"content": text})["tokens"])
+
+    def ask(messages: list[Json], **fields: Any) -> Json:
+        billing = f"x-anthropic-billing-header: cch={server.dice.randrange(10**5)};"
+        blocks = [{"type": "text", "text": text} for text in (billing, system)]
+        body = {"system": blocks, "tools": tools, "messages": messages, "max_tokens": 4096, "thinking": {"type": "adaptive"}}
+        reply = server.call("/v1/messages", body | fields)
+        server.settle()
+        return reply
+
+    before = server.call("/v1/stats")["totals"]["read_tokens"]
+    messages = [user(server.text(100))]
+    for turn in range(30):
+        reply = ask(messages)
+        new += reply["usage"]["output_tokens"] + (reply["usage"]["input_tokens"] if turn == 0 else 0)
+        # The reasoning is dropped, and the arguments come back in another order.
+        blocks = [block for block in reply["content"] if block["type"] != "thinking"]
+        calls = [block for block in blocks if block["type"] == "tool_use"]
+        for call in calls if turn % 3 == 0 else []:
+            call["input"] = dict(reversed(call["input"].items()))
+        texts = [server.text(server.dice.randrange(100, 1500)) for _ in calls] + [server.text(100)] * (turn % 5 == 4)
+        results = [{"type": "tool_result", "tool_use_id": c["id"], "content": t} for c, t in zip(calls, texts, strict=False)]
+        results += [{"type": "text", "text": text} for text in texts[len(calls) :]]
+        messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+        new += sum(map(count, texts)) if turn < 29 else 0
+        if turn % 3 == 1:  # a title, or a sub-agent with the same system prompt and tools
+            task = server.text(300)
+            side = ask([user(task)], **({} if turn % 2 else {"system": "", "tools": []}))
+            new += count(task) + side["usage"]["output_tokens"]
+    read = server.call("/v1/stats")["totals"]["read_tokens"] - before
+    print(f"read {read} tokens for {new} of new text and replies: {read / new:.3f} times")
+
+
+BENCHMARKS: dict[str, Callable[[Server, argparse.Namespace], None]] = {
+    each.__name__: each for each in (streams, interrupt, turns, conversation, documents, agent)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("benchmarks", nargs="+", choices=BENCHMARKS)
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--tokens", type=int, default=2048, help="of each prompt, or of the whole conversation")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1])
+    parser.add_argument("--reply", type=int, default=256, help="tokens that each stream writes")
+    parser.add_argument("--pause", type=float, default=2, help="seconds between the turns of a conversation")
+    parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), help="to draw prompts from")
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    args = parser.parse_args(sys.argv[1:split])
+    if not sys.argv[split + 1 :]:
+        parser.error("give the server's command after --")
+    server = Server(sys.argv[split + 1 :], args.port, args.text.read_text().split())
+    try:
+        for name in args.benchmarks:
+            BENCHMARKS[name](server, args)
+    finally:
+        server.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""A loaded model and its replies."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tidepool import _core
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
+
+OPTIONS = frozenset(
+    """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed
+    stop response_format tools tool_choice parallel_tool_calls reasoning_effort thinking chat_template_kwargs cache_salt
+    cache_prompt exact_only first_logits plain""".split()
+)
+
+
+@dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str = ""  # JSON
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: str = "cancelled"  # or stop, length, tool_calls
+    tokens: list[int] = field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    exact: bool = True  # whether every token attended to the whole of the input, read in its own order
+    seed: int = 0
+    first_token_seconds: float = 0  # from the call, with tokenizing and the queue
+    decode_seconds: float = 0
+    first_logits: array[float] | None = field(default=None, repr=False)
+
+    def message(self) -> dict[str, Any]:
+        """The reply as the next message of its conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text, "reasoning_content": self.reasoning, "tool_calls": calls}
+
+
+class Stream:
+    """Yields the answer's text as it is written, while `reply` fills up. Closing or dropping it stops the work."""
+
+    def __init__(self, core: _core.Core, request: str) -> None:
+        self._began = time.perf_counter()
+        self._events = core.start(request)
+        self.reply = Reply()
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> str:
+        try:
+            for kind, value in self._events:
+                self._take(kind, value)
+                if kind == "text":
+                    return str(value)
+        except BaseException:
+            self.close()
+            raise
+        self.close()
+        raise StopIteration
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def wait(self) -> Reply:
+        for _ in self:
+            pass
+        return self.reply
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _take(self, kind: str, value: Any) -> None:
+        reply = self.reply
+        if kind != "start" and not reply.first_token_seconds:
+            reply.first_token_seconds = time.perf_counter() - self._began
+        if kind == "text":
+            reply.text += value
+        elif kind == "reasoning":
+            reply.reasoning += value
+        elif kind == "call":
+            reply.tool_calls.append(ToolCall(*value))
+        elif kind == "arguments":
+            reply.tool_calls[-1].arguments += value
+        elif kind == "end":
+            reply.first_logits = array("f", value.pop("logits")) or None
+            vars(reply).update(value)
+
+
+class Model:
+    """Any number of threads may use one; their requests share steps and the cache. See `load`."""
+
+    def __init__(self, model: str | os.PathLike[str], *, verbose: bool = False, **settings: Any) -> None:
+        flags = [] if verbose else ["--quiet"]
+        for name, value in settings.items():
+            flag = "--" + name.replace("_", "-")
+            if name == "thinking" and isinstance(value, bool):
+                flags.append(f"{flag}={'on' if value else 'off'}")
+            elif value is not None and value is not False:
+                flags.append(flag if value is True else f"{flag}={value}")
+        self._core = _core.Core(os.fspath(model), flags)
+        self._closer = weakref.finalize(self, self._core.close)
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the memory, after writing out the disk cache."""
+        self._closer()
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Continues text or token ids as they are, or answers a list of messages.
+
+        The options are the fields of /v1/chat/completions, such as max_tokens, temperature, stop and tools.
+        """
+        return Stream(self._core, _request(prompt, options))
+
+    def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        return self.stream(prompt, **options).wait()
+
+    def chat(self, messages: str | Messages, **options: Any) -> Reply:
+        """A string is taken as the user's one message."""
+        return self.generate([{"role": "user", "content": messages}] if isinstance(messages, str) else messages, **options)
+
+    def batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Reply]:
+        """The replies in the order of the prompts, which run together."""
+        if isinstance(prompts, str):
+            raise TypeError("batch takes a list of prompts, not one")
+        props = self.props()
+        streams: deque[Stream] = deque()
+        replies = []
+        try:
+            for prompt in prompts:
+                if len(streams) >= props["parallel"] + props["max_queue"] // 2:
+                    replies.append(streams.popleft().wait())
+                streams.append(self.stream(prompt, **options))
+            return replies + [stream.wait() for stream in streams]
+        finally:
+            for stream in streams:
+                stream.close()
+
+    def warm(self, prompt: Prompt, **options: Any) -> Reply:
+        """Reads a prompt into the cache, and writes nothing."""
+        return self.generate(prompt, **options, max_tokens=0, exact_only=True)
+
+    def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
+        """The tokens that the model would read."""
+        return self._core.tokenize(_request(prompt, options))
+
+    def props(self) -> dict[str, Any]:
+        """The plan, as /props gives it."""
+        return dict(json.loads(self._core.props()))
+
+    def stats(self) -> dict[str, Any]:
+        """As /v1/stats gives them."""
+        return dict(json.loads(self._core.stats()))
+
+    def clear_cache(self) -> None:
+        """In memory, not on the disk."""
+        self._core.clear_cache()
+
+
+def load(model: str | os.PathLike[str], *, verbose: bool = False, **settings: Any) -> Model:
+    """Loads a GGUF file, a Hugging Face folder or a hub name.
+
+    The settings are the flags of `tidepool serve`, such as kvflash=4096, max_ctx="64K" and kv_cache_dir="cache".
+    """
+    return Model(model, verbose=verbose, **settings)
+
+
+def _request(prompt: Prompt, options: Mapping[str, Any]) -> str:
+    if unknown := options.keys() - OPTIONS:
+        raise TypeError(f"unknown option {min(unknown)}; there are {', '.join(sorted(OPTIONS))}")
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise TypeError(f"a prompt is a string, a list of token ids or a list of messages, not {type(prompt).__name__}")
+    is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    return json.dumps({"messages" if is_chat else "prompt": prompt, **options}, allow_nan=False)
