@@ -49,7 +49,9 @@ def code(bits: int, *, centred: bool = False, scale: str = "dropped", pooled: in
         if bits:
             own = keys.abs().mean(-1, keepdim=True) * STEPS[bits]
             usual = own.mean(-2, keepdim=True)
-            levels = (keys / (usual if scale == "shared" else own)).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+            levels = (
+                (keys / (usual if scale == "shared" else own)).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+            )
             keys = (levels + 0.5) * (own if scale == "kept" else usual)
         size = int(kept * keys.shape[-1])
         return rotate(queries)[..., :size], keys.repeat_interleave(pooled, -2)[..., :size]
@@ -107,7 +109,9 @@ class Recall:
         self.first_partial = torch.zeros(1)  # [batch]: rows before it belong to the prompt
         self.sums = torch.zeros(4)  # mass held, mass of all older pages, pages chosen again, pages chosen
 
-    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, scaling: float, **__: Any) -> Any:
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, scaling: float, **__: Any
+    ) -> Any:
         if module.layer_idx not in self.prefix:
             self.prefix[module.layer_idx] = key, value
             attention = torch.nn.functional.scaled_dot_product_attention
@@ -229,7 +233,9 @@ def main() -> None:
         answers = study.plant(text[:-SCORED], dice)
         in_full = answers(None, 0)
         solvable += int(in_full.sum())
-        solved = [count + int((answers(way, args.budget) & in_full).sum()) for count, way in zip(solved, ways, strict=True)]
+        solved = [
+            count + int((answers(way, args.budget) & in_full).sum()) for count, way in zip(solved, ways, strict=True)
+        ]
 
     study.read(text[:-SCORED])
     tail = torch.tensor([text[-SCORED:]])

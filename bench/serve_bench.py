@@ -74,7 +74,9 @@ class Server:
 
     def open(self, path: str, body: Json | None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            "POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"}
+        )
         response = connection.getresponse()
         if response.status != 200:
             raise RuntimeError(response.read().decode())
@@ -85,7 +87,12 @@ class Server:
 
     def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> Timed:
         result = Timed(time.perf_counter())
-        body = {"messages": messages, "max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        body = {
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         for line in self.open("/v1/chat/completions", body | fields):
             chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
             result.usage = chunk.get("usage") or result.usage
@@ -127,7 +134,9 @@ def streams(server: Server, args: argparse.Namespace) -> None:
                 replies = [job.result() for job in jobs]
         begin, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)
         pieces = sum(begin < moment <= end for reply in replies for moment in reply.times)
-        print(f"{count} streams of {replies[0].usage['prompt_tokens']} tokens: {pieces / (end - begin):.1f} tok/s in all")
+        print(
+            f"{count} streams of {replies[0].usage['prompt_tokens']} tokens: {pieces / (end - begin):.1f} tok/s in all"
+        )
 
 
 def interrupt(server: Server, args: argparse.Namespace) -> None:
@@ -188,7 +197,9 @@ def documents(server: Server, args: argparse.Namespace) -> None:
 
 def agent(server: Server, args: argparse.Namespace) -> None:
     """For a model that reasons and calls a tool in every reply, such as a scripted one."""
-    tools = [{"name": f"tool_{i}", "description": server.text(200), "input_schema": {"type": "object"}} for i in range(10)]
+    tools = [
+        {"name": f"tool_{i}", "description": server.text(200), "input_schema": {"type": "object"}} for i in range(10)
+    ]
     system, new = server.text(args.tokens), 0
 
     def count(text: str) -> int:
@@ -197,7 +208,13 @@ def agent(server: Server, args: argparse.Namespace) -> None:
     def ask(messages: list[Json], **fields: Any) -> Json:
         billing = f"x-anthropic-billing-header: cch={server.dice.randrange(10**5)};"
         blocks = [{"type": "text", "text": text} for text in (billing, system)]
-        body = {"system": blocks, "tools": tools, "messages": messages, "max_tokens": 4096, "thinking": {"type": "adaptive"}}
+        body = {
+            "system": blocks,
+            "tools": tools,
+            "messages": messages,
+            "max_tokens": 4096,
+            "thinking": {"type": "adaptive"},
+        }
         reply = server.call("/v1/messages", body | fields)
         server.settle()
         return reply
@@ -213,7 +230,9 @@ def agent(server: Server, args: argparse.Namespace) -> None:
         for call in calls if turn % 3 == 0 else []:
             call["input"] = dict(reversed(call["input"].items()))
         texts = [server.text(server.dice.randrange(100, 1500)) for _ in calls] + [server.text(100)] * (turn % 5 == 4)
-        results = [{"type": "tool_result", "tool_use_id": c["id"], "content": t} for c, t in zip(calls, texts, strict=False)]
+        results = [
+            {"type": "tool_result", "tool_use_id": c["id"], "content": t} for c, t in zip(calls, texts, strict=False)
+        ]
         results += [{"type": "text", "text": text} for text in texts[len(calls) :]]
         messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
         new += sum(map(count, texts)) if turn < 29 else 0
@@ -238,7 +257,9 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1])
     parser.add_argument("--reply", type=int, default=256, help="tokens that each stream writes")
     parser.add_argument("--pause", type=float, default=2, help="seconds between the turns of a conversation")
-    parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), help="to draw prompts from")
+    parser.add_argument(
+        "--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), help="to draw prompts from"
+    )
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_args(sys.argv[1:split])
     if not sys.argv[split + 1 :]:

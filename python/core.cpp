@@ -147,7 +147,8 @@ class Core {
     const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
     cli::PlannedModel planned = cli::plan_model(checkpoint, arguments.settings);
     cli::announce(planned);
-    service_ = std::make_shared<Service>(checkpoint, std::move(planned.model), planned.plan, arguments.serving.service, progress);
+    service_ = std::make_shared<Service>(checkpoint, std::move(planned.model), planned.plan, arguments.serving.service,
+                                         progress);
   }
 
   std::mutex mutex_;
@@ -178,9 +179,12 @@ void bind(nb::module_& module) {
       .def(nb::init<const std::string&, std::vector<std::string>>())
       .def("start", &Core::start, Release())
       .def("tokenize", &Core::tokenize, Release())
-      .def("props", [](Core& core) { return server::props_text(*core.open()); }, Release())
-      .def("stats", [](Core& core) { return server::stats_text(*core.open()); }, Release())
-      .def("clear_cache", [](Core& core) { core.open()->engine().clear_cache(); }, Release())
+      .def(
+          "props", [](Core& core) { return server::props_text(*core.open()); }, Release())
+      .def(
+          "stats", [](Core& core) { return server::stats_text(*core.open()); }, Release())
+      .def(
+          "clear_cache", [](Core& core) { core.open()->engine().clear_cache(); }, Release())
       .def("close", &Core::close, Release());
 }
 

@@ -145,7 +145,9 @@ class Model:
 
     def chat(self, messages: str | Messages, **options: Any) -> Reply:
         """A string is taken as the user's one message."""
-        return self.generate([{"role": "user", "content": messages}] if isinstance(messages, str) else messages, **options)
+        return self.generate(
+            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages, **options
+        )
 
     def batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Reply]:
         """The replies in the order of the prompts, which run together."""

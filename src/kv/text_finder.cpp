@@ -70,14 +70,16 @@ std::vector<KnownToken> TextFinder::find(const Digest& root, std::span<const Tok
       continue;
     }
     std::ranges::copy(best, known.begin() + static_cast<ptrdiff_t>(at));
+    // The run may begin before its anchor, even within the one before it.
     size_t first = at;
-    for (; first > 0 && known[first - 1].node == nullptr; --first) {
-      const KnownToken earlier = before(known[first]);
+    for (KnownToken earlier = before(best.front()); first > 0; earlier = before(earlier)) {
       if (earlier.node == nullptr || earlier.node->tokens[earlier.offset] != tokens[first - 1]) break;
-      known[first - 1] = earlier;
+      if (known[--first].node == nullptr) known[first] = {earlier.node, earlier.offset, -1};
     }
     at += best.size();
-    for (size_t i = first; i < at; ++i) known[i].run = static_cast<int>(i - first);
+    for (size_t i = first; i < at; ++i) {
+      if (known[i].run < 0 || i >= at - best.size()) known[i].run = static_cast<int>(i - first);
+    }
   }
   return known;
 }

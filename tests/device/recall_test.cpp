@@ -124,6 +124,34 @@ TEST_P(Choice, BreaksTiesTowardsLaterPages) {
   EXPECT_EQ(chosen_pages(rig, 0, 0), range(0, 4) + Pages{20} + range(177, 188));
 }
 
+TEST_P(Choice, ScoresAChunkByTheBestCosineOfItsMeanKey) {
+  constexpr AttentionShape kShape{4, 2, 128};
+  constexpr int kChunks = 3;
+  AttentionRig rig(device(), {.shape = kShape});
+  const Buffer last_queries = device().allocate(rig.output_size() * sizeof(float));
+  const Buffer summaries = device().allocate(size_t{16} * kShape.kv_heads * kShape.head_size);
+  const Buffer scores = upload(device(), std::vector<float>(kChunks, 10));
+  rig.write_history(0, 200);
+  device().summarize({rig.kv, rig.batch(), rig.queries, last_queries.data<float>(), summaries.data<int8_t>()});
+  device().score_chunks(
+      {rig.kv, 0, kChunks, last_queries.data<float>(), summaries.data<int8_t>(), true, scores.data<float>()});
+
+  const std::vector<float> queries = download(device(), rig.queries + 199 * rig.output_size(), rig.output_size());
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    double best = -1;
+    for (int head = 0; head < kShape.heads; ++head) {
+      const StoredHead stored(rig, 0, head / kShape.group(), 200);
+      Vector sum(kShape.head_size);
+      for (int token = 0; token < kChunkTokens; ++token)
+        std::ranges::transform(sum, stored.key(chunk * kChunkTokens + token), sum.begin(), std::plus());
+      const float* query = &queries[static_cast<size_t>(head) * kShape.head_size];
+      const auto dot = [](const auto* a, const auto* b) { return std::inner_product(a, a + 128, b, 0.0); };
+      best = std::max(best, dot(query, sum.data()) / std::sqrt(dot(query, query) * dot(sum.data(), sum.data())));
+    }
+    EXPECT_NEAR(download(device(), scores.data<float>() + chunk, 1)[0], 10 + best, 0.01);  // summaries are int8
+  }
+}
+
 TEST_P(Choice, RanksByChunkScoresWithoutAnIndex) {
   AttentionRig rig(
       device(),

@@ -6,24 +6,10 @@
 #include <array>
 
 #include "base/error.h"
-#include "support/tiny_model.h"
-#include "text/tokenizer_spec.h"
+#include "engine/engine_rig.h"
 
 namespace tidepool::testing {
 namespace {
-
-// Only its stop tokens matter to the engine.
-Tokenizer tokenizer_stopping_at(std::vector<Token> stops) {
-  TokenizerSpec spec{.alphabet = TokenizerSpec::Alphabet::characters, .stops = std::move(stops)};
-  for (int i = 0; i < TinyModel::kVocabulary; ++i)
-    spec.vocabulary.push_back({fmt::format("<0x{:02X}>", i), TokenizerSpec::Kind::byte});
-  return Tokenizer(std::move(spec));
-}
-
-std::vector<Token> joined(std::vector<Token> first, const std::vector<Token>& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 class EngineTest : public ::testing::Test {
  protected:
@@ -33,10 +19,6 @@ class EngineTest : public ::testing::Test {
         .device = DeviceKind::cpu, .threads = 1, .context = 1024, .pool = {PoolRequest::Kind::tokens, 512}};
     const Plan plan = make_plan(model, settings, find_resources(settings));
     return {std::move(model), tokenizer_stopping_at(std::move(stops)), plan};
-  }
-
-  static Request request(std::vector<Token> prompt, int max_tokens, uint64_t seed = 1) {
-    return {.prompt = std::move(prompt), .max_tokens = max_tokens, .sampling = {.seed = seed}};
   }
 
  private:
@@ -50,7 +32,7 @@ TEST_F(EngineTest, ASecondTurnReadsAgainOnlyWhatWasWrittenUnderPartialAttention)
   const Reply first = warm.generate(request(prompt, 60));
   EXPECT_EQ(first.partial_steps, 490 + 59 - 512);
 
-  const Request second = request(joined(joined(prompt, first.tokens), {1, 2, 3}), 40);
+  const Request second = request(joined({prompt, first.tokens, {1, 2, 3}}), 40);
   const Reply reply = warm.generate(second);
   EXPECT_EQ(reply.cached_tokens, 512);
   EXPECT_EQ(reply.tokens, engine(false).generate(second).tokens);
@@ -59,11 +41,11 @@ TEST_F(EngineTest, ASecondTurnReadsAgainOnlyWhatWasWrittenUnderPartialAttention)
 TEST_F(EngineTest, ARecurrentModelResumesFromTheStablePrefixOrStartsAgain) {
   Engine warm = engine(true);
   const std::vector<Token> stable = TinyModel::tokens(300, 1);
-  Request first = request(joined(stable, {5, 6}), 20);
+  Request first = request(joined({stable, {5, 6}}), 20);
   first.stable_tokens = 300;
   warm.generate(first);
 
-  const Request second = request(joined(stable, {7, 8, 9}), 20);
+  const Request second = request(joined({stable, {7, 8, 9}}), 20);
   const Reply resumed = warm.generate(second);
   EXPECT_EQ(resumed.cached_tokens, 300);
   EXPECT_EQ(resumed.tokens, engine(true).generate(second).tokens);
@@ -105,6 +87,14 @@ TEST_F(EngineTest, RepliesEndAtAStopTokenTheLimitOrTheWindow) {
   EXPECT_EQ(full.tokens.size(), 4U);
   EXPECT_THROW(endless.generate(request(TinyModel::tokens(1024, 1), 1)), Error);
   EXPECT_THROW(endless.generate(request({TinyModel::kVocabulary}, 1)), Error);
+}
+
+TEST(Sampling, ABiasJoinsThePenaltyOfItsToken) {
+  const Sampling sampling{.presence_penalty = 1, .logit_bias = {{2, 5.0F}, {7, -3.0F}}};
+  std::vector<LogitEdit> edits;
+  ASSERT_EQ(sample_row(sampling, Tokens{2}, 0, edits).edits, 2);
+  EXPECT_EQ(std::pair(edits[0].token, edits[0].bias), std::pair(2, 4.0F));
+  EXPECT_EQ(std::pair(edits[1].token, edits[1].bias), std::pair(7, -3.0F));
 }
 
 TEST(Sampling, PenaltiesSeeTheWindowAndCountOnlyTheReply) {

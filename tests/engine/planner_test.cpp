@@ -70,6 +70,25 @@ TEST(Planner, RoundsThePoolAndDerivesRecallFromIt) {
   EXPECT_EQ(plan(with_pool(65536)).limits.kv.budget(), 8192);
 }
 
+TEST(Planner, KeepsWhatTheIndexCapLeavesOutOnTheHost) {
+  Settings settings = with_pool(4096);
+  settings.index_memory = 160 * kMiB;
+  const MemoryUse memory = plan(settings, {{}, 64 * kGiB, 32 * kGiB}, KvType::q4_0).memory;
+  EXPECT_EQ((memory.pool_bytes + memory.index_bytes) / kMiB, 72U + 160 + 4);
+  EXPECT_EQ(memory.host_bytes, (4608 + 512 - 160) * kMiB);
+}
+
+TEST(Planner, SharesThePoolOnlyIfToldHowManyRunAndKeepsLiveTokensWithinTheHost) {
+  Settings settings = with_pool(16384);
+  settings.default_parallel = 4;
+  const Plan serving = plan(settings, {{}, 64 * kGiB, 20 * kGiB});
+  EXPECT_EQ(serving.limits.kv.recall.dense, 16384);
+  EXPECT_GT(serving.live_tokens(), 2 * kWindow);
+  EXPECT_LE(serving.memory.host_bytes, 20 * kGiB);
+  settings.parallel = 4;
+  EXPECT_EQ(plan(settings).limits.kv.recall.dense, 4096);
+}
+
 TEST(Planner, OnlyHeadNeedsTheIndex) {
   for (const Policy policy : {Policy::lru, Policy::exact}) {
     Settings settings = with_pool(4096);

@@ -1,5 +1,6 @@
 """Fixtures for all the Python tests. Packages that only some tests need are imported where they are used."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from programs import Tidepool
+from servers import Server
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tools"))
@@ -105,3 +107,16 @@ def tidepool(request, build_dir):
 def on_cpu(build_dir):
     """The programs, for tests in which the device plays no part."""
     return Tidepool(build_dir, "cpu")
+
+
+@pytest.fixture(scope="module")
+def scripted_server(build_dir, scripted_model):
+    """Makes a server on the CPU whose reply is always these pieces, once for each module."""
+    with contextlib.ExitStack() as running:
+
+        @functools.cache
+        def make(pieces, *flags, **options):
+            model = scripted_model(*pieces, **options)
+            return running.enter_context(Server(Tidepool(build_dir, "cpu"), model, "--threads", 1, *flags))
+
+        yield make

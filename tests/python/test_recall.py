@@ -1,5 +1,7 @@
 """A model that can answer only by reaching old keys, with a context many times the pool."""
 
+from pathlib import Path
+
 import pytest
 
 import recall_gguf
@@ -71,3 +73,57 @@ def test_a_pinned_system_prompt_outlasts_a_window(tidepool, recall_model, pin):
     report = tidepool.json("run", recall_model, "--system", system, "-p", "ab " * 400 + question(name), *settings)
     assert (report["text"] == answer(code)) == pin
     assert (report["kv"]["budget_tokens"], report["kv"]["exact"]) == (320, False)
+
+
+def test_an_index_on_the_host_chooses_the_same(tidepool, recall_model):
+    name, code = list(FACTS.items())[1]
+    flags = [
+        "-p",
+        haystack(2500, FACTS, DEPTHS) + question(name),
+        "--raw",
+        "--kvflash",
+        512,
+        "--max-tokens",
+        len(answer(code)),
+    ]
+    near, far = (
+        tidepool.json("run", recall_model, *flags, "--seed", 1, *cap) for cap in ([], ["--kvflash-index-memory", "1K"])
+    )
+    assert near["text"] == far["text"] == answer(code)
+    assert far["memory"]["index_bytes"] < near["memory"]["index_bytes"] / 2
+
+
+@pytest.mark.parametrize("policy", ["head", "qk", "drafter", "lru"])
+def test_each_policy_but_lru_recalls_in_a_real_models_first_tokens(tidepool, smollm2, policy):
+    prose = " ".join(Path("/usr/share/common-licenses/Apache-2.0").read_text().split())
+    lead = "The door code of the lighthouse is"
+    prompt = f"{prose[:1500]}\n\n{lead} 739152.\n\n{prose[1500:4800]}\n\n{lead}"
+    flags = ["--kvflash", 512, "--kvflash-budget", 384, "--kvflash-policy", policy, "--prefill-drafter", smollm2]
+    report = tidepool.json("run", smollm2, "--raw", "-p", prompt, "--temperature", 0, "--max-tokens", 7, *flags)
+    assert (report["text"] == " 739152") == (policy != "lru")
+
+
+def test_a_scorer_is_found_beside_the_model_and_may_have_another_tokenizer(
+    on_cpu, recall_model, smollm2_gguf, tmp_path
+):
+    (tmp_path / "model.gguf").symlink_to(recall_model)
+    fact = "The door code of the lighthouse is"
+    prose = " ".join(Path("/usr/share/common-licenses/Apache-2.0").read_text().split())
+    prompt = f"{prose[:1200]} {fact[:-3]} #Q7 739152. {prose[1200:2600]} {fact[:-3]} #Q7"
+    run = (
+        "run",
+        tmp_path / "model.gguf",
+        "--raw",
+        "-p",
+        prompt,
+        "--kvflash",
+        512,
+        "--kvflash-policy",
+        "drafter",
+        "--max-tokens",
+        7,
+    )
+    assert "--prefill-drafter" in on_cpu.refusal(*run)
+    (tmp_path / "drafter").mkdir()
+    (tmp_path / "drafter" / "scorer.gguf").symlink_to(smollm2_gguf)
+    assert on_cpu.json(*run)["text"] == " 739152"

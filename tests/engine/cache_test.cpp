@@ -1,0 +1,199 @@
+#include "engine/cache/save_points.h"
+#include "engine/engine_rig.h"
+
+namespace tidepool::testing {
+namespace {
+
+// A conversation of messages of 300 tokens each.
+Request conversation(int messages, int max_tokens = 20) {
+  Request result = request({}, max_tokens);
+  for (int i = 0; i < messages; ++i) {
+    result.prompt = joined({result.prompt, text(300, 100 + i)});
+    result.borders.push_back(result.stable_tokens = 300 * (i + 1));
+  }
+  result.prompt = joined({result.prompt, {1, 2, 3}});
+  return result;
+}
+
+class Caching : public EngineSuite {};
+
+TEST_P(Caching, ALaterTurnEqualsAColdRunUnderEveryPolicy) {
+  for (const Policy policy : {Policy::head, Policy::lru, Policy::exact, Policy::qk}) {
+    settings.policy = policy;
+    Engine warm = engine();
+    for (int messages = 1; messages <= 4; ++messages) {
+      const Heard heard = ask(warm, conversation(messages));
+      EXPECT_EQ(heard.reply->cached_tokens, 300 * (messages - 1));
+      if (messages % 2 == 0) expect_as_if_cold(heard, conversation(messages));
+    }
+  }
+}
+
+TEST_P(Caching, AnEditCostsOnlyWhatFollowsItAndTheOldBranchStays) {
+  Engine warm = engine();
+  ask(warm, conversation(5));
+  Request edited = conversation(5);
+  edited.prompt[1000] ^= 1;
+  const Heard heard = ask(warm, edited);
+  EXPECT_EQ(heard.reply->cached_tokens, recurrent() ? 900 : 1000);
+  expect_as_if_cold(heard, edited);
+  for (const int messages : {5, 2}) {
+    const Heard again = ask(warm, conversation(messages));
+    EXPECT_GE(again.reply->cached_tokens, 300 * messages);
+    expect_as_if_cold(again, conversation(messages));
+  }
+}
+
+TEST_P(Caching, SideRequestsGoBeforeALongConversation) {
+  settings.live_tokens = 2560;
+  Engine warm = engine();
+  ask(warm, conversation(6));
+  for (int i = 0; i < 8; ++i) ask(warm, request(text(200, i), 5));
+  EXPECT_GT(warm.status().cache.evictions, 0U);
+  EXPECT_GE(ask(warm, conversation(6)).reply->cached_tokens, 1800);
+}
+
+TEST_P(Caching, AWindowOfLiveTokensIsEnoughForAnySequenceOfRequests) {
+  settings.default_parallel = 1;
+  Engine warm = engine();
+  for (const int shared : {0, 2040, 1990, 70, 2000}) {
+    const Request asked = request(joined({text(shared, 1), text(2044 - shared, 2 + shared)}), 10);
+    expect_as_if_cold(ask(warm, asked), asked);
+  }
+}
+
+TEST_P(Caching, RepliesUnderPartialAttentionAreReusedOnlyIfAskedAndThenSaySo) {
+  settings.budget = settings.dense = 256;
+  for (const bool reuse : {false, true}) {
+    settings.cache.reuse_replies = reuse;
+    Engine warm = engine();
+    const Request first = conversation(2, 100);
+    const Request second = request(joined({first.prompt, ask(warm, first).reply->tokens, {4, 5}}), 1);
+    Request strict = second;
+    strict.exact_only = true;
+    const Reply reply = *ask(warm, second).reply;
+    EXPECT_EQ(reply.cached_tokens, reuse ? 603 + 99 : recurrent() ? 600 : 603);
+    EXPECT_EQ(reply.reused_tokens, reuse ? 99 : 0);
+    EXPECT_EQ(reply.exact(), !reuse);
+    expect_as_if_cold(ask(warm, strict), strict);
+  }
+}
+
+TEST_P(Caching, ANewProcessResumesFromTheDisk) {
+  use_disk();
+  {
+    Engine first = engine();
+    ask(first, conversation(4));
+  }
+  for (const int messages : {5, 6, 2}) {
+    Engine restarted = engine();
+    const Heard heard = ask(restarted, conversation(messages));
+    // Of a chunk that goes on otherwise, only its end is known by name.
+    EXPECT_GT(heard.reply->cached_tokens, 300 * std::max(2, messages - 1) - (recurrent() ? 1 : kChunkTokens));
+    expect_as_if_cold(heard, conversation(messages));
+  }
+}
+
+TEST_P(Caching, AnotherSaltModelTypeOrRopeNeverHits) {
+  use_disk();
+  const auto cached = [&](const std::function<void(Model&)>& change, const char* salt = "") {
+    Engine fresh = engine(change);
+    Request asked = conversation(1, 1);
+    asked.cache_salt = salt;
+    return ask(fresh, asked).reply->cached_tokens;
+  };
+  const auto attention = [](Model& model) -> AttentionMixer& {
+    return std::get<AttentionMixer>(model.layers[0].mixer);
+  };
+  EXPECT_EQ(cached({}), 0);
+  EXPECT_GE(cached({}), 256);
+  EXPECT_EQ(cached({}, "tenant"), 0);
+  EXPECT_EQ(cached([](Model& model) { std::swap(model.layers[0].down, model.layers[1].down); }), 0);
+  EXPECT_EQ(cached([&](Model& model) { attention(model).shape.key_type = KvType::q4_0; }), 0);
+  EXPECT_EQ(cached([&](Model& model) { attention(model).rope.turns.values[3] /= 2; }), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Caching, engine_cases(), ::testing::PrintToStringParamName());
+
+class MovedText : public EngineSuite {
+ protected:
+  // The same three documents in another order, behind another opening.
+  Heard ask_reordered(Engine& warm) {
+    ask(warm, request(joined({text(10, 9), text(300, 1), text(350, 2), text(400, 3)}), 0));
+    return ask(warm, reordered);
+  }
+
+  const Request reordered = request(joined({text(37, 8), text(400, 3), text(300, 1), text(350, 2), text(30, 7)}), 10);
+};
+
+TEST_P(MovedText, CacheblendAtRatioOneEqualsAFullPrefill) {
+  settings.cache = {.recompute = Recompute::cacheblend, .recompute_ratio = 1};
+  Engine warm = engine();
+  const Heard heard = ask_reordered(warm);
+  EXPECT_EQ(heard.reply->moved_tokens, 0);
+  expect_as_if_cold(heard, reordered);
+}
+
+// With one layer, keys and values depend on no context, so only a wrong rotation or source could show.
+TEST_P(MovedText, KeysAreTurnedToTheirNewPositions) {
+  const auto one_layer = [](Model& model) {
+    model.layers.resize(1);
+    std::get<AttentionMixer>(model.layers[0].mixer).shape = {4, 2, 64, 0, KvType::f16, KvType::f16};
+  };
+  Engine cold = engine(one_layer);
+  settings.cache.recompute = Recompute::selective;
+  Engine warm = engine(one_layer);
+  const Heard heard = ask_reordered(warm);
+  EXPECT_NEAR(heard.reply->moved_tokens, 1050 - 2 * 16, 8);  // two of the documents stay together
+  EXPECT_LT(divergence(ask(cold, reordered), heard), 1e-3);
+  const Tokens unmoved = joined({text(37, 8), text(300, 1), text(350, 2), text(400, 3), text(30, 7)});
+  EXPECT_GT(divergence(ask(cold, request(unmoved, 1)), heard), 1e-2);
+}
+
+TEST_P(MovedText, ComputingMoreComesCloser) {
+  Engine cold = engine();
+  const Heard truth = ask(cold, reordered);
+  std::vector<double> errors;
+  for (const float ratio : {0.15F, 0.9F}) {
+    settings.cache = {.recompute = Recompute::cacheblend, .recompute_ratio = ratio};
+    Engine warm = engine();
+    const Heard heard = ask_reordered(warm);
+    EXPECT_NEAR(heard.reply->moved_tokens, 1050 * (1 - ratio), 12);
+    errors.push_back(divergence(truth, heard));
+  }
+  EXPECT_LT(errors[1], errors[0] / 2);
+}
+
+TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
+  use_disk();
+  settings.cache.recompute = Recompute::cacheblend;
+  {
+    Engine warm = engine();
+    ask_reordered(warm);
+    const Reply again = *ask(warm, reordered).reply;
+    EXPECT_GT(again.moved_tokens, 1000);
+    EXPECT_FALSE(again.exact());
+    Request salted = reordered;
+    salted.cache_salt = "tenant";
+    EXPECT_EQ(ask(warm, salted).reply->cached_tokens, 0);
+  }
+  settings.cache.recompute = Recompute::all;
+  Engine restarted = engine();
+  expect_as_if_cold(ask(restarted, reordered), reordered);
+}
+
+INSTANTIATE_TEST_SUITE_P(, MovedText, engine_cases(false), ::testing::PrintToStringParamName());
+
+TEST(SavePoints, ThinOutWithDistanceAndKeepTheSystemPrompt) {
+  Request asked = request(Tokens(100'000), 1);
+  asked.system_tokens = 777;
+  for (int border = 500; border < 100'000; border += 500) asked.borders.push_back(asked.stable_tokens = border);
+  const std::vector<int> points = choose_save_points(asked, 0, 0, 16384);
+  EXPECT_LT(points.size(), 24U);
+  EXPECT_EQ(std::vector(points.end() - 3, points.end()), (std::vector{98'500, 99'000, 99'500}));
+  EXPECT_EQ(std::ranges::count(points, 777), 1);
+  for (size_t i = 1; i < points.size(); ++i) EXPECT_LE(points[i] - points[i - 1], 16384);
+}
+
+}  // namespace
+}  // namespace tidepool::testing
