@@ -16,6 +16,7 @@ from servers import HELLO, HI, TWO_CALLS, WEATHER, Server, cached, content, even
 
 FACTS = make_facts(3)
 DOCUMENT = haystack(3000, FACTS, [0.1, 0.5, 0.9])
+COMMON = 3008  # the whole chunks of the document and of the words that all questions begin with
 PAGED = ("--kvflash", 512, "--max-ctx", 4096, "--temperature", 0)
 SYSTEM = {"role": "system", "content": "Mind the rules. " * 80}
 
@@ -165,7 +166,7 @@ def disk(on_cpu, recall_model, tmp_path):
 def test_a_second_question_in_a_new_process_skips_the_prefill(tidepool, recall_model, tmp_path):
     disk = Disk(tidepool, recall_model, tmp_path)
     assert disk.ask(0) == (0, [])
-    assert disk.ask(1) == (3000 // 64 * 64, [])
+    assert disk.ask(1) == (COMMON, [])
     assert all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in tmp_path.rglob("*"))
     assert disk.ask(1, "--cache-type-v", "q4_0") == (0, [])
 
@@ -187,7 +188,7 @@ def test_a_bad_entry_is_skipped_with_one_warning(disk, harm, word):
     assert (status, len(report["damaged"]), report["newer"]) == ((1, 3, 0) if word == "damaged" else (0, 0, 3))
     reused, warnings = disk.ask(1)
     assert reused == 640 and len(warnings) == 1 and word in warnings[0]
-    assert word != "damaged" or disk.ask(2) == (3000 // 64 * 64, [])
+    assert word != "damaged" or disk.ask(2) == (COMMON, [])
 
 
 def test_a_full_or_unwritable_disk_costs_one_warning(disk):
@@ -227,7 +228,7 @@ def test_files_of_format_1_still_open(on_cpu, recall_model, tmp_path):
     disk = Disk(on_cpu, recall_model, tmp_path / "cache")
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "disk-cache-v1", disk.folder)
     assert disk.manage("verify")[1]["chunks"] == 1
-    text = question("walrus") + " 123456."
+    text = question("walrus") + answer("123456")
     report = on_cpu.json(
         "run",
         recall_model,
@@ -240,4 +241,4 @@ def test_files_of_format_1_still_open(on_cpu, recall_model, tmp_path):
         "--kv-cache-dir",
         disk.folder,
     )
-    assert (report["cached_tokens"], report["text"]) == (len(text), " 123456")
+    assert (report["cached_tokens"], report["text"]) == (len(text), "123456;")

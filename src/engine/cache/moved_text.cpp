@@ -8,6 +8,7 @@ namespace {
 
 // The end of a prompt is what the reply stands on, so it is always computed.
 constexpr int kFreshTail = 16;
+constexpr size_t kWorthMoving = 16;  // tokens; fewer would make a reply approximate and no quicker
 
 std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
   std::vector<Extension> spans;
@@ -44,7 +45,7 @@ std::vector<Extension> reuse_moved_text(Runner& runner, const TextFinder& finder
       static_cast<float>(std::ranges::count_if(known, [](const KnownToken& token) { return token.node != nullptr; }));
   const size_t kept = std::min(
       reusable.size(), blends ? static_cast<size_t>(std::floor(found * (1 - settings.recompute_ratio))) : SIZE_MAX);
-  if (kept == 0) return spans_to_compute(job, computed);
+  if (kept < kWorthMoving) return spans_to_compute(job, computed);
 
   std::vector<MovedToken> moved;
   for (int i = 0; i < rows; ++i) {

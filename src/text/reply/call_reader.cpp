@@ -129,6 +129,9 @@ class JsonCall final : public CallReader {
   bool ended_ = false;
 };
 
+// Counted among the types of a value that has no use for blanks around it, which a grammar lets a model write.
+constexpr const char* kFixedForm = "fixed";
+
 // The JSON types that a schema admits. Empty if it does not say.
 void collect_types(const Json& schema, const Json& root, int depth, std::set<std::string>& types) {
   constexpr int kDeepest = 8;
@@ -139,6 +142,9 @@ void collect_types(const Json& schema, const Json& root, int depth, std::set<std
   };
   for (const Json& type : member("type")) {
     if (type.is_string()) types.insert(type == "integer" ? "number" : type.get<std::string>());
+  }
+  for (const char* key : {"enum", "const", "pattern", "format"}) {
+    if (schema.contains(key)) types.insert(kFixedForm);
   }
   for (const Json& value : member("enum")) types.insert(value.type_name());
   if (schema.contains("const")) types.insert(schema["const"].type_name());
@@ -169,7 +175,7 @@ class XmlCall final : public CallReader {
 
   void close(std::string_view rest, ReplyPieces& out) override {
     if (state_ == State::value) {
-      add_to_value(rest.substr(0, find_marker(rest, std::array{"\n</parameter>", "</parameter>"}, true).at), out);
+      add_to_value(rest.substr(0, find_marker(rest, kValueEnds, true).at), out);
       end_value(out);
     }
     add_piece(out, arguments, "}");
@@ -181,7 +187,7 @@ class XmlCall final : public CallReader {
   enum class State : uint8_t { function, between, value };
 
   static constexpr std::string_view kParameterOpen = "<parameter=";
-  static constexpr std::string_view kParameterClose = "</parameter>";
+  static constexpr std::array<std::string_view, 2> kValueEnds = {"\n</parameter>", "</parameter>"};
   static constexpr std::string_view kFunctionClose = "</function>";
 
   Result read_tag(std::string_view& text, ReplyPieces& out) {
@@ -224,21 +230,20 @@ class XmlCall final : public CallReader {
 
   // A closing tag counts only if another tag follows, so that a value may speak of this very syntax.
   Result read_value(std::string_view& text, ReplyPieces& out) {
-    static const std::vector<std::string> kEnds = [] {
-      std::vector<std::string> ends;
-      for (const std::string_view next : {kParameterOpen, kFunctionClose, kCallClose}) {
-        for (const char* before : {"", "\n"}) {
-          for (const char* after : {"", "\n", "\n\n", " "})
-            ends.push_back(fmt::format("{}{}{}{}", before, kParameterClose, after, next));
-        }
-      }
-      return ends;
-    }();
     if (!text.empty() && std::exchange(at_value_start_, false) && text.front() == '\n') text.remove_prefix(1);
-    const MarkerPlace end = find_marker(text, kEnds);
+    const MarkerPlace end = find_marker(text, kValueEnds);
     add_to_value(text.substr(0, end.at), out);
-    text.remove_prefix(end.at + (end.found() ? end.marker.rfind('<') : 0));
-    if (end.found()) end_value(out);
+    text.remove_prefix(end.at);
+    if (!end.found()) return Result::more;
+    const std::string_view next = after_blanks(text.substr(end.marker.size()));
+    const MarkerPlace tag = find_marker(next, std::array{kParameterOpen, kFunctionClose, kCallClose});
+    if (tag.at > 0) {
+      add_to_value(end.marker, out);
+      text.remove_prefix(end.marker.size());
+    } else if (tag.found()) {
+      end_value(out);
+      text = next;
+    }
     return Result::more;
   }
 
@@ -262,7 +267,7 @@ class XmlCall final : public CallReader {
     const Json value = Json::parse(bare, nullptr, false);
     const bool fits = !value.is_discarded() && !value.is_string() &&
                       (!types_.contains("string") || types_.contains(value.type_name()));
-    return fits ? std::string(bare) : as_json_string(text);
+    return fits ? std::string(bare) : as_json_string(types_.contains(kFixedForm) ? bare : text);
   }
 
   std::span<const Tool> tools_;

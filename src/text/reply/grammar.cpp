@@ -28,7 +28,7 @@ std::string literal(std::string_view text) {
 
 std::string schema_form(std::string_view schema, std::string_view style = "json") {
   return fmt::format(R"({{"type": "json_schema", "json_schema": {}, "style": "{}", "max_whitespace_cnt": {}}})", schema,
-                     style, kMostBlanks);
+                     style, style == "json" ? kMostBlanks : 1);
 }
 
 std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
