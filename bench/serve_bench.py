@@ -125,18 +125,25 @@ def assistant(text: str) -> Json:
 
 
 def streams(server: Server, args: argparse.Namespace) -> None:
+    def write(prompts: list[str], length: int, temperature: float) -> list[Timed]:
+        fields = server.babble | {"temperature": temperature}
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda text: server.chat([user(text)], length, **fields), prompts))
+
+    def pages() -> Json:
+        return dict(server.call("/v1/stats")["totals"]) if "serve" in server.command else {}
+
     for count in args.streams:
-        prompts = [[user(server.text(args.tokens))] for _ in range(count)]
-        with ThreadPoolExecutor(count) as pool:
-            # The first round reads the prompts, so that in the second all streams write at the same time.
-            for length in (1, args.reply):
-                jobs = [pool.submit(server.chat, prompt, length, **server.babble) for prompt in prompts]
-                replies = [job.result() for job in jobs]
-        begin, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)
-        pieces = sum(begin < moment <= end for reply in replies for moment in reply.times)
-        print(
-            f"{count} streams of {replies[0].usage['prompt_tokens']} tokens: {pieces / (end - begin):.1f} tok/s in all"
-        )
+        prompts = [server.text(args.tokens) for _ in range(count)]
+        write(prompts, 1, 0)  # this reads the prompts, so that afterwards all streams write at the same time
+        for temperature in args.temperatures:
+            before, replies, after = pages(), write(prompts, args.reply, temperature), pages()
+            begin, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)
+            pieces = sum(begin < moment <= end for reply in replies for moment in reply.times)
+            missed, chosen = (after.get(key, 0) - before.get(key, 0) for key in ("pages_in", "pages_chosen"))
+            speed = f"{pieces / (end - begin):.1f} tok/s in all" if pieces else "they never all wrote at once"
+            shape = f"{count} streams of {replies[0].usage['prompt_tokens']} tokens at temperature {temperature}"
+            print(f"{shape}: {speed}; {missed / max(1, chosen):.0%} of pages missed", flush=True)
 
 
 def interrupt(server: Server, args: argparse.Namespace) -> None:
@@ -255,6 +262,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--tokens", type=int, default=2048, help="of each prompt, or of the whole conversation")
     parser.add_argument("--streams", type=int, nargs="+", default=[1])
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[1], help="higher ones vary the queries more")
     parser.add_argument("--reply", type=int, default=256, help="tokens that each stream writes")
     parser.add_argument("--pause", type=float, default=2, help="seconds between the turns of a conversation")
     parser.add_argument(

@@ -19,6 +19,7 @@ constexpr int kCpuStep = 256;
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
 constexpr size_t kUsualSavedStates = 8;
+constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
 constexpr size_t kMaxSavedStates = 256;
 // Kernels and graphs load on first use, after free memory was measured.
 constexpr size_t kLateDriverBytes = size_t{256} << 20;
@@ -182,13 +183,14 @@ class Planner {
     return measured(plan.limits);
   }
 
-  // A quarter of the chunks' memory.
+  // A quarter of the chunks' memory, or enough for a conversation on each sequence.
   int usual_saved_states(const Plan& plan) const {
     if (!model_.recurrent()) return 0;
     const MemoryUse memory = with_saved_states(plan, 0).memory;
+    const size_t least = std::max(kUsualSavedStates, kStatesPerSequence * sequences_);
     const size_t chunks = plan.limits.kv.paged() ? memory.host_bytes : memory.pool_bytes;
     return static_cast<int>(
-        std::clamp(chunks / 4 / (memory.state_bytes / sequences_), kUsualSavedStates, kMaxSavedStates));
+        std::clamp(chunks / 4 / (memory.state_bytes / sequences_), std::min(least, kMaxSavedStates), kMaxSavedStates));
   }
 
   int choose_pool(int context, int step) const {

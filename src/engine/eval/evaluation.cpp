@@ -159,10 +159,10 @@ class Evaluation {
   Logits score_text(Engine& engine) {
     const auto scored = std::span(text_).last(result_.options.scored_tokens);
     const auto read = static_cast<int>(text_.size() - scored.size());
-    engine.generate({.prompt = {text_.begin(), text_.begin() + read},
-                     .stable_tokens = read,
-                     .max_tokens = 0,
-                     .progress = progress_});
+    Request request{{text_.begin(), text_.begin() + read}, read};
+    request.max_tokens = 0;
+    request.progress = progress_;
+    engine.generate(request);
     Logits logits;
     for (const Token token : scored) {
       logits.push_back(engine.force(token));
@@ -211,7 +211,9 @@ class Evaluation {
       other.document.insert(0, text, begin, end - begin);
     }
     engine.clear_cache();
-    engine.generate({.prompt = chat_prompt(tokenizer_, template_, conversation(other, "")), .max_tokens = 0});
+    Request request{chat_prompt(tokenizer_, template_, conversation(other, ""))};
+    request.max_tokens = 0;
+    engine.generate(request);
   }
 
   // Stops as soon as `question`, if there is one, is answered by words that are complete.
