@@ -22,7 +22,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
-PAGE, SCORED, QUESTIONS = 16, 512, 10
+PAGE, QUESTIONS = 16, 10
 STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
@@ -215,6 +215,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, nargs="+")
     parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 64")
     parser.add_argument("--budget", type=int, default=512)
+    parser.add_argument("--scored-tokens", type=int, default=256, help="a multiple of 64")
     parser.add_argument("--haystacks", type=int, default=2, help=f"with {QUESTIONS} questions each")
     parser.add_argument("--ways", nargs="+", choices=[way.name for way in WAYS], metavar="NAME")
     parser.add_argument("--seed", type=int, default=0)
@@ -230,15 +231,15 @@ def main() -> None:
     solvable, solved = 0, [0] * len(ways)
     dice = random.Random(args.seed)
     for _ in range(args.haystacks):
-        answers = study.plant(text[:-SCORED], dice)
+        answers = study.plant(text[:-args.scored_tokens], dice)
         in_full = answers(None, 0)
         solvable += int(in_full.sum())
         solved = [
             count + int((answers(way, args.budget) & in_full).sum()) for count, way in zip(solved, ways, strict=True)
         ]
 
-    study.read(text[:-SCORED])
-    tail = torch.tensor([text[-SCORED:]])
+    study.read(text[:-args.scored_tokens])
+    tail = torch.tensor([text[-args.scored_tokens:]])
     full = study.logprobs(tail, [0], None, 0)
     print("  mass      KL  answers  overlap")
     for way, count in zip(ways, solved, strict=True):
