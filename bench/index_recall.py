@@ -231,15 +231,15 @@ def main() -> None:
     solvable, solved = 0, [0] * len(ways)
     dice = random.Random(args.seed)
     for _ in range(args.haystacks):
-        answers = study.plant(text[:-args.scored_tokens], dice)
+        answers = study.plant(text[: -args.scored_tokens], dice)
         in_full = answers(None, 0)
         solvable += int(in_full.sum())
         solved = [
             count + int((answers(way, args.budget) & in_full).sum()) for count, way in zip(solved, ways, strict=True)
         ]
 
-    study.read(text[:-args.scored_tokens])
-    tail = torch.tensor([text[-args.scored_tokens:]])
+    study.read(text[: -args.scored_tokens])
+    tail = torch.tensor([text[-args.scored_tokens :]])
     full = study.logprobs(tail, [0], None, 0)
     print("  mass      KL  answers  overlap")
     for way, count in zip(ways, solved, strict=True):

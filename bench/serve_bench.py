@@ -75,7 +75,7 @@ class Server:
     def open(self, path: str, body: Json | None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         connection.request(
-            "POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"}
+            "POST" if body else "GET", path, json.dumps(body) if body else None, {"Content-Type": "application/json"}
         )
         response = connection.getresponse()
         if response.status != 200:

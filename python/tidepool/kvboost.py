@@ -90,7 +90,7 @@ class KVBoost:
         strategy = RecomputeStrategy(recompute_strategy)
         self.tokenizer = tokenizer
         self._recency = settings.get("recency_window_chunks", 8)
-        mapped = {
+        mapped: dict[str, Any] = {
             "host_memory": None if max_cache_bytes is None else int(max_cache_bytes),
             "recompute_strategy": "cacheblend" if strategy is RecomputeStrategy.CACHEBLEND else "selective",
             "recompute_overlap": 0 if strategy is RecomputeStrategy.NONE else recompute_overlap,
@@ -183,7 +183,8 @@ class CPUPagedEngine(KVBoost):
     """The cache is paged on every device, so this only fixes the device."""
 
     def __init__(self, model: Any, tokenizer: Any = None, **settings: Any) -> None:
-        super().__init__(model, tokenizer, **(settings | {"device": "cpu"}))
+        settings["device"] = "cpu"
+        super().__init__(model, tokenizer, **settings)
 
     def paged_stats(self) -> dict[str, float]:
         blocks = self.engine.props()["live_tokens"] // CHUNK_TOKENS

@@ -118,7 +118,8 @@ BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, cons
         repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens); });
     const bool exact =
         request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position();
-    result.depths.push_back({depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
+    result.depths.push_back(
+        {depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
   }
   return result;
 }

@@ -166,7 +166,7 @@ class Planner {
                       .pins = settings_.pin,
                       .live_tokens = live,
                       .ranker = ranker_of(settings_.policy),
-.max_index_bytes = settings_.index_memory.value_or(SIZE_MAX)};
+                      .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX)};
     return measured({.kv = kv,
                      .output_rows = std::min(std::max(settings_.output_rows, sequences_), step),
                      .saved_states = model_.recurrent() ? 1 : 0,

@@ -117,8 +117,9 @@ Scorer::Segment Scorer::translate(std::span<const Token> target_tokens) const {
   }
   const std::vector<Token> tokens = tokenizer_.encode(text, Specials::as_text);
   // A model parks its idle attention on its first tokens, so a segment opens with a group that stands for nothing.
-  Segment segment{std::vector(kPooled, tokenizer_.bos_to_add().value_or(tokenizer_.encode("\n", Specials::as_text).back())),
-                  std::vector(kPooled, 0)};
+  Segment segment{
+      std::vector(kPooled, tokenizer_.bos_to_add().value_or(tokenizer_.encode("\n", Specials::as_text).back())),
+      std::vector(kPooled, 0)};
   segment.tokens.insert(segment.tokens.end(), tokens.begin(), tokens.end());
   // Normalisation may change the number of bytes a little.
   size_t bytes = 0;

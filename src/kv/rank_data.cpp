@@ -79,7 +79,8 @@ float* RankData::reset_scores(int sequence) {
 std::vector<std::span<std::byte>> RankData::sections(int chunk) const {
   std::vector<std::span<std::byte>> result;
   for (const Arrays::Layer& layer : arrays_->layers) {
-    if (layer.section_bytes > 0) result.emplace_back(sections_of(layer) + chunk * layer.section_bytes, layer.section_bytes);
+    if (layer.section_bytes > 0)
+      result.emplace_back(sections_of(layer) + chunk * layer.section_bytes, layer.section_bytes);
   }
   return result;
 }

@@ -34,7 +34,7 @@ class RankData {
 
  private:
   struct Arrays {
-    Arrays(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config);
+    Arrays(Carver& carver, std::span<const AttentionShape> shapes, const KvConfig& config);
 
     struct Layer {
       size_t section_bytes;

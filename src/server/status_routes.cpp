@@ -30,7 +30,7 @@ Json model_json(const Service& service, int64_t started) {
           {"created", started},
           {"created_at", "1970-01-01T00:00:00Z"},
           {"owned_by", "tidepool"},
-{"lifecycle", "active"},
+          {"lifecycle", "active"},
           {"context_length", service.window()},
           {"max_context_length", service.window()},
           {"max_model_len", service.window()}};

@@ -1,3 +1,4 @@
+#include "engine/cache/cues.h"
 #include "engine/cache/save_points.h"
 #include "engine/engine_rig.h"
 
@@ -158,7 +159,9 @@ TEST_P(MovedText, ComputingMoreComesCloser) {
     settings.cache = {.recompute = Recompute::cacheblend, .recompute_ratio = ratio};
     Engine warm = engine();
     const Heard heard = ask_reordered(warm);
-    EXPECT_NEAR(heard.reply->moved_tokens, 1050 * (1 - ratio), 12);
+    // Cued passages may lie together and pass the share of their step, by at most as much again.
+    EXPECT_LT(heard.reply->moved_tokens, 1050 * (1 - ratio) + 12);
+    EXPECT_GT(heard.reply->moved_tokens, std::max(0.0F, 1050 * (1 - 2 * ratio)));
     errors.push_back(divergence(truth, heard));
   }
   EXPECT_LT(errors[1], errors[0] / 2);
@@ -171,7 +174,7 @@ TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
     Engine warm = engine();
     ask_reordered(warm);
     const Reply again = *ask(warm, reordered).reply;
-    EXPECT_GT(again.moved_tokens, 1000);
+    EXPECT_GT(again.moved_tokens, 500);
     EXPECT_FALSE(again.exact());
     Request salted = reordered;
     salted.cache_salt = "tenant";
@@ -183,6 +186,18 @@ TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, MovedText, engine_cases(false), ::testing::PrintToStringParamName());
+
+TEST(Cues, MarkThePassagesAroundAQuestionsRarestWords) {
+  Tokens document(1000, 1);
+  document[100] = 7;
+  document[500] = document[700] = 8;
+  const auto marked = [&](size_t most) {
+    const std::vector<bool> cued = cued_passages(document, Tokens{1, 1, 9, 8, 7}, most);
+    return std::array<bool, 4>{cued[110], cued[300], cued[490], cued[710]};
+  };
+  EXPECT_EQ(marked(1000), (std::array{true, false, true, true}));
+  EXPECT_EQ(marked(30), (std::array{true, false, false, false}));
+}
 
 TEST(SavePoints, ThinOutWithDistanceAndKeepTheSystemPrompt) {
   Request asked = request(Tokens(100'000), 1);

@@ -66,7 +66,7 @@ __device__ void multiply(Step<kType> step, const Product& product, const std::by
 }
 
 template <int kMmas>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kMmas == 1 ? 3 : 2)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kMmas < 4 ? 3 : 2)
     matvec_kernel(const __grid_constant__ Product product) {
   constexpr int kPassRows = kMmas * kMmaRows;
   __shared__ float partial[kWarps][kPassRows][kTileRows + 4];  // padded against bank conflicts
@@ -120,11 +120,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kMmas == 1 ? 3 : 2)
   }
 }
 
-// Splits tiles until the card is full.
+// Splits tiles until they fill the card twice, which evens out the last wave.
 int choose_split_bits(const Context& context, const PackedParts& matrix, int tiles) {
   const int most = matrix.gated ? 2 : 3;
   int bits = 0;
-  while (bits < most && tiles << bits < 3 * kWarps * context.sm_count()) ++bits;
+  while (bits < most && tiles << bits < 6 * kWarps * context.sm_count()) ++bits;
   return bits;
 }
 

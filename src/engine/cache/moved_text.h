@@ -11,6 +11,6 @@ namespace tidepool {
 // Fills a job's next `rows` prompt tokens from cached text that stood elsewhere, as far as there is any. Returns the
 // spans that remain to be computed, of which the last ends where the rows do.
 std::vector<Extension> reuse_moved_text(Runner& runner, const TextFinder& finder, const CacheSettings& settings,
-                                        const Job& job, int rows);
+                                        Job& job, int rows);
 
 }  // namespace tidepool

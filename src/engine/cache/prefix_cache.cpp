@@ -37,8 +37,9 @@ std::span<const Token> PrefixCache::wanted(const Job& job) const {
   return std::span(job.tokens).first(std::min<size_t>(job.tokens.size() - 1, exact_rows));
 }
 
+// Blended chunks were repaired for another question, so they are blended again and not taken as a prefix.
 PrefixTree::Match PrefixCache::find(const Job& job) {
-  return memory_.tree().find(job.root, wanted(job), job.request.exact_only);
+  return memory_.tree().find(job.root, wanted(job), job.request.exact_only || plan_.limits.moves_text);
 }
 
 SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) const {

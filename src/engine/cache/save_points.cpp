@@ -25,8 +25,8 @@ std::vector<int> choose_save_points(const Request& request, int start, int branc
   add(branch, 1);
   const bool few = std::ranges::count_if(request.borders, [&](int border) { return border > start; }) <= kFewBorders;
   const int widest_gap = few ? kWorthSaving : std::max(kWorthSaving, interval / 2);
-  for (auto border = request.borders.rbegin(); border != request.borders.rend(); ++border)
-    add(*border, std::clamp((stable - *border) / 2, kWorthSaving, widest_gap));
+  for (size_t i = request.borders.size(); i-- > 0;)
+    add(request.borders[i], std::clamp((stable - request.borders[i]) / 2, kWorthSaving, widest_gap));
   for (int point = (start / interval + 1) * interval; point < stable; point += interval) add(point, interval / 4);
   return {std::next(points.begin()), points.end()};
 }

@@ -181,7 +181,8 @@ class Evaluation {
   Request request_for(const Haystack& haystack, const Question& question) {
     if (&question == haystack.questions.data())
       without_question_ = chat_prompt(tokenizer_, template_, conversation(haystack, ""), {true, kThinking});
-    Request request = chat_request(tokenizer_, template_, conversation(haystack, question.opener.value_or(question.text)), kThinking);
+    Request request =
+        chat_request(tokenizer_, template_, conversation(haystack, question.opener.value_or(question.text)), kThinking);
     request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
     request.sampling.temperature = 0;
     // Less one, as the line ends may be cut otherwise before a question.

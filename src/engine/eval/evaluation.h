@@ -45,7 +45,7 @@ struct Trial {
   std::vector<bool> solved;  // per case. Those that full attention fails are not tried.
   Estimate kl;
   Estimate top1_agreement;
-  PagingStats paging;  // over the real text
+  PagingStats paging;    // over the real text
   int decode_steps = 0;  // of the answers, like the next
   double decode_seconds = 0;
 
@@ -72,7 +72,7 @@ struct Result {
   Options options;
   int text_tokens = 0;
   std::vector<Case> cases;
-  std::vector<Trial> trials;  // the user's own budget first
+  std::vector<Trial> trials;            // the user's own budget first
   std::vector<Comparison> comparisons;  // one for each alternative
 
   Tally tally(const Trial& trial, const std::function<bool(const Case&)>& counts) const;

@@ -16,7 +16,7 @@ struct Options {
   std::optional<std::filesystem::path> model_card;
   std::optional<std::filesystem::path> chat_template_file;
   Sampling sampling;
-  std::optional<uint64_t> seed;  // for queries that give none; unset is random
+  std::optional<uint64_t> seed;   // for queries that give none; unset is random
   std::optional<int> max_tokens;  // for queries that give none; unset is the rest of the window
   std::optional<bool> thinking;
   std::optional<int> think_max_tokens;  // for queries that give neither a budget nor an effort

@@ -59,7 +59,7 @@ Json arguments_of(const ToolCall& call) {
   const auto watch = [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
     return !(too_deep |= static_cast<size_t>(depth) > kDeepestArguments);
   };
-  const Json parsed = Json::parse(call.arguments, watch, false);
+  Json parsed = Json::parse(call.arguments, watch, false);
   if (parsed.is_object() && !too_deep) return parsed;
   return after_blanks(call.arguments).empty() ? Json::object() : Json{{"unparsed", call.arguments}};
 }

@@ -144,7 +144,7 @@ void Stream::take_end(int index, Reply reply) {
   const bool complete = reply.finish == Finish::stop || choice.parser.ended();
   choice.delivered = true;
   finished.ending = choice.parser.stop_string() ? Ending::stop_string
-                    : complete           ? (choice.message.calls.empty() ? Ending::stop : Ending::tool_calls)
+                    : complete                  ? (choice.message.calls.empty() ? Ending::stop : Ending::tool_calls)
                     : reply.finish == Finish::cancelled ? Ending::cancelled
                                                         : Ending::length;
   finished.stop_string = choice.parser.stop_string().value_or("");
