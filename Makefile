@@ -64,7 +64,7 @@ lint: configure-all venv
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
 	shellcheck scripts/*.sh .ci/run
-	$(VENV)/bin/python scripts/tidy.py $(BUILD)
+	nice $(VENV)/bin/python scripts/tidy.py $(BUILD)
 
 format: venv
 	@scripts/install-packages.sh lint

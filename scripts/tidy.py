@@ -16,7 +16,9 @@ def is_ours(source: Path, build: Path) -> bool:
 
 def is_clean(database: str, source: str) -> bool:
     # The compiler has reported its own warnings; clang's differ, and would hold up GCC's users.
-    command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", database, source]
+    # Templates that a file does not use, which are most of the libraries', need not be parsed.
+    options = ["--extra-arg=-w", "--extra-arg=-fdelayed-template-parsing"]
+    command = ["clang-tidy", "--quiet", *options, "-p", database, source]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     print(result.stdout + (result.stderr if result.returncode else ""), end="", flush=True)
     return result.returncode == 0

@@ -21,7 +21,18 @@ PRINTED = "tide-42"
 
 def codex(url):
     provider = f'model_providers.tidepool={{name="Tidepool", base_url="{url}/v1", wire_api="responses"}}'
-    settings = ["-c", provider, "-c", 'model_provider="tidepool"', "-m", "scripted"]
+    # Its own instructions would take the CPU most of a minute to read.
+    Path("brief.md").write_text("Use the shell.")
+    settings = [
+        "-c",
+        provider,
+        "-c",
+        'model_instructions_file="brief.md"',
+        "-c",
+        'model_provider="tidepool"',
+        "-m",
+        "scripted",
+    ]
     return [
         codex_cli_bin.bundled_codex_path(),
         "exec",
@@ -45,6 +56,7 @@ def claude(url):
 
 def main(agent, build, model, folder):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.chdir(folder)
     requests, done = [], threading.Event()
 
     class Recorder(http.server.BaseHTTPRequestHandler):
