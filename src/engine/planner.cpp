@@ -299,8 +299,8 @@ Plan make_plan(const Model& model, const Settings& settings, const Resources& re
   if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
     fail("--live-tokens {} cannot hold one window; raise it to {} or lower --max-ctx", *settings.live_tokens,
          *settings.context);
-  const Plan plan = settings.policy == Policy::drafter ? plan_with_scorer(model, settings, resources)
-                                                       : plan_target(model, settings, resources);
+  Plan plan = settings.policy == Policy::drafter ? plan_with_scorer(model, settings, resources)
+                                                 : plan_target(model, settings, resources);
   check_budget(settings, plan);
   return plan;
 }
