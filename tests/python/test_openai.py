@@ -110,7 +110,7 @@ def test_a_strict_tool_holds_the_arguments_to_its_schema(caller):
 
 def test_sixty_large_tools_do_not_break_the_grammar(scripted_server):
     text = {"type": "object", "properties": {"text": {"type": "string", "maxLength": 65536}}}
-    schema = {"type": "object", "properties": {"part": text}}
+    schema = {"type": "object", "properties": {f"part_{i}": text for i in range(3)}}
     tools = [{"type": "function", "function": {"name": f"tool_{i}", "parameters": schema}} for i in range(60)]
     reply = chat(
         scripted_server(TWO_CALLS["json"], template="json"), tools=tools, tool_choice="required", max_tokens=60
