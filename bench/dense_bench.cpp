@@ -180,7 +180,10 @@ class Bench {
     for (const int rows : options_.rows) {
       device_->reserve({.rows = rows, .generated_rows = std::min(rows, kMaxGeneratedRows), .delta = {shape}});
       BatchBuilder builder;
-      builder.add(rows > kMaxGeneratedRows ? SpanKind::prompt : SpanKind::reply, 0, 0, std::vector<Token>(rows));
+      builder.add(rows > kMaxGeneratedRows ? SpanKind::prompt
+                  : rows > 1               ? SpanKind::draft
+                                           : SpanKind::reply,
+                  0, 0, std::vector<Token>(rows));
       const testing::UploadedBatch batch(*device_, builder);
       const Buffer in = random(static_cast<size_t>(rows) * shape.row_size());
       const Buffer out = device_->allocate(sizeof(float) * rows * shape.outputs());

@@ -65,7 +65,10 @@ class Way:
     coder: Coder = field(default_factory=lambda: code(0))
     page: int = PAGE
     best_head: bool = False  # rank by the largest share of any head, not by their sum
-    unread: bool = False  # weigh in the estimated mass of the pages left out, with the mean value
+    unread: str = ""  # what stands in for the pages left out: the "mean" value, or the "weakest" of the chosen pages
+    weakest: float = 1  # that share of the ranked pages
+    drawn: float = 0  # draw pages with a chance that grows as their rank to this power, and weigh them by its inverse
+    whole: bool = False  # a head's shares are of all its attention, not of that to the older pages
 
 
 WAYS = [
@@ -73,8 +76,24 @@ WAYS = [
     Way("oracle, pages of 4", page=4),
     Way("oracle, pages of 64", page=64),
     Way("oracle, best head", best_head=True),
-    Way("oracle, with the unread share", unread=True),
+    Way("oracle, with the unread share", unread="mean"),
     Way("4 bits", code(4)),
+    *[
+        Way(f"x{b} {n}", code(b, **c), **k)
+        for b, c in [(0, {}), (4, {}), (2, {})]
+        for n, k in {
+            "top": {},
+            "whole": dict(whole=True),
+            "w1": dict(unread="weakest"),
+            "w.5": dict(unread="weakest", weakest=0.5),
+            "w.75": dict(unread="weakest", weakest=0.75),
+            "d1": dict(drawn=1),
+            "d1.5": dict(drawn=1.5),
+            "d2": dict(drawn=2),
+            "d1 whole": dict(drawn=1, whole=True),
+            "w.5 whole": dict(unread="weakest", weakest=0.5, whole=True),
+        }.items()
+    ],
     Way("4 bits, own scale", code(4, scale="kept")),
     Way("2 bits", code(2)),
     Way("2 bits, own scale", code(2, scale="kept")),
@@ -84,7 +103,7 @@ WAYS = [
     Way("2 bits, centred, shared scale", code(2, centred=True, scale="shared")),
     Way("2 bits, pages of 4", code(2), page=4),
     Way("2 bits, best head", code(2), best_head=True),
-    Way("2 bits, with the unread share", code(2), unread=True),
+    Way("2 bits, with the unread share", code(2), unread="mean"),
     Way("1 bit", code(1)),
     Way("1 bit, centred", code(1, centred=True)),
     Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
@@ -105,7 +124,7 @@ class Recall:
     def __init__(self) -> None:
         self.prefix: dict[int, tuple[Tensor, Tensor]] = {}
         self.way: Way | None = None
-        self.budget = 0
+        self.budget = self.layer = 0
         self.first_partial = torch.zeros(1)  # [batch]: rows before it belong to the prompt
         self.sums = torch.zeros(4)  # mass held, mass of all older pages, pages chosen again, pages chosen
 
@@ -116,7 +135,7 @@ class Recall:
             self.prefix[module.layer_idx] = key, value
             attention = torch.nn.functional.scaled_dot_product_attention
             return attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True).transpose(1, 2), None
-        rows = query.shape[2]
+        rows, self.layer = query.shape[2], module.layer_idx
         keys, values = (
             torch.cat([old.expand(len(new), -1, -1, -1), new], 2).float()
             for old, new in zip(self.prefix[module.layer_idx], (key, value), strict=True)
@@ -143,15 +162,35 @@ class Recall:
         coded_queries, coded_keys = way.coder(queries, keys)
         masses = (coded_queries @ coded_keys.mT).view_as(scores).unflatten(-1, (-1, way.page)).logsumexp(-1)
         shares = masses.masked_fill(~older, -math.inf).log_softmax(-1)
+        if way.whole:
+            seen = numbers < positions[:, None] // way.page
+            shares = masses.masked_fill(~seen, -math.inf).log_softmax(-1).masked_fill(~older, -math.inf)
         ranks = shares.amax(2) if way.best_head else shares.logsumexp(2)
-        chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(-1, ranks.topk(pages - first - recent).indices, True)
+        ranked = pages - first - recent
+        priorities = ranks
+        if way.drawn:
+            luck = torch.rand(ranks.shape[1], 1, 1 << 16, generator=torch.Generator().manual_seed(self.layer))
+            priorities = way.drawn * ranks - luck[..., : len(numbers)].log().to(ranks.device)
+        best = priorities.topk(ranked + 1)
+        chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(-1, best.indices[..., :-1], True)
         left_out = (older & ~chosen & partial)[:, :, None]
 
         true = scores.softmax(-1).unflatten(-1, (-1, way.page)).sum((2, -1)) * older
         again = chosen[:, :, 1:] & chosen[:, :, :-1]
         self.sums += torch.stack([(true * chosen).sum(), true.sum(), again.sum(), chosen[:, :, 1:].sum()]).cpu()
-        scores.unflatten(-1, (-1, way.page)).masked_fill_(left_out[..., None], -math.inf)
-        return masses.masked_fill(~left_out, -math.inf).logsumexp(-1) if way.unread else None
+        paged = scores.unflatten(-1, (-1, way.page))
+        paged.masked_fill_(left_out[..., None], -math.inf)
+        unread = masses.masked_fill(~left_out, -math.inf).logsumexp(-1)
+        if way.drawn:
+            boost = (best.values[..., -1:] - way.drawn * ranks).clamp(min=0)
+            paged += boost.where(chosen & partial, 0)[:, :, None, :, :, None]
+        if way.unread == "weakest":
+            weak = torch.zeros_like(chosen).scatter(-1, best.indices[..., -1 - int(way.weakest * ranked) : -1], True)
+            boost = torch.nn.functional.softplus(
+                unread - masses.masked_fill(~weak[:, :, None], -math.inf).logsumexp(-1)
+            )
+            paged += boost[..., None].where(weak[:, :, None], 0)[..., None]
+        return unread if way.unread == "mean" else None
 
 
 class Study:

@@ -97,6 +97,9 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   add_input(add_command(Command::tokenize, "tokenize", "Print the token ids of a text"), arguments.input);
   CLI::App& bench = add_command(Command::bench, "bench", "Measure speed after some tokens of context");
   add_benchmark(bench, arguments.benchmark);
+  Flags real_text(bench, "A real reply, with and without --draft");
+  real_text.list("-f,--file", arguments.input.files, "FILE", "The prompt, in place of random tokens");
+  real_text.toggle("--raw", arguments.input.raw, "Skip the chat template");
   add_sampling(bench, arguments.sampling);
   add_settings(bench, arguments.settings);
   CLI::App& evaluate =

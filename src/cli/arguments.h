@@ -47,6 +47,7 @@ struct Arguments {
 
 // Groups of flags.
 void add_settings(CLI::App& command, Settings& settings);
+void add_draft_flags(CLI::App& command, DraftSettings& draft);
 void add_kv_flags(CLI::App& command, Settings& settings);
 void add_sampling(CLI::App& command, Sampling& sampling);
 void add_evaluation(CLI::App& command, Arguments& arguments);

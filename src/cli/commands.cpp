@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/terminal.h"
+#include "engine/draft/draft_plan.h"
 #include "text/text_file.h"
 
 namespace tidepool::cli {
@@ -32,8 +33,8 @@ std::string read_input(const Input& input, std::vector<size_t>* file_ends) {
   return all;
 }
 
-PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings) {
-  Model model = read_model(checkpoint, settings.format);
+PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress) {
+  Model model = read_model_and_drafter(checkpoint, settings, progress);
   const Plan plan = make_plan(model, settings, find_resources(settings));
   return {std::move(model), plan};
 }
@@ -69,29 +70,6 @@ int tokenize(const Arguments& arguments) {
   const Tokenizer tokenizer(Checkpoint::open(arguments.model, progress_for(arguments)));
   const std::vector<Token> tokens = tokenizer.encode(text, arguments.input.raw ? Specials::parse : Specials::as_text);
   print({arguments.json ? tokens_json(tokens) : fmt::format("{}", fmt::join(tokens, " "))});
-  return 0;
-}
-
-int bench(const Arguments& arguments) {
-  const Progress progress = progress_for(arguments);
-  Settings settings = arguments.settings;
-  const int needed = arguments.benchmark.window();
-  if (settings.context && settings.context < needed)
-    fail("this benchmark needs a window of {} tokens; raise --max-ctx or leave it out", needed);
-  if (settings.policy == Policy::drafter)
-    fail("a scorer needs real text, and bench has none; tidepool eval gives its speed");
-  settings.context = settings.context.value_or(needed);
-  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
-  PlannedModel planned = plan_model(checkpoint, settings);
-  announce(planned);
-
-  const double bandwidth = open_device(planned.plan.device)->measure_read_bandwidth();
-  Engine engine(std::move(planned.model), Tokenizer(checkpoint), planned.plan, progress);
-  log_info("device   {}", engine.device().name());
-  const Sampling sampling = with_defaults(arguments.sampling, recommended_sampling(checkpoint));
-  const BenchmarkResult result = run_benchmark(engine.runner(), bandwidth, arguments.benchmark, sampling, progress);
-  print(arguments.json ? Lines{benchmark_json(engine.plan(), result, engine.device().name())}
-                       : describe_benchmark(result));
   return 0;
 }
 

@@ -30,7 +30,7 @@ struct PlannedModel {
   Plan plan;
 };
 
-PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings);
+PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress = {});
 
 // Logs the plan, and anything about the window that the user might not expect.
 void announce(const PlannedModel& planned);

@@ -17,12 +17,14 @@ Lines describe_model(const Model& model);
 Lines describe_plan(const Plan& plan);
 Lines describe_reply(const Plan& plan, const Reply& reply);
 Lines describe_benchmark(const BenchmarkResult& result);
+Lines describe_reply_benchmark(const ReplyBenchmark& result);
 Lines describe_evaluation(const eval::Result& result);
 
 std::string inspect_json(const Model& model, const Plan& plan);
 std::string tokens_json(std::span<const Token> tokens);
 std::string reply_json(const Plan& plan, const Reply& reply, std::string_view text, uint64_t seed);
 std::string benchmark_json(const Plan& plan, const BenchmarkResult& result, std::string_view device);
+std::string reply_benchmark_json(const Plan& plan, const ReplyBenchmark& result, std::string_view device);
 std::string evaluation_json(const eval::Result& result);
 
 struct TypeShare {

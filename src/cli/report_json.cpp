@@ -28,15 +28,22 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
 }
 
 Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResult& at) {
-  return {{"depth", at.depth},
-          {"fill_s", at.fill_seconds},
-          {"rescore_s", at.rescore_seconds},
-          {"prefill_tok_s", at.prefill.median},
-          {"prefill_tok_s_range", {at.prefill.slowest, at.prefill.fastest}},
-          {"decode_tok_s", at.decode.median},
-          {"decode_tok_s_range", {at.decode.slowest, at.decode.fastest}},
-          {"decode_share_of_limit", at.decode.median / result.decode_limit},
-          {"kv", kv_json(plan, at.paging, at.exact)}};
+  Json all = {{"depth", at.depth},
+              {"fill_s", at.fill_seconds},
+              {"rescore_s", at.rescore_seconds},
+              {"prefill_tok_s", at.prefill.median},
+              {"prefill_tok_s_range", {at.prefill.slowest, at.prefill.fastest}},
+              {"decode_tok_s", at.decode.median},
+              {"decode_tok_s_range", {at.decode.slowest, at.decode.fastest}},
+              {"decode_share_of_limit", at.decode.median / result.decode_limit},
+              {"kv", kv_json(plan, at.paging, at.exact)}};
+  if (at.rounds.median == 0) return all;
+  all["tokens_per_step"] = at.tokens_per_step;
+  all["round"] = {{"seconds", 1 / at.rounds.median},
+                  {"drafting_s", at.drafting_seconds},
+                  {"plain_steps", at.decode.median / at.rounds.median},
+                  {"miss_share", at.round_paging.miss_share()}};
+  return all;
 }
 
 Json tally_json(const eval::Tally& tally) {
@@ -95,7 +102,9 @@ std::string reply_json(const Plan& plan, const Reply& reply, std::string_view te
                {"cached_tokens", reply.cached_tokens},
                {"prefill_s", reply.prefill_seconds},
                {"decode_tok_s", reply.decode_tokens_per_second()},
-               {"tokens_per_step", 1},
+               {"tokens_per_step", reply.tokens_per_step()},
+               {"drafted_tokens", reply.drafted_tokens},
+               {"accepted_tokens", reply.accepted_tokens},
                {"memory", memory_json(plan.memory)},
                {"kv", kv_json(plan, reply.paging, reply.exact())}});
 }
@@ -109,6 +118,15 @@ std::string benchmark_json(const Plan& plan, const BenchmarkResult& result, std:
   all["memory"] = memory_json(plan.memory);
   for (const DepthResult& at : result.depths) all["depths"].push_back(depth_json(plan, result, at));
   return dump(all);
+}
+
+std::string reply_benchmark_json(const Plan& plan, const ReplyBenchmark& result, std::string_view device) {
+  return dump({{"device", device},
+               {"tokens", result.tokens},
+               {"decode_tok_s", result.drafted.median},
+               {"plain_decode_tok_s", result.plain.median},
+               {"tokens_per_step", result.tokens_per_step},
+               {"memory", memory_json(plan.memory)}});
 }
 
 // The user's own budget stands at the top level as well.

@@ -76,6 +76,9 @@ Lines describe_plan(const Plan& plan) {
   if (kv.sequences > 1 || kv.live_tokens > kv.context)
     lines.push_back(
         fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
+  if (const DraftSettings& draft = plan.settings.draft; draft.source)
+    lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.makes_trees() ? "trees" : "chains",
+                                plan.draft_width, printable_path(*draft.source)));
   if (plan.scorer) lines.push_back("scorer   " + printable_path(plan.scorer->model));
   return lines;
 }
@@ -86,6 +89,10 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
   Lines lines = {fmt::format("speed    read {} tokens ({} more were cached) in {:.2f} s; wrote {} at {:.1f} tok/s{}",
                              reply.read_tokens, reply.cached_tokens, reply.prefill_seconds, reply.tokens.size(),
                              reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};
+  if (plan.draft_width > 0) {
+    lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} guesses were right", reply.tokens_per_step(),
+                                reply.accepted_tokens, reply.drafted_tokens));
+  }
   if (reply.partial_steps > 0) {
     lines.push_back(fmt::format(
         "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
@@ -109,11 +116,26 @@ Lines describe_benchmark(const BenchmarkResult& result) {
                                 fmt::format("{:.0f} %", 100 * at.decode.median / result.decode_limit),
                                 fmt::format("{:.1f} %", 100 * at.paging.miss_share())));
   }
+  for (const DepthResult& at : result.depths) {
+    if (at.rounds.median == 0) continue;
+    lines.push_back(
+        fmt::format("At {}, a round of speculation takes {:.2f} ms, or {:.2f} plain steps, {:.2f} ms of it drafting; "
+                    "{:.1f} % of pages missed; {:.2f} tokens a step.",
+                    at.depth, 1000 / at.rounds.median, at.decode.median / at.rounds.median, 1000 * at.drafting_seconds,
+                    100 * at.round_paging.miss_share(), at.tokens_per_step));
+  }
   lines.push_back(
       fmt::format("Medians, with the slowest and fastest run. Reading the weights at the measured {:.0f} GB/s limits "
                   "decode to {:.1f} tok/s.",
                   result.read_bytes_per_second / 1e9, result.decode_limit));
   return lines;
+}
+
+Lines describe_reply_benchmark(const ReplyBenchmark& result) {
+  return {
+      fmt::format("plain    {} tok/s over {} tokens", describe_speed(result.plain), result.tokens),
+      fmt::format("drafted  {} tok/s: {:.2f} times as fast, at {:.2f} tokens a step", describe_speed(result.drafted),
+                  result.drafted.median / result.plain.median, result.tokens_per_step)};
 }
 
 Lines describe_evaluation(const eval::Result& result) {

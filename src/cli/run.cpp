@@ -136,7 +136,7 @@ int run(const Arguments& arguments) {
   std::vector<size_t> file_ends;
   const std::string text = read_input(arguments.input, &file_ends);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
-  PlannedModel planned = plan_model(checkpoint, arguments.settings);
+  PlannedModel planned = plan_model(checkpoint, arguments.settings, progress_for(arguments));
   Conversation conversation(arguments, checkpoint);
   if (once && text.empty()) fail("the prompt is empty; give some text with -p or -f");
   Request first = conversation.request_for(text);

@@ -54,7 +54,7 @@ int serve(const Arguments& arguments) {
   server::HttpServer http(serving.http);
 
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
-  PlannedModel planned = plan_model(checkpoint, arguments.settings);
+  PlannedModel planned = plan_model(checkpoint, arguments.settings, progress_for(arguments));
   serving.service = service::with_defaults(serving.service, checkpoint);  // a bad card should show before the plan does
   announce(planned);
   service::Service service(checkpoint, std::move(planned.model), planned.plan, serving.service,

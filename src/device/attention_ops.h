@@ -85,6 +85,8 @@ struct Recall {
   int recent_pages = 0;
   int ranked_pages = 0;
   int first_pages = kChunkPages;
+  float spread = 0;  // how much luck counts beside a page's rank; see ChooseArgs
+  float most_boost = 0;
 
   // The pages between the first and the recent ones. Empty if the row attends to all.
   constexpr Candidates candidates(int position, int pinned_tokens) const {
@@ -92,6 +94,12 @@ struct Recall {
     const Candidates between{pinned_pages > first_pages ? pinned_pages : first_pages,
                              position / kPageTokens + 1 - recent_pages};
     return position >= dense && between.end - between.begin > ranked_pages ? between : Candidates{};
+  }
+
+  // Of a chosen page whose priority lies `margin` above the lowest chosen one: minus the logarithm of its chance.
+  constexpr float boost(float luck, float margin) const {
+    const float wanted = spread > 0 ? luck - margin / spread : 0;
+    return wanted > most_boost ? most_boost : wanted > 0 ? wanted : 0;
   }
 
   bool operator==(const Recall&) const = default;
@@ -103,7 +111,16 @@ struct PageChoice {
   int32_t* pages = nullptr;               // [generated_rows][kv_heads][capacity]: storage index / kPageTokens
   const std::byte** addresses = nullptr;  // the same shape: where fetch_pages left each page
   int capacity = 0;
+  float* boosts = nullptr;  // the same shape: added to the scores of the page's tokens
 };
+
+// Exponentially distributed, and the same on every step, so that a lucky page stays in the pool. The golden ratio
+// spreads the lucky ones evenly over the text.
+constexpr float page_luck_uniform(int layer, int kv_head, int page) {
+  const uint32_t turn = static_cast<uint32_t>(page) * 0x9e3779b9U + static_cast<uint32_t>(layer) * 0xc13fa9a9U +
+                        static_cast<uint32_t>(kv_head) * 0x91e10da5U;
+  return (static_cast<float>(turn >> 9) + 0.5F) * 0x1p-23F;
+}
 
 // A page's rank is its estimated share of attention, summed over the query heads of the group. A query q, once for
 // each plane and times its share, is rounded to int8 (step = max|q| / 127). A key k stands as its code's bits, read as
@@ -117,9 +134,10 @@ struct ChooseArgs {
   Recall recall;
   const float* queries = nullptr;
   const float* key_magnitudes = nullptr;
-  PageChoice choice;  // out: counts and pages
+  PageChoice choice;  // out: counts, pages and boosts
   // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index.
   const float* chunk_scores = nullptr;
+  int layer = 0;  // of the model
 
   constexpr Recall::Candidates candidates(int row) const {
     if (kv.shape.window > 0) return {};

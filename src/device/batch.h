@@ -34,6 +34,12 @@ struct Row {
   uint64_t hidden;  // bit i: the span's row i comes before this one and is no ancestor of it
 };
 
+// The rows of a draft that its sequence keeps: one branch, from its first row on.
+struct AcceptedPath {
+  Span span;
+  uint64_t rows;  // bit i: the span's row i
+};
+
 // All of one sequence's prompt rows in a step. Their positions ascend from `start` to `end` - 1, perhaps with gaps.
 struct PromptRun {
   int32_t sequence;
@@ -53,6 +59,8 @@ struct Batch {
   int generated_rows = 0;
   int generated_spans = 0;
   std::span<const Span> prompts;  // the host's copy of the prompt spans
+  int draft_rows = 0;             // among the generated ones
+  int draft_spans = 0;
 
   template <typename Visit>
   void for_each_prompt_run(const Visit& visit) const {

@@ -15,6 +15,10 @@ void BatchBuilder::add(SpanKind kind, int sequence, int start, std::span<const T
     generated_rows_ += count;
     ++generated_spans_;
   }
+  if (kind == SpanKind::draft) {
+    draft_rows_ += count;
+    ++draft_spans_;
+  }
   for (int i = 0; i < count; ++i) {
     const int parent = parents.empty() ? i - 1 : parents[i];
     TIDEPOOL_ASSERT(parent >= -1 && parent < i);
@@ -37,7 +41,9 @@ Batch BatchBuilder::batch(const Row* device_rows, const Span* device_spans) cons
           .row_count = static_cast<int>(rows_.size()),
           .generated_rows = generated_rows_,
           .generated_spans = generated_spans_,
-          .prompts = std::span(spans_).subspan(generated_spans_)};
+          .prompts = std::span(spans_).subspan(generated_spans_),
+          .draft_rows = draft_rows_,
+          .draft_spans = draft_spans_};
 }
 
 }  // namespace tidepool

@@ -27,6 +27,8 @@ class BatchBuilder {
   std::vector<Span> spans_;
   int generated_rows_ = 0;
   int generated_spans_ = 0;
+  int draft_rows_ = 0;
+  int draft_spans_ = 0;
 };
 
 }  // namespace tidepool

@@ -96,6 +96,9 @@ struct DeltaShape {
   constexpr size_t state_floats() const {
     return static_cast<size_t>(outputs()) * kHeadSize + static_cast<size_t>(kConvWidth) * channels();
   }
+  // Per row of a draft: its inputs to the convolution, and what it did to each head, in the device's own terms.
+  static constexpr int kHeadJournal = 2 * kHeadSize + 4;
+  constexpr size_t journal_floats() const { return static_cast<size_t>(value_heads) * kHeadJournal + channels(); }
 };
 
 // Gated DeltaNet. q, k, v = silu(causal convolution); q and k get unit length per head, q then 1 / sqrt(kHeadSize).
@@ -110,8 +113,9 @@ struct DeltaArgs {
   const float* dt_bias = nullptr;  // [value_heads]
   const float* norm = nullptr;     // [kHeadSize]
   float epsilon = 0;
-  float* state = nullptr;  // [sequence][state_floats]
-  float* out = nullptr;    // [row_count][outputs]
+  float* state = nullptr;    // [sequence][state_floats]
+  float* out = nullptr;      // [row_count][outputs]
+  float* journal = nullptr;  // out, for the rows of drafts: [generated_rows][journal_floats]; or null
 };
 
 // logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. A row names a token at most once.

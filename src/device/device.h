@@ -10,6 +10,7 @@
 #include "device/attention_ops.h"
 #include "device/buffer.h"
 #include "device/dense_ops.h"
+#include "device/draft_ops.h"
 #include "device/reuse_ops.h"
 
 namespace tidepool {
@@ -53,6 +54,8 @@ class Device {
   // Runs the ops that `enqueue` calls. A device may record them the first time that it meets `key` and replay them
   // afterwards, so one key must always stand for the same calls.
   virtual void replay(uint64_t key, const std::function<void()>& enqueue) = 0;
+  // Frees the keys for other calls.
+  virtual void forget_replays() = 0;
 
   virtual void embed(const EmbedArgs& args) = 0;
   virtual void gather(const GatherArgs& args) = 0;
@@ -69,7 +72,12 @@ class Device {
   virtual void summarize(const SummarizeArgs& args) = 0;
   virtual void score_chunks(const ScoreChunksArgs& args) = 0;
   virtual void read_rows(const ReadRowsArgs& args) = 0;
-  virtual void compare_rows(const CompareRowsArgs& args) = 0;
+  virtual void weigh_tokens(const WeighArgs& args) = 0;
+
+  virtual void accept_rows(const AcceptRowsArgs& args) = 0;
+  virtual void accept_delta(const AcceptDeltaArgs& args) = 0;
+  virtual void parent_rows(const ParentRowsArgs& args) = 0;
+  virtual void top_tokens(const TopTokensArgs& args) = 0;
 
   // Bytes per second at which this device reads its memory, measured now: the limit of decoding.
   virtual double measure_read_bandwidth() = 0;

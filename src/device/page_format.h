@@ -105,6 +105,15 @@ struct Plane {
   constexpr int tops_offset() const { return kPageTokens * code_bytes_per_token(); }
   constexpr int scales_offset() const { return tops_offset() + kPageTokens * top_bytes_per_token(); }
   constexpr int bytes() const { return scales_offset() + kPageTokens * scales_per_token() * 2; }
+
+  // Where the i-th of a token's bytes() / kPageTokens bytes lies.
+  constexpr int byte_of(int token, int i) const {
+    const int codes = code_bytes_per_token();
+    const int tops = top_bytes_per_token();
+    if (i < codes) return token * codes + i;
+    if (i < codes + tops) return tops_offset() + token * tops + i - codes;
+    return scales_offset() + token * scales_per_token() * 2 + i - codes - tops;
+  }
 };
 
 // A page is its key plane followed by its value plane. Tokens not yet written may hold any bytes, NaNs included.
@@ -124,6 +133,11 @@ struct AttentionShape {
   constexpr Plane keys() const { return {key_type, head_size}; }
   constexpr Plane values() const { return {value_type, head_size}; }
   constexpr int page_bytes() const { return keys().bytes() + values().bytes(); }
+  // As in Plane.
+  constexpr int byte_of(int token, int i) const {
+    const int key_bytes = keys().bytes() / kPageTokens;
+    return i < key_bytes ? keys().byte_of(token, i) : keys().bytes() + values().byte_of(token, i - key_bytes);
+  }
 
   // Fixed levels need normally distributed values. Those are stored rotated, and attention rotates its result back.
   constexpr bool rotates_values() const { return codec_of(value_type).scaling == KvScaling::norm; }

@@ -39,14 +39,17 @@ struct ReadRowsArgs {
   float* out = nullptr;  // [rows][Projections::row_size]
 };
 
-// out[r] = the squared distance between the first `width` values of row r of each.
-struct CompareRowsArgs {
-  const float* first = nullptr;  // [rows][stride], like the next
-  const float* second = nullptr;
+inline constexpr int kMaxWeighingRows = 32;
+
+// Adds to each of a sequence's tokens its share of the attention of the last `rows` of them, in all heads. Homes may be
+// anywhere but pageable.
+struct WeighArgs {
+  KvLayer kv;
+  int sequence = 0;
+  int tokens = 0;
   int rows = 0;
-  int width = 0;
-  int stride = 0;
-  float* out = nullptr;
+  const float* queries = nullptr;  // [rows][heads][head_size], as append left them
+  float* weights = nullptr;        // [tokens]
 };
 
 }  // namespace tidepool

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/stopwatch.h"
+#include "engine/draft/drafters.h"
 
 namespace tidepool {
 namespace {
@@ -49,6 +50,43 @@ class Feeder {
     return watch.seconds();
   }
 
+  // Each round starts from a random token, fills the draft up with others, and keeps its deepest branch.
+  double speculate(Drafter& drafter, int width, int rounds, DepthResult& result) {
+    Job job{.request = {.sampling = sampling_}, .number = jobs_++, .sequence = 0};
+    job.tokens.assign(history_.begin(), history_.begin() + runner_.length(0));
+    int agreed = 0;
+    result.drafting_seconds = 0;
+    const Stopwatch watch;
+    for (int round = 0; round < rounds; ++round) {
+      job.held = runner_.length(0);
+      job.tokens.push_back(any_token());
+      const Stopwatch drafting;
+      Draft draft = drafter.propose(job, width);
+      result.drafting_seconds += drafting.seconds() / rounds;
+      while (draft.guesses() < width) draft.add(any_token(), draft.rows() - 1);
+
+      std::vector<SampleRow> samples;
+      int deepest = 0;
+      for (int row = 0; row < draft.rows(); ++row) {
+        samples.push_back(unedited_sample_row(sampling_, job.tokens.size() + draft.depth(row)));
+        deepest = draft.depth(row) >= draft.depth(deepest) ? row : deepest;
+      }
+      const Extension rows{.kind = SpanKind::draft, .tokens = draft.tokens, .parents = draft.parents};
+      runner_.forward({&rows, 1}, samples);
+      const std::vector<Token> sampled = runner_.read_samples();
+      for (int row = 0; (row = draft.child(row, sampled[row])) > 0;) ++agreed;
+      uint64_t path = 0;
+      for (int row = deepest; row >= 0; row = draft.parents[row]) path |= uint64_t{1} << row;
+      runner_.accept(0, path);
+      for (int row = 1; row <= deepest; ++row) {
+        if ((path >> row & 1) != 0) job.tokens.push_back(draft.tokens[row]);
+      }
+    }
+    runner_.synchronize();
+    result.tokens_per_step = 1 + static_cast<double>(agreed) / rounds;
+    return watch.seconds();
+  }
+
   // The qk policy's choice, which decoding makes now and then.
   double rescore() {
     if (!runner_.limits().kv.summarized()) return 0;
@@ -60,10 +98,11 @@ class Feeder {
   }
 
  private:
+  Token any_token() { return std::uniform_int_distribution<Token>(0, runner_.model().vocabulary - 1)(random_); }
+
   void step(SpanKind kind, int count, bool sample) {
     history_.resize(runner_.length(0));
-    std::uniform_int_distribution<Token> any(0, runner_.model().vocabulary - 1);
-    for (int i = 0; i < count; ++i) history_.push_back(any(random_));
+    for (int i = 0; i < count; ++i) history_.push_back(any_token());
     const Extension extension{.kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0};
     std::vector<LogitEdit> edits;
     const SampleRow row = sample_row(sampling_, history_, 0, edits);
@@ -80,12 +119,16 @@ class Feeder {
   const Sampling& sampling_;
   std::vector<Token> history_;
   std::mt19937 random_{1};
+  uint64_t jobs_ = 0;
 };
 
 }  // namespace
 
-BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, const BenchmarkRequest& request,
+BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, const BenchmarkRequest& request,
                               const Sampling& sampling, const Progress& progress) {
+  Runner& runner = engine.runner();
+  const int width = engine.plan().draft_width;
+  const std::unique_ptr<Drafter> drafter = make_drafter(runner, engine.plan());
   BenchmarkResult result{.read_bytes_per_second = read_bytes_per_second};
   result.decode_limit = result.read_bytes_per_second / static_cast<double>(weight_bytes_per_step(runner.model()));
 
@@ -118,9 +161,32 @@ BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, cons
         repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens); });
     const bool exact =
         request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position();
-    result.depths.push_back(
-        {depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
+    DepthResult& at = result.depths.emplace_back(
+        DepthResult{depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
+    if (!drafter) continue;
+    const PagingStats before_rounds = runner.read_stats();
+    const int reach = drafter->reach(width);
+    const int rounds = std::min(request.decode_tokens, (runner.limits().kv.context - depth) / reach);
+    at.rounds =
+        repeat("timing drafts", rounds, [&](int count) { return feeder.speculate(*drafter, width, count, at); });
+    at.round_paging = runner.read_stats() - before_rounds;
   }
+  return result;
+}
+
+ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetitions) {
+  ReplyBenchmark result;
+  std::vector<double> plain;
+  std::vector<double> drafted;
+  for (int i = 0; i < 2 * repetitions; ++i) {
+    request.speculate = i % 2 == 1;
+    const Reply reply = engine.generate(request);
+    (request.speculate ? drafted : plain).push_back(reply.decode_tokens_per_second());
+    result.tokens_per_step = reply.tokens_per_step();
+    result.tokens = static_cast<int>(reply.tokens.size());
+  }
+  result.plain = summarize(plain);
+  result.drafted = summarize(drafted);
   return result;
 }
 

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "engine/sampling.h"
-#include "model/runner.h"
+#include "engine/engine.h"
 
 namespace tidepool {
 
@@ -31,6 +30,12 @@ struct DepthResult {
   PagingStats paging;  // while decoding
   bool exact = true;
   double rescore_seconds = 0;  // under the qk policy
+
+  // With a drafter: rounds of drafting at full width, verifying and accepting, by the second.
+  Speed rounds;
+  double drafting_seconds = 0;  // of one round
+  double tokens_per_step = 1;
+  PagingStats round_paging;
 };
 
 struct BenchmarkResult {
@@ -42,7 +47,17 @@ struct BenchmarkResult {
 // The context is really read, and every token is random, the decoded ones too. So keys differ from page to page, and
 // no two steps ask the same query.
 // Measure the bandwidth before the model loads, since that takes memory which the plan does not count.
-BenchmarkResult run_benchmark(Runner& runner, double read_bytes_per_second, const BenchmarkRequest& request,
+BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, const BenchmarkRequest& request,
                               const Sampling& sampling, const Progress& progress);
+
+struct ReplyBenchmark {
+  Speed plain;
+  Speed drafted;
+  double tokens_per_step = 1;
+  int tokens = 0;  // of one reply
+};
+
+// Answers a real request with and without the drafter, in turn. A drafter with a bridge follows the text in both.
+ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetitions);
 
 }  // namespace tidepool

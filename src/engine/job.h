@@ -27,7 +27,7 @@ struct Job {
   int held = 0;  // the leading tokens, which have keys and values
   Exactness exactness;
   std::vector<int> save_points;  // where it is yet to save recurrent state, ascending
-  std::vector<bool> cued;        // under cacheblend, the prompt's tokens that its question points to
+  std::vector<bool> recomputed;  // under cacheblend, the prompt's tokens that are never taken as moved text
   int pinned_tokens = 0;
   int next_rescore = 0;  // a position
   int steps_passed_over = 0;

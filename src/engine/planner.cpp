@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/memory_size.h"
+#include "engine/draft/draft_plan.h"
+#include "model/runner.h"
 
 namespace tidepool {
 namespace {
@@ -44,7 +46,11 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
 class Planner {
  public:
   Planner(const Model& model, const Settings& settings, const Resources& resources)
-      : model_(model), settings_(settings), resources_(resources), sequences_(settings.sequences()) {}
+      : model_(model),
+        settings_(settings),
+        resources_(resources),
+        sequences_(settings.sequences()),
+        draft_width_(draft_width(model, settings.draft)) {}
 
   // The best plan for this window or, if none fits, the smallest. Unless a pool was asked for, full attention in
   // shorter steps is better than paging in longer ones.
@@ -156,26 +162,28 @@ class Planner {
   Plan with_pool(int context, int pool, int step, std::optional<int> live_tokens = {}) const {
     const int live = live_tokens.value_or(least_live(context));
     pool = std::min(pool, live);
-    step = std::max(std::min(step, context), sequences_ > 1 ? 2 * sequences_ : 1);
+    step = std::max(std::min(step, context), (sequences_ > 1 ? 2 * sequences_ : 1) + draft_width_);
     const KvConfig kv{.context = context,
                       .sequences = sequences_,
                       .step_rows = step,
-                      .generated_rows = sequences_,
+                      .generated_rows = sequences_ + draft_width_,
                       .pool_tokens = pool < live ? pool : 0,
                       .recall = make_recall(settings_, pool < live ? pool : kMaxLiveTokens, context),
                       .pins = settings_.pin,
                       .live_tokens = live,
                       .ranker = ranker_of(settings_.policy),
-                      .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX)};
+                      .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
+                      .drafts_by_index = settings_.draft.source == DraftSettings::kSelf};
     return measured({.kv = kv,
-                     .output_rows = std::min(std::max(settings_.output_rows, sequences_), step),
+                     .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
                      .saved_states = model_.recurrent() ? 1 : 0,
-                     .moves_text = settings_.cache.recompute != Recompute::all && !model_.recurrent()});
+                     .moves_text = settings_.cache.recompute != Recompute::all && !model_.recurrent(),
+                     .accepts_drafts = draft_width_ > 0});
   }
 
   Plan measured(const StepLimits& limits) const {
-    const LayerRange all{0, static_cast<int>(model_.layers.size())};
-    return {settings_, resources_.device, limits, Stage::plan_memory(resources_.device, model_, all, limits)};
+    return {settings_, resources_.device, limits, Runner::plan_memory(resources_.device, model_, limits),
+            {},        draft_width_};
   }
 
   Plan with_saved_states(Plan plan, int states) const {
@@ -220,6 +228,7 @@ class Planner {
   const Settings& settings_;
   const Resources& resources_;
   int sequences_;
+  int draft_width_;
 };
 
 Plan plan_target(const Model& model, const Settings& settings, const Resources& resources) {
@@ -267,6 +276,12 @@ Recall Plan::recall_with_budget(int budget) const {
   Settings changed = settings;
   changed.budget = budget;
   return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxLiveTokens, limits.kv.context);
+}
+
+Recall Plan::drafting_recall() const {
+  Settings changed = settings;
+  changed.policy = Policy::head;
+  return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxAutomaticPool, limits.kv.context);
 }
 
 Resources find_resources(const Settings& settings) {

@@ -31,10 +31,13 @@ struct Plan {
   StepLimits limits;
   MemoryUse memory;  // with the scorer's
   std::optional<ScorerPlan> scorer;
+  int draft_width = 0;  // the most tokens drafted in a step
 
   int live_tokens() const { return limits.kv.live_tokens; }
   int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : live_tokens(); }
   Recall recall_with_budget(int budget) const;
+  // Under --draft head, that of the drafts.
+  Recall drafting_recall() const;
 };
 
 // Chooses the window, the pool, the step size and the live tokens. If nothing fits, the Error names the flag that would

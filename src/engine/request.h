@@ -38,7 +38,9 @@ struct Reply {
   int read_tokens = 0;         // the rest of the prompt, unless it was cancelled
   double queue_seconds = 0;    // waiting for its turn
   double prefill_seconds = 0;  // from then up to the first token
-  int decode_steps = 0;
+  int decode_steps = 0;        // one for each token after the first, however many were verified together
+  int drafted_tokens = 0;
+  int accepted_tokens = 0;  // of those; each saved a pass of the model
   double decode_seconds = 0;
   PagingStats paging;  // of the whole engine while it ran
 
@@ -48,6 +50,10 @@ struct Reply {
 
   bool exact() const { return partial_steps == 0 && moved_tokens == 0 && reused_tokens == 0; }
   double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
+  // The acceptance length.
+  double tokens_per_step() const {
+    return decode_steps > 0 ? 1.0 * decode_steps / (decode_steps - accepted_tokens) : 1;
+  }
 };
 
 struct Request {
@@ -69,6 +75,7 @@ struct Request {
   bool read_cache = true;   // false computes the whole prompt afresh
   bool exact_only = false;  // takes neither moved text nor a reused reply, whatever the settings allow
   bool background = false;  // runs only while no other request does
+  bool speculate = true;    // if there is a drafter
   std::shared_ptr<Guide> guide;
   int top_logprobs = 0;  // for on_logprobs
 

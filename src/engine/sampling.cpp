@@ -72,13 +72,18 @@ SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, s
   for (const auto& [token, bias] : sampling.logit_bias) {
     if (!times_written.contains(token)) edits.push_back({token, 1, bias});
   }
+  SampleRow row = unedited_sample_row(sampling, history.size());
+  row.first_edit = first_edit;
+  row.edits = static_cast<int32_t>(edits.size()) - first_edit;
+  return row;
+}
+
+SampleRow unedited_sample_row(const Sampling& sampling, size_t position) {
   return {.temperature = sampling.temperature.value_or(1),
           .top_k = sampling.top_k.value_or(0),
           .top_p = sampling.top_p.value_or(1),
           .min_p = sampling.min_p.value_or(0),
-          .first_edit = first_edit,
-          .edits = static_cast<int32_t>(edits.size()) - first_edit,
-          .noise_key = sampling.seed * 0xd6e8feb86659fd93ULL + history.size() * 0xca5a826395121157ULL};
+          .noise_key = sampling.seed * 0xd6e8feb86659fd93ULL + position * 0xca5a826395121157ULL};
 }
 
 }  // namespace tidepool

@@ -49,5 +49,7 @@ Sampling with_defaults(Sampling sampling, const Sampling& defaults);
 // are appended to `edits`. The noise depends on the seed and the position alone.
 SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, size_t prompt_tokens,
                      std::vector<LogitEdit>& edits);
+// The same without penalties and biases, for the token at `position`.
+SampleRow unedited_sample_row(const Sampling& sampling, size_t position);
 
 }  // namespace tidepool

@@ -55,18 +55,24 @@ void Scheduler::step() {
     turns = planner_.plan(jobs);
   } while (!make_room(turns));
 
-  size_t written = 0;
+  // Takes the replies' counts from the totals, or adds them.
+  const auto count_replies = [&](int64_t sign) {
+    for (const Turn& turn : turns) {
+      totals_.written_tokens += sign * std::ssize(turn.job->reply.tokens);
+      totals_.drafted_tokens += sign * turn.job->reply.drafted_tokens;
+      totals_.accepted_tokens += sign * turn.job->reply.accepted_tokens;
+    }
+  };
   for (const Turn& turn : turns) {
     if (!turn.job->started) start(*turn.job);
-    written -= turn.job->reply.tokens.size();
   }
+  count_replies(-1);
   const Stopwatch watch;
   const int prompt_rows = stepper_.run(turns);
   planner_.charge(watch.seconds());
-  for (const Turn& turn : turns) written += turn.job->reply.tokens.size();
+  count_replies(1);
   ++totals_.steps;
   totals_.read_tokens += prompt_rows;
-  totals_.written_tokens += written;
   (prompt_rows > 0 ? totals_.read_seconds : totals_.write_seconds) += watch.seconds();
   retire_finished();
 }
@@ -163,6 +169,9 @@ void Scheduler::retire_finished() {
     }
   }
   for (const auto& job : finished) report(*job);
+  if (DraftRunner* drafter = runner_.drafter();
+      drafter != nullptr && !busy() && plan_.settings.draft.residency == Residency::request_scoped)
+    drafter->unload();
 }
 
 void Scheduler::report(Job& job) {
@@ -221,6 +230,7 @@ EngineStatus Scheduler::status(bool with_residency) {
            .reply_tokens = static_cast<int>(job->reply.tokens.size()),
            .seconds = job->age.seconds(),
            .decode_tokens_per_second = job->reply.decode_tokens_per_second(),
+           .tokens_per_step = job->reply.tokens_per_step(),
            .residency = runs && with_residency ? runner_.kv().read_residency(job->sequence) : std::vector<float>()});
     }
   }

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/printable.h"
+#include "model/runner.h"
 
 namespace tidepool {
 namespace {
@@ -58,7 +59,7 @@ ScorerPlan plan_scorer(const fs::path& target, const Settings& settings, const D
   plan.limits = {{.context = kContext, .sequences = sequences, .step_rows = kStep, .recall = {.dense = kContext}}};
   plan.layers = choose_layers(model);
   plan.kept_segments = live_tokens / ScorerPlan::kSegmentTokens + 1;
-  plan.memory = Stage::plan_memory(device, model, {0, static_cast<int>(model.layers.size())}, plan.limits);
+  plan.memory = Runner::plan_memory(device, model, plan.limits);
   for (const int layer : plan.layers) {
     const AttentionShape& shape = std::get<AttentionMixer>(model.layers[layer].mixer).shape;
     plan.memory.host_bytes += plan.kept_segments * ScorerPlan::kSegmentTokens / ScorerPlan::kPooledTokens *

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "device/devices.h"
-#include "model/model.h"
+#include "model/drafters.h"
 
 namespace tidepool {
 
@@ -48,7 +48,7 @@ struct PoolRequest {
 enum class Recompute : uint8_t {
   all,         // so only exact prefixes are reused
   selective,   // the seams
-  cacheblend,  // the tokens that deviate most
+  cacheblend,  // those, and the tokens that the question attends to most
 };
 
 inline constexpr std::array<std::string_view, 3> kRecomputeNames = {"all", "selective", "cacheblend"};
@@ -61,6 +61,28 @@ struct CacheSettings {
   int seam_tokens = 16;
   std::optional<std::string> folder;  // of the disk tier
   std::optional<size_t> folder_bytes;
+};
+
+enum class Residency : uint8_t { automatic, persistent, request_scoped };
+
+inline constexpr std::array<std::string_view, 3> kResidencyNames = {"auto", "persistent", "request-scoped"};
+constexpr std::string_view name_of(Residency residency) { return kResidencyNames[static_cast<size_t>(residency)]; }
+
+struct DraftSettings {
+  // Sources that are no files.
+  static constexpr std::string_view kLookup = "lookup";
+  static constexpr std::string_view kPredictionHead = "mtp";
+  static constexpr std::string_view kSelf = "head";
+
+  std::optional<std::string> source;
+  int chain_tokens = 15;
+  bool tree = false;
+  std::optional<int> tree_tokens;  // which implies a tree
+  bool fixed_width = false;
+  Residency residency = Residency::automatic;
+  DrafterRepairs repairs;
+
+  bool makes_trees() const { return tree || tree_tokens; }
 };
 
 // What the user asks for. The planner fills in whatever is unset.
@@ -90,6 +112,7 @@ struct Settings {
   int default_parallel = 1;
   std::optional<int> live_tokens;  // of all running requests together
   CacheSettings cache;
+  DraftSettings draft;
   std::optional<size_t> index_memory;  // on the device
 
   int sequences() const { return parallel.value_or(default_parallel); }

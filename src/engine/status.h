@@ -21,6 +21,7 @@ struct RequestStatus {
   int reply_tokens = 0;
   double seconds = 0;  // since it arrived
   double decode_tokens_per_second = 0;
+  double tokens_per_step = 1;
   // If asked for. For each chunk of the held tokens, the share of its pages that is on the device.
   std::vector<float> residency;
 };
@@ -46,6 +47,8 @@ struct EngineTotals {
   uint64_t cached_tokens = 0;
   uint64_t read_tokens = 0;  // computed as a prompt, in the background too
   uint64_t written_tokens = 0;
+  uint64_t drafted_tokens = 0;
+  uint64_t accepted_tokens = 0;
   uint64_t steps = 0;
   double read_seconds = 0;   // in steps that read a prompt
   double write_seconds = 0;  // in the others

@@ -1,6 +1,7 @@
 #include "engine/stepper.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "engine/cache/moved_text.h"
 
@@ -18,64 +19,107 @@ bool wants_logits(const Job& job) {
 
 Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache,
                  const Progress& progress)
-    : runner_(runner), plan_(plan), tokenizer_(tokenizer), cache_(cache) {
+    : runner_(runner), plan_(plan), tokenizer_(tokenizer), cache_(cache), speculator_(runner, plan, cache.memory()) {
   if (plan.scorer) scorer_ = std::make_unique<Scorer>(*plan.scorer, plan.device, tokenizer, progress);
 }
 
 int Stepper::run(std::span<const Turn> turns) {
+  const std::vector<Draft> drafts = speculator_.draft(turns);
   std::vector<Extension> extensions;
-  // For each row that yields logits, the job that wants a token of it. One that was set aside knows its next already.
-  std::vector<Job*> outputs;
+  std::vector<Output> outputs;
+  std::vector<int> first_outputs;  // per turn; -1 if it wants no token
   int prompt_rows = 0;
-  for (const Turn& turn : turns) {
-    Job& job = *turn.job;
-    const bool at_end = job.held + turn.rows == std::ssize(job.tokens);
+  for (size_t i = 0; i < turns.size(); ++i) {
+    Job& job = *turns[i].job;
+    const bool wants_token = job.held + turns[i].rows == std::ssize(job.tokens) && job.request.max_tokens != 0;
+    first_outputs.push_back(wants_token ? static_cast<int>(outputs.size()) : -1);
+    if (wants_token || !job.reading()) outputs.push_back({wants_token ? &job : nullptr});
     if (!job.reading()) {
-      extensions.push_back(reply_row(job));
-      outputs.push_back(at_end ? &job : nullptr);
+      extensions.push_back(reply_rows(job, drafts[i]));
+      for (int row = 1; row < drafts[i].rows(); ++row) outputs.push_back({&job, drafts[i].depth(row)});
       continue;
     }
     const size_t first = extensions.size();
-    add_prompt_rows(turn, extensions);
+    add_prompt_rows(turns[i], extensions);
     for (const Extension& span : std::span(extensions).subspan(first))
       prompt_rows += static_cast<int>(span.tokens.size());
-    if (at_end && job.request.max_tokens != 0) {
-      extensions.back().outputs = 1;
-      outputs.push_back(&job);
-    }
+    extensions.back().outputs = wants_token ? 1 : 0;
   }
 
-  const std::vector<std::vector<float>> logits = forward_and_sample(extensions, outputs);
-  const std::vector<Token> sampled = outputs.empty() ? std::vector<Token>() : runner_.read_samples();
-  if (outputs.empty()) runner_.synchronize();
-  for (const Turn& turn : turns) advance(*turn.job, turn.rows);
-  for (size_t row = 0; row < outputs.size(); ++row) {
-    Job* job = outputs[row];
-    if (job != nullptr && !job->finish) job->guarded([&] { accept(*job, sampled[row], logits[row]); });
+  const Sampled sampled = forward_and_sample(extensions, outputs);
+  std::vector<uint64_t> kept(turns.size(), 1);
+  for (size_t i = 0; i < turns.size(); ++i) {
+    Job& job = *turns[i].job;
+    const int first = first_outputs[i];
+    if (drafts[i].guesses() > 0) {
+      kept[i] = walk(job, drafts[i], first, sampled);
+      runner_.accept(job.sequence, kept[i]);
+      advance(job, std::popcount(kept[i]));
+    } else {
+      advance(job, turns[i].rows);
+      if (first >= 0 && !job.finish) job.guarded([&] { accept(job, sampled.tokens[first], sampled.logits[first]); });
+    }
   }
+  speculator_.learn(drafts, kept);
   return prompt_rows;
 }
 
+// Takes the target's token at each row, as plain decoding would, and goes on for as long as the draft holds it.
+// Returns the rows passed.
+uint64_t Stepper::walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled) {
+  uint64_t passed = 1;
+  job.reply.drafted_tokens += draft.guesses();
+  if (job.finish) return passed;
+  job.guarded([&] {
+    accept(job, sampled.tokens[first_output], sampled.logits[first_output]);
+    for (int row = 0; !job.finish && (row = draft.child(row, job.tokens.back())) > 0;) {
+      if (job.request.cancelled && job.request.cancelled()) return;
+      passed |= uint64_t{1} << row;
+      count_reply_row(job, static_cast<int>(job.tokens.size()) - 1);
+      ++job.reply.accepted_tokens;
+      const int output = first_output + row;
+      const std::vector<float> logits = wants_logits(job) ? runner_.read_logits(output) : std::vector<float>();
+      accept(job, sample_again(job, output, sampled.tokens[output]), logits);
+    }
+  });
+  return passed;
+}
+
+// Penalties and guides depend on the tokens before a row, so deeper rows were sampled without them.
+Token Stepper::sample_again(Job& job, int output, Token unedited) {
+  std::vector<LogitEdit> edits;
+  const SampleRow sample = sample_row(job.request.sampling, job.tokens, job.prompt_size(), edits);
+  std::vector<uint32_t> allowed(job.request.guide ? ceil_div(runner_.model().vocabulary, 32) : 0);
+  std::vector<RowMask> masks;
+  if (job.request.guide && job.request.guide->restrict(allowed)) masks.push_back({0, allowed});
+  if (edits.empty() && masks.empty()) return unedited;
+  runner_.sample({&sample, 1}, edits, masks, output);
+  return runner_.read_samples().front();
+}
+
 std::vector<float> Stepper::force(Job& job) {
-  const Extension row = reply_row(job);
+  const Extension row = reply_rows(job, {});
   runner_.forward({&row, 1});
   ++job.held;
   return runner_.read_logits();
 }
 
+Extension Stepper::reply_rows(Job& job, const Draft& draft) {
+  const KvConfig& kv = plan_.limits.kv;
+  if (kv.scored() && job.held >= job.next_rescore && !kv.recall.candidates(job.held, job.pinned_tokens).empty())
+    rescore(job);
+  count_reply_row(job, job.held);
+  if (draft.guesses() > 0) return {job.sequence, SpanKind::draft, draft.tokens, draft.parents, 0, job.pinned_tokens};
+  return {job.sequence, SpanKind::reply, std::span(job.tokens).subspan(job.held, 1), {}, 0, job.pinned_tokens};
+}
+
 // The row is exact if it and all before it attend to everything.
-Extension Stepper::reply_row(Job& job) {
-  const bool partial = !plan_.limits.kv.recall.candidates(job.held, job.pinned_tokens).empty();
-  if (partial && plan_.limits.kv.scored() && job.held >= job.next_rescore) rescore(job);
-  if (!partial && job.exact()) ++job.exactness.tokens;
-  if (job.held + 1 == std::ssize(job.tokens)) {
-    job.reply.partial_steps += partial ? 1 : 0;
-    ++job.reply.decode_steps;
-  }
-  return {.sequence = job.sequence,
-          .kind = SpanKind::reply,
-          .tokens = std::span(job.tokens).subspan(job.held, 1),
-          .pinned_tokens = job.pinned_tokens};
+void Stepper::count_reply_row(Job& job, int position) const {
+  const bool partial = !plan_.limits.kv.recall.candidates(position, job.pinned_tokens).empty();
+  if (!partial && job.exactness.tokens == position) ++job.exactness.tokens;
+  if (position + 1 < std::ssize(job.tokens)) return;
+  job.reply.partial_steps += partial ? 1 : 0;
+  ++job.reply.decode_steps;
 }
 
 // Tokens newer than a choice rank first, so they must not come to fill the budget.
@@ -95,7 +139,7 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
   const bool may_move = plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only &&
                         !runner_.kv().store().any_pageable();
   const std::vector<Extension> spans =
-      may_move ? reuse_moved_text(runner_, cache_.memory().finder(), plan_.settings.cache, job, turn.rows)
+      may_move ? reuse_moved_text(runner_, cache_.memory(), plan_.settings.cache, job, turn.rows)
                : std::vector{
                      Extension{.sequence = job.sequence, .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
   int moved = 0;
@@ -114,41 +158,44 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
   extensions.insert(extensions.end(), spans.begin(), spans.end());
 }
 
-// Returns the logits of those rows whose jobs want them.
-std::vector<std::vector<float>> Stepper::forward_and_sample(std::span<const Extension> extensions,
-                                                            std::span<Job* const> outputs) {
+Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensions, std::span<const Output> outputs) {
   std::vector<SampleRow> samples;
   std::vector<LogitEdit> edits;
-  bool plain = true;
-  for (const Job* job : outputs) {
-    samples.push_back(job != nullptr ? sample_row(job->request.sampling, job->tokens, job->prompt_size(), edits)
-                                     : SampleRow{});
-    plain &= job == nullptr || !(job->request.guide || wants_logits(*job));
+  std::vector<int> attended;  // outputs whose logits are to be masked or read before sampling
+  for (const auto& [job, depth] : outputs) {
+    if (job != nullptr && depth == 0 && (job->request.guide || wants_logits(*job)))
+      attended.push_back(static_cast<int>(samples.size()));
+    samples.push_back(job == nullptr ? SampleRow{}
+                      : depth == 0   ? sample_row(job->request.sampling, job->tokens, job->prompt_size(), edits)
+                                     : unedited_sample_row(job->request.sampling, job->tokens.size() + depth));
   }
-  std::vector<std::vector<float>> logits(outputs.size());
-  if (plain) {
+  Sampled sampled{.logits = std::vector<std::vector<float>>(outputs.size())};
+  if (attended.empty()) {
     runner_.forward(extensions, samples, edits);
-    return logits;
+  } else {
+    // The guides work while the device does.
+    runner_.forward(extensions);
+    const auto words = static_cast<size_t>(ceil_div(runner_.model().vocabulary, 32));
+    std::vector<uint32_t> bits(attended.size() * words);
+    std::vector<RowMask> masks;
+    for (const int row : attended) {
+      Job& job = *outputs[row].job;
+      const std::span<uint32_t> allowed = std::span(bits).subspan(masks.size() * words, words);
+      job.guarded([&] {
+        if (job.request.guide && job.request.guide->restrict(allowed)) masks.push_back({row, allowed});
+      });
+    }
+    for (const int row : attended) {
+      if (wants_logits(*outputs[row].job)) sampled.logits[row] = runner_.read_logits(row);
+    }
+    runner_.sample(samples, edits, masks);
   }
-
-  // The guides work while the device does.
-  runner_.forward(extensions);
-  const auto words = static_cast<size_t>(ceil_div(runner_.model().vocabulary, 32));
-  std::vector<uint32_t> bits(outputs.size() * words);
-  std::vector<RowMask> masks;
-  for (int row = 0; row < std::ssize(outputs); ++row) {
-    Job* job = outputs[row];
-    if (job == nullptr || !job->request.guide) continue;
-    const std::span<uint32_t> allowed = std::span(bits).subspan(row * words, words);
-    job->guarded([&] {
-      if (job->request.guide->restrict(allowed)) masks.push_back({row, allowed});
-    });
+  if (outputs.empty()) {
+    runner_.synchronize();
+  } else {
+    sampled.tokens = runner_.read_samples();
   }
-  for (int row = 0; row < std::ssize(outputs); ++row) {
-    if (outputs[row] != nullptr && wants_logits(*outputs[row])) logits[row] = runner_.read_logits(row);
-  }
-  runner_.sample(samples, edits, masks);
-  return logits;
+  return sampled;
 }
 
 void Stepper::advance(Job& job, int rows) {

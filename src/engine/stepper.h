@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/cache/prefix_cache.h"
+#include "engine/draft/speculator.h"
 #include "engine/scorer.h"
 #include "engine/step_plan.h"
 
@@ -23,11 +24,24 @@ class Stepper {
   std::vector<float> force(Job& job);
 
  private:
-  Extension reply_row(Job& job);
+  // A row that yields logits.
+  struct Output {
+    Job* job;       // null if it was set aside, and knows its next token already
+    int depth = 0;  // in its draft
+  };
+
+  struct Sampled {
+    std::vector<Token> tokens;               // per output
+    std::vector<std::vector<float>> logits;  // for those at depth 0 whose jobs want them
+  };
+
+  Extension reply_rows(Job& job, const Draft& draft);
+  void count_reply_row(Job& job, int position) const;
   void add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions);
   void rescore(Job& job);
-  std::vector<std::vector<float>> forward_and_sample(std::span<const Extension> extensions,
-                                                     std::span<Job* const> outputs);
+  Sampled forward_and_sample(std::span<const Extension> extensions, std::span<const Output> outputs);
+  uint64_t walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled);
+  Token sample_again(Job& job, int output, Token unedited);
   void advance(Job& job, int rows);
   void accept(Job& job, Token token, std::span<const float> logits) const;
 
@@ -35,6 +49,7 @@ class Stepper {
   const Plan& plan_;
   const Tokenizer& tokenizer_;
   PrefixCache& cache_;
+  Speculator speculator_;
   std::unique_ptr<Scorer> scorer_;
 };
 

@@ -29,6 +29,7 @@ KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers
   choice.counts = carver.take<int32_t>(lists);
   choice.pages = carver.take<int32_t>(lists * choice.capacity);
   choice.addresses = carver.take<const std::byte*>(lists * choice.capacity);
+  choice.boosts = carver.take<float>(lists * choice.capacity);
   key_magnitudes = carver.take<float>(lists);
 }
 
@@ -153,20 +154,32 @@ void KvCache::store_rows(int index, AppendArgs& append) {
   ranks_.summarize(index, append);
 }
 
-void KvCache::attend(int index, AppendArgs append, float* out) {
-  store_rows(index, append);
-  const Batch& batch = append.batch;
-  const KvLayer& kv = append.kv;
-  const PageChoice& choice = scratch_->choice;
-  if (batch.generated_rows > 0 && choice.capacity > 0) {
-    device_.choose_pages(
-        {kv, batch, recalls_[recall_], append.queries, append.key_magnitudes, choice, ranks_.chunk_scores()});
-    device_.fetch_pages({kv, batch, pool_.layer(index), choice});
+void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float* out) {
+  const Batch& batch = stored.batch;
+  const PageChoice choice = batch.generated_rows > 0 ? scratch_->choice : PageChoice();
+  if (choice.capacity > 0) {
+    device_.choose_pages({stored.kv, batch, recalls_[recall_], stored.queries, stored.key_magnitudes, choice,
+                          ranks_.chunk_scores(), model_layer});
+    device_.fetch_pages({stored.kv, batch, pool_.layer(index), choice});
   }
-  device_.attend({kv, batch, append.queries, append.projections, choice, out});
+  device_.attend({stored.kv, batch, stored.queries, stored.projections, choice, out});
+}
+
+bool KvCache::streams_drafts(std::span<const Row> rows, std::span<const Span> spans) const {
+  const auto overflows = [&](const Span& span) {
+    return span.kind == SpanKind::draft && span.start > config_.pool_tokens;
+  };
+  return config_.paged() && recalls_[recall_].dense >= config_.context && std::ranges::any_of(spans, overflows) &&
+         std::ranges::all_of(rows, [](const Row& row) { return row.hidden == 0; });
+}
+
+void KvCache::accept(const AcceptedPath& path) {
+  const bool in_place = (path.rows & (path.rows + 1)) == 0;
+  for (int index = 0; index < std::ssize(layers_) && !in_place; ++index) device_.accept_rows({layer(index), path});
 }
 
 void KvCache::rescore(int sequence, int length) {
+  if (!config_.scored()) return;
   chunk_ids_.publish();
   std::vector<KvLayer> all;
   for (int index = 0; index < std::ssize(layers_); ++index) all.push_back(layer(index));
@@ -177,7 +190,7 @@ void KvCache::set_recall(const Recall& recall) {
   KvConfig changed = config_;
   changed.recall = recall;
   TIDEPOOL_ASSERT(changed.first_partial_position() <= config_.first_partial_position() &&
-                  (config_.ranked() || !changed.ranked()));
+                  (config_.ranked() || config_.indexed() || !changed.ranked()));
   recall_ = static_cast<int>(std::find(recalls_.begin(), recalls_.end(), recall) - recalls_.begin());
   if (recall_ == std::ssize(recalls_)) recalls_.push_back(recall);
 }

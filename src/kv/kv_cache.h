@@ -42,16 +42,20 @@ class KvCache {
   Device& device() { return device_; }
   KvLayer layer(int index);
 
-  // Stores the step's keys and values and attends, through the recall policy. Fills in the parts of `append` that
-  // belong to the cache.
-  void attend(int index, AppendArgs append, float* out);
-
-  // The first half of attend().
+  // Stores the step's keys and values. Fills in the parts of `append` that belong to the cache.
   void store_rows(int index, AppendArgs& append);
+  // Then attends, through the recall policy. `model_layer` counts all layers, on all devices.
+  void attend(int model_layer, int index, const AppendArgs& stored, float* out);
+  // Whether such a step's drafts had better attend as prompts do, which read the history from the host only once.
+  bool streams_drafts(std::span<const Row> rows, std::span<const Span> spans) const;
+  // Between a draft's step and keep().
+  void accept(const AcceptedPath& path);
 
   // Under Ranker::summaries, ranks a sequence's full chunks by its last row's queries. Under Ranker::caller, by these.
   void rescore(int sequence, int length);
-  void set_scores(int sequence, std::span<const float> scores) { ranks_.set_scores(sequence, scores); }
+  void set_scores(int sequence, std::span<const float> scores) {
+    if (config_.scored()) ranks_.set_scores(sequence, scores);
+  }
 
   // Another budget, up to the first partial position that the cache was built for.
   void set_recall(const Recall& recall);

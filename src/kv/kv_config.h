@@ -28,6 +28,7 @@ struct KvConfig {
   int live_tokens = 0;  // of all sequences and cached text together; 0 for a window per sequence
   Ranker ranker = Ranker::index;
   size_t max_index_bytes = SIZE_MAX;  // on the device. The codes of further layers lie in pinned memory.
+  bool drafts_by_index = false;       // keeps the index for drafts, even if `recall` ranks nothing
 
   bool paged() const { return pool_tokens > 0; }
   int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
@@ -35,7 +36,7 @@ struct KvConfig {
   int first_partial_position() const { return std::max(recall.dense, budget()); }
   bool partial() const { return first_partial_position() < context; }
   bool ranked() const { return partial() && recall.ranked_pages > 0; }
-  bool indexed() const { return ranked() && ranker == Ranker::index; }
+  bool indexed() const { return (ranked() && ranker == Ranker::index) || drafts_by_index; }
   bool summarized() const { return ranked() && ranker == Ranker::summaries; }
   bool scored() const { return ranked() && ranker != Ranker::index; }
 
@@ -58,6 +59,15 @@ struct MemoryUse {
   size_t host_bytes = 0;     // chunks and saved states in host memory, at the most
 
   size_t device_bytes() const { return weights_bytes + pool_bytes + index_bytes + state_bytes + scratch_bytes; }
+  MemoryUse& operator+=(const MemoryUse& more) {
+    weights_bytes += more.weights_bytes;
+    pool_bytes += more.pool_bytes;
+    index_bytes += more.index_bytes;
+    state_bytes += more.state_bytes;
+    scratch_bytes += more.scratch_bytes;
+    host_bytes += more.host_bytes;
+    return *this;
+  }
 };
 
 }  // namespace tidepool

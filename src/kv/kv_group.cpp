@@ -6,6 +6,10 @@ int KvGroup::chunks_needed(int sequence, int start, int end) const {
   return caches_.front()->chunks_needed(sequence, start, end);
 }
 
+void KvGroup::open(std::span<const Span> spans) {
+  for (KvCache* cache : caches_) cache->open(spans);
+}
+
 void KvGroup::attach(int sequence, std::span<const int32_t> chunks) {
   for (KvCache* cache : caches_) cache->attach(sequence, chunks);
 }

@@ -8,7 +8,8 @@
 
 namespace tidepool {
 
-// The caches of a model's devices, taken as one. They all see the same calls, so a chunk has one id in all of them.
+// The caches of a model's devices and of its drafter, taken as one. They all see the same calls, so a chunk has one id
+// in all of them.
 class KvGroup {
  public:
   void add(KvCache& cache) { caches_.push_back(&cache); }
@@ -17,6 +18,7 @@ class KvGroup {
   const ChunkStore& store() const { return caches_.front()->store(); }
   std::span<const int32_t> chunks(int sequence) const { return caches_.front()->chunks(sequence); }
   int chunks_needed(int sequence, int start, int end) const;
+  void open(std::span<const Span> spans);
   void attach(int sequence, std::span<const int32_t> chunks);
   void retain(int chunk);
   void release(int chunk);

@@ -97,4 +97,21 @@ void read_feed_forward(const Reader& reader, int hidden, Layer& layer) {
   layer.gate_up.source.gated = true;
 }
 
+Layer read_dense_layer(const Reader& reader, int hidden, const AttentionStyle& style) {
+  Layer layer;
+  layer.mixer_norm = reader.norm(kMixerNorm, hidden);
+  read_attention(reader, hidden, style, layer);
+  const bool renamed = reader.has_tensor({"post_attention_norm.weight", ""});
+  layer.ffn_norm = reader.norm({renamed ? "post_attention_norm" : "ffn_norm", "post_attention_layernorm"}, hidden);
+  read_feed_forward(reader, hidden, layer);
+  return layer;
+}
+
+float read_epsilon(const Reader& reader) {
+  constexpr Name kEpsilon{"attention.layer_norm_rms_epsilon", "rms_norm_eps"};
+  const double epsilon = reader.find_number(kEpsilon).value_or(1e-6);
+  if (epsilon < 0 || epsilon > 1) reader.refuse(reader.setting_name(kEpsilon) + " is out of range");
+  return static_cast<float>(epsilon);
+}
+
 }  // namespace tidepool

@@ -7,18 +7,6 @@
 namespace tidepool {
 namespace {
 
-constexpr Name kEpsilon{"attention.layer_norm_rms_epsilon", "rms_norm_eps"};
-constexpr Name kMixerNorm{"attn_norm", "input_layernorm"};
-
-Layer read_dense_layer(const Reader& reader, int hidden, const AttentionStyle& style) {
-  Layer layer;
-  layer.mixer_norm = reader.norm(kMixerNorm, hidden);
-  read_attention(reader, hidden, style, layer);
-  layer.ffn_norm = reader.norm({"ffn_norm", "post_attention_layernorm"}, hidden);
-  read_feed_forward(reader, hidden, layer);
-  return layer;
-}
-
 // A Qwen configuration always has a sliding_window, which applies only when it is switched on, and to the later layers.
 int qwen_window(const Reader& reader) {
   if (reader.find_count({"", "use_sliding_window"}).value_or(0) == 0) return 0;
@@ -117,6 +105,18 @@ const Family& find_family(const Reader& reader) {
 
 }  // namespace
 
+Layer read_family_layer(const Reader& reader, int hidden) { return find_family(reader).read_layer(reader, hidden); }
+
+void apply_format(const KvFormat& format, Model& model) {
+  for (Layer& layer : model.layers) {
+    if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
+      attention->shape.key_type = format.keys;
+      attention->shape.value_type = format.values;
+      attention->shape.index_bits = std::min(format.index_bits, kMaxCodeBits / attention->shape.head_size);
+    }
+  }
+}
+
 Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
   const Reader reader(checkpoint);
   const Family& family = find_family(reader);
@@ -125,9 +125,7 @@ Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
               .hidden = reader.positive_count({"embedding_length", "hidden_size"}),
               .vocabulary = reader.tensor({"token_embd.weight", "embed_tokens.weight"}).rows,
               .trained_context = reader.trained_context(),
-              .epsilon = static_cast<float>(reader.find_number(kEpsilon).value_or(1e-6))};
-
-  if (model.epsilon < 0 || model.epsilon > 1) reader.refuse(reader.setting_name(kEpsilon) + " is out of range");
+              .epsilon = read_epsilon(reader)};
 
   constexpr Name kEmbedding{"token_embd", "embed_tokens"};
   const bool tied =
@@ -140,14 +138,9 @@ Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
   const int layers = reader.positive_count({"block_count", "num_hidden_layers"}) -
                      reader.find_count({"nextn_predict_layers", ""}).value_or(0);
   if (layers <= 0) reader.refuse("it has no decoder layers");
-  for (int index = 0; index < layers; ++index) {
-    Layer& layer = model.layers.emplace_back(family.read_layer(reader.layer(index), model.hidden));
-    if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
-      attention->shape.key_type = format.keys;
-      attention->shape.value_type = format.values;
-      attention->shape.index_bits = std::min(format.index_bits, kMaxCodeBits / attention->shape.head_size);
-    }
-  }
+  for (int index = 0; index < layers; ++index)
+    model.layers.push_back(family.read_layer(reader.layer(index), model.hidden));
+  apply_format(format, model);
   if (family.adjust != nullptr) family.adjust(reader, model);
   return model;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -42,6 +43,7 @@ struct AttentionMixer {
   Constants<float> query_norm;
   Constants<float> key_norm;
   Constants<float> key_offset;  // as in AppendArgs
+  bool sees_block = false;      // the rows of a span see the later ones too
 };
 
 struct DeltaMixer {
@@ -74,6 +76,44 @@ struct Layer {
   }
 };
 
+// How a drafter reads its target, whose embedding and head it borrows. A token's features are the sum of projections of
+// the target's residual stream; all of the drafter's layers make the keys and values of their history from those.
+struct Bridge {
+  struct Capture {
+    int layer;  // the stream as it leaves this one of the target's
+    Linear projection;
+  };
+
+  std::vector<Capture> captures;        // in order of layer
+  std::vector<Linear> keys_and_values;  // per layer of the drafter
+  Constants<float> feature_norm;
+  std::shared_ptr<const void> storage;  // of the projections, which are cut from one matrix
+
+  // A block drafter fills in all masked rows of a block at once.
+  int block_rows = 0;
+  Token mask = 0;
+
+  // A prediction head goes token by token. Its one capture is of the token before, under the target's final norm and
+  // then this one, and the token's own embedding joins it.
+  Constants<float> capture_norm;
+  Constants<float> token_norm;
+  Linear token_projection;
+
+  bool predicts_next() const { return block_rows == 0; }
+
+  // As in Layer.
+  template <typename Self, typename Visit>
+  static void for_each_weight(Self& bridge, Visit&& visit) {
+    for (auto& capture : bridge.captures) visit(capture.projection);
+    for (auto& linear : bridge.keys_and_values) visit(linear);
+    visit(bridge.feature_norm);
+    if (!bridge.predicts_next()) return;
+    visit(bridge.capture_norm);
+    visit(bridge.token_norm);
+    visit(bridge.token_projection);
+  }
+};
+
 struct Model {
   Checkpoint checkpoint;  // keeps the sources mapped
   std::string family;
@@ -87,6 +127,9 @@ struct Model {
   Linear head;
   float embedding_scale = 1;
 
+  std::unique_ptr<Model> drafter;  // it runs on the same device, and keeps its keys and values in the same chunks
+  std::optional<Bridge> bridge;    // in a drafter, unless it is an ordinary model
+
   bool recurrent() const {
     return std::ranges::any_of(layers,
                                [](const Layer& layer) { return std::holds_alternative<DeltaMixer>(layer.mixer); });
@@ -99,6 +142,8 @@ struct KvFormat {
   KvType values = KvType::q8_0;
   int index_bits = 4;  // per dimension, or as many as a code has room for
 };
+
+void apply_format(const KvFormat& format, Model& model);
 
 // Checks every setting and shape, and touches none of the large tensors.
 Model read_model(const Checkpoint& checkpoint, const KvFormat& format);

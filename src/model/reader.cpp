@@ -25,6 +25,20 @@ Reader Reader::layer(int index) const {
   return reader;
 }
 
+Reader Reader::under(std::string prefix) const {
+  Reader reader = *this;
+  reader.text_prefix_ = std::move(prefix);
+  return reader;
+}
+
+Reader Reader::with_settings(const json& settings) const {
+  Reader reader = *this;
+  json all = changed_settings_ ? *changed_settings_ : checkpoint_.metadata();
+  all.update(settings, true);
+  reader.changed_settings_ = std::make_shared<const json>(std::move(all));
+  return reader;
+}
+
 void Reader::refuse(std::string_view problem) const {
   fail("cannot run {}: {}; download it again or choose another model", checkpoint_.path().string(), problem);
 }
@@ -34,7 +48,7 @@ std::string Reader::setting_name(Name name) const {
 }
 
 const json* Reader::find_setting(Name name) const {
-  const json* value = &checkpoint_.metadata();
+  const json* value = changed_settings_ ? changed_settings_.get() : &checkpoint_.metadata();
   const std::string path = setting_name(name);
   for (size_t begin = 0; begin <= path.size();) {
     const size_t end = is_gguf() ? path.size() : std::min(path.find('.', begin), path.size());
@@ -70,6 +84,15 @@ std::optional<std::string> Reader::find_text(Name name) const {
   if (value == nullptr) return {};
   if (!value->is_string()) refuse(setting_name(name) + " is not a string");
   return value->get<std::string>();
+}
+
+std::vector<int> Reader::find_counts(Name name) const {
+  const json* value = find_setting(name);
+  if (value != nullptr && !value->is_array()) refuse(setting_name(name) + " is not a list");
+  std::vector<int> counts;
+  for (int i = 0; value != nullptr && i < std::ssize(*value); ++i)
+    counts.push_back(layer(i).find_count(name).value_or(0));
+  return counts;
 }
 
 int Reader::positive_count(Name name, std::optional<int> fallback) const {

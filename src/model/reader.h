@@ -25,6 +25,10 @@ class Reader {
 
   // Tensor names are then those within the layer, and a setting given per layer yields this layer's entry.
   Reader layer(int index) const;
+  // Hugging Face tensors are then sought under this prefix, and not under the text model's.
+  Reader under(std::string prefix) const;
+  // These then stand in for the file's own, by their whole names.
+  Reader with_settings(const nlohmann::json& settings) const;
   int layer_index() const { return layer_; }
 
   bool is_gguf() const { return checkpoint_.layout() == Checkpoint::Layout::gguf; }
@@ -36,6 +40,7 @@ class Reader {
   std::optional<double> find_number(Name name) const;
   std::optional<int> find_count(Name name) const;
   std::optional<std::string> find_text(Name name) const;
+  std::vector<int> find_counts(Name name) const;  // empty if the list is missing
   int positive_count(Name name, std::optional<int> fallback = {}) const;
   int trained_context() const { return positive_count({"context_length", "max_position_embeddings"}); }
 
@@ -64,6 +69,7 @@ class Reader {
   const Checkpoint& checkpoint_;
   std::string architecture_;
   std::string text_prefix_;  // of Hugging Face tensors
+  std::shared_ptr<const nlohmann::json> changed_settings_;
   int layer_ = -1;
 };
 

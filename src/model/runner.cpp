@@ -1,11 +1,30 @@
 #include "model/runner.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "base/assert.h"
 
 namespace tidepool {
+namespace {
+
+// A drafter shares its target's workspace.
+OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& limits) {
+  OpLimits all = Stage::op_limits(model, range, limits);
+  if (!model.drafter) return all;
+  const OpLimits own =
+      Stage::op_limits(*model.drafter, all_layers(*model.drafter), DraftRunner::limits_for(*model.drafter, limits));
+  all.rows = std::max(all.rows, own.rows);
+  all.generated_rows = std::max(all.generated_rows, own.generated_rows);
+  all.vocabulary = std::max(all.vocabulary, own.vocabulary);
+  all.matrices.insert(all.matrices.end(), own.matrices.begin(), own.matrices.end());
+  all.attention.insert(all.attention.end(), own.attention.begin(), own.attention.end());
+  all.delta.insert(all.delta.end(), own.delta.begin(), own.delta.end());
+  return all;
+}
+
+}  // namespace
 
 Runner::Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress)
     : model_(std::move(model)), limits_(limits), lengths_(limits.kv.sequences) {
@@ -14,10 +33,27 @@ Runner::Runner(Model model, std::span<const Placement> placements, const StepLim
     TIDEPOOL_ASSERT(placement.end > first);
     stages_.push_back(
         std::make_unique<Stage>(*placement.device, model_, LayerRange{first, placement.end}, limits, progress));
-    if (KvCache* cache = stages_.back()->cache()) kv_.add(*cache);
+    holders_.push_back(stages_.back().get());
+    placement.device->reserve(op_limits(model_, {first, placement.end}, limits));
     first = placement.end;
   }
-  TIDEPOOL_ASSERT(first == std::ssize(model_.layers));
+  TIDEPOOL_ASSERT(first == std::ssize(model_.layers) && (stages_.size() == 1 || !model_.drafter));
+  if (model_.drafter) {
+    drafter_ = std::make_unique<DraftRunner>(*placements.front().device, *model_.drafter, *stages_.front(), kv_, limits,
+                                             progress);
+    holders_.push_back(&drafter_->stage());
+  }
+  for (Stage* holder : holders_) {
+    if (KvCache* cache = holder->cache()) kv_.add(*cache);
+  }
+}
+
+MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, const StepLimits& limits) {
+  MemoryUse use = Stage::plan_memory(device.kind, model, all_layers(model), limits);
+  if (const Model* drafter = model.drafter.get())
+    use += Stage::plan_memory(device.kind, *drafter, all_layers(*drafter), DraftRunner::limits_for(*drafter, limits));
+  use.scratch_bytes += workspace_bytes(device, op_limits(model, all_layers(model), limits));
+  return use;
 }
 
 void Runner::forward(std::span<const Extension> extensions, std::span<const SampleRow> samples,
@@ -41,26 +77,71 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
   TIDEPOOL_ASSERT(outputs_ <= limits_.output_rows && (samples.empty() || std::ssize(samples) == outputs_));
   TIDEPOOL_ASSERT(edits.size() <= samples.size() * kMaxEditsPerRow);
 
-  Stage* previous = nullptr;
-  for (const auto& stage : stages_) stage->forward(input, std::exchange(previous, stage.get()));
-  for (const Span& span : input.batch.spans()) {
-    for (const auto& stage : stages_) stage->keep(span.sequence, lengths_[span.sequence]);
+  samples_ = outputs_;
+  rows_ = input.batch.rows();
+  spans_ = input.batch.spans();
+  run_stages(input);
+  if (drafter_) drafter_->follow(rows_, spans_);
+  for (const Span& span : spans_) {
+    if (span.kind != SpanKind::draft) keep(span.sequence, lengths_[span.sequence]);
   }
 }
 
-void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
-                    std::span<const RowMask> masks) {
-  TIDEPOOL_ASSERT(std::ssize(samples) == outputs_ && edits.size() <= samples.size() * kMaxEditsPerRow);
-  stages_.back()->sample(samples, edits, masks);
+void Runner::accept(int sequence, uint64_t rows) {
+  const auto span = std::ranges::find(spans_, sequence, &Span::sequence);
+  TIDEPOOL_ASSERT(limits_.accepts_drafts && span != spans_.end() && span->kind == SpanKind::draft &&
+                  span->start == length(sequence));
+  const AcceptedPath path{*span, rows};
+  for (const auto& stage : stages_) stage->accept(path);
+  if (drafter_) drafter_->accept(rows_, path);
+  keep(sequence, span->start + std::popcount(rows));
 }
 
-std::vector<float> Runner::transplant(int sequence, std::span<const Token> tokens, std::span<const MovedToken> moved,
-                                      bool measure) {
-  TIDEPOOL_ASSERT(limits_.moves_text && tokens.size() == moved.size() && std::ssize(tokens) <= limits_.kv.step_rows);
+void Runner::run_stages(const StepInput& input) {
+  kv_.open(input.batch.spans());
+  if (drafter_) drafter_->load();
+  Stage* previous = nullptr;
+  for (const auto& stage : stages_) stage->forward(input, std::exchange(previous, stage.get()));
+}
+
+void Runner::keep(int sequence, int length) {
+  lengths_[sequence] = length;
+  for (Stage* holder : holders_) holder->keep(sequence, length);
+}
+
+void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
+                    std::span<const RowMask> masks, int first_row) {
+  samples_ = static_cast<int>(samples.size());
+  TIDEPOOL_ASSERT(first_row + samples_ <= outputs_ && edits.size() <= samples.size() * kMaxEditsPerRow);
+  stages_.back()->sample(first_row, samples, edits, masks);
+}
+
+void Runner::transplant(int sequence, std::span<const MovedToken> moved) {
+  TIDEPOOL_ASSERT(limits_.moves_text && std::ssize(moved) <= limits_.kv.step_rows);
   StepInput input;
-  input.batch.add(SpanKind::prompt, sequence, lengths_.at(sequence), tokens);
-  for (const auto& stage : stages_) stage->transplant(input, moved);
-  return measure ? stages_.front()->measure_deviations(input) : std::vector<float>();
+  input.batch.add(SpanKind::prompt, sequence, lengths_.at(sequence), std::vector<Token>(moved.size()));
+  kv_.open(input.batch.spans());
+  if (drafter_) drafter_->load();
+  for (Stage* holder : holders_) holder->transplant(input, moved);
+}
+
+std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken> moved,
+                                        std::span<const Token> question) {
+  TIDEPOOL_ASSERT(std::ssize(question) <= std::min(kMaxWeighingRows, limits_.kv.step_rows));
+  const int start = length(sequence);
+  while (!moved.empty()) {
+    const int rows = std::min(static_cast<int>(moved.size()), limits_.kv.step_rows);
+    transplant(sequence, moved.first(rows));
+    keep(sequence, length(sequence) + rows);
+    moved = moved.subspan(rows);
+  }
+  StepInput input{.weighs_tokens = true};
+  input.batch.add(SpanKind::prompt, sequence, length(sequence), question);
+  run_stages(input);
+  std::vector<float> weights(length(sequence));
+  for (const auto& stage : stages_) stage->add_token_weights(weights);
+  keep(sequence, start);
+  return weights;
 }
 
 void Runner::synchronize() {
@@ -68,17 +149,18 @@ void Runner::synchronize() {
 }
 
 Snapshot Runner::snapshot(int sequence) {
+  if (drafter_) drafter_->catch_up(sequence);
   Snapshot saved{lengths_[sequence]};
-  for (const auto& stage : stages_) saved.states.push_back(stage->save_state(sequence));
+  for (Stage* holder : holders_) saved.states.push_back(holder->save_state(sequence));
   return saved;
 }
 
 void Runner::rewind(int sequence, const Snapshot& to) {
   TIDEPOOL_ASSERT(to.length <= lengths_[sequence] && (to.length == 0 || !to.states.empty() || !recurrent()));
-  lengths_[sequence] = to.length;
-  for (size_t i = 0; i < stages_.size(); ++i) {
-    stages_[i]->keep(sequence, to.length);
-    stages_[i]->restore_state(sequence, to.states.empty() ? std::span<const float>() : to.states[i]);
+  if (drafter_) drafter_->forget(sequence, to.length);
+  keep(sequence, to.length);
+  for (size_t i = 0; i < holders_.size(); ++i) {
+    holders_[i]->restore_state(sequence, to.states.empty() ? std::span<const float>() : to.states[i]);
   }
 }
 
@@ -88,23 +170,23 @@ void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, s
   kv_.attach(sequence, chunks);
   lengths_[sequence] = length;
   if (!slot) return;
-  for (const auto& stage : stages_) stage->restore_from_slot(sequence, *slot);
+  for (Stage* holder : holders_) holder->restore_from_slot(sequence, *slot);
 }
 
 void Runner::save_state(int sequence, int slot) {
-  for (const auto& stage : stages_) stage->save_to_slot(sequence, slot);
+  for (Stage* holder : holders_) holder->save_to_slot(sequence, slot);
 }
 
 std::vector<std::span<std::byte>> Runner::slot_parts(int slot) {
   synchronize();
   std::vector<std::span<std::byte>> parts;
-  for (const auto& stage : stages_) parts.push_back(stage->slot_bytes(slot));
+  for (Stage* holder : holders_) parts.push_back(holder->slot_bytes(slot));
   return parts;
 }
 
 size_t Runner::state_bytes() const {
   size_t bytes = 0;
-  for (const auto& stage : stages_) bytes += stage->state_bytes();
+  for (const Stage* holder : holders_) bytes += holder->state_bytes();
   return bytes;
 }
 

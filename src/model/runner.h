@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kv/kv_group.h"
+#include "model/draft_runner.h"
 #include "model/stage.h"
 
 namespace tidepool {
@@ -29,7 +30,8 @@ struct Snapshot {
 // A model, loaded over one device or several, and the sequences that it holds.
 class Runner {
  public:
-  // Layers from the end of the previous placement up to `end`. Each placement needs a Device of its own.
+  // Layers from the end of the previous placement up to `end`. Each placement needs a Device of its own, and a
+  // model with a drafter has only one.
   struct Placement {
     Device* device;
     int end;
@@ -39,6 +41,9 @@ class Runner {
   Runner(const Runner&) = delete;  // the stages refer to model_
   Runner& operator=(const Runner&) = delete;
 
+  // On one device, with the drafter.
+  static MemoryUse plan_memory(const DeviceOptions& device, const Model& model, const StepLimits& limits);
+
   const Model& model() const { return model_; }
   const StepLimits& limits() const { return limits_; }
   int length(int sequence) const { return lengths_[sequence]; }
@@ -47,18 +52,27 @@ class Runner {
   // not. `samples` is empty or has an entry for each row that yields logits.
   void forward(std::span<const Extension> extensions, std::span<const SampleRow> samples = {},
                std::span<const LogitEdit> edits = {}, const Tap* tap = nullptr);
-  // For a step that was given no samples, so that its logits can be read or masked first.
-  void sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits, std::span<const RowMask> masks);
+  // Samples from the last step's logits, which could so be read or masked first. Samples and masks count from
+  // `first_row`.
+  void sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits, std::span<const RowMask> masks,
+              int first_row = 0);
+  // Lengthens a sequence by a branch of its draft in the last step. Bit i of `rows` stands for the draft's row i.
+  void accept(int sequence, uint64_t rows);
+
+  // Null without a drafter.
+  DraftRunner* drafter() { return drafter_.get(); }
 
   // Puts other text's keys and values just past a sequence's end, one for each token. The next step must compute the
-  // last of those tokens, and may skip any of the others. Returns how far each deviates, if that is asked.
-  std::vector<float> transplant(int sequence, std::span<const Token> tokens, std::span<const MovedToken> moved,
-                                bool measure);
+  // last of those tokens, and may skip any of the others.
+  void transplant(int sequence, std::span<const MovedToken> moved);
+  // The attention that each token would get from `question`, if that followed the sequence and then the moved tokens.
+  // It needs chunks for them all, and leaves the sequence as it was.
+  std::vector<float> weigh_tokens(int sequence, std::span<const MovedToken> moved, std::span<const Token> question);
 
   // The last step's results, in the order of its rows. These wait for it.
   std::vector<float> read_logits() { return stages_.back()->read_logits(outputs_); }
   std::vector<float> read_logits(int row) { return stages_.back()->read_logits(1, row); }
-  std::vector<Token> read_samples() { return stages_.back()->read_samples(outputs_); }
+  std::vector<Token> read_samples() { return stages_.back()->read_samples(samples_); }
   void synchronize();
 
   // A model with recurrent layers can go back only to the start or to a snapshot; others to any {length}.
@@ -81,12 +95,20 @@ class Runner {
   PagingStats read_stats();
 
  private:
+  void run_stages(const StepInput& input);
+  void keep(int sequence, int length);
+
   Model model_;
   StepLimits limits_;
   std::vector<std::unique_ptr<Stage>> stages_;
+  std::unique_ptr<DraftRunner> drafter_;
+  std::vector<Stage*> holders_;  // of what a sequence has: the stages, and the drafter's
   KvGroup kv_;
   std::vector<int> lengths_;
+  std::vector<Row> rows_;  // of the last step, like the next three
+  std::vector<Span> spans_;
   int outputs_ = 0;
+  int samples_ = 0;
 };
 
 }  // namespace tidepool

@@ -5,6 +5,18 @@
 #include "device/transfer.h"
 
 namespace tidepool {
+namespace {
+
+// Each row as if it were the span's last, so that it attends to them all.
+BatchBuilder as_seeing_one_another(const Span& span) {
+  BatchBuilder builder;
+  const Token any = 0;
+  for (int row = 0; row < span.rows; ++row)
+    builder.add(SpanKind::reply, span.sequence, span.start + span.rows - 1, {&any, 1});
+  return builder;
+}
+
+}  // namespace
 
 void Stage::forward(const StepInput& input, Stage* previous) {
   if (previous != nullptr) {
@@ -12,17 +24,31 @@ void Stage::forward(const StepInput& input, Stage* previous) {
     const std::vector<float> residual = download(previous->device_, previous->activations_->residual, floats);
     device_.copy(activations_->residual, residual.data(), floats * sizeof(float));
   }
-  if (cache_) cache_->open(input.batch.spans());
   const Uploaded step = upload_input(input);
   const std::optional<int> variant = cache_ ? cache_->replay_variant() : 0;
-  if (!step.batch.prompts.empty() || !variant) return enqueue(step);
-
-  // These settle the address of every input and the size of every op.
-  uint64_t key = 0;
-  for (const int field : {*variant, step.batch.row_count, step.batch.generated_spans, input.samples.empty() ? 0 : 1}) {
-    key = key << 16 | static_cast<uint64_t>(field);
+  if (step.attending.prompts.empty() && variant) {
+    device_.replay(replay_key(step, *variant), [&] { enqueue(step); });
+  } else {
+    enqueue(step);
   }
-  device_.replay(key, [&] { enqueue(step); });
+  if (activations_->predicted != nullptr) {
+    const size_t width = model_.hidden;
+    device_.copy(activations_->predicted + input.batch.spans().front().sequence * width, activations_->residual,
+                 width * sizeof(float));
+  }
+}
+
+// These settle the address of every input and the size of every op.
+uint64_t Stage::replay_key(const Uploaded& step, int variant) const {
+  constexpr uint64_t kMixer = 1'000'003;
+  const Batch& batch = step.batch;
+  uint64_t key = 0;
+  for (const int field :
+       {variant, batch.row_count, batch.generated_spans, batch.draft_rows, batch.draft_spans, step.outputs})
+    key = key * kMixer + field;
+  for (const bool flag : {step.samples != nullptr, step.input.continues, target_ != nullptr})
+    key = 2 * key + (flag ? 1 : 0);
+  return key;
 }
 
 // One copy carries it all. The edits, whose number varies between replays, come last.
@@ -34,57 +60,84 @@ Stage::Uploaded Stage::upload_input(const StepInput& input) {
     packed_input_.insert(packed_input_.end(), bytes.begin(), bytes.end());
     return reinterpret_cast<const typename Values::value_type*>(address);
   };
+  const BatchBuilder block = input.guesses ? as_seeing_one_another(input.batch.spans().front()) : BatchBuilder();
   // The types that need 8-byte alignment go first.
   const Row* rows = pack(input.batch.rows());
+  const Row* block_rows = pack(block.rows());
   const SampleRow* samples = pack(input.samples);
   const Span* spans = pack(input.batch.spans());
+  const Span* block_spans = pack(block.spans());
   const int32_t* output_rows = pack(input.output_rows);
   const LogitEdit* edits = pack(input.edits);
   device_.copy(activations_->input, packed_input_.data(), packed_input_.size());
-  return {input.batch.batch(rows, spans),
+
+  const Batch batch = input.batch.batch(rows, spans);
+  const bool streams = target_ == nullptr && cache_ && cache_->streams_drafts(input.batch.rows(), input.batch.spans());
+  return {batch,
           output_rows,
           static_cast<int>(input.output_rows.size()),
           input.samples.empty() ? nullptr : samples,
           edits,
-          input.tap};
+          input,
+          streams ? Batch{.rows = rows, .spans = spans, .row_count = batch.row_count, .prompts = input.batch.spans()}
+                  : batch,
+          {block_rows, block_spans, batch.row_count, batch.row_count, batch.row_count}};
 }
 
 void Stage::enqueue(const Uploaded& step) {
-  if (range_.first == 0) embed(step.batch);
+  const Batch& batch = step.batch;
+  const Tap* tap = step.input.tap;
+  if (model_.bridge && model_.bridge->predicts_next()) {
+    const bool continues = step.input.continues;
+    join_token_and_parent(batch, continues ? activations_->predicted : states_.back().data<float>(),
+                          (continues ? model_ : target_->model_).output_norm.data(), activations_->residual);
+  } else if (range_.first == 0) {
+    embed(batch, activations_->residual);
+  }
   for (int index = range_.first; index < range_.end; ++index) {
-    mix(index, step.batch);
-    if (step.tap != nullptr && std::ranges::binary_search(step.tap->layers, index)) {
+    mix(index, step);
+    if (step.input.weighs_tokens) weigh_tokens(index, batch.prompts.front());
+    if (tap != nullptr && std::ranges::binary_search(tap->layers, index)) {
       const size_t width = model_.layers[index].mixer_in.source.outputs();
-      step.tap->read(index, download(device_, activations_->projected, step.batch.row_count * width));
-      if (index == step.tap->layers.back()) return;
+      tap->read(index, download(device_, activations_->projected, batch.row_count * width));
+      if (index == tap->layers.back()) return;
     }
-    if (index + 1 == std::ssize(model_.layers)) return finish(step);
-    feed_forward(model_.layers[index], activations_->residual, step.batch.row_count);
+    const bool last = index + 1 == std::ssize(model_.layers);
+    const bool captured = follower_ != nullptr && follower_->captures(index);
+    if (!last || captured) feed_forward(model_.layers[index], activations_->residual, batch.row_count);
+    if (captured) follower_->follow(index, batch);
+    if (last) finish(step, captured);
   }
 }
 
-void Stage::embed(const Batch& batch) {
-  device_.embed({model_.embedding.loaded.get(), batch, activations_->residual, model_.embedding_scale});
+void Stage::embed(const Batch& batch, float* out) {
+  device_.embed(
+      {(model_.bridge ? target_->model_ : model_).embedding.loaded.get(), batch, out, model_.embedding_scale});
 }
 
-void Stage::mix(int index, const Batch& batch) {
+AppendArgs Stage::append_args(const AttentionMixer& attention, const Batch& batch) const {
+  const RopeSpec& rope = attention.rope;
+  return {.batch = batch,
+          .projections = {activations_->projected, attention.gated},
+          .query_norm = attention.query_norm.data(),
+          .key_norm = attention.key_norm.data(),
+          .epsilon = model_.epsilon,
+          .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent, rope.magnitude},
+          .key_offset = attention.key_offset.data(),
+          .score_scale = attention.score_scale,
+          .queries = activations_->queries};
+}
+
+void Stage::mix(int index, const Uploaded& step) {
+  const Batch& batch = step.batch;
   const Layer& layer = model_.layers[index];
   const int state = state_index_[index - range_.first];
   project(layer.mixer_in, activations_->residual, batch.row_count, layer.mixer_norm, activations_->projected);
   if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
-    const RopeSpec& rope = attention->rope;
-    cache_->attend(
-        state,
-        {.batch = batch,
-         .projections = {activations_->projected, attention->gated},
-         .query_norm = attention->query_norm.data(),
-         .key_norm = attention->key_norm.data(),
-         .epsilon = model_.epsilon,
-         .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent, rope.magnitude},
-         .key_offset = attention->key_offset.data(),
-         .score_scale = attention->score_scale,
-         .queries = activations_->queries},
-        activations_->mixed);
+    AppendArgs append = append_args(*attention, batch);
+    cache_->store_rows(state, append);
+    append.batch = attention->sees_block ? step.block : step.attending;
+    cache_->attend(index, state, append, activations_->mixed);
   } else {
     const auto& delta = std::get<DeltaMixer>(layer.mixer);
     device_.gated_delta({.shape = delta.shape,
@@ -96,7 +149,8 @@ void Stage::mix(int index, const Batch& batch) {
                          .norm = delta.norm.data(),
                          .epsilon = model_.epsilon,
                          .state = states_[state].data<float>(),
-                         .out = activations_->mixed});
+                         .out = activations_->mixed,
+                         .journal = activations_->journals[state]});
   }
   add_projection(layer.mixer_out, activations_->mixed, batch.row_count, activations_->residual);
 }
@@ -107,15 +161,18 @@ void Stage::feed_forward(const Layer& layer, float* residual, int rows) {
 }
 
 // After the last mixer, only the rows that yield logits matter.
-void Stage::finish(const Uploaded& step) {
+void Stage::finish(const Uploaded& step, bool fed_forward) {
   if (step.outputs == 0) return;
   float* residual = activations_->residual;
   if (step.outputs < step.batch.row_count) {
     device_.gather({residual, step.output_rows, step.outputs, model_.hidden, activations_->selected});
     residual = activations_->selected;
   }
-  feed_forward(model_.layers.back(), residual, step.outputs);
-  project(model_.head, residual, step.outputs, model_.output_norm, activations_->logits);
+  if (!fed_forward) feed_forward(model_.layers.back(), residual, step.outputs);
+  project((model_.bridge ? target_->model_ : model_).head, residual, step.outputs, model_.output_norm,
+          activations_->logits);
+  if (step.input.guesses)
+    device_.top_tokens({activations_->logits, step.outputs, model_.vocabulary, activations_->guesses});
   if (step.samples == nullptr) return;
   device_.sample(
       {activations_->logits, step.outputs, model_.vocabulary, step.samples, step.edits, activations_->samples});
@@ -134,16 +191,18 @@ void Stage::add_projection(const Linear& linear, const float* in, int rows, floa
                   .out = residual});
 }
 
-void Stage::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
+void Stage::sample(int first_row, std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
                    std::span<const RowMask> masks) {
+  const size_t width = model_.vocabulary;
+  float* logits = activations_->logits + first_row * width;
   for (const RowMask& mask : masks) {
     device_.copy(activations_->mask, mask.allowed.data(), mask.allowed.size_bytes());
-    device_.mask_logits({activations_->logits + static_cast<size_t>(mask.row) * model_.vocabulary, model_.vocabulary,
-                         activations_->mask});
+    device_.mask_logits({logits + mask.row * width, model_.vocabulary, activations_->mask});
   }
-  const Uploaded step = upload_input({.samples = samples, .edits = edits});
-  device_.sample({activations_->logits, static_cast<int>(samples.size()), model_.vocabulary, step.samples, step.edits,
-                  activations_->samples});
+  const StepInput input{.samples = samples, .edits = edits};
+  const Uploaded step = upload_input(input);
+  device_.sample(
+      {logits, static_cast<int>(samples.size()), model_.vocabulary, step.samples, step.edits, activations_->samples});
 }
 
 std::vector<float> Stage::read_logits(int rows, int first_row) {

@@ -17,9 +17,10 @@ inline constexpr int kMaxEditsPerRow = 4096;
 
 struct StepLimits {
   KvConfig kv;
-  int output_rows = 1;      // the most rows of a step that yield logits
-  int saved_states = 0;     // room in host memory for so many copies of a sequence's recurrent state
-  bool moves_text = false;  // whether transplant() may be called
+  int output_rows = 1;          // the most rows of a step that yield logits
+  int saved_states = 0;         // room in host memory for so many copies of a sequence's recurrent state
+  bool moves_text = false;      // whether transplant() may be called
+  bool accepts_drafts = false;  // and accept()
 };
 
 // Shows the host what goes into some attention layers, as [rows][Projections::row_size]. The step ends after the last.
@@ -46,7 +47,12 @@ struct StepInput {
   std::vector<int32_t> output_rows;
   std::span<const SampleRow> samples;  // one for each output row, or none
   std::span<const LogitEdit> edits;
-  const Tap* tap = nullptr;  // only with prompt rows
+  const Tap* tap = nullptr;    // only with prompt rows
+  bool weighs_tokens = false;  // only with one prompt span, of at most kMaxWeighingRows
+
+  // For a drafter, with one span.
+  bool guesses = false;    // finds the likeliest tokens of each output row
+  bool continues = false;  // a prediction head goes on from its own last step, and not from the target's
 };
 
 // Consecutive layers of a model. The first range brings the embedding with it, and the last the head.
@@ -55,26 +61,41 @@ struct LayerRange {
   int end;
 };
 
+inline LayerRange all_layers(const Model& model) { return {0, static_cast<int>(model.layers.size())}; }
+
 // A range of layers on one device, with all that they keep for each sequence. This is the forward function.
 class Stage {
  public:
-  // Loads the weights into `model`, which must outlive the stage.
-  Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits, const Progress& progress);
+  // Loads the weights into `model`, which must outlive the stage, as must the `target` of a drafter. The device has
+  // yet to reserve op_limits().
+  Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits, const Progress& progress,
+        Stage* target = nullptr);
 
-  static MemoryUse plan_memory(const DeviceOptions& device, const Model& model, LayerRange range,
-                               const StepLimits& limits);
+  static OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& limits);
+  // All but the device's workspace.
+  static MemoryUse plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits);
+
+  void load_weights(const Progress& progress);
+  void free_weights();
 
   // Enqueues a step. Unless this is the first stage, `previous` is the one before, which has run the same step.
   void forward(const StepInput& input, Stage* previous);
-  // Samples from the logits of a step that did not.
-  void sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits, std::span<const RowMask> masks);
+  // Samples from the last step's logits, from `first_row` on. Samples and masks count from there.
+  void sample(int first_row, std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
+              std::span<const RowMask> masks);
+  std::vector<Guess> read_guesses(int rows);
   std::vector<float> read_logits(int rows, int first_row = 0);
   std::vector<Token> read_samples(int rows);
 
-  // Both take a step of one prompt span, and a source for each of its rows. The first fills the span with the sources'
-  // keys and values. The second then says how far each row's values in the second layer are from the true ones.
+  // Fills a step of one prompt span with the keys and values of a source for each of its rows.
   void transplant(const StepInput& input, std::span<const MovedToken> moved);
-  std::vector<float> measure_deviations(const StepInput& input);
+  // Adds the attention that this stage's layers paid to each token, in the last step, which must have weighed them.
+  void add_token_weights(std::span<float> weights);
+
+  // Keeps a branch of a draft of the last step.
+  void accept(const AcceptedPath& path);
+  // For a prediction head, after the target's step: this row of it is now the sequence's last.
+  void carry(int sequence, int row);
 
   KvCache* cache() { return cache_ ? &*cache_ : nullptr; }
   void set_recall(const Recall& recall);
@@ -99,20 +120,27 @@ class Stage {
   struct Activations {
     Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits);
 
-    std::byte* input;  // the StepInput
-    float* residual;   // [rows][hidden]
-    float* projected;  // [rows][what goes into a mixer, or out of gate_up]
-    float* queries;    // [rows][heads * head_size]
-    float* mixed;      // [rows][what comes out of a mixer]
-    float* selected;   // [output_rows][hidden]
-    float* logits;     // [output_rows][vocabulary]
-    Token* samples;    // [output_rows]
-    uint32_t* mask;    // one row's
+    std::byte* input;              // the StepInput
+    float* residual;               // [rows][hidden]
+    float* projected;              // [rows][what goes into a mixer, or out of gate_up]
+    float* queries;                // [rows][heads * head_size]
+    float* mixed;                  // [rows][what comes out of a mixer]
+    float* selected;               // [output_rows][hidden]
+    float* logits;                 // [output_rows][vocabulary]
+    Token* samples;                // [output_rows]
+    uint32_t* mask;                // one row's
+    std::vector<float*> journals;  // per recurrent layer, as in DeltaArgs
+
+    // In a drafter with a bridge.
+    float* features;   // [rows][hidden]
+    float* bridged;    // the same: what goes into a prediction head's projections
+    float* predicted;  // [sequences][hidden]: the residual stream of its last step
+    Guess* guesses;    // [output_rows][kTopTokens]
 
     // If text moves.
-    int32_t* sources;   // [rows]
-    float* moved;       // like `projected`
-    float* deviations;  // [rows]
+    int32_t* sources;      // [rows]
+    float* moved;          // like `projected`
+    float* token_weights;  // [context]
   };
 
   // A StepInput on the device.
@@ -122,24 +150,33 @@ class Stage {
     int outputs;
     const SampleRow* samples;  // null if nothing is sampled
     const LogitEdit* edits;
-    const Tap* tap;
+    const StepInput& input;
+    Batch attending;  // the rows as attention sees them
+    Batch block;      // the same where they see one another
   };
 
   Uploaded upload_input(const StepInput& input);
+  uint64_t replay_key(const Uploaded& step, int variant) const;
   void enqueue(const Uploaded& step);
-  void mix(int index, const Batch& batch);
+  void mix(int index, const Uploaded& step);
+  AppendArgs append_args(const AttentionMixer& attention, const Batch& batch) const;
   void feed_forward(const Layer& layer, float* residual, int rows);
-  void embed(const Batch& batch);
-  void read_moved_rows(int index, int rows);
-  void finish(const Uploaded& step);
+  void embed(const Batch& batch, float* out);
+  void weigh_tokens(int index, const Span& span);
+  void finish(const Uploaded& step, bool fed_forward);
+  bool captures(int target_layer) const;
+  void follow(int target_layer, const Batch& batch);
+  void join_token_and_parent(const Batch& batch, const float* carried, const float* norm, float* out);
   void project(const Linear& linear, const float* in, int rows, const Constants<float>& norm, float* out);
   void add_projection(const Linear& linear, const float* in, int rows, float* residual);
 
   Device& device_;
-  const Model& model_;
+  Model& model_;
   LayerRange range_;
+  Stage* target_;              // of a drafter
+  Stage* follower_ = nullptr;  // a drafter that reads this stage's residual stream
   std::optional<KvCache> cache_;
-  std::vector<Buffer> states_;    // per recurrent layer: [sequences][state_floats]
+  std::vector<Buffer> states_;    // [sequences][floats] per recurrent layer; then what a prediction head carries
   std::vector<int> state_index_;  // per layer of the range: its place in cache_ or states_
   int sequences_;
   std::optional<HostTier> saved_states_;

@@ -23,11 +23,12 @@ bool shares_embedding(const Model& model, LayerRange range) {
 
 template <typename Self, typename Visit>
 void for_each_weight(Self& model, LayerRange range, const Visit& visit) {
-  if (range.first == 0) visit(model.embedding);
+  if (model.bridge) Bridge::for_each_weight(*model.bridge, visit);
+  if (range.first == 0 && !model.bridge) visit(model.embedding);
   for (int index = range.first; index < range.end; ++index) Layer::for_each_weight(model.layers[index], visit);
   if (!is_last(model, range)) return;
   visit(model.output_norm);
-  if (!shares_embedding(model, range)) visit(model.head);
+  if (!model.bridge && !shares_embedding(model, range)) visit(model.head);
 }
 
 template <typename T>
@@ -35,7 +36,17 @@ size_t bytes_of(const Constants<T>& constants) {
   return constants.values.size() * sizeof(T);
 }
 
-OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& step) {
+// Per sequence, in the order of Stage::states_.
+std::vector<size_t> state_floats(const Model& model, const OpLimits& ops) {
+  std::vector<size_t> floats;
+  for (const DeltaShape& shape : ops.delta) floats.push_back(shape.state_floats());
+  if (model.bridge && model.bridge->predicts_next()) floats.push_back(model.hidden);
+  return floats;
+}
+
+}  // namespace
+
+OpLimits Stage::op_limits(const Model& model, LayerRange range, const StepLimits& step) {
   OpLimits limits{.rows = step.kv.step_rows,
                   .generated_rows = step.kv.generated_rows,
                   .sampled_rows = step.output_rows,
@@ -53,27 +64,29 @@ OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& step)
   return limits;
 }
 
-size_t layer_state_bytes(const DeltaShape& shape, const KvConfig& config) {
-  return shape.state_floats() * sizeof(float) * config.sequences;
-}
-
-void load_weights(Device& device, Model& model, LayerRange range, const OpLimits& limits, const Progress& progress) {
+void Stage::load_weights(const Progress& progress) {
   size_t done = 0;
   size_t total = 0;
-  for (const MatrixSource& source : limits.matrices) total += source.bytes();
+  for_each_weight(model_, range_,
+                  Overloaded{[&](Linear& linear) { total += linear.source.bytes(); }, [](auto& /*constants*/) {}});
 
-  const auto load_constants = [&](auto& constants) { constants.loaded = upload(device, constants.values); };
+  const auto load_constants = [&](auto& constants) { constants.loaded = upload(device_, constants.values); };
   const auto load_linear = [&](Linear& linear) {
-    linear.loaded = device.load_matrix(linear.source);
+    linear.loaded = device_.load_matrix(linear.source);
     load_constants(linear.bias);
     done += linear.source.bytes();
-    if (progress) progress("loading weights", done, total);
+    if (progress) progress(target_ != nullptr ? "loading the drafter" : "loading weights", done, total);
   };
-  for_each_weight(model, range, Overloaded{load_linear, load_constants});
-  if (shares_embedding(model, range)) model.head.loaded = model.embedding.loaded;
+  for_each_weight(model_, range_, Overloaded{load_linear, load_constants});
+  if (!model_.bridge && shares_embedding(model_, range_)) model_.head.loaded = model_.embedding.loaded;
 }
 
-}  // namespace
+void Stage::free_weights() {
+  device_.forget_replays();
+  for_each_weight(model_, range_, [](auto& weight) { weight.loaded = {}; });
+  model_.head.loaded = {};
+  device_.synchronize();
+}
 
 Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits) {
   int projected_width = 0;
@@ -84,54 +97,69 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
     projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), layer.gate_up.source.outputs()});
     mixed_width = std::max(mixed_width, layer.mixer_out.source.inputs());
     attention_width = std::max(attention_width, layer.mixer_in.source.outputs());
+    if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
+      journals.push_back(
+          carver.take<float>(limits.accepts_drafts ? limits.kv.generated_rows * delta->shape.journal_floats() : 0));
   }
-  const size_t rows = limits.kv.step_rows;
+  // Behind a bridge, only drafts pass through the layers.
+  const size_t step_rows = limits.kv.step_rows;
+  const size_t rows = model.bridge ? limits.kv.generated_rows : step_rows;
+  size_t followed = 0;
+  for (int index = 0; model.bridge && index < range.end; ++index)
+    followed = std::max(followed, step_rows * model.bridge->keys_and_values[index].source.outputs());
   const size_t outputs = is_last(model, range) ? limits.output_rows : 0;
   const size_t per_output = sizeof(int32_t) + sizeof(SampleRow) + kMaxEditsPerRow * sizeof(LogitEdit);
-  const size_t moved_rows = limits.moves_text ? rows : 0;
-  const size_t spans = limits.kv.sequences + moved_rows;
-  input = carver.take<std::byte>(rows * sizeof(Row) + spans * sizeof(Span) + limits.output_rows * per_output);
+  const size_t moved_rows = limits.moves_text ? step_rows : 0;
+  const size_t spans = limits.kv.sequences + moved_rows + kMaxDraftRows;
+  input = carver.take<std::byte>((step_rows + kMaxDraftRows) * sizeof(Row) + spans * sizeof(Span) +
+                                 limits.output_rows * per_output);
   residual = carver.take<float>(rows * model.hidden);
-  projected = carver.take<float>(rows * projected_width);
-  queries = carver.take<float>(rows * mixed_width);
+  projected = carver.take<float>(std::max(rows * projected_width, followed));
+  queries = carver.take<float>(std::max(rows, moved_rows) * mixed_width);
   mixed = carver.take<float>(rows * mixed_width);
   selected = carver.take<float>(outputs * model.hidden);
   logits = carver.take<float>(outputs * model.vocabulary);
   samples = carver.take<Token>(outputs);
   mask = carver.take<uint32_t>(ceil_div(model.vocabulary, 32));
+  const bool predicts = model.bridge && model.bridge->predicts_next();
+  features = carver.take<float>(model.bridge ? step_rows * model.hidden : 0);
+  bridged = carver.take<float>(predicts ? step_rows * model.hidden : 0);
+  predicted = carver.take<float>(predicts ? static_cast<size_t>(limits.kv.sequences) * model.hidden : 0);
+  guesses = carver.take<Guess>(model.bridge ? outputs * kTopTokens : 0);
   sources = carver.take<int32_t>(moved_rows);
   moved = carver.take<float>(moved_rows * attention_width);
-  deviations = carver.take<float>(moved_rows);
+  token_weights = carver.take<float>(limits.moves_text ? limits.kv.context : 0);
 }
 
-MemoryUse Stage::plan_memory(const DeviceOptions& device, const Model& model, LayerRange range,
-                             const StepLimits& limits) {
+MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits) {
   MemoryUse use;
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) {
-                               use.weights_bytes += matrix_bytes(device.kind, linear.source) + bytes_of(linear.bias);
+                               use.weights_bytes += matrix_bytes(device, linear.source) + bytes_of(linear.bias);
                              },
                              [&](const auto& constants) { use.weights_bytes += bytes_of(constants); }});
   const OpLimits ops = op_limits(model, range, limits);
   if (!ops.attention.empty()) KvCache::add_memory(ops.attention, limits.kv, use);
-  for (const DeltaShape& shape : ops.delta) use.state_bytes += layer_state_bytes(shape, limits.kv);
+  for (const size_t floats : state_floats(model, ops)) use.state_bytes += floats * sizeof(float) * limits.kv.sequences;
   use.host_bytes += use.state_bytes / limits.kv.sequences * limits.saved_states;
-  use.scratch_bytes += workspace_bytes(device, ops) + Carved<Activations>::bytes(model, range, limits);
+  use.scratch_bytes += Carved<Activations>::bytes(model, range, limits);
   return use;
 }
 
-Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits, const Progress& progress)
+Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits, const Progress& progress,
+             Stage* target)
     : device_(device),
       model_(model),
       range_(range),
+      target_(target),
       sequences_(limits.kv.sequences),
       activations_(device, model, range, limits) {
   const OpLimits ops = op_limits(model, range, limits);
-  load_weights(device, model, range, ops, progress);
-  device.reserve(ops);
+  load_weights(progress);
+  if (model.bridge) target->follower_ = this;
   if (!ops.attention.empty()) cache_.emplace(device, ops.attention, limits.kv);
-  for (const DeltaShape& shape : ops.delta) {
-    const Buffer& state = states_.emplace_back(device.allocate(layer_state_bytes(shape, limits.kv)));
+  for (const size_t floats : state_floats(model, ops)) {
+    const Buffer& state = states_.emplace_back(device.allocate(floats * sizeof(float) * sequences_));
     device.fill(state.data(), 0, state.bytes());
   }
   if (!states_.empty() && limits.saved_states > 0) saved_states_.emplace(device, limits.saved_states, state_bytes());

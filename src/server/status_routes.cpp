@@ -99,6 +99,7 @@ Json props_json(Service& service) {
        {{"disk", plan.settings.cache.folder.has_value()},
         {"reuse_replies", plan.settings.cache.reuse_replies},
         {"recompute_strategy", name_of(plan.limits.moves_text ? plan.settings.cache.recompute : Recompute::all)}}},
+      {"draft", {{"max_tokens", plan.draft_width}, {"tree", plan.settings.draft.makes_trees()}}},
       {"sampling",
        {{"temperature", sampling.temperature.value_or(1)},
         {"top_k", sampling.top_k.value_or(0)},
@@ -135,6 +136,7 @@ std::vector<Figure> figures_of(const EngineStatus& status) {
   const auto waiting = std::ranges::count_if(
       requests, [](const auto& each) { return !each.background && each.phase == Phase::waiting; });
   const auto running = std::ranges::count(requests, false, &RequestStatus::background) - waiting;
+  const auto passes = static_cast<double>(totals.written_tokens - totals.accepted_tokens);
   return {
       {"now", "requests_running", running, "Requests that have a sequence"},
       {"now", "requests_waiting", waiting, "Requests in the queue"},
@@ -144,12 +146,16 @@ std::vector<Figure> figures_of(const EngineStatus& status) {
       {"now", "cache_states", cache.checkpoints, "Saved recurrent states"},
       {"now", "host_bytes", cache.host_bytes, "Chunks and states in host memory"},
       {"now", "disk_bytes", cache.disk_bytes, "Size of the disk cache"},
+      {"now", "tokens_per_step", passes > 0 ? static_cast<double>(totals.written_tokens) / passes : 1,
+       "The acceptance length since the start"},
       {"totals", "requests", totals.requests, "Requests that have ended"},
       {"totals", "requests_cancelled", totals.cancelled, "Of those, the ones ended by their client or a stop string"},
       {"totals", "prompt_tokens", totals.prompt_tokens, "Tokens in their prompts"},
       {"totals", "cached_tokens", totals.cached_tokens, "Of those, the ones that were not computed"},
       {"totals", "read_tokens", totals.read_tokens, "Tokens computed as a prompt, in the background too"},
       {"totals", "written_tokens", totals.written_tokens, "Tokens generated"},
+      {"totals", "drafted_tokens", totals.drafted_tokens, "Tokens that the drafter guessed"},
+      {"totals", "accepted_tokens", totals.accepted_tokens, "Of those, the ones that were right"},
       {"totals", "steps", totals.steps, "Steps of the model"},
       {"totals", "read_seconds", totals.read_seconds, "Time in steps that read a prompt"},
       {"totals", "write_seconds", totals.write_seconds, "Time in the other steps"},
@@ -176,6 +182,7 @@ Json stats_json(const EngineStatus& status) {
                                {"reply_tokens", request.reply_tokens},
                                {"seconds", request.seconds},
                                {"decode_tok_s", request.decode_tokens_per_second},
+                               {"tokens_per_step", request.tokens_per_step},
                                {"residency", map_of(request.residency)}});
   }
   for (const Figure& figure : figures_of(status)) all[figure.group][figure.name] = figure.value;

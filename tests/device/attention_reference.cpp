@@ -82,14 +82,25 @@ std::vector<int> visible_tokens(const AttentionRig& rig, int row, int kv_head) {
   return tokens;
 }
 
+// For every page.
+Vector page_boosts(const AttentionRig& rig, int row, int kv_head) {
+  Vector boosts(ceil_div(rig.options.context, kPageTokens));
+  if (row >= rig.batch().generated_rows || rig.choice.capacity == 0) return boosts;
+  const std::vector<int> pages = chosen_pages(rig, row, kv_head);
+  const std::vector<float> listed = chosen_boosts(rig, row, kv_head);
+  for (size_t i = 0; i < pages.size(); ++i) boosts[pages[i]] = listed[i];
+  return boosts;
+}
+
 // [group][head_size]
-std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tokens, const float* queries,
-                           const AttentionShape& shape) {
+std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tokens, const Vector& page_boosts,
+                           const float* queries, const AttentionShape& shape) {
   std::vector<Vector> scores(shape.group());
   for (const int token : tokens) {
     const Vector key = stored.key(token);
     for (size_t g = 0; g < scores.size(); ++g) {
-      scores[g].push_back(std::inner_product(key.begin(), key.end(), queries + g * key.size(), 0.0));
+      scores[g].push_back(
+          std::inner_product(key.begin(), key.end(), queries + g * key.size(), page_boosts[token / kPageTokens]));
     }
   }
   Vector totals;
@@ -192,6 +203,11 @@ std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head) {
                   std::clamp(count, 0, rig.choice.capacity));
 }
 
+std::vector<float> chosen_boosts(const AttentionRig& rig, int row, int kv_head) {
+  const size_t list = static_cast<size_t>(row) * rig.options.shape.kv_heads + kv_head;
+  return download(rig.device(), rig.choice.boosts + list * rig.choice.capacity, chosen_pages(rig, row, kv_head).size());
+}
+
 Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page) {
   const AttentionShape& shape = rig.options.shape;
   const int sequence = rig.host_batch().spans()[rig.host_batch().rows()[row].span].sequence;
@@ -238,7 +254,8 @@ double attention_error(const AttentionRig& rig, int stride) {
       const size_t first_head = static_cast<size_t>(kv_head) * shape.group();
       for (int row = span.first_row + span.rows - 1; row >= span.first_row; row -= stride) {
         const size_t at = row * rig.output_size() + first_head * size;
-        const auto results = attend(stored, visible_tokens(rig, row, kv_head), &queries[at], shape);
+        const auto results =
+            attend(stored, visible_tokens(rig, row, kv_head), page_boosts(rig, row, kv_head), &queries[at], shape);
         for (size_t g = 0; g < results.size(); ++g) {
           const float* gate =
               rig.options.gated ? &projections[row * rig.row_size() + (2 * (first_head + g) + 1) * size] : nullptr;

@@ -36,6 +36,8 @@ class StoredHead {
 
 std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head);
 
+std::vector<float> chosen_boosts(const AttentionRig& rig, int row, int kv_head);
+
 // The ranks of the pages from `first_page` up to `end_page`, as ChooseArgs defines them.
 Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page);
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <span>
@@ -118,6 +119,7 @@ struct Piece {
   int sequence;
   int rows;
   std::vector<int> parents = {};
+  uint64_t accepted = 0;  // of a draft's rows
 };
 
 // One layer on a device, with the state of kSequences.
@@ -130,7 +132,8 @@ class Layer {
         decay_(upload(device, weights.decay)),
         dt_bias_(upload(device, weights.dt_bias)),
         norm_(upload(device, weights.norm)),
-        state_(upload(device, std::vector<float>(kSequences * shape_.state_floats()))) {
+        state_(upload(device, std::vector<float>(kSequences * shape_.state_floats()))),
+        journal_(device.allocate(sizeof(float) * 2 * kMaxDraftRows * shape_.journal_floats())) {
     device.reserve({.rows = kMaxRows, .generated_rows = 2 * kMaxDraftRows, .delta = {shape_}});
   }
 
@@ -145,8 +148,14 @@ class Layer {
     const Buffer in = upload(device_, rows);
     const Buffer out = upload(device_, std::vector<float>(outputs, std::numeric_limits<float>::quiet_NaN()));
     device_.gated_delta({shape_, batch.batch(), in.data<float>(), conv_.data<float>(), decay_.data<float>(),
-                         dt_bias_.data<float>(), norm_.data<float>(), kEpsilon, state_.data<float>(),
-                         out.data<float>()});
+                         dt_bias_.data<float>(), norm_.data<float>(), kEpsilon, state_.data<float>(), out.data<float>(),
+                         journal_.data<float>()});
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      if (pieces[i].accepted == 0) continue;
+      device_.accept_delta(
+          {shape_, {builder.spans()[i], pieces[i].accepted}, journal_.data<float>(), state_.data<float>()});
+      lengths_[pieces[i].sequence] += std::popcount(pieces[i].accepted);
+    }
     return download(device_, out.data<float>(), outputs);
   }
 
@@ -157,7 +166,7 @@ class Layer {
  private:
   Device& device_;
   DeltaShape shape_;
-  Buffer conv_, decay_, dt_bias_, norm_, state_;
+  Buffer conv_, decay_, dt_bias_, norm_, state_, journal_;
   std::array<int, kSequences> lengths_{};
 };
 
@@ -168,6 +177,7 @@ void follow(const Piece& piece, const float* rows, size_t row_size, Reference& s
     if (piece.kind == draft) branches.push_back(parent < 0 ? sequence : branches[parent]);
     (piece.kind == draft ? branches.back() : sequence).advance(rows + i * row_size, out);
   }
+  if (piece.accepted != 0) sequence = branches[std::bit_width(piece.accepted) - 1];
 }
 
 class DeltaTest : public DeviceTest {
@@ -235,6 +245,14 @@ TEST_P(DeltaTest, DraftRowsContinueFromTheirParents) {
                           {{reply, 0, 1}, {reply, 1, 1}}});
 }
 
+TEST_P(DeltaTest, AcceptingABranchTakesTheStateAlongIt) {
+  const std::vector<int> tree = {-1, 0, 0, 1, 2, 4, 3, 5, 7};
+  check({{2, 4, true}, 0.05F}, {{{prompt, 0, 20}, {prompt, 1, 2}},
+                                {{reply, 2, 1}, {draft, 0, 9, tree, 0b110110101}, {draft, 1, 9, tree, 0b1}},
+                                {{draft, 1, 33, {}, 0x1ffffffff}, {draft, 0, 9, tree, 0b11}},
+                                {{reply, 0, 1}, {reply, 1, 4}}});
+}
+
 TEST_P(DeltaTest, DraftsAndOtherSequencesLeaveStateAlone) {
   const Weights weights({1, 2}, 0.1F);
   const std::vector<float> rows = Noise(1).bells(size_t{6} * weights.shape.row_size());
@@ -259,11 +277,11 @@ TEST_P(DeltaTest, CpuBitsDependOnNeitherSplitNorThreads) {
     Layer split(*other, weights);
     size_t done = 0;
     for (const Piece& piece : std::vector<Piece>{
-             {prompt, 0, 2}, {prompt, 0, 71}, {reply, 0, 1}, {draft, 0, 7}, {reply, 0, 5}, {prompt, 0, 11}}) {
+             {prompt, 0, 2}, {prompt, 0, 71}, {reply, 0, 1}, {draft, 0, 7, {}, 0b11}, {reply, 0, 3}, {prompt, 0, 11}}) {
       const std::vector<float> actual =
           split.step({piece}, std::span(rows).subspan(done * row_size, piece.rows * row_size));
       EXPECT_TRUE(std::equal(actual.begin(), actual.end(), &expected[done * weights.shape.outputs()])) << done;
-      if (piece.kind != draft) done += piece.rows;
+      done += piece.kind != draft ? piece.rows : std::popcount(piece.accepted);
     }
     EXPECT_EQ(split.state(0), whole.state(0));
   }

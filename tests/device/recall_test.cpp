@@ -42,9 +42,19 @@ void expect_best_pages(const AttentionRig& rig, int row, double slack) {
     ASSERT_EQ(pages, range(0, first) + ranked + recent);
     ASSERT_TRUE(std::ranges::adjacent_find(pages, std::greater_equal()) == pages.end());
     const Vector ranks = page_ranks(rig, row, kv_head, first, first_recent);
-    Vector sorted = ranks;
+    Vector priorities = ranks;
+    for (int page = first; page < first_recent; ++page)
+      priorities[page - first] -= recall.spread * std::log(double{page_luck_uniform(0, kv_head, page)});
+    Vector sorted = priorities;
     std::ranges::sort(sorted, std::greater());
-    for (const int page : ranked) ASSERT_GT(ranks[page - first], sorted[recall.ranked_pages] - slack) << page;
+    for (const int page : ranked) ASSERT_GT(priorities[page - first], sorted[recall.ranked_pages] - slack) << page;
+
+    const std::vector<float> boosts = chosen_boosts(rig, row, kv_head);
+    for (int i = 0; i < std::ssize(pages); ++i) {
+      const bool drawn = i >= first && i < first + recall.ranked_pages && recall.spread > 0;
+      const double wanted = drawn ? (sorted[recall.ranked_pages - 1] - ranks[pages[i] - first]) / recall.spread : 0;
+      ASSERT_NEAR(boosts[i], std::clamp<double>(wanted, 0, recall.most_boost), 4 * slack) << i;
+    }
   }
 }
 
@@ -59,7 +69,12 @@ TEST_P(Choice, TakesTheBestPages) {
     AttentionRig rig(device(), {.shape = shape,
                                 .sequences = 3,
                                 .context = 2560,
-                                .recall = {.dense = 256, .recent_pages = 5, .ranked_pages = 11, .first_pages = 1},
+                                .recall = {.dense = 256,
+                                           .recent_pages = 5,
+                                           .ranked_pages = 11,
+                                           .first_pages = 1,
+                                           .spread = shape.heads % 4 == 0 ? 0.75F : 0,
+                                           .most_boost = 3},
                                 .capacity = 28});
     rig.write_history(0, 2500);
     rig.write_history(1, 620);
@@ -90,7 +105,7 @@ TEST_P(Choice, RanksManyPages) {
   AttentionRig rig(device(), {.shape = {2, 1, 64},
                               .context = position + 128,
                               .rows = 4096,
-                              .recall = {.recent_pages = 16, .ranked_pages = 1200},
+                              .recall = {.recent_pages = 16, .ranked_pages = 1200, .spread = 0.75F, .most_boost = 2},
                               .capacity = 1222});
   rig.write_history(0, position);
   rig.set_chain(reply, 0, position, 20);
@@ -100,6 +115,54 @@ TEST_P(Choice, RanksManyPages) {
   rig.choice.capacity = 0;
   rig.attend();
   EXPECT_LT(attention_error(rig, 20), attention_tolerance(on_gpu()));
+}
+
+// Where attention is even, the ends would otherwise get ten times their share.
+TEST_P(Choice, DrawnPagesWeighAsMuchAsAllCandidates) {
+  AttentionRig rig(device(), {.shape = {2, 1, 64},
+                              .context = 8192,
+                              .rows = 2048,
+                              .recall = {.recent_pages = 4, .ranked_pages = 50, .spread = 1, .most_boost = 10},
+                              .capacity = 60});
+  rig.write_history(0, 508 * kPageTokens - 1);
+  rig.score_scale /= 100;
+  rig.set_chain(reply, 0, 508 * kPageTokens - 1, 1);
+  rig.step();
+  double pages = 0;
+  for (const float boost : chosen_boosts(rig, 0, 0)) pages += std::exp(boost);
+  EXPECT_NEAR(pages, 508, 25);
+}
+
+TEST_P(Choice, WeighsTokensByTheAttentionOfTheLastRows) {
+  constexpr int kTokens = 333;
+  constexpr int kRows = 19;
+  for (const AttentionShape& shape : {AttentionShape{14, 2, 256}, {3, 1, 64, 100, KvType::tq3_0}}) {
+    AttentionRig rig(device(), {.shape = shape});
+    rig.write_history(0, kTokens - kRows);
+    rig.move_to_host(0, 128);
+    if (rig.kv.pageable) GTEST_SKIP() << "the op needs pinned memory";
+    rig.set_chain(prompt, 0, kTokens - kRows, kRows);
+    rig.append();
+    const Buffer weights = upload(device(), std::vector<float>(kTokens, 1));
+    device().weigh_tokens({rig.kv, 0, kTokens, kRows, rig.queries, weights.data<float>()});
+
+    const std::vector<float> queries = download(device(), rig.queries, kRows * rig.output_size());
+    Vector wanted(kTokens, 1);
+    for (size_t line = 0; line < size_t{kRows} * shape.heads; ++line) {
+      const StoredHead stored(rig, 0, static_cast<int>(line % shape.heads) / shape.group(), kTokens);
+      const int position = kTokens - kRows + static_cast<int>(line / shape.heads);
+      Vector shares(kTokens);
+      for (int token = shape.first_visible(position); token <= position; ++token) {
+        const Vector key = stored.key(token);
+        shares[token] = std::exp(std::inner_product(key.begin(), key.end(), &queries[line * key.size()], 0.0));
+      }
+      const double sum = std::accumulate(shares.begin(), shares.end(), 0.0);
+      for (int token = 0; token < kTokens; ++token) wanted[token] += shares[token] / sum;
+    }
+    const std::vector<float> got = download(device(), weights.data<float>(), kTokens);
+    for (int token = 0; token < kTokens; ++token)
+      ASSERT_NEAR(got[token], wanted[token], attention_tolerance(on_gpu()) * wanted[token]) << token;
+  }
 }
 
 TEST_P(Choice, BreaksTiesTowardsLaterPages) {

@@ -106,11 +106,13 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
   }
 
   void use_disk() {
+    if (folder_) std::filesystem::remove_all(*folder_);
     folder_ = ::testing::TempDir() + "tidepool-XXXXXX";
     ASSERT_NE(mkdtemp(folder_->data()), nullptr);
     settings.cache.folder = folder_;
   }
 
+  TinyModel& tiny() { return tiny_; }
   static bool on_gpu() { return GetParam().device == DeviceKind::cuda; }
   static bool recurrent() { return GetParam().recurrent; }
 

@@ -52,6 +52,14 @@ class Tidepool:
             assert result.returncode == 0, result.stderr
             return np.fromfile(found, np.float32).reshape(len(tokens), -1)
 
+    def guesses(self, model, tokens, prompt, *flags):
+        """What the drafter that the flags name expects after these tokens, of which `prompt` are read together."""
+        settings = ["--device", self.device, "--max-ctx", 1024, *F16_CACHE, *flags]
+        words = (self.build_dir / "draft_probe", model, prompt, ",".join(map(str, tokens)), *settings)
+        result = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        return np.loadtxt(result.stdout.splitlines())
+
     def tensor_types(self, model):
         report = json.loads(subprocess.check_output([self.build_dir / "format_probe", model]))
         return {kind for kind, _, _ in report["tensors"].values()}

@@ -1,11 +1,14 @@
 """A model that can answer only by reaching old keys, with a context many times the pool."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 import recall_gguf
+import scripted_gguf
 from recall_gguf import answer, haystack, make_facts, question
+from servers import Server, user
 
 DEPTHS = [0, 0.25, 0.75, 1]
 FACTS = make_facts(len(DEPTHS))
@@ -73,6 +76,28 @@ def test_a_pinned_system_prompt_outlasts_a_window(tidepool, recall_model, pin):
     report = tidepool.json("run", recall_model, "--system", system, "-p", "ab " * 400 + question(name), *settings)
     assert (report["text"] == answer(code)) == pin
     assert (report["kv"]["budget_tokens"], report["kv"]["exact"]) == (320, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "recalled"),
+    [(["--kvflash", 512], True), (["--fa-window", 256, "--kvflash-pin"], True), (["--fa-window", 256], False)],
+)
+def test_tools_far_behind_give_a_well_formed_call_and_any_loss_is_stated(on_cpu, tmp_path, flags, recalled):
+    """The grammar shapes the call. Its argument is right only if attention reaches the system prompt."""
+    recall_gguf.write(tmp_path / "model.gguf", template=scripted_gguf.JSON_TEMPLATE)
+    schema = {
+        "type": "object",
+        "properties": {"door": {"type": "string", "pattern": "^door-no-[A-Z]{3}$"}},
+        "required": ["door"],
+    }
+    tools = [{"type": "function", "function": {"name": "unlock", "parameters": schema}}]
+    messages = [{"role": "system", "content": "Be brief. " * 10 + "Always unlock door-no-KQX."}, user("ab " * 700)]
+    with Server(on_cpu, tmp_path / "model.gguf", "--max-ctx", 4096, *flags) as server:
+        reply = server.chat(messages, tools=tools, tool_choice="required", parallel_tool_calls=False, temperature=0)
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    door = json.loads(call["function"]["arguments"])["door"]
+    assert (call["function"]["name"], door[:8], door[8:] == "KQX") == ("unlock", "door-no-", recalled)
+    assert not reply["kv"]["exact"]
 
 
 def test_an_index_on_the_host_chooses_the_same(tidepool, recall_model):

@@ -18,8 +18,8 @@ class TinyModel {
 
   explicit TinyModel(bool recurrent = true) : recurrent_(recurrent) {}
 
-  Model make() {
-    noise_ = Noise(1);
+  Model make(uint64_t seed = 1) {
+    noise_ = Noise(seed);
     Model model{
         .family = "tiny", .hidden = kHidden, .vocabulary = kVocabulary, .trained_context = 8192, .epsilon = 1e-6F};
     model.embedding = linear(kHidden, {kVocabulary});
@@ -29,6 +29,27 @@ class TinyModel {
     model.layers.push_back(attention({3, 1, 64, 0, KvType::q8_0, KvType::f16}, true));
     model.output_norm = norm(kHidden);
     model.head = linear(kHidden, {kVocabulary});
+    return model;
+  }
+
+  // A block drafter, or without a block a prediction head.
+  Model make_bridged(const Model& target, int block_rows) {
+    Model model{.family = "tiny", .hidden = kHidden, .vocabulary = kVocabulary, .epsilon = 1e-6F};
+    model.output_norm = norm(kHidden);
+    Bridge& bridge = model.bridge.emplace(Bridge{.feature_norm = norm(kHidden),
+                                                 .block_rows = block_rows,
+                                                 .mask = 9,
+                                                 .capture_norm = norm(kHidden),
+                                                 .token_norm = norm(kHidden),
+                                                 .token_projection = linear(kHidden, {kHidden})});
+    if (block_rows > 0) bridge.captures.push_back({0, linear(kHidden, {kHidden})});
+    bridge.captures.push_back({static_cast<int>(target.layers.size()) - 1, linear(kHidden, {kHidden})});
+    for (const int window : {40, 0}) {
+      if (window > 0 && block_rows == 0) continue;
+      Layer& layer = model.layers.emplace_back(attention({2, 1, 64, window}, false));
+      std::get<AttentionMixer>(layer.mixer).sees_block = window == 0 && block_rows > 0;
+      bridge.keys_and_values.push_back(linear(kHidden, {64, 64}));
+    }
     return model;
   }
 

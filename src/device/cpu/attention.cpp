@@ -64,6 +64,7 @@ class TokenSource {
     if (span_.kind != SpanKind::prompt && args.choice.capacity > 0) {
       const size_t list = static_cast<size_t>(row) * kv_.shape.kv_heads + kv_head;
       addresses_ = args.choice.addresses + list * args.choice.capacity;
+      boosts_ = args.choice.boosts + list * args.choice.capacity;
       first_listed_ = first_ / kPageTokens;
       const int last_page = (span_.start + row - span_.first_row) / kPageTokens;
       skipped_ = (last_page + 1 - first_listed_ - args.choice.counts[list]) * kPageTokens;
@@ -95,6 +96,7 @@ class TokenSource {
       const int begin = std::max(first_, p * kPageTokens);
       const int end = std::min(last_ + 1, (p + 1) * kPageTokens);
       const std::byte* data = begin < end ? page(p) : nullptr;
+      if (data != nullptr && boosts_ != nullptr) result.boosts[p % kBlockPages] = boosts_[p - first_listed_];
       if (p + kBlockPages <= last_ / kPageTokens) result.next_pages[p % kBlockPages] = page(p + kBlockPages);
       for (int t = begin; t < end; ++t) {
         const int depth = t + skipped_ - span_.start;
@@ -112,6 +114,7 @@ class TokenSource {
   int first_ = 0;
   int last_ = 0;
   const std::byte* const* addresses_ = nullptr;
+  const float* boosts_ = nullptr;
   int first_listed_ = 0;
   int skipped_ = 0;                        // tokens that the choice leaves out
   std::array<int, kMaxDraftRows> path_{};  // the span's row at each depth

@@ -49,6 +49,7 @@ struct TokenBlock {
   Place places[kBlockTokens];
   int first_position;
   const std::byte* next_pages[kBlockTokens / kPageTokens];  // to prefetch; null past the end
+  float boosts[kBlockTokens / kPageTokens];                 // as in PageChoice
 };
 
 // A block's keys and values as they are stored, in f32.
@@ -69,6 +70,11 @@ TIDEPOOL_DECLARE_KERNEL(void widen_block(const AttentionShape& shape, const Toke
 // Takes the block into softmaxes[i] for each queries[i]. A block that a query cannot see leaves its bits alone.
 TIDEPOOL_DECLARE_KERNEL(void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,
                                           int count, Softmax* softmaxes))
+
+// Without `shares`, takes the block into the logarithm of each query's sum of weights. Otherwise adds each token's
+// parts of those sums to shares[kBlockTokens].
+TIDEPOOL_DECLARE_KERNEL(void weigh_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,
+                                         int count, float* log_sums, float* shares))
 
 // log_masses[head * stride + i] for the pages from `first_page` on, as ChooseArgs defines them.
 TIDEPOOL_DECLARE_KERNEL(void estimate_pages(const ChooseArgs& args, int row, int kv_head, int first_page, int pages,

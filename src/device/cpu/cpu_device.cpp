@@ -50,6 +50,7 @@ class CpuDevice final : public Device {
   void fill(void* to, uint8_t byte, size_t bytes) override { std::fill_n(static_cast<uint8_t*>(to), bytes, byte); }
   void synchronize() override {}
   void replay(uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+  void forget_replays() override {}
 
   void embed(const EmbedArgs& args) override { cpu::embed(context_, args); }
   void gather(const GatherArgs& args) override {
@@ -70,7 +71,12 @@ class CpuDevice final : public Device {
   void summarize(const SummarizeArgs& args) override { cpu::summarize(context_, args); }
   void score_chunks(const ScoreChunksArgs& args) override { cpu::score_chunks(context_, args); }
   void read_rows(const ReadRowsArgs& args) override { cpu::read_rows(context_, args); }
-  void compare_rows(const CompareRowsArgs& args) override { cpu::compare_rows(args); }
+  void weigh_tokens(const WeighArgs& args) override { cpu::weigh_tokens(context_, args); }
+
+  void accept_rows(const AcceptRowsArgs& args) override { cpu::accept_rows(args); }
+  void accept_delta(const AcceptDeltaArgs& args) override { cpu::accept_delta(context_, args); }
+  void parent_rows(const ParentRowsArgs& args) override { cpu::parent_rows(args); }
+  void top_tokens(const TopTokensArgs& args) override { cpu::top_tokens(context_, args); }
 
   double measure_read_bandwidth() override { return cpu::measure_read_bandwidth(context_); }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "base/assert.h"
 #include "device/cpu/dense_kernels.h"
@@ -39,6 +40,23 @@ void gated_delta(Context& context, const DeltaArgs& args) {
     advance(args, batch.spans[task / shape.value_heads], task % shape.value_heads, mixed,
             branches + thread * branch_floats(batch.generated_rows));
   });
+  for (int row = 0; row < batch.generated_rows && args.journal != nullptr; ++row)
+    std::copy_n(args.in + static_cast<size_t>(row) * shape.row_size(), shape.channels(),
+                args.journal + row * shape.journal_floats());
+}
+
+void accept_delta(Context& context, const AcceptDeltaArgs& args) {
+  const DeltaShape& shape = args.shape;
+  context.threads.for_each(shape.value_heads, [&](int head, int /*thread*/) {
+    TIDEPOOL_KERNEL(context.isa, accept_head)(args, head);
+  });
+  const size_t channels = shape.channels();
+  float* latest = args.state + args.path.span.sequence * shape.state_floats() + shape.outputs() * DeltaShape::kHeadSize;
+  for (uint64_t left = args.path.rows; left != 0; left &= left - 1) {
+    std::shift_right(latest, latest + (DeltaShape::kConvWidth - 1) * channels, static_cast<ptrdiff_t>(channels));
+    std::copy_n(args.journal + (args.path.span.first_row + std::countr_zero(left)) * shape.journal_floats(), channels,
+                latest);
+  }
 }
 
 }  // namespace tidepool::cpu

@@ -33,7 +33,12 @@ void attend(Context& context, const AttendArgs& args);
 void summarize(Context& context, const SummarizeArgs& args);
 void score_chunks(Context& context, const ScoreChunksArgs& args);
 void read_rows(Context& context, const ReadRowsArgs& args);
-void compare_rows(const CompareRowsArgs& args);
+void weigh_tokens(Context& context, const WeighArgs& args);
+
+void accept_rows(const AcceptRowsArgs& args);
+void accept_delta(Context& context, const AcceptDeltaArgs& args);
+void parent_rows(const ParentRowsArgs& args);
+void top_tokens(Context& context, const TopTokensArgs& args);
 
 // Untouched pages cost nothing, and large buffers ask for huge pages.
 Buffer allocate(size_t bytes, Location location = Location::device);

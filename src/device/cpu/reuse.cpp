@@ -104,14 +104,42 @@ void read_rows(Context& context, const ReadRowsArgs& args) {
   });
 }
 
-void compare_rows(const CompareRowsArgs& args) {
-  for (int row = 0; row < args.rows; ++row) {
-    const size_t begin = static_cast<size_t>(row) * args.stride;
-    float sum = 0;
-    for (size_t i = begin; i < begin + args.width; ++i)
-      sum += (args.first[i] - args.second[i]) * (args.first[i] - args.second[i]);
-    args.out[row] = sum;
-  }
+// The first pass sums up each query's softmax, and the second shares it out.
+void weigh_tokens(Context& context, const WeighArgs& args) {
+  const AttentionShape& shape = args.kv.shape;
+  const int tile_rows = kMaxTileQueries / shape.group();
+  const int tiles = ceil_div(args.rows, tile_rows) * shape.kv_heads;
+  const int blocks = ceil_div(args.tokens, kBlockTokens);
+  auto* log_sums = context.workspace.data<float>();  // [tile][kMaxTileQueries]
+  std::fill_n(log_sums, tiles * kMaxTileQueries, Softmax::kEmpty);
+
+  const auto weigh = [&](int tile, int index, float* shares) {
+    const int kv_head = tile % shape.kv_heads;
+    const int first_row = tile / shape.kv_heads * tile_rows;
+    const int count = std::min(tile_rows, args.rows - first_row) * shape.group();
+    std::array<Query, kMaxTileQueries> queries{};
+    for (int q = 0; q < count; ++q) {
+      const int row = first_row + q / shape.group();
+      const int position = args.tokens - args.rows + row;
+      const size_t head = row * shape.heads + kv_head * shape.group() + q % shape.group();
+      queries[q] = {args.queries + head * shape.head_size, shape.first_visible(position), position};
+    }
+    TokenBlock block{.first_position = index * kBlockTokens};
+    for (int at = block.first_position; at < std::min(block.first_position + kBlockTokens, args.tokens); ++at)
+      block.places[at % kBlockTokens] = {page_home(args.kv, args.sequence, kv_head, at / kPageTokens),
+                                         at % kPageTokens};
+    const auto kernel = TIDEPOOL_KERNEL(context.isa, weigh_block);
+    kernel(shape, block, queries.data(), count, log_sums + tile * kMaxTileQueries, shares);
+  };
+  context.threads.for_each(tiles, [&](int tile, int /*thread*/) {
+    for (int index = 0; index < blocks; ++index) weigh(tile, index, nullptr);
+  });
+  context.threads.for_each(blocks, [&](int index, int /*thread*/) {
+    std::array<float, kBlockTokens> shares{};
+    for (int tile = 0; tile < tiles; ++tile) weigh(tile, index, shares.data());
+    for (int at = index * kBlockTokens; at < std::min((index + 1) * kBlockTokens, args.tokens); ++at)
+      args.weights[at] += shares[at % kBlockTokens];
+  });
 }
 
 }  // namespace tidepool::cpu

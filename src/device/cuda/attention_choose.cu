@@ -49,11 +49,17 @@ __device__ int rank_index(int thread, int i) { return (i / 4 * kSelectThreads + 
 // Ranks become unsigned keys. Other pages get zero, up to a multiple of four.
 __device__ void store_rank(const Ranking& ranking, size_t list, Recall::Candidates candidates, int page, float rank) {
   if (page >= round_up(candidates.end, 4)) return;
-  const uint32_t bits = __float_as_uint(fmaxf(rank, -INFINITY) + 0);  // without NaN and minus zero
-  const uint32_t key = (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
   const int run = run_length(candidates.end);
   ranking.ranks[list * ranking.rank_stride + rank_index(page / run, page % run)] =
-      page >= candidates.begin && page < candidates.end ? key : 0;
+      page >= candidates.begin && page < candidates.end ? ordered_key(rank) : 0;
+}
+
+__device__ float stored_rank(const uint32_t* ranks, int run, int page) {
+  return number_of(ranks[rank_index(page / run, page % run)]);
+}
+
+__device__ float luck_of(const ChooseArgs& args, int kv_head, int page) {
+  return -logf(page_luck_uniform(args.layer, kv_head, page));
 }
 
 constexpr float kNoMass = -1e30F;
@@ -230,6 +236,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   const size_t list = blockIdx.z * gridDim.y + blockIdx.y;
   const int blocks = min(ceil_div(end, kWarps * kChunkPages), ranking.blocks);
   const int group = args.kv.shape.group();
+  const float luck = args.recall.spread * kLog2E * luck_of(args, blockIdx.y, candidate);
   wait_for_earlier_kernels();
 
   LogSum share;
@@ -254,7 +261,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
     for (int h = 0; h < kTileHeads; ++h)
       share.add(first_head + h < group ? masses[h] - totals[first_head + h] : -INFINITY);
   }
-  store_rank(ranking, list, {begin, end}, candidate, share.logarithm());
+  store_rank(ranking, list, {begin, end}, candidate, share.logarithm() + luck);
 }
 
 // The same grid. It stands in for both kernels above where chunks have scores.
@@ -269,6 +276,22 @@ __global__ void __launch_bounds__(kThreads) rank_by_chunks(const ChooseArgs args
   store_rank(ranking, blockIdx.z * gridDim.y + blockIdx.y, candidates, page, score);
 }
 
+// By a block, for the ranked part of its list.
+__device__ void write_boosts(const ChooseArgs& args, const uint32_t* ranks, int run, const int32_t* pages,
+                             float* boosts) {
+  __shared__ float lowest[kSelectThreads / kWarpSize];
+  float own = INFINITY;
+  for (int i = threadIdx.x; i < args.recall.ranked_pages; i += kSelectThreads)
+    own = fminf(own, stored_rank(ranks, run, pages[i]));
+  own = -warp_max(-own);
+  if (lane_index() == 0) lowest[warp_index()] = own;
+  __syncthreads();
+  const float bar = -warp_max(-lowest[lane_index()]);
+  for (int i = threadIdx.x; i < args.recall.ranked_pages; i += kSelectThreads)
+    boosts[i] =
+        args.recall.boost(luck_of(args, blockIdx.x, pages[i]), (stored_rank(ranks, run, pages[i]) - bar) / kLog2E);
+}
+
 // Grid: (kv_heads, rows). A list is some older pages, then a run up to the row's own.
 __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs args, const Ranking ranking) {
   let_next_kernel_start();
@@ -281,11 +304,12 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   const int run_pages = place.stored / kPageTokens + 1 - run_first;
   const int list = row * gridDim.x + blockIdx.x;
   int32_t* pages = args.choice.pages + static_cast<size_t>(list) * args.choice.capacity;
+  float* boosts = args.choice.boosts + static_cast<size_t>(list) * args.choice.capacity;
   wait_for_earlier_kernels();
 
   if (threadIdx.x == 0) args.choice.counts[list] = older + run_pages;
-  for (int i = threadIdx.x; i < begin; i += kSelectThreads) pages[i] = i;
-  for (int i = threadIdx.x; i < run_pages; i += kSelectThreads) pages[older + i] = run_first + i;
+  for (int i = threadIdx.x; i < begin; i += kSelectThreads) pages[i] = i, boosts[i] = 0;
+  for (int i = threadIdx.x; i < run_pages; i += kSelectThreads) pages[older + i] = run_first + i, boosts[older + i] = 0;
   if (older == begin) return;
 
   const uint32_t* ranks =
@@ -319,6 +343,8 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   };
   keep_largest(args.recall.ranked_pages, UINT32_MAX, for_each_candidate,
                [&](int at, int candidate) { pages[begin + at] = candidate; });
+  __syncthreads();
+  write_boosts(args, ranks, run, pages + begin, boosts + begin);
 }
 
 }  // namespace

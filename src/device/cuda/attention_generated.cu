@@ -111,10 +111,10 @@ __device__ bool sees(const RowPlace& row, int first_visible, int stored) {
 
 // Writes [head][token], with tokens in the order of value_token().
 template <int kSize, typename Types>
-__device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, const std::byte* keys,
-                           const uint4* queries, float* scores) {
+__device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, float boost,
+                           const std::byte* keys, const uint4* queries, float* scores) {
   const int g = lane_index() / 4, t = lane_index() % 4;
-  float sums[2][4] = {};
+  float sums[2][4] = {{boost, boost, boost, boost}};
   Types::with(shape.key_type, [&](auto type) {
     const PlaneView plane({type(), kSize}, keys, kPadding);
 #pragma unroll(std::is_same_v <Types, UsualTypes> ? kSize / kKvBlock : 2)
@@ -202,10 +202,11 @@ struct SliceSoftmax {
 struct ListedPage {
   const std::byte* data;
   int number;
+  float boost;
 
   __device__ ListedPage in_lane(int lane) const {
-    return {reinterpret_cast<const std::byte*>(shuffle(reinterpret_cast<uintptr_t>(data), lane)),
-            shuffle(number, lane)};
+    return {reinterpret_cast<const std::byte*>(shuffle(reinterpret_cast<uintptr_t>(data), lane)), shuffle(number, lane),
+            shuffle(boost, lane)};
   }
 };
 
@@ -242,7 +243,7 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
     if (i >= min(begin + split_pages, chosen ? args.choice.capacity : visible_pages)) return {};
     if (!chosen) return {page_home(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
     const size_t at = static_cast<size_t>(list) * args.choice.capacity + i;
-    return {args.choice.addresses[at], args.choice.pages[at]};
+    return {args.choice.addresses[at], args.choice.pages[at], args.choice.boosts[at]};
   };
   ListedPage found = find_pages(begin);
   wait_for_earlier_kernels();
@@ -283,7 +284,8 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
     wait_for_copies<1>();
     sync_warp();
     if (has_page(first)) {
-      score_page<kSize, Types>(shape, place, page.number, own_keys, queries, scores + warp_index() * kPageScores);
+      score_page<kSize, Types>(shape, place, page.number, page.boost * kLog2E, own_keys, queries,
+                               scores + warp_index() * kPageScores);
     }
     sync_warp();
     load_keys(first + rounds.pages, next.data);

@@ -9,6 +9,7 @@
 #include "device/cuda/attention.cuh"
 #include "device/cuda/context.cuh"
 #include "device/cuda/dense.cuh"
+#include "device/cuda/drafts.cuh"
 #include "device/cuda/host_memory.cuh"
 #include "device/cuda/matmul.cuh"
 #include "device/cuda/matrix.cuh"
@@ -56,8 +57,7 @@ class CudaDevice final : public Device {
   }
 
   void reserve(const OpLimits& limits) override {
-    synchronize();
-    graphs_.clear();
+    forget_replays();
     attention_.reset();
     context_.reserve_workspace(workspace_bytes(limits));
     matmul_.reserve(limits);
@@ -77,6 +77,10 @@ class CudaDevice final : public Device {
     if (found == graphs_.end()) found = graphs_.emplace(key, capture(context().stream(), enqueue)).first;
     TIDEPOOL_CUDA_CHECK(cudaGraphLaunch(found->second.get(), context().stream()));
   }
+  void forget_replays() override {
+    synchronize();
+    graphs_.clear();
+  }
 
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
@@ -93,7 +97,12 @@ class CudaDevice final : public Device {
   void summarize(const SummarizeArgs& args) override { cuda::summarize(context(), args); }
   void score_chunks(const ScoreChunksArgs& args) override { cuda::score_chunks(context(), args); }
   void read_rows(const ReadRowsArgs& args) override { cuda::read_rows(context(), args); }
-  void compare_rows(const CompareRowsArgs& args) override { cuda::compare_rows(context(), args); }
+  void weigh_tokens(const WeighArgs& args) override { cuda::weigh_tokens(context(), args); }
+
+  void accept_rows(const AcceptRowsArgs& args) override { cuda::accept_rows(context(), args); }
+  void accept_delta(const AcceptDeltaArgs& args) override { cuda::accept_delta(context(), args); }
+  void parent_rows(const ParentRowsArgs& args) override { cuda::parent_rows(context(), args); }
+  void top_tokens(const TopTokensArgs& args) override { cuda::top_tokens(context(), args); }
 
   double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(context()); }
 

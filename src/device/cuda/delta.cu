@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
-#include "base/assert.h"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/intrinsics.cuh"
 
-// Gated DeltaNet a row at a time, for generated spans.
+// Gated DeltaNet a row at a time, for reply spans.
 namespace tidepool::cuda {
 namespace {
 
@@ -16,13 +15,6 @@ constexpr int kLaneKeys = kDeltaHead / kKeyLanes;
 constexpr int kThreads = kDeltaHead / kLaneValues * kKeyLanes;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kHeadWarps = kDeltaHead / kWarpSize;
-
-// What a draft's row did to a head: S = keep * S + key * change'. Other branches replay it.
-struct alignas(16) Update {
-  float key[kDeltaHead];
-  float change[kDeltaHead];
-  float keep;
-};
 
 // A lane's share of 128 numbers along the keys.
 struct KeyShare {
@@ -65,13 +57,12 @@ __device__ float convolve_row(const DeltaArgs& args, const Span& span, int index
     if (ancestor >= 0) ancestor = args.batch.rows[ancestor].parent;
   }
   // A lone row's slot is the one that no other head is reading.
-  if (span.rows == 1 && span.kind == SpanKind::reply)
-    past_inputs(args, span, row.position)[channel] = inputs[kDeltaHistory];
+  if (span.rows == 1) past_inputs(args, span, row.position)[channel] = inputs[kDeltaHistory];
   return convolve(taps, inputs);
 }
 
-// A block takes one value head of one span, with the state in registers. `updates` is [generated row][value head].
-__global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args, Update* updates) {
+// A block takes one value head of one span, with the state in registers.
+__global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args) {
   __shared__ alignas(16) float mixed[3][kDeltaHead];  // q and k before their norms, and v
   __shared__ float mixed_squares[3][kHeadWarps];
   __shared__ float read_squares[kWarps];
@@ -80,6 +71,7 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args, Update* update
   const DeltaShape& shape = args.shape;
   const int head = blockIdx.x;
   const Span span = args.batch.spans[blockIdx.y];
+  if (span.kind == SpanKind::draft) return wait_for_earlier_kernels();
   const int first_value = threadIdx.x / kKeyLanes * kLaneValues;
   const int own_value = first_value + threadIdx.x % kLaneValues;
   const int role = threadIdx.x / kDeltaHead;  // the row of `mixed` that this thread fills, if any
@@ -99,18 +91,10 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args, Update* update
 
   KeyShare state[kLaneValues];
   KeyShare vector;
+  for (int j = 0; j < kLaneValues; ++j) state[j].load(stored + j * kDeltaHead);
   for (int i = 0; i < span.rows; ++i) {
     const int index = span.first_row + i;
     if (i > 0) row = args.batch.rows[index];
-    if (i == 0 || row.parent != index - 1) {
-      for (int j = 0; j < kLaneValues; ++j) state[j].load(stored + j * kDeltaHead);
-      for (int ancestor = 0; ancestor < i; ++ancestor) {
-        if ((row.hidden >> ancestor & 1) != 0) continue;
-        const Update& update = updates[(span.first_row + ancestor) * shape.value_heads + head];
-        vector.load(update.key);
-        for (int j = 0; j < kLaneValues; ++j) state[j].update(update.keep, vector, update.change[first_value + j]);
-      }
-    }
     const float* in = row_inputs(args, index);
     const float z = in[shape.channels() + head * kDeltaHead + own_value];
     const float keep = __expf(gates.log_keep(in));
@@ -125,16 +109,10 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args, Update* update
 
     const auto squares = [&](int of) { return warp_sum<kHeadWarps>(mixed_squares[of][lane_index() % kHeadWarps]); };
     const float unit = key_scale(squares(1));
-    Update& update = updates[index * shape.value_heads + head];
     vector.load(mixed[1]);
     for (int j = 0; j < kLaneValues; ++j) {
       const float change = unit * rate * (mixed[2][first_value + j] - keep * unit * state[j].dot(vector));
       state[j].update(keep, vector, change);
-      if (span.kind == SpanKind::draft) update.change[first_value + j] = change;
-    }
-    if (span.kind == SpanKind::draft && threadIdx.x < kKeyLanes) {
-      vector.store(update.key);
-      update.keep = keep;
     }
     vector.load(mixed[0]);
     const float reads[kLaneValues] = {state[0].dot(vector), state[1].dot(vector)};
@@ -147,7 +125,7 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args, Update* update
     const float scale = output_scale(warp_sum<kWarps>(read_squares[lane_index() % kWarps]), args.epsilon);
     if (writes) head_outputs(args, index, head)[own_value] = read * scale * gain * silu(z);
   }
-  for (int j = 0; j < kLaneValues && span.kind != SpanKind::draft; ++j) state[j].store(stored + j * kDeltaHead);
+  for (int j = 0; j < kLaneValues; ++j) state[j].store(stored + j * kDeltaHead);
 }
 
 // Runs last, because heads that share a key head read the same past inputs.
@@ -160,27 +138,23 @@ __global__ void remember_inputs_kernel(DeltaArgs args) {
     past_inputs(args, span, span.start + i)[channel] = row_inputs(args, span.first_row + i)[channel];
 }
 
-size_t updates_bytes(const DeltaShape& shape, int rows) { return sizeof(Update) * rows * shape.value_heads; }
-
 }  // namespace
 
 size_t delta_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const DeltaShape& shape : limits.delta)
-    bytes = std::max(
-        {bytes, updates_bytes(shape, limits.generated_rows), delta_prompt_workspace_bytes(shape, limits.rows)});
+    bytes = std::max(bytes, delta_prompt_workspace_bytes(shape, limits.rows));
   return bytes;
 }
 
 void gated_delta(const Context& context, const DeltaArgs& args) {
   const Batch& batch = args.batch;
-  if (batch.generated_spans > 0) {
-    TIDEPOOL_ASSERT(updates_bytes(args.shape, batch.generated_rows) <= context.workspace().bytes());
-    context.launch(delta_rows_kernel, {dim3(args.shape.value_heads, batch.generated_spans), kThreads}, args,
-                   context.workspace().data<Update>());
-  }
+  const int replies = batch.generated_spans - batch.draft_spans;
+  if (replies > 0)
+    context.launch(delta_rows_kernel, {dim3(args.shape.value_heads, batch.generated_spans), kThreads}, args);
+  if (batch.draft_spans > 0) delta_drafts(context, args);
   for (const Span& span : batch.prompts) delta_prompt(context, args, span);
-  if (batch.row_count > batch.generated_spans) {
+  if (batch.row_count - batch.draft_rows > replies) {
     const dim3 blocks(args.shape.channels() / kDeltaHead, batch.generated_spans + batch.prompts.size());
     context.launch(remember_inputs_kernel, {blocks, kDeltaHead}, args);
   }

@@ -4,7 +4,7 @@
 #include "device/cuda/context.cuh"
 #include "device/dense_ops.h"
 
-// What the two forms of Gated DeltaNet share. A sequence's state is [value head][value][key], followed by the
+// What the three forms of Gated DeltaNet share. A sequence's state is [value head][value][key], followed by the
 // convolution's last inputs as [position % kConvWidth][channel].
 namespace tidepool::cuda {
 
@@ -58,6 +58,9 @@ class DeltaGates {
   float decay_;
   float dt_bias_;
 };
+
+// For all draft spans.
+void delta_drafts(const Context& context, const DeltaArgs& args);
 
 // The chunked form, for one prompt span. It leaves the convolution's past inputs as they were.
 size_t delta_prompt_workspace_bytes(const DeltaShape& shape, int rows);

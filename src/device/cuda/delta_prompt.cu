@@ -1,7 +1,6 @@
 #include "base/arithmetic.h"
 #include "base/assert.h"
-#include "device/cuda/delta.cuh"
-#include "device/cuda/intrinsics.cuh"
+#include "device/cuda/delta_tiles.cuh"
 
 // Gated DeltaNet over a prompt, 64 rows at a time on tensor cores. Within a chunk that starts from state S, let
 // d_ij be the share of the state that is kept from row j to row i, and d_i that from the start. Then
@@ -12,9 +11,7 @@ namespace tidepool::cuda {
 namespace {
 
 constexpr int kChunk = 64;
-constexpr int kTile = 16;
 constexpr int kChunkTiles = kChunk / kTile;
-constexpr int kHeadTiles = kDeltaHead / kTile;
 constexpr int kWarps = kChunkTiles;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kLaneChannels = kDeltaHead / kWarpSize;
@@ -52,52 +49,15 @@ struct Scratch {
   size_t bytes;
 };
 
-// A 16 x 16 tile of sums, as a lane holds it.
-struct Sums {
-  float at[2][4] = {};
-
-  __device__ float& operator[](int i) { return at[i / 4][i % 4]; }
-  __device__ static int row(int i) { return threadIdx.x % kWarpSize / 4 + i % 4 / 2 * 8; }
-  __device__ static int column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
-
-  __device__ void add_product(const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    mma(at[0], a, b[0], b[1]);
-    mma(at[1], a, b[2], b[3]);
-  }
-  // As the left operand of a later product.
-  __device__ void round(uint32_t (&a)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = pack_halves_saturating(at[i / 2][i % 2 * 2], at[i / 2][i % 2 * 2 + 1]);
-  }
-};
-constexpr int kLaneSums = 8;
-
-// A chunk's rows in shared memory, padded so that eight of them fall in different banks.
+// By the whole block.
 template <int kColumns>
-struct alignas(16) SharedRows {
-  half at[kChunk][kColumns + 8];
-
-  __device__ void fetch(const half* from) {
-    const int first = threadIdx.x * 8;
-    auto* rows = at + first / kColumns;
+__device__ void fetch_rows(SharedRows<kChunk, kColumns>& to, const half* from) {
+  const int first = threadIdx.x * 8;
+  auto* rows = to.at + first / kColumns;
 #pragma unroll
-    for (int row = 0; row < kChunk; row += kThreads * 8 / kColumns)
-      copy_async(&rows[row][first % kColumns], from + first + row * kColumns);
-  }
-
-  // The tile at (row, column), counted in tiles, as an operand of Sums::add_product.
-  __device__ void left(uint32_t (&a)[4], int row, int column) const { load_matrices(a, rows_first(row, column)); }
-  __device__ void right(uint32_t (&b)[4], int row, int column) const {
-    load_matrices_transposed(b, rows_first(row, column));
-  }
-  __device__ void right_transposed(uint32_t (&b)[4], int row, int column) const {
-    const int lane = lane_index();
-    load_matrices(b, &at[row * kTile + lane / 16 * 8 + lane % 8][column * kTile + lane / 8 % 2 * 8]);
-  }
-  __device__ const half* rows_first(int row, int column) const {
-    return &at[row * kTile + lane_index() % 16][column * kTile + lane_index() / 16 * 8];
-  }
-};
+  for (int row = 0; row < kChunk; row += kThreads * 8 / kColumns)
+    copy_async(&rows[row][first % kColumns], from + first + row * kColumns);
+}
 
 // Leaves q and k in the scratch and v in the output. A warp takes a few rows of one head.
 __global__ void __launch_bounds__(kThreads) convolve_kernel(DeltaArgs args, Span span, Scratch scratch) {
@@ -136,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) convolve_kernel(DeltaArgs args, Span
 }
 
 struct SolveShared {
-  SharedRows<kDeltaHead> q, k;
+  SharedRows<kChunk, kDeltaHead> q, k;
   float lower[kChunk][kChunk + 4];
   float log_kept[kChunk];  // since the start of the chunk
   float rates[kChunk];
@@ -145,8 +105,6 @@ struct SolveShared {
 // By one warp, two rows to a lane.
 __device__ void find_decays(const DeltaArgs& args, const Span& span, int head, int chunk, SolveShared& shared,
                             Decays& decays) {
-  // Nothing is left below this anyway, and differences of small sums keep their digits.
-  constexpr float kLeastLogKeep = -30;
   const DeltaGates gates(args, head);
   const int first = 2 * lane_index();
   float logs[2];
@@ -178,24 +136,15 @@ __global__ void __launch_bounds__(kThreads) solve_kernel(DeltaArgs args, Span sp
   const int head = blockIdx.x;
   const int chunk = blockIdx.y;
   ChunkTerms& terms = scratch.terms_of(head, chunk);
-  shared.q.fetch(scratch.vectors(args.shape.key_head(head), chunk));
-  shared.k.fetch(scratch.vectors(args.shape.key_heads + args.shape.key_head(head), chunk));
+  fetch_rows(shared.q, scratch.vectors(args.shape.key_head(head), chunk));
+  fetch_rows(shared.k, scratch.vectors(args.shape.key_heads + args.shape.key_head(head), chunk));
   commit_copies();
   if (warp_index() == 0) find_decays(args, span, head, chunk, shared, terms.decays);
   wait_for_copies<0>();
   __syncthreads();
 
   for (int tile = 0; tile <= warp_index(); ++tile) {
-    Sums qk, kk;
-#pragma unroll
-    for (int depth = 0; depth < kHeadTiles; ++depth) {
-      uint32_t q[4], k[4], earlier[4];
-      shared.q.left(q, warp_index(), depth);
-      shared.k.left(k, warp_index(), depth);
-      shared.k.right_transposed(earlier, tile, depth);
-      qk.add_product(q, earlier);
-      kk.add_product(k, earlier);
-    }
+    auto [qk, kk] = multiply_by_keys(shared.q, shared.k, warp_index(), tile);
 #pragma unroll
     for (int e = 0; e < kLaneSums; ++e) {
       const int i = warp_index() * kTile + Sums::row(e);
@@ -208,31 +157,25 @@ __global__ void __launch_bounds__(kThreads) solve_kernel(DeltaArgs args, Span sp
   }
   __syncthreads();
 
-  // Forward substitution in f32, a column to a thread.
   const int j = threadIdx.x;
   if (j >= kChunk) return;
   float column[kChunk];
-  const float rate = shared.rates[j];
+  solve_column(shared.lower, j, shared.rates[j], column);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    column[i] = i == j ? rate : 0;
-#pragma unroll
-    for (int m = 0; m < i; ++m) column[i] -= shared.lower[i][m] * column[m];
-    terms.t[i][j] = __float2half(column[i]);
-  }
+  for (int i = 0; i < kChunk; ++i) terms.t[i][j] = __float2half(column[i]);
 }
 
 struct ScanShared {
-  SharedRows<kDeltaHead> q, k;
-  SharedRows<kChunk> t, p;
+  SharedRows<kChunk, kDeltaHead> q, k;
+  SharedRows<kChunk, kChunk> t, p;
   Decays decays;
 
   __device__ void fetch(const DeltaShape& shape, const Scratch& scratch, int head, int chunk) {
     const ChunkTerms& terms = scratch.terms_of(head, chunk);
-    q.fetch(scratch.vectors(shape.key_head(head), chunk));
-    k.fetch(scratch.vectors(shape.key_heads + shape.key_head(head), chunk));
-    t.fetch(terms.t[0]);
-    p.fetch(terms.p[0]);
+    fetch_rows(q, scratch.vectors(shape.key_head(head), chunk));
+    fetch_rows(k, scratch.vectors(shape.key_heads + shape.key_head(head), chunk));
+    fetch_rows(t, terms.t[0]);
+    fetch_rows(p, terms.p[0]);
     if (threadIdx.x < sizeof(Decays) / sizeof(uint4))
       copy_async(reinterpret_cast<uint4*>(&decays) + threadIdx.x,
                  reinterpret_cast<const uint4*>(&terms.decays) + threadIdx.x);
@@ -240,54 +183,12 @@ struct ScanShared {
   }
 };
 
-// sums += left * lower'
-__device__ void add_causal_product(Sums (&sums)[kChunkTiles], const Sums (&left)[kChunkTiles],
-                                   const SharedRows<kChunk>& lower) {
-#pragma unroll
-  for (int j = 0; j < kChunkTiles; ++j) {
-    uint32_t a[4], b[4];
-    left[j].round(a);
-#pragma unroll
-    for (int i = j; i < kChunkTiles; ++i) {
-      lower.right_transposed(b, i, j);
-      sums[i].add_product(a, b);
-    }
-  }
-}
-
-// Calls visit(tile, element, column) for each of a lane's sums.
-template <int kTiles, typename Visit>
-__device__ void for_each_sum(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < kTiles * kLaneSums; ++i)
-    visit(i / kLaneSums, i % kLaneSums, i / kLaneSums * kTile + Sums::column(i % kLaneSums));
-}
-
-// Takes 16 values through a chunk, turning V into O. All is transposed, with the values as rows: each product's sums
-// are then the next one's left operand, and never leave the registers.
+// Takes 16 values, and their part of the state, through a chunk.
 __device__ void scan_chunk(const ScanShared& shared, Sums (&state)[kHeadTiles], Sums (&values)[kChunkTiles],
                            Sums (&reads)[kChunkTiles]) {
+  read_chunk(shared.q, shared.k, shared.t, shared.p, shared.decays.from_start, state, values, reads);
+  auto& changes = values;
   uint32_t a[4], b[4];
-  Sums recalled[kChunkTiles];
-#pragma unroll
-  for (int depth = 0; depth < kHeadTiles; ++depth) {
-    state[depth].round(a);
-#pragma unroll
-    for (int tile = 0; tile < kChunkTiles; ++tile) {
-      shared.k.right_transposed(b, tile, depth);
-      recalled[tile].add_product(a, b);
-      shared.q.right_transposed(b, tile, depth);
-      reads[tile].add_product(a, b);
-    }
-  }
-  for_each_sum<kChunkTiles>([&](int tile, int e, int row) {
-    values[tile][e] -= shared.decays.from_start[row] * recalled[tile][e];
-    reads[tile][e] *= shared.decays.from_start[row];
-  });
-  Sums changes[kChunkTiles];
-  add_causal_product(changes, values, shared.t);
-  add_causal_product(reads, changes, shared.p);
-
   const float kept = shared.decays.from_start[kChunk - 1];
   for_each_sum<kHeadTiles>([&](int tile, int e, int) { state[tile][e] *= kept; });
   for_each_sum<kChunkTiles>([&](int tile, int e, int row) { changes[tile][e] *= shared.decays.to_end[row]; });

@@ -7,6 +7,15 @@ namespace tidepool::cuda {
 
 inline constexpr int kSelectThreads = 1024;
 
+// An unsigned key that sorts like the number, with NaN as minus infinity; and the number again.
+__device__ inline uint32_t ordered_key(float number) {
+  const uint32_t bits = __float_as_uint(fmaxf(number, -INFINITY) + 0);  // which also rules out minus zero
+  return (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
+}
+__device__ inline float number_of(uint32_t key) {
+  return __uint_as_float((key & 0x80000000) != 0 ? key & 0x7fffffff : ~key);
+}
+
 namespace radix {
 
 inline constexpr int kBits = 8;

@@ -16,6 +16,7 @@ constexpr size_t kSlabBytes = size_t{96} << 20;
 constexpr int kSlabRowMultiple = 256;
 constexpr size_t kBlasBytes = size_t{32} << 20;  // what cuBLAS asks for on Hopper
 constexpr int kPrepareThreads = 512;
+constexpr int kSliceRuns = kSliceColumns / kRunColumns;
 constexpr int kFinishThreads = 256;
 
 void check_blas(cublasStatus_t status) {
@@ -39,9 +40,9 @@ __device__ float inverse_rms(const float4* row, int inputs, float epsilon) {
   return rsqrtf(warp_sum<kWarps>(warp_squares[lane_index() % kWarps]) / inputs + epsilon);
 }
 
-// Normalises and rounds the input, into out[row / pass_rows][run][pass_rows][kQuadLanes]. A thread takes one run.
-// Its few registers let it start beside the last product.
-__global__ void __maxnreg__(40) prepare_kernel(MatmulArgs args, int inputs, int pass_rows, uint4* out) {
+// Normalises the input and rounds it to f16. A thread takes one run, and store(run, halves) puts it away.
+template <typename Store>
+__device__ void prepare_row(const MatmulArgs& args, int inputs, const Store& store) {
   let_next_kernel_start();
   const size_t row = blockIdx.x;
   const int run = blockIdx.y * kPrepareThreads + threadIdx.x;
@@ -55,24 +56,43 @@ __global__ void __maxnreg__(40) prepare_kernel(MatmulArgs args, int inputs, int 
   for (int i = 0; i < 2 && inside; ++i) values[i] = in[2 * run + i];
   const float scale = args.norm == nullptr ? 1 : inverse_rms(in, inputs, args.epsilon);
 
-  const int runs = padded_inputs(inputs) / kRunColumns;
-  if (run >= runs) return;
   const auto pack = [scale](const float4& x, const float4& gain) {
     return uint2{pack_halves_saturating(x.x * scale * gain.x, x.y * scale * gain.y),
                  pack_halves_saturating(x.z * scale * gain.z, x.w * scale * gain.w)};
   };
   const uint2 first = pack(values[0], gains[0]);
   const uint2 second = pack(values[1], gains[1]);
-  const int lane_run = run / (kQuadLanes * kGroupRuns) * kGroupRuns + run % kGroupRuns;
-  const int pass_row = blockIdx.x % pass_rows;
-  out[(row - pass_row) * runs + (lane_run * pass_rows + pass_row) * kQuadLanes + run / kGroupRuns % kQuadLanes] = {
-      first.x, first.y, second.x, second.y};
+  store(run, uint4{first.x, first.y, second.x, second.y});
 }
 
-void prepare(const Context& context, const MatmulArgs& args, int pass_rows, uint4* out) {
-  const int inputs = args.matrix->inputs();
-  const dim3 blocks(args.rows, ceil_div(padded_inputs(inputs) / kRunColumns, kPrepareThreads));
-  context.launch(prepare_kernel, {blocks, kPrepareThreads}, args, inputs, pass_rows, out);
+// Into [row][runs], in the order of expand_rows().
+__global__ void __maxnreg__(40) prepare_many_rows(MatmulArgs args, int inputs, uint4* out) {
+  prepare_row(args, inputs, [&](int run, const uint4& halves) {
+    const size_t runs = padded_inputs(inputs) / kRunColumns;
+    const int slice = run / kSliceRuns * kSliceRuns;
+    if (run < runs)
+      out[blockIdx.x * runs + slice + run % kGroupRuns * kQuadLanes + run / kGroupRuns % kQuadLanes] = halves;
+  });
+}
+
+__global__ void __maxnreg__(40) prepare_few_rows(MatmulArgs args, int inputs, FewRows work) {
+  __shared__ uint4 runs[kPrepareThreads];
+  prepare_row(args, inputs, [&](int run, const uint4& halves) {
+    if (blockIdx.x == 0 && run < work.most_blocks) work.arrivals[run] = 0;
+    runs[threadIdx.x] = halves;
+    sync_warp();
+    const auto* pairs =
+        reinterpret_cast<const uint32_t*>(runs + threadIdx.x / kSliceRuns * kSliceRuns) + run % kSliceRuns;
+    const int entries = work.stages * FewRows::kStageColumns / kRunColumns;
+    const int pass = blockIdx.x / work.pass_rows;
+    if (run < entries)
+      work.inputs[(pass * entries + run) * work.pass_rows + blockIdx.x % work.pass_rows] = {pairs[0], pairs[16],
+                                                                                            pairs[32], pairs[48]};
+  });
+}
+
+Grid prepare_grid(const MatmulArgs& args) {
+  return {dim3(args.rows, ceil_div(args.matrix->inputs(), kRunColumns * kPrepareThreads)), kPrepareThreads};
 }
 
 __global__ void add_bias_kernel(MatmulArgs args, int outputs) {
@@ -132,10 +152,6 @@ struct Slabs {
   size_t bytes;
 };
 
-size_t matvec_workspace_bytes(int rows, int inputs) {
-  return round_up(rows, matvec_pass_rows(rows)) * sizeof(half) * padded_inputs(inputs);
-}
-
 // Expands the rows that make `count` outputs from `first` on, and returns how many those are.
 int expand_slab(const Context& context, const PackedParts& matrix, int first, int count, half* out) {
   int expanded = 0;
@@ -155,7 +171,9 @@ int expand_slab(const Context& context, const PackedParts& matrix, int first, in
 size_t matmul_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const MatrixSource& matrix : limits.matrices) {
-    bytes = std::max(bytes, matvec_workspace_bytes(std::min(limits.rows, kMaxMatvecRows), matrix.inputs()));
+    bytes = std::max(
+        bytes,
+        FewRows(nullptr, round_up(std::min(limits.rows, kMaxMatvecRows), 32), matrix.inputs(), matrix.rows()).bytes);
     if (limits.rows > kMaxMatvecRows)
       bytes = std::max(bytes, Slabs(nullptr, limits.rows, matrix.inputs(), matrix.outputs(), matrix.gated).bytes);
   }
@@ -173,10 +191,11 @@ void Matmul::run(const Context& context, const MatmulArgs& args) const {
   if (args.rows == 0) return;
   if (args.rows == 1 && try_single_row(context, args)) return;
   if (args.rows > kMaxMatvecRows) return run_many_rows(context, args);
-  TIDEPOOL_ASSERT(matvec_workspace_bytes(args.rows, args.matrix->inputs()) <= context.workspace().bytes());
-  auto* inputs = context.workspace().data<uint4>();
-  prepare(context, args, matvec_pass_rows(args.rows), inputs);
-  matvec(context, args, inputs);
+  const PackedParts& matrix = parts_of(args.matrix);
+  const FewRows work(context.workspace().data(), args.rows, matrix.inputs, matrix.outputs * (matrix.gated ? 2 : 1));
+  TIDEPOOL_ASSERT(work.bytes <= context.workspace().bytes());
+  context.launch(prepare_few_rows, prepare_grid(args), args, matrix.inputs, work);
+  matvec(context, args, work);
 }
 
 void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const {
@@ -185,7 +204,7 @@ void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const
   TIDEPOOL_ASSERT(blas_ != nullptr && slabs.bytes <= context.workspace().bytes());
   check_blas(cublasSetStream(blas_.get(), context.stream()));
   check_blas(cublasSetWorkspace(blas_.get(), slabs.blas, kBlasBytes));
-  prepare(context, args, 1, slabs.inputs);
+  context.launch(prepare_many_rows, prepare_grid(args), args, matrix.inputs, slabs.inputs);
 
   const int columns = padded_inputs(matrix.inputs);
   const float one = 1;

@@ -124,19 +124,6 @@ __global__ void read_tokens(const ReadRowsArgs args) {
   }
 }
 
-// Grid: (rows).
-__global__ void square_distances(const CompareRowsArgs args) {
-  begin_kernel();
-  const size_t begin = static_cast<size_t>(blockIdx.x) * args.stride;
-  float sum = 0;
-  for (int i = lane_index(); i < args.width; i += kWarpSize) {
-    const float difference = args.first[begin + i] - args.second[begin + i];
-    sum += difference * difference;
-  }
-  sum = warp_sum(sum);
-  if (lane_index() == 0) args.out[blockIdx.x] = sum;
-}
-
 }  // namespace
 
 void summarize(const Context& context, const SummarizeArgs& args) {
@@ -149,10 +136,6 @@ void score_chunks(const Context& context, const ScoreChunksArgs& args) {
 
 void read_rows(const Context& context, const ReadRowsArgs& args) {
   if (args.rows > 0) context.launch(read_tokens, {dim3(args.rows, args.kv.shape.kv_heads), kWarpSize}, args);
-}
-
-void compare_rows(const Context& context, const CompareRowsArgs& args) {
-  if (args.rows > 0) context.launch(square_distances, {dim3(args.rows), kWarpSize}, args);
 }
 
 }  // namespace tidepool::cuda

@@ -8,6 +8,6 @@ namespace tidepool::cuda {
 void summarize(const Context& context, const SummarizeArgs& args);
 void score_chunks(const Context& context, const ScoreChunksArgs& args);
 void read_rows(const Context& context, const ReadRowsArgs& args);
-void compare_rows(const Context& context, const CompareRowsArgs& args);
+void weigh_tokens(const Context& context, const WeighArgs& args);
 
 }  // namespace tidepool::cuda

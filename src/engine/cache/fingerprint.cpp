@@ -46,6 +46,25 @@ class Description {
   std::vector<std::span<const std::byte>> blocks_;
 };
 
+void describe_weights(const Model& model, bool indexed, Description& all) {
+  all.add_weight(model.embedding);
+  for (const Layer& layer : model.layers) {
+    Layer::for_each_weight(layer, [&](const auto& weight) { all.add_weight(weight); });
+    if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
+      const AttentionShape& shape = attention->shape;
+      all.add(shape.heads, shape.kv_heads, shape.head_size, shape.window, shape.key_type, shape.value_type);
+      all.add(indexed ? shape.index_bits : 0, attention->gated, attention->score_scale, attention->rope.adjacent,
+              attention->rope.magnitude);
+    } else {
+      const DeltaShape& shape = std::get<DeltaMixer>(layer.mixer).shape;
+      all.add(shape.key_heads, shape.value_heads, shape.tiled);
+    }
+  }
+  if (!model.bridge) return;
+  Bridge::for_each_weight(*model.bridge, [&](const auto& weight) { all.add_weight(weight); });
+  for (const Bridge::Capture& capture : model.bridge->captures) all.add(capture.layer);
+}
+
 }  // namespace
 
 Digest fingerprint(const Model& model, const Plan& plan) {
@@ -53,18 +72,10 @@ Digest fingerprint(const Model& model, const Plan& plan) {
   const KvConfig& kv = plan.limits.kv;
   // Each kind of device lays out recurrent state in its own way.
   all.add(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
-  all.add_weight(model.embedding);
-  for (const Layer& layer : model.layers) {
-    Layer::for_each_weight(layer, [&](const auto& weight) { all.add_weight(weight); });
-    if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
-      const AttentionShape& shape = attention->shape;
-      all.add(shape.heads, shape.kv_heads, shape.head_size, shape.window, shape.key_type, shape.value_type);
-      all.add(kv.indexed() ? shape.index_bits : 0, attention->gated, attention->score_scale, attention->rope.adjacent,
-              attention->rope.magnitude);
-    } else {
-      const DeltaShape& shape = std::get<DeltaMixer>(layer.mixer).shape;
-      all.add(shape.key_heads, shape.value_heads, shape.tiled);
-    }
+  describe_weights(model, kv.indexed(), all);
+  if (const Model* drafter = model.drafter.get()) {
+    all.add(drafter->epsilon, drafter->embedding_scale);
+    describe_weights(*drafter, false, all);
   }
   return all.digest(plan.device.threads);
 }

@@ -13,17 +13,67 @@ constexpr int kFreshTail = 16;
 constexpr size_t kLongestQuestion = 64;
 constexpr size_t kWorthMoving = 16;  // tokens; fewer would make a reply approximate and no quicker
 
-// The question is the new text that the prompt ends with.
-std::vector<bool> cues_of(const TextFinder& finder, const Job& job, float ratio) {
+// Where a job's next `rows` tokens are cached. The margins show the anchors and seams of runs that cross their ends.
+std::vector<KnownToken> find_known(const TextFinder& finder, const CacheSettings& settings, const Job& job, int rows) {
+  const int from = std::max(0, job.held - settings.seam_tokens - kChunkTokens);
+  const int to = std::min(job.prompt_size(), job.held + rows + kChunkTokens);
+  const std::vector<KnownToken> all = finder.find(job.root, std::span(job.tokens).subspan(from, to - from));
+  return {all.begin() + job.held - from, all.begin() + job.held - from + rows};
+}
+
+// Indices into `known`. The last row of a step is always computed.
+std::vector<int> reusable_tokens(std::span<const KnownToken> known, const CacheSettings& settings, const Job& job) {
+  std::vector<int> reusable;
+  for (int i = 0; i + 1 < std::ssize(known) && job.held + i < job.prompt_size() - kFreshTail; ++i) {
+    const bool recomputed = !job.recomputed.empty() && job.recomputed[job.held + i];
+    if (known[i].node != nullptr && known[i].run >= settings.seam_tokens && !recomputed) reusable.push_back(i);
+  }
+  return reusable;
+}
+
+// Any known token will do in place of a new one.
+std::vector<MovedToken> sources_of(std::span<const KnownToken> known, const KnownToken& any, int first_position) {
+  std::vector<MovedToken> moved;
+  for (const KnownToken& own : known) {
+    const KnownToken& token = own.node != nullptr ? own : any;
+    const int position = first_position + static_cast<int>(moved.size());
+    moved.push_back({token.node->chunk * kChunkTokens + token.offset, position - token.node->begin - token.offset});
+  }
+  return moved;
+}
+
+// Marks the share of the whole prompt that cacheblend computes: seams, cued passages, and then the tokens that the
+// prompt's end attends to most while all are stale.
+void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job) {
   const std::span<const Token> prompt = job.request.prompt;
-  const std::vector<KnownToken> known =
-      finder.find(job.root, prompt.last(std::min(prompt.size(), 2 * kLongestQuestion)));
-  size_t size = 0;
-  while (size < std::min(known.size(), kLongestQuestion) && known[known.size() - 1 - size].node == nullptr) ++size;
-  std::vector<bool> cued = cued_passages(prompt.first(prompt.size() - size), prompt.last(size),
-                                         static_cast<size_t>(ratio * static_cast<float>(prompt.size())));
-  cued.resize(prompt.size());
-  return cued;
+  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.held, job.prompt_size()));
+  const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, job.prompt_size() - job.held);
+  const auto is_known = [](const KnownToken& token) { return token.node != nullptr; };
+  const auto found = static_cast<float>(std::ranges::count_if(known, is_known));
+  const auto kept = static_cast<size_t>(found * (1 - settings.recompute_ratio));
+
+  // The question is the new text that the prompt ends with.
+  const size_t asked =
+      std::min<size_t>(std::find_if(known.rbegin(), known.rend(), is_known) - known.rbegin(), kLongestQuestion);
+  job.recomputed =
+      cued_passages(prompt.first(prompt.size() - asked), prompt.last(asked), static_cast<size_t>(found) - kept);
+  job.recomputed.resize(prompt.size());
+  std::vector<int> reusable = reusable_tokens(known, settings, job);
+  if (reusable.size() <= kept) return;
+
+  // Without room to weigh them, the newest are computed.
+  if (has_room && kept > 0) {
+    const auto rows =
+        std::min<size_t>({kMaxWeighingRows, known.size(), static_cast<size_t>(runner.limits().kv.step_rows)});
+    const std::vector<float> weights = runner.weigh_tokens(
+        job.sequence, sources_of(std::span(known).first(known.size() - rows), known[reusable.front()], job.held),
+        prompt.last(rows));
+    const auto weight = [&](size_t at) {
+      return at < weights.size() && !std::isnan(weights[at]) ? weights[at] : INFINITY;
+    };
+    std::ranges::stable_sort(reusable, {}, [&](int i) { return weight(job.held + i); });
+  }
+  for (const int i : std::span(reusable).subspan(kept)) job.recomputed[job.held + i] = true;
 }
 
 std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
@@ -42,40 +92,17 @@ std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>&
 
 }  // namespace
 
-std::vector<Extension> reuse_moved_text(Runner& runner, const TextFinder& finder, const CacheSettings& settings,
-                                        Job& job, int rows) {
-  // The margins show the anchors and seams of runs that cross the ends of these rows.
-  const int from = std::max(0, job.held - settings.seam_tokens - kChunkTokens);
-  const int to = std::min(job.prompt_size(), job.held + rows + kChunkTokens);
-  const std::vector<KnownToken> all = finder.find(job.root, std::span(job.tokens).subspan(from, to - from));
-  const std::span<const KnownToken> known = std::span(all).subspan(job.held - from, rows);
-
-  const bool blends = settings.recompute == Recompute::cacheblend;
-  if (blends && job.cued.empty()) job.cued = cues_of(finder, job, settings.recompute_ratio);
+std::vector<Extension> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
+                                        int rows) {
+  if (settings.recompute == Recompute::cacheblend && job.recomputed.empty())
+    choose_recomputed(runner, cache, settings, job);
+  const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, rows);
+  const std::vector<int> reusable = reusable_tokens(known, settings, job);
   std::vector<bool> computed(rows, true);
-  std::vector<int> reusable;
-  for (int i = 0; i < rows - 1 && job.held + i < job.prompt_size() - kFreshTail; ++i) {
-    if (known[i].node != nullptr && known[i].run >= settings.seam_tokens && !(blends && job.cued[job.held + i]))
-      reusable.push_back(i);
+  if (reusable.size() >= kWorthMoving) {
+    runner.transplant(job.sequence, sources_of(known, known[reusable.front()], job.held));
+    for (const int i : reusable) computed[i] = false;
   }
-  // Seams and cued passages count towards the share that cacheblend computes.
-  const auto found =
-      static_cast<float>(std::ranges::count_if(known, [](const KnownToken& token) { return token.node != nullptr; }));
-  const size_t kept = std::min(
-      reusable.size(), blends ? static_cast<size_t>(std::floor(found * (1 - settings.recompute_ratio))) : SIZE_MAX);
-  if (kept < kWorthMoving) return spans_to_compute(job, computed);
-
-  std::vector<MovedToken> moved;
-  for (int i = 0; i < rows; ++i) {
-    const KnownToken& token = known[known[i].node != nullptr ? i : reusable.front()];  // any will do for a new one
-    moved.push_back({token.node->chunk * kChunkTokens + token.offset, job.held + i - token.node->begin - token.offset});
-  }
-  const bool ranks = kept < reusable.size();
-  const std::vector<float> deviations =
-      runner.transplant(job.sequence, std::span(job.tokens).subspan(job.held, rows), moved, ranks);
-  if (ranks)
-    std::ranges::stable_sort(reusable, {}, [&](int i) { return std::isnan(deviations[i]) ? INFINITY : deviations[i]; });
-  for (const int i : std::span(reusable).first(kept)) computed[i] = false;
   return spans_to_compute(job, computed);
 }
 

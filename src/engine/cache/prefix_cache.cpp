@@ -109,6 +109,7 @@ PrefixTree::Match PrefixCache::enter(const Job& job, int length) {
 void PrefixCache::enter_full_chunks(const Job& job) { enter(job, reusable_tokens(job) / kChunkTokens * kChunkTokens); }
 
 void PrefixCache::enter_all(const Job& job) {
+  if (DraftRunner* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
   const PrefixTree::Match text = enter(job, reusable_tokens(job));
   if (runner_.recurrent() && text.length == job.held && job.held > 0) {
     std::vector<SavedState>& states = text.path.back()->states;

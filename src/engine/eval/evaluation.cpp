@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/chat_request.h"
+#include "engine/draft/draft_plan.h"
 #include "text/text_stream.h"
 
 namespace tidepool::eval {
@@ -66,6 +67,7 @@ class Evaluation {
     full.budget = full.dense = {};
     full.format = {KvType::f16, KvType::f16};
     full.cache = {};
+    full.draft = {};
     const Logits reference = run_in_full(plan_for(full));
     result_.trials = run_trials(result_.plan, budgets_to_try(result_.plan.limits.kv, result_.options), reference);
     for (Comparison& each : result_.comparisons)
@@ -77,7 +79,7 @@ class Evaluation {
   Plan plan_for(Settings settings) const {
     settings.context = result_.options.lengths.back();
     settings = with_room_to_move(settings, *settings.context);
-    return make_plan(read_model(checkpoint_, settings.format), settings, find_resources(settings));
+    return make_plan(read_model_and_drafter(checkpoint_, settings), settings, find_resources(settings));
   }
 
   void make_haystacks(const std::vector<std::string>& sentences) {
@@ -99,7 +101,7 @@ class Evaluation {
   }
 
   Engine load(const Plan& plan) const {
-    return {read_model(checkpoint_, plan.settings.format), tokenizer_, plan, progress_};
+    return {read_model_and_drafter(checkpoint_, plan.settings), tokenizer_, plan, progress_};
   }
 
   // Calls visit(case index, haystack, question), haystack by haystack. Long texts are slow to tokenize, so each case's

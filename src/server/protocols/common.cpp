@@ -173,10 +173,11 @@ void ReplyWriter::send(std::string_view name, const Json& data) const {
 
 void ReplyWriter::add_figures(const Reply& reply, Json& object) const {
   const Plan& plan = call_.service.engine().plan();
-  object["timings"] = {{"queue_ms", 1000 * reply.queue_seconds},
-                       {"prefill_ms", 1000 * reply.prefill_seconds},
-                       {"decode_ms", 1000 * reply.decode_seconds},
-                       {"decode_tokens_per_sec", reply.decode_tokens_per_second()}};
+  object["timings"] = {
+      {"queue_ms", 1000 * reply.queue_seconds},     {"prefill_ms", 1000 * reply.prefill_seconds},
+      {"decode_ms", 1000 * reply.decode_seconds},   {"decode_tokens_per_sec", reply.decode_tokens_per_second()},
+      {"tokens_per_step", reply.tokens_per_step()}, {"drafted_tokens", reply.drafted_tokens},
+      {"accepted_tokens", reply.accepted_tokens}};
   object["kv"] = {{"exact", reply.exact()},
                   {"policy", name_of(plan.settings.policy)},
                   {"budget_tokens", plan.limits.kv.budget()},

@@ -54,13 +54,13 @@ struct Product {
 };
 
 // Returns the query's largest score so far.
-float mask_scores(const Query& query, int first_position, float* scores, const Softmax& softmax) {
+float mask_scores(const Query& query, int first_position, float* scores, float peak) {
   if (query.first_visible > first_position || query.last_visible < first_position + kBlockTokens - 1) {
     for (int t = 0; t < kBlockTokens; ++t) {
       if (first_position + t < query.first_visible || first_position + t > query.last_visible) scores[t] = -INFINITY;
     }
   }
-  Floats peaks = broadcast(softmax.max);
+  Floats peaks = broadcast(peak);
   for (int t = 0; t < kBlockTokens; t += kLanes) peaks = max(peaks, load(scores + t));
   return reduce_max(peaks);
 }
@@ -81,7 +81,37 @@ float weigh(float peak, float* scores, Softmax& softmax) {
   return shrink;
 }
 
+// `keys` is scratch space for read_keys().
+void score_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries, int count, float* keys,
+                 float (*scores)[kBlockTokens]) {
+  ProductRow rows[kMaxTileQueries];
+  read_keys(shape, block, keys);
+  for (int q = 0; q < count; ++q) rows[q] = {queries[q].values, scores[q]};
+  Product<kBlockTokens, kBlockTokens, false>{keys, shape.head_size, kBlockTokens}.run(rows, count);
+  for (int t = 0; t < kBlockTokens; t += kLanes) {
+    const float boost = block.boosts[t / kPageTokens];
+    for (int q = 0; q < count && boost != 0; ++q) store(scores[q] + t, load(scores[q] + t) + boost);
+  }
+}
+
 }  // namespace
+
+void weigh_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries, int count, float* log_sums,
+                 float* shares) {
+  alignas(64) float keys[kBlockTokens * kMaxHeadSize];
+  alignas(64) float scores[kMaxTileQueries][kBlockTokens];
+  score_block(shape, block, queries, count, keys, scores);
+  for (int q = 0; q < count; ++q) {
+    const float peak = mask_scores(queries[q], block.first_position, scores[q], log_sums[q]);
+    Softmax softmax;
+    softmax.max = log_sums[q];
+    softmax.sum = 1;
+    weigh(shares == nullptr ? peak : log_sums[q], scores[q], softmax);
+    if (shares == nullptr) log_sums[q] = peak + std::log(softmax.sum);
+    for (int t = 0; t < kBlockTokens && shares != nullptr; t += kLanes)
+      store(shares + t, load(shares + t) + load(scores[q] + t));
+  }
+}
 
 void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries, int count,
                   Softmax* softmaxes) {
@@ -91,11 +121,8 @@ void attend_block(const AttentionShape& shape, const TokenBlock& block, const Qu
   float peaks[kMaxTileQueries];
   ProductRow rows[kMaxTileQueries];
 
-  read_keys(shape, block, tokens);
-  for (int q = 0; q < count; ++q) rows[q] = {queries[q].values, scores[q]};
-  Product<kBlockTokens, kBlockTokens, false>{tokens, shape.head_size, kBlockTokens}.run(rows, count);
-
-  for (int q = 0; q < count; ++q) peaks[q] = mask_scores(queries[q], block.first_position, scores[q], softmaxes[q]);
+  score_block(shape, block, queries, count, tokens, scores);
+  for (int q = 0; q < count; ++q) peaks[q] = mask_scores(queries[q], block.first_position, scores[q], softmaxes[q].max);
   for (int q = 0; q < count; ++q)
     rows[q] = {scores[q], softmaxes[q].weighted, weigh(peaks[q], scores[q], softmaxes[q])};
 

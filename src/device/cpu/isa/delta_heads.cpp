@@ -33,6 +33,18 @@ struct Gates {
   float rate;
 };
 
+// What a journal holds of one head and row, after the row's inputs.
+struct Noted {
+  float key[kHead];
+  float value[kHead];
+  Gates gates;
+};
+static_assert(sizeof(Noted) <= DeltaShape::kHeadJournal * sizeof(float));
+
+size_t noted_at(const DeltaShape& shape, int row, int head) {
+  return row * shape.journal_floats() + shape.channels() + head * DeltaShape::kHeadJournal;
+}
+
 Gates gates_of(const DeltaArgs& args, int row, int head) {
   const float* alpha = input_row(args, row) + args.shape.channels() + args.shape.outputs();
   const float step = alpha[head] + args.dt_bias[head];
@@ -142,6 +154,27 @@ void advance_head(const DeltaArgs& args, const Span& span, int head, const float
     }
     for (int row = first; row < end; ++row)
       norm_and_gate(args, input_row(args, row) + shape.channels() + head * kHead, out(row));
+    for (int row = first; row < end && span.kind == SpanKind::draft && args.journal != nullptr; ++row) {
+      auto& noted = *reinterpret_cast<Noted*>(args.journal + noted_at(shape, row, head));
+      std::memcpy(noted.key, k + row * kHead, sizeof noted.key);
+      std::memcpy(noted.value, v + row * kHead, sizeof noted.value);
+      noted.gates = gates[row - first];
+    }
+  }
+}
+
+void accept_head(const AcceptDeltaArgs& args, int head) {
+  const Span& span = args.path.span;
+  float unused[kStripValues];
+  for (size_t strip = 0; strip < kHeadStrips; ++strip) {
+    float* stored =
+        args.state + span.sequence * args.shape.state_floats() + (head * kHeadStrips + strip) * kStripFloats;
+    for (int i = 0; i < span.rows; ++i) {
+      if ((args.path.rows >> i & 1) == 0) continue;
+      const auto& noted =
+          *reinterpret_cast<const Noted*>(args.journal + noted_at(args.shape, span.first_row + i, head));
+      advance_strip(stored, stored, noted.key, noted.key, noted.value + strip * kStripValues, noted.gates, unused);
+    }
   }
 }
 

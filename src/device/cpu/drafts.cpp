@@ -1,0 +1,68 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "device/cpu/attention_kernels.h"
+#include "device/cpu/dense_kernels.h"
+#include "device/cpu/ops.h"
+
+namespace tidepool::cpu {
+namespace {
+
+void move_token(const KvLayer& kv, int sequence, int kv_head, int from, int to) {
+  const AttentionShape& shape = kv.shape;
+  const std::byte* source = page_home(kv, sequence, kv_head, from / kPageTokens);
+  std::byte* target = page_home(kv, sequence, kv_head, to / kPageTokens);
+  for (int i = 0; i < shape.page_bytes() / kPageTokens; ++i)
+    target[shape.byte_of(to % kPageTokens, i)] = source[shape.byte_of(from % kPageTokens, i)];
+  if (kv.index == nullptr) return;
+  const auto code = [&](int token) {
+    return page_codes(kv, sequence, kv_head, token / kPageTokens) + token % kPageTokens * shape.code_bytes();
+  };
+  std::copy_n(code(from), shape.code_bytes(), code(to));
+}
+
+}  // namespace
+
+void accept_rows(const AcceptRowsArgs& args) {
+  const Span& span = args.path.span;
+  int to = span.start;
+  for (uint64_t left = args.path.rows; left != 0; left &= left - 1, ++to) {
+    const int from = span.start + std::countr_zero(left);
+    for (int kv_head = 0; kv_head < args.kv.shape.kv_heads && from != to; ++kv_head)
+      move_token(args.kv, span.sequence, kv_head, from, to);
+  }
+}
+
+void parent_rows(const ParentRowsArgs& args) {
+  const auto width = static_cast<size_t>(args.width);
+  for (int index = 0; index < args.batch.row_count; ++index) {
+    const Row& row = args.batch.rows[index];
+    const float* in =
+        row.parent >= 0 ? args.in + row.parent * width : args.carried + args.batch.spans[row.span].sequence * width;
+    const float mean_square = std::inner_product(in, in + width, in, 0.0F) / static_cast<float>(width);
+    const float scale = 1 / std::sqrt(mean_square + args.epsilon);
+    for (size_t i = 0; i < width; ++i) args.out[index * width + i] = in[i] * scale * args.norm[i];
+  }
+}
+
+void top_tokens(Context& context, const TopTokensArgs& args) {
+  context.threads.for_each(args.rows, [&](int row, int /*thread*/) {
+    const float* logits = args.logits + static_cast<size_t>(row) * args.vocabulary;
+    const float largest = TIDEPOOL_KERNEL(context.isa, largest_value)(logits, args.vocabulary);
+    const float total =
+        largest + std::log(TIDEPOOL_KERNEL(context.isa, total_weight)(logits, args.vocabulary, largest, 1));
+    const std::span<Guess> best(args.out + row * kTopTokens, kTopTokens);
+    const auto guess = [&](Token token) { return Guess{token, std::fmax(logits[token] - total, -INFINITY)}; };
+    for (Token token = 0; token < kTopTokens; ++token) best[token] = guess(token);
+    auto worst = std::ranges::min_element(best, {}, &Guess::logprob);
+    for (Token token = kTopTokens; token < args.vocabulary; ++token) {
+      if (!(logits[token] - total > worst->logprob)) continue;
+      *worst = guess(token);
+      worst = std::ranges::min_element(best, {}, &Guess::logprob);
+    }
+  });
+}
+
+}  // namespace tidepool::cpu

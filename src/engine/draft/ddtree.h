@@ -1,0 +1,12 @@
+#pragma once
+
+#include "device/draft_ops.h"
+#include "engine/draft/draft.h"
+
+namespace tidepool {
+
+// The tree of the `count` likeliest paths, if positions are independent (DDTree, arXiv 2604.12989). Each level holds
+// the guesses for one position, the likeliest first.
+Draft build_tree(Token anchor, std::span<const std::vector<Guess>> levels, int count);
+
+}  // namespace tidepool

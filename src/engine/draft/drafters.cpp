@@ -1,0 +1,120 @@
+#include "engine/draft/drafters.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/draft/ddtree.h"
+#include "engine/draft/lookup.h"
+
+// The drafters that run a model. Under sampling they all draw with the noise that the target will use at the same
+// position, so where the two agree on the odds, they agree on the token.
+namespace tidepool {
+namespace {
+
+std::vector<SampleRow> samples_ahead(const Job& job, int count) {
+  std::vector<SampleRow> samples;
+  samples.reserve(count);
+  for (int i = 0; i < count; ++i) samples.push_back(unedited_sample_row(job.request.sampling, job.tokens.size() + i));
+  return samples;
+}
+
+// The guesses keep their total, and share it out as the noise makes likely.
+void anticipate_noise(const SampleRow& sample, std::vector<Guess>& guesses) {
+  constexpr float kTiny = 1e-30F;
+  float total = kTiny;
+  for (Guess& guess : guesses) {
+    total += std::exp(guess.logprob);
+    guess.logprob =
+        guess.logprob / sample.temperature - std::log(-std::log(sampling_uniform(sample.noise_key, guess.token)));
+  }
+  const float peak = std::max(std::ranges::max(guesses, {}, &Guess::logprob).logprob, -1 / kTiny);
+  float sum = kTiny;
+  for (const Guess& guess : guesses) sum += std::exp(guess.logprob - peak);
+  for (Guess& guess : guesses) guess.logprob = std::fmin(guess.logprob - peak + std::log(total / sum), 0.0F);
+}
+
+// DFlash.
+class BlockDrafter final : public Drafter {
+ public:
+  BlockDrafter(DraftRunner& model, bool makes_trees) : model_(model), makes_trees_(makes_trees) {}
+
+  Draft propose(const Job& job, int guesses) override {
+    const std::vector<Guess> all = model_.guess_block(job.sequence, job.held, job.tokens.back());
+    std::vector<std::vector<Guess>> levels;
+    for (const SampleRow& sample : samples_ahead(job, static_cast<int>(all.size()) / kTopTokens)) {
+      const auto own = std::span(all).subspan(levels.size() * kTopTokens, kTopTokens);
+      std::vector<Guess>& level = levels.emplace_back(own.begin(), own.end());
+      if (sample.temperature > 0) anticipate_noise(sample, level);
+      std::ranges::sort(level, std::greater(), &Guess::logprob);
+      if (!makes_trees_) level.resize(1);
+    }
+    return build_tree(job.tokens.back(), levels, guesses);
+  }
+
+  int reach(int guesses) const override { return std::max(guesses + 1, model_.model().bridge->block_rows); }
+
+ private:
+  DraftRunner& model_;
+  bool makes_trees_;
+};
+
+// An ordinary small model, or a prediction head.
+class ChainDrafter final : public Drafter {
+ public:
+  ChainDrafter(DraftRunner& model, int vocabulary) : model_(model), vocabulary_(vocabulary) {}
+
+  Draft propose(const Job& job, int guesses) override {
+    std::vector<Token> chain =
+        model_.guess_chain(job.sequence, job.held, job.tokens.back(), samples_ahead(job, guesses));
+    for (Token& token : chain) token = std::min(token, vocabulary_ - 1);
+    return Draft::chain(job.tokens.back(), chain);
+  }
+
+ private:
+  DraftRunner& model_;
+  int vocabulary_;  // the target's
+};
+
+// The target itself, attending only to the pages that the index ranks best. Each pass runs the chain so far as a draft,
+// which leaves the sequence as it was.
+class SelfDrafter final : public Drafter {
+ public:
+  SelfDrafter(Runner& runner, const Plan& plan) : runner_(runner), plan_(plan) {}
+
+  Draft propose(const Job& job, int guesses) override {
+    Draft draft = Draft::chain(job.tokens.back(), {});
+    const Recall recall = plan_.drafting_recall();
+    if (recall.candidates(job.held, job.pinned_tokens).empty()) return draft;
+    const std::vector<SampleRow> samples = samples_ahead(job, guesses);
+    runner_.set_recall(recall);
+    while (draft.guesses() < guesses) {
+      const Extension rows{.sequence = job.sequence,
+                           .kind = SpanKind::draft,
+                           .tokens = draft.tokens,
+                           .pinned_tokens = job.pinned_tokens};
+      runner_.forward({&rows, 1}, std::span(samples).first(draft.rows()));
+      draft.add(runner_.read_samples().back(), draft.rows() - 1);
+    }
+    runner_.set_recall(plan_.limits.kv.recall);
+    return draft;
+  }
+
+ private:
+  Runner& runner_;
+  const Plan& plan_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> make_drafter(Runner& runner, const Plan& plan) {
+  const DraftSettings& settings = plan.settings.draft;
+  if (!settings.source) return nullptr;
+  if (settings.source == DraftSettings::kSelf) return std::make_unique<SelfDrafter>(runner, plan);
+  DraftRunner* model = runner.drafter();
+  if (model == nullptr) return std::make_unique<Lookup>(plan.limits.kv.sequences);
+  if (const std::optional<Bridge>& bridge = model->model().bridge; bridge && !bridge->predicts_next())
+    return std::make_unique<BlockDrafter>(*model, settings.makes_trees());
+  return std::make_unique<ChainDrafter>(*model, runner.model().vocabulary);
+}
+
+}  // namespace tidepool

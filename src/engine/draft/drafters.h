@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/draft/draft.h"
+#include "engine/planner.h"
+#include "model/runner.h"
+
+namespace tidepool {
+
+// The one that the plan asks for, or null. Both arguments must outlive it.
+std::unique_ptr<Drafter> make_drafter(Runner& runner, const Plan& plan);
+
+}  // namespace tidepool

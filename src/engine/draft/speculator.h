@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "base/stopwatch.h"
+#include "engine/cache/memory_cache.h"
+#include "engine/draft/drafters.h"
+#include "engine/draft/width_chooser.h"
+#include "engine/step_plan.h"
+
+namespace tidepool {
+
+// Decides for each step who drafts and how much.
+class Speculator {
+ public:
+  Speculator(Runner& runner, const Plan& plan, MemoryCache& cache);
+
+  // One for each turn; those without guesses are to be left out. It frees the chunks that they need.
+  std::vector<Draft> draft(std::span<const Turn> turns);
+  // Once the step is over: the rows of each draft that were kept, as for Runner::accept.
+  void learn(std::span<const Draft> drafts, std::span<const uint64_t> kept);
+
+ private:
+  int most_guesses(const Job& job) const;
+
+  Runner& runner_;
+  const Plan& plan_;
+  MemoryCache& cache_;
+  std::unique_ptr<Drafter> drafter_;
+  std::map<int, WidthChooser> choosers_;  // by the number of requests in a step
+  WidthChooser* chooser_ = nullptr;       // of this step
+  Stopwatch watch_;
+};
+
+}  // namespace tidepool

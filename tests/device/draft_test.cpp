@@ -1,0 +1,94 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "device/attention_reference.h"
+#include "support/devices.h"
+#include "support/uploaded_batch.h"
+
+namespace tidepool::testing {
+namespace {
+
+class DraftOps : public DeviceTest {
+ protected:
+  std::vector<Guess> top_tokens(const std::vector<float>& logits) {
+    const Buffer in = upload(device(), logits);
+    const Buffer out = device().allocate(kTopTokens * sizeof(Guess));
+    device().top_tokens({in.data<float>(), 1, static_cast<int>(logits.size()), out.data<Guess>()});
+    std::vector<Guess> guesses = download(device(), out.data<Guess>(), kTopTokens);
+    std::ranges::sort(guesses, std::greater(), &Guess::logprob);
+    return guesses;
+  }
+};
+
+TEST_P(DraftOps, AcceptedRowsMoveToWhereAChainWouldLie) {
+  constexpr int kStart = 59;
+  for (const AttentionShape& shape : {AttentionShape{4, 2, 256}, {2, 1, 64, 0, KvType::q5_1, KvType::tq3_0, 4}}) {
+    AttentionRig rig(device(), {.shape = shape});
+    rig.write_history(0, kStart + 40);
+    const int kv_head = shape.kv_heads - 1;
+    const StoredHead before(rig, 0, kv_head, kStart + 40);
+    device().accept_rows(
+        {rig.kv, {{0, 0, 40, kStart, SpanKind::draft}, 0b10'0000'0000'0000'0000'0000'0000'0000'0110'1011}});
+    const StoredHead after(rig, 0, kv_head, kStart + 40);
+    int to = kStart - 1;
+    for (const int row : {-1, 0, 1, 3, 5, 6, 37}) {
+      EXPECT_EQ(after.key(to), before.key(kStart + row)) << row;
+      EXPECT_EQ(after.value(to), before.value(kStart + row)) << row;
+      for (int bit = 0; bit < shape.code_bits(); ++bit) ASSERT_EQ(after.sign(to, bit), before.sign(kStart + row, bit));
+      ++to;
+    }
+  }
+}
+
+TEST_P(DraftOps, TopTokensAreTheLikeliest) {
+  for (const int vocabulary : {kTopTokens, 1000, 248320}) {
+    std::vector<float> logits = Noise(vocabulary).bells(vocabulary, 3);
+    for (int token = 7; token < vocabulary && token < 4000; token += 1024)
+      logits[token] = 20 + static_cast<float>(token) / 1000;
+    std::vector<Token> order(vocabulary);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::partial_sort(order, order.begin() + kTopTokens, std::greater(),
+                              [&](Token token) { return logits[token]; });
+    double sum = 0;
+    for (const float logit : logits) sum += std::exp(double{logit});
+    const std::vector<Guess> guesses = top_tokens(logits);
+    for (int i = 0; i < kTopTokens; ++i) {
+      EXPECT_EQ(logits[guesses[i].token], logits[order[i]]);
+      EXPECT_NEAR(guesses[i].logprob, logits[order[i]] - std::log(sum), 1e-4);
+    }
+  }
+}
+
+TEST_P(DraftOps, TopTokensOfRubbishAreStillTokens) {
+  for (const float value : {NAN, INFINITY, -INFINITY}) {
+    std::set<Token> tokens;
+    for (const Guess& guess : top_tokens(std::vector<float>(300, value))) {
+      EXPECT_TRUE(guess.token >= 0 && guess.token < 300 && !std::isnan(guess.logprob));
+      tokens.insert(guess.token);
+    }
+    EXPECT_EQ(tokens.size(), kTopTokens);
+  }
+}
+
+TEST_P(DraftOps, RowsTakeTheNormOfTheirParentOrOfWhatIsCarried) {
+  BatchBuilder builder;
+  builder.add(SpanKind::draft, 1, 9, std::vector<Token>(3), std::vector{-1, 0, 0});
+  const UploadedBatch batch(device(), builder);
+  const Buffer in = upload(device(), std::vector<float>{3, 4, 1, 1, 2, 2});
+  const Buffer carried = upload(device(), std::vector<float>{9, 9, -5, 5});
+  const Buffer norm = upload(device(), std::vector<float>{1, 2});
+  const Buffer out = device().allocate(in.bytes());
+  device().parent_rows(
+      {batch.batch(), 2, in.data<float>(), carried.data<float>(), norm.data<float>(), 0, out.data<float>()});
+  const float unit = 1 / std::sqrt(12.5F);
+  const std::vector<float> wanted = {-1, 2, 3 * unit, 8 * unit, 3 * unit, 8 * unit};
+  const std::vector<float> got = download(device(), out.data<float>(), wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) EXPECT_NEAR(got[i], wanted[i], 1e-5);
+}
+
+TIDEPOOL_ON_ALL_DEVICES(DraftOps);
+
+}  // namespace
+}  // namespace tidepool::testing

@@ -1,0 +1,244 @@
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "engine/draft/ddtree.h"
+#include "engine/draft/lookup.h"
+#include "engine/draft/width_chooser.h"
+#include "engine/engine_rig.h"
+
+namespace tidepool::testing {
+namespace {
+
+enum class Kind : uint8_t { lookup, twin, stranger, block, tree, prediction_head, self };
+using enum Kind;
+
+// Only a few tokens, other ones at each position. With so few, even a random drafter is often right.
+class FewTokens final : public Guide {
+ public:
+  bool restrict(std::span<uint32_t> allowed) override {
+    std::ranges::fill(allowed, 0);
+    allowed[0] = written_ % 5 == 0 ? 0b0110 : 0b1011;
+    return written_ % 7 != 6;
+  }
+  void accept(Token /*token*/) override { ++written_; }
+
+ private:
+  int written_ = 0;
+};
+
+class Speculation : public EngineSuite {
+ protected:
+  // Few tokens are ever likely, for the target and for drafters that borrow its head.
+  Engine drafting(std::optional<Kind> kind) {
+    settings.draft = {
+        .chain_tokens = 6, .tree = kind == tree, .fixed_width = true, .residency = settings.draft.residency};
+    if (kind) settings.draft.source = kind == lookup ? "lookup" : kind == self ? "head" : "a model";
+    return engine([&](Model& model) {
+      narrow(model);
+      if (kind == twin || kind == stranger) {
+        model.drafter = std::make_unique<Model>(tiny().make(kind == twin ? 1 : 2));
+        narrow(*model.drafter);
+      } else if (kind == block || kind == tree || kind == prediction_head) {
+        model.drafter = std::make_unique<Model>(tiny().make_bridged(model, kind == prediction_head ? 0 : 8));
+      }
+    });
+  }
+
+  static void narrow(Model& model) {
+    model.head.bias.values.assign(TinyModel::kVocabulary, -30);
+    std::fill_n(model.head.bias.values.begin(), 4, 0);
+  }
+
+  // On a GPU, rounding may part two replies; up to there they must agree closely.
+  static void expect_same_reply(const Heard& drafted, const Heard& plain) {
+    expect_same(drafted, plain);
+    const int shared = shared_prefix(drafted.reply->tokens, plain.reply->tokens);
+    double error = 0;
+    for (int i = 0; i < shared; ++i) error += std::pow(drafted.logprobs[i] - plain.logprobs[i], 2) / 2 / shared;
+    EXPECT_LT(error, 1e-3);
+    EXPECT_EQ(drafted.reply->partial_steps, plain.reply->partial_steps);
+  }
+
+  static Request greedy(Request asked) {
+    asked.sampling.temperature = 0;
+    return asked;
+  }
+
+  void SetUp() override {
+    EngineSuite::SetUp();
+    if (GetParam().paged) settings.budget = 256;
+  }
+
+  static constexpr std::array kKinds = {lookup, twin, stranger, block, tree, prediction_head};
+};
+
+// The reply crosses chunks and, if paged, the dense length.
+TEST_P(Speculation, NoDrafterChangesAReply) {
+  std::vector<Request> asked = {greedy(request(text(470, 1), 90)), request(text(470, 1), 90), request(text(30, 2), 70)};
+  asked.back().sampling.presence_penalty = 0.5F;
+  Engine plain = drafting({});
+  std::vector<Heard> wanted;
+  for (const Request& each : asked) wanted.push_back(ask(plain, each));
+  for (const Kind kind : kKinds) {
+    SCOPED_TRACE(static_cast<int>(kind));
+    Engine engine = drafting(kind);
+    int accepted = 0;
+    for (size_t i = 0; i < asked.size(); ++i) {
+      const Heard heard = ask(engine, asked[i]);
+      expect_same_reply(heard, wanted[i]);
+      accepted += heard.reply->accepted_tokens;
+    }
+    EXPECT_GT(accepted, 10);
+  }
+}
+
+TEST_P(Speculation, ATwinIsAlmostAlwaysRightEvenWhenSampling) {
+  Engine engine = drafting(twin);
+  EXPECT_GT(ask(engine, request(text(100, 1), 141)).reply->tokens_per_step(), on_gpu() ? 6 : 6.99);
+}
+
+TEST_P(Speculation, GuidesAndBatchesChangeNothingEither) {
+  const auto run = [&](std::optional<Kind> kind) {
+    Engine engine = drafting(kind);
+    Request guided = request(text(500, 1), 60);
+    guided.guide = std::make_shared<FewTokens>();
+    const std::vector heard = {submit(engine, guided), submit(engine, request(text(90, 2), 80)),
+                               submit(engine, greedy(request(text(520, 1), 33)))};
+    drain(engine);
+    return heard;
+  };
+  const auto wanted = run({});
+  for (const Kind kind : {twin, tree, prediction_head}) {
+    const auto heard = run(kind);
+    for (size_t i = 0; i < heard.size(); ++i) expect_same_reply(*heard[i], *wanted[i]);
+    EXPECT_GT(heard.front()->reply->accepted_tokens, 0);
+  }
+}
+
+TEST_P(Speculation, OtherPoliciesGiveTheirOwnReplies) {
+  if (!GetParam().paged) GTEST_SKIP() << "policies apply only past the pool";
+  settings.rescore_tokens = 16;
+  for (const auto& [policy, kind] :
+       {std::pair{Policy::exact, self}, {Policy::exact, tree}, {Policy::qk, twin}, {Policy::lru, tree}}) {
+    SCOPED_TRACE(name_of(policy));
+    settings.policy = policy;
+    Engine plain = drafting({});
+    Engine engine = drafting(kind);
+    const Heard heard = ask(engine, request(text(800, 1), 100));
+    expect_same_reply(heard, ask(plain, request(text(800, 1), 100)));
+    EXPECT_EQ(heard.reply->exact(), policy == Policy::exact);
+    EXPECT_GT(heard.reply->accepted_tokens, 20);
+  }
+}
+
+TEST_P(Speculation, ADrafterSeesCachedTextAsItSeesFreshText) {
+  for (const Kind kind : {stranger, tree, prediction_head}) {
+    SCOPED_TRACE(static_cast<int>(kind));
+    settings.cache = {};
+    Engine cold = drafting(kind);
+    use_disk();
+    std::optional<Request> next;
+    std::vector<Heard> heard;
+    {
+      Engine warm = drafting(kind);
+      next = request(joined({text(200, 1), ask(warm, request(text(200, 1), 100)).reply->tokens, text(9, 2)}), 80);
+      heard.push_back(ask(warm, *next));
+    }
+    Engine restarted = drafting(kind);
+    heard.push_back(ask(restarted, *next));
+    const Heard wanted = ask(cold, *next);
+    for (const Heard& each : heard) {
+      expect_same_reply(each, wanted);
+      EXPECT_GE(each.reply->cached_tokens, 256);
+      EXPECT_TRUE(on_gpu() || each.reply->accepted_tokens == wanted.reply->accepted_tokens);
+    }
+  }
+}
+
+TEST_P(Speculation, StopsAtTheCapTheWindowAndACancellation) {
+  settings.context = 640;
+  settings.draft.residency = Residency::request_scoped;
+  Engine engine = drafting(twin);
+  EXPECT_EQ(ask(engine, request(text(20, 1), 3)).reply->tokens.size(), 3);
+  const Reply cut = *ask(engine, request(text(625, 1), 100)).reply;
+  EXPECT_EQ(cut.tokens.size(), 15);
+  EXPECT_EQ(cut.finish, Finish::window);
+  EXPECT_GT(cut.accepted_tokens, 0);
+  int written = 0;
+  Request asked = request(text(20, 2), 100);
+  asked.on_token = [&](Token /*token*/) { ++written; };
+  asked.cancelled = [&] { return written >= 4; };
+  EXPECT_EQ(ask(engine, asked).reply->tokens.size(), 4);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Speculation, engine_cases(), ::testing::PrintToStringParamName());
+
+TEST(DdTree, HoldsTheLikeliestPathsOfAll) {
+  Noise noise(1);
+  for (int trial = 0; trial < 50; ++trial) {
+    std::vector<std::vector<Guess>> levels(4);
+    for (std::vector<Guess>& level : levels) {
+      for (Token token = 0; token < 3; ++token) level.push_back({token, -noise.uniform(0.01F, 3)});
+      std::ranges::sort(level, std::greater(), &Guess::logprob);
+    }
+    std::vector<std::pair<float, Tokens>> paths = {{0, {}}};
+    for (size_t i = 0; i < paths.size() && paths[i].second.size() < levels.size(); ++i) {
+      const auto [logprob, path] = paths[i];
+      for (const Guess& guess : levels[path.size()])
+        paths.emplace_back(logprob + guess.logprob, joined({path, {guess.token}}));
+    }
+    std::ranges::sort(paths, std::greater());
+
+    const Draft draft = build_tree(9, levels, 1 + 3 * trial);
+    ASSERT_EQ(draft.rows(), std::min(2 + 3 * trial, 121));
+    std::vector<Tokens> built(1);
+    for (int row = 1; row < draft.rows(); ++row) {
+      built.push_back(joined({built[draft.parents[row]], {draft.tokens[row]}}));
+      EXPECT_EQ(built.back(), paths[row].second);
+    }
+  }
+}
+
+TEST(Lookup, CopiesWhatFollowedTheLongestMatch) {
+  Lookup drafter(1);
+  Job job{.tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 0, 0, 1, 2}, .sequence = 0};
+  EXPECT_EQ(drafter.propose(job, 8).guesses(), 0);
+  job.tokens.insert(job.tokens.end(), {3, 4});
+  EXPECT_EQ(drafter.propose(job, 4).tokens, (Tokens{4, 5, 6, 7, 8}));
+  const Job other{.number = 1, .tokens = {1, 2, 1, 2, 1, 2, 1}, .sequence = 0};
+  EXPECT_EQ(drafter.propose(other, 5).tokens, (Tokens{1, 2, 1, 2, 1, 2}));
+}
+
+// Tokens per plain step's time, on a made-up device where each guess is right with this chance.
+double simulate(WidthChooser& chooser, double chance, double drafting_cost, double row_cost) {
+  Noise noise(1);
+  double tokens = 0;
+  double seconds = 0;
+  for (int step = 0; step < 2000; ++step) {
+    const int width = chooser.next();
+    int right = 0;
+    while (right < width && noise.uniform(0, 1) < chance) ++right;
+    const double cost = 1 + (width > 0 ? drafting_cost + row_cost * width : 0);
+    chooser.note_draft(width, (uint64_t{1} << right) - 1);
+    chooser.charge(width, 1 + right, cost);
+    tokens += 1 + right;
+    seconds += cost;
+  }
+  return tokens / seconds;
+}
+
+TEST(WidthChooser, FollowsTheTextDownToNoneAndBack) {
+  for (const auto& [drafting_cost, row_cost] : {std::pair{0.4, 0.01}, {0.1, 0.25}}) {
+    double best = 0;
+    for (int width = 1; width <= 22; ++width)
+      best = std::max(best, (1 - std::pow(0.85, width + 1)) / 0.15 / (1 + drafting_cost + row_cost * width));
+    WidthChooser chooser(22);
+    EXPECT_GT(simulate(chooser, 0.85, drafting_cost, row_cost), 0.9 * best);
+    EXPECT_GT(simulate(chooser, 0, drafting_cost, row_cost), 0.95);
+    EXPECT_GT(simulate(chooser, 0.85, drafting_cost, row_cost), 0.85 * best);
+  }
+}
+
+}  // namespace
+}  // namespace tidepool::testing
