@@ -16,7 +16,7 @@ if(nvcc_banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.4)
 endif()
 
 # Machine code for these cards, and PTX from which the driver compiles for newer ones.
-set(CMAKE_CUDA_ARCHITECTURES "75-real;80;90" CACHE STRING "GPU architectures to compile for")
+set(CMAKE_CUDA_ARCHITECTURES "75-real;80;90a-real;90-virtual" CACHE STRING "GPU architectures to compile for")
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)

@@ -14,6 +14,7 @@ local_architectures() {
   known=$(nvcc --list-gpu-code) || return 1
   for card in $cards; do
     [[ $card =~ ^[0-9]+$ ]] && ((card >= 75)) && grep -qx "sm_$card" <<<"$known" || return 1
+    [[ $card == 90 ]] && card=90a # with Hopper's own instructions
     list+="${list:+;}$card-real"
   done
   [[ $list ]] && echo "$list"

@@ -86,7 +86,7 @@ struct Recall {
   int ranked_pages = 0;
   int first_pages = kChunkPages;
   float spread = 0;  // how much luck counts beside a page's rank; see ChooseArgs
-  float most_boost = 0;
+  float most_boost = 0;  // a logarithm
 
   // The pages between the first and the recent ones. Empty if the row attends to all.
   constexpr Candidates candidates(int position, int pinned_tokens) const {
@@ -114,7 +114,7 @@ struct PageChoice {
   float* boosts = nullptr;  // the same shape: added to the scores of the page's tokens
 };
 
-// Exponentially distributed, and the same on every step, so that a lucky page stays in the pool. The golden ratio
+// A page's luck is minus the logarithm of this. It is the same on every step, so that a lucky page stays in the pool. The golden ratio
 // spreads the lucky ones evenly over the text.
 constexpr float page_luck_uniform(int layer, int kv_head, int page) {
   const uint32_t turn = static_cast<uint32_t>(page) * 0x9e3779b9U + static_cast<uint32_t>(layer) * 0xc13fa9a9U +
@@ -127,7 +127,9 @@ constexpr float page_luck_uniform(int layer, int kv_head, int page) {
 // +1 and -1, times the first plane's weight and the row's key magnitude. With
 // mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of mass[h][p']),
 // p' running over the candidates. It stays in the log domain, or a sharp head would round all but one page to zero.
-// Ties go to the later page.
+// The choice is a priority sample: a page's priority is its rank plus `spread` times its luck, and those of the highest
+// priority are taken, the later among equals. Pages of high rank are sure to be; one that needed luck gets a boost, and
+// so stands in for the pages like it that had none.
 struct ChooseArgs {
   KvLayer kv;
   Batch batch;

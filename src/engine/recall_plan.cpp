@@ -1,6 +1,7 @@
 #include "engine/recall_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/arithmetic.h"
 
@@ -9,6 +10,9 @@ namespace {
 
 constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
+// An unbiased draw would have a spread of one and no cap, but then the index's errors on rarely drawn pages would dominate.
+constexpr float kSpread = 0.75F;
+constexpr float kMostPagesStoodFor = 8;
 
 }  // namespace
 
@@ -26,7 +30,9 @@ Recall make_recall(const Settings& settings, int pool, int context) {
   return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
           .recent_pages = recent,
           .ranked_pages = pages - first - recent,
-          .first_pages = first};
+          .first_pages = first,
+          .spread = steady ? 0 : kSpread,
+          .most_boost = std::log(kMostPagesStoodFor)};
 }
 
 }  // namespace tidepool

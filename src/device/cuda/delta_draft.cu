@@ -99,23 +99,35 @@ __device__ void solve(DraftShared<kRows>& shared) {
   __syncthreads();
 }
 
-// All but the changes. Each head copies a share of the inputs.
-template <int kRows>
-__device__ void write_journal(const DeltaArgs& args, const Span& span, const DraftShared<kRows>& shared) {
-  const DeltaShape& shape = args.shape;
-  for (int i = warp_index(); i < span.rows; i += kWarps) {
-    const int row = span.first_row + i;
-    auto& update = *reinterpret_cast<Update*>(args.journal + update_at(shape, row, blockIdx.x));
-    for (int key = lane_index(); key < kDeltaHead; key += kWarpSize)
-      update.key[key] = __half2float(shared.k.at[i][key]);
-    update.keep = __expf(shared.log_keeps[i]);
-    auto* inputs = reinterpret_cast<float4*>(args.journal + row * shape.journal_floats());
-    for (int at = blockIdx.x * kWarpSize + lane_index(); at < shape.channels() / 4; at += gridDim.x * kWarpSize)
-      inputs[at] = reinterpret_cast<const float4*>(row_inputs(args, row))[at];
+// Each head's block copies a share of the rows' inputs. All of a thread's loads go out together.
+__device__ void note_inputs(const DeltaArgs& args, const Span& span) {
+  constexpr int kLoads = 6;
+  const int width = args.shape.channels() / 4;
+  const int stride = args.shape.value_heads * kThreads;
+  for (int first = blockIdx.x * kThreads + threadIdx.x; first < span.rows * width; first += kLoads * stride) {
+    float4 held[kLoads];
+#pragma unroll
+    for (int i = 0, at = first; i < kLoads; ++i, at += stride) {
+      if (at < span.rows * width) held[i] = reinterpret_cast<const float4*>(row_inputs(args, span.first_row + at / width))[at % width];
+    }
+#pragma unroll
+    for (int i = 0, at = first; i < kLoads; ++i, at += stride) {
+      float* row = args.journal + (span.first_row + at / width) * args.shape.journal_floats();
+      if (at < span.rows * width) reinterpret_cast<float4*>(row)[at % width] = held[i];
+    }
   }
 }
 
-// Grid: (value_heads, generated spans). A warp takes 16 values.
+template <int kRows>
+__device__ void note_keys(const DeltaArgs& args, const Span& span, const DraftShared<kRows>& shared) {
+  for (int i = warp_index(); i < span.rows; i += kWarps) {
+    auto& update = *reinterpret_cast<Update*>(args.journal + update_at(args.shape, span.first_row + i, blockIdx.x));
+    for (int key = lane_index(); key < kDeltaHead; key += kWarpSize) update.key[key] = __half2float(shared.k.at[i][key]);
+    update.keep = __expf(shared.log_keeps[i]);
+  }
+}
+
+// Grid: (value_heads, generated spans, 2 with a journal). A warp takes 16 values; the second blocks only note inputs.
 template <int kRows>
 __global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs args) {
   constexpr int kTiles = kRows / kTile;
@@ -126,6 +138,11 @@ __global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs a
   const int head = blockIdx.x;
   const Span span = args.batch.spans[blockIdx.y];
   if (span.kind != SpanKind::draft) return wait_for_earlier_kernels();
+
+  if (blockIdx.z == 1) {
+    wait_for_earlier_kernels();
+    return note_inputs(args, span);
+  }
 
   const int first_value = warp_index() * kTile;
   const float* stored = head_state(args, span, head) + first_value * kDeltaHead;
@@ -146,7 +163,7 @@ __global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs a
     shared.rates[threadIdx.x] = gates.rate(shared.inputs[threadIdx.x][kTaps - 1]);
   }
   make_unit_vectors(unit_taps, unit_channel, shared);
-  Sums values[kTiles], reads[kTiles], state[kHeadTiles], factors[kTiles];
+  Sums values[kTiles], reads[kTiles], factors[kTiles];
   for_each_sum<kTiles>([&](int tile, int e, int row) {
     float inputs[kTaps];
     for (int tap = 0; tap < kTaps; ++tap) inputs[tap] = __ldca(shared.inputs[row][tap] + value_channel + Sums::row(e));
@@ -154,7 +171,6 @@ __global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs a
     factors[tile][e] =
         __ldca(shared.inputs[row][kTaps - 1] + shape.channels() + head * kDeltaHead + first_value + Sums::row(e));
   });
-  for_each_sum<kHeadTiles>([&](int tile, int e, int key) { state[tile][e] = stored[Sums::row(e) * kDeltaHead + key]; });
   __syncthreads();
   if (threadIdx.x < kRows) {
     float sum = 0;
@@ -164,6 +180,12 @@ __global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs a
     shared.kept[threadIdx.x] = __expf(sum);
   }
   __syncthreads();
+  Sums state[kHeadTiles];
+  for_each_sum<kHeadTiles>([&](int tile, int e, int key) {
+    if (e % 2 == 1) return;
+    const float2 pair = __ldcg(reinterpret_cast<const float2*>(stored + Sums::row(e) * kDeltaHead + key));
+    state[tile][e] = pair.x, state[tile][e + 1] = pair.y;
+  });
   solve(shared);
   read_chunk(shared.q, shared.k, shared.t, shared.p, shared.kept, state, values, reads);
 
@@ -186,7 +208,7 @@ __global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs a
       reinterpret_cast<Update*>(args.journal + update_at(shape, span.first_row + row, head))->change[value] =
           values[tile][e];
   });
-  if (args.journal != nullptr) write_journal(args, span, shared);
+  if (args.journal != nullptr) note_keys(args, span, shared);
 }
 
 constexpr int kWarpValues = 4;
@@ -227,7 +249,7 @@ __global__ void __launch_bounds__(kThreads) accept_delta_kernel(const AcceptDelt
 
 void delta_drafts(const Context& context, const DeltaArgs& args) {
   constexpr int kUsualRows = 32;
-  const dim3 blocks(args.shape.value_heads, args.batch.generated_spans);
+  const dim3 blocks(args.shape.value_heads, args.batch.generated_spans, args.journal != nullptr ? 2 : 1);
   if (args.batch.draft_rows - args.batch.draft_spans < kUsualRows) {
     context.launch(delta_draft_kernel<kUsualRows>, {blocks, kThreads, sizeof(DraftShared<kUsualRows>)}, args);
   } else {

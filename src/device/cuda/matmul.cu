@@ -78,7 +78,6 @@ __global__ void __maxnreg__(40) prepare_many_rows(MatmulArgs args, int inputs, u
 __global__ void __maxnreg__(40) prepare_few_rows(MatmulArgs args, int inputs, FewRows work) {
   __shared__ uint4 runs[kPrepareThreads];
   prepare_row(args, inputs, [&](int run, const uint4& halves) {
-    if (blockIdx.x == 0 && run < work.most_blocks) work.arrivals[run] = 0;
     runs[threadIdx.x] = halves;
     sync_warp();
     const auto* pairs =

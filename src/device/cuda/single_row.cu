@@ -9,6 +9,14 @@
 namespace tidepool::cuda {
 namespace {
 
+// No other thread adds to `out`; the atomic only saves waiting for a load.
+__device__ void store_output(float* out, float value, bool accumulate) {
+  if (accumulate)
+    atomicAdd(out, value);
+  else
+    *out = value;
+}
+
 constexpr int kWarps = 24;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxBlockTiles = 128;  // on average; bounds the shared memory for sums

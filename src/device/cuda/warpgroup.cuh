@@ -20,13 +20,15 @@ __device__ void wait_for_products() {
 }
 
 // Names a right operand that lies in shared memory as [depth / 8][columns][8 halves]. Adding one moves it by 16 bytes.
-__device__ inline uint64_t describe_operand(const uint4* first, int columns) {
-  return (shared_address(first) & 0x3ffff) >> 4 | uint64_t(columns) << 16 | uint64_t{8} << 32;
+__device__ inline uint32_t describe_operand(const uint4* first, int columns) {
+  return (shared_address(first) & 0x3ffff) >> 4 | columns << 16;
 }
 
 // As kTiles calls of mma(), each warp with its own `a`.
 template <int kTiles>
-__device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
+__device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uint32_t operand) {
+  uint64_t b;  // its upper half says that groups of eight columns lie 128 bytes apart
+  asm("mov.b64 %0, {%1, 8};" : "=l"(b) : "r"(operand));
 #define TIDEPOOL_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define TIDEPOOL_PRODUCT(columns, operands, ...)                                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " operands ", 1, 1, 1, 0;" \
