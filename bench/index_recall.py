@@ -23,6 +23,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
 PAGE, QUESTIONS = 16, 10
+SPREAD, MOST_BOOST = 0.75, math.log(8)  # the engine's
 STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
@@ -59,16 +60,22 @@ def code(bits: int, *, centred: bool = False, scale: str = "dropped", pooled: in
     return coder
 
 
+def luck(layer: int, kv_heads: int, pages: Tensor) -> Tensor:
+    """[kv head, 1, page], as in attention_ops.h."""
+    heads = torch.arange(kv_heads, device=pages.device)[:, None, None]
+    turns = (pages * 0x9E3779B9 + layer * 0xC13FA9A9 + heads * 0x91E10DA5) % 2**32
+    return -((turns + 0.5) / 2**32).log()
+
+
 @dataclass
 class Way:
     name: str
     coder: Coder = field(default_factory=lambda: code(0))
     page: int = PAGE
     best_head: bool = False  # rank by the largest share of any head, not by their sum
-    unread: str = ""  # what stands in for the pages left out: the "mean" value, or the "weakest" of the chosen pages
-    weakest: float = 1  # that share of the ranked pages
-    drawn: float = 0  # draw pages with a chance that grows as their rank to this power, and weigh them by its inverse
-    whole: bool = False  # a head's shares are of all its attention, not of that to the older pages
+    unread: bool = False  # the mean value stands in for the pages left out
+    spread: float = 0  # how much luck counts beside a page's rank; a page that needed it gets a boost
+    most_boost: float = math.inf
 
 
 WAYS = [
@@ -76,24 +83,11 @@ WAYS = [
     Way("oracle, pages of 4", page=4),
     Way("oracle, pages of 64", page=64),
     Way("oracle, best head", best_head=True),
-    Way("oracle, with the unread share", unread="mean"),
+    Way("oracle, with the unread share", unread=True),
+    Way("oracle, drawn", spread=SPREAD, most_boost=MOST_BOOST),
     Way("4 bits", code(4)),
-    *[
-        Way(f"x{b} {n}", code(b, **c), **k)
-        for b, c in [(0, {}), (4, {}), (2, {})]
-        for n, k in {
-            "top": {},
-            "whole": dict(whole=True),
-            "w1": dict(unread="weakest"),
-            "w.5": dict(unread="weakest", weakest=0.5),
-            "w.75": dict(unread="weakest", weakest=0.75),
-            "d1": dict(drawn=1),
-            "d1.5": dict(drawn=1.5),
-            "d2": dict(drawn=2),
-            "d1 whole": dict(drawn=1, whole=True),
-            "w.5 whole": dict(unread="weakest", weakest=0.5, whole=True),
-        }.items()
-    ],
+    Way("4 bits, drawn", code(4), spread=SPREAD, most_boost=MOST_BOOST),
+    Way("4 bits, drawn without bias", code(4), spread=1),
     Way("4 bits, own scale", code(4, scale="kept")),
     Way("2 bits", code(2)),
     Way("2 bits, own scale", code(2, scale="kept")),
@@ -103,7 +97,8 @@ WAYS = [
     Way("2 bits, centred, shared scale", code(2, centred=True, scale="shared")),
     Way("2 bits, pages of 4", code(2), page=4),
     Way("2 bits, best head", code(2), best_head=True),
-    Way("2 bits, with the unread share", code(2), unread="mean"),
+    Way("2 bits, with the unread share", code(2), unread=True),
+    Way("2 bits, drawn", code(2), spread=SPREAD, most_boost=MOST_BOOST),
     Way("1 bit", code(1)),
     Way("1 bit, centred", code(1, centred=True)),
     Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
@@ -162,17 +157,10 @@ class Recall:
         coded_queries, coded_keys = way.coder(queries, keys)
         masses = (coded_queries @ coded_keys.mT).view_as(scores).unflatten(-1, (-1, way.page)).logsumexp(-1)
         shares = masses.masked_fill(~older, -math.inf).log_softmax(-1)
-        if way.whole:
-            seen = numbers < positions[:, None] // way.page
-            shares = masses.masked_fill(~seen, -math.inf).log_softmax(-1).masked_fill(~older, -math.inf)
         ranks = shares.amax(2) if way.best_head else shares.logsumexp(2)
         ranked = pages - first - recent
-        priorities = ranks
-        if way.drawn:
-            luck = torch.rand(ranks.shape[1], 1, 1 << 16, generator=torch.Generator().manual_seed(self.layer))
-            priorities = way.drawn * ranks - luck[..., : len(numbers)].log().to(ranks.device)
-        best = priorities.topk(ranked + 1)
-        chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(-1, best.indices[..., :-1], True)
+        best = (ranks + way.spread * luck(self.layer, ranks.shape[1], numbers)).topk(ranked)
+        chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(-1, best.indices, True)
         left_out = (older & ~chosen & partial)[:, :, None]
 
         true = scores.softmax(-1).unflatten(-1, (-1, way.page)).sum((2, -1)) * older
@@ -180,17 +168,10 @@ class Recall:
         self.sums += torch.stack([(true * chosen).sum(), true.sum(), again.sum(), chosen[:, :, 1:].sum()]).cpu()
         paged = scores.unflatten(-1, (-1, way.page))
         paged.masked_fill_(left_out[..., None], -math.inf)
-        unread = masses.masked_fill(~left_out, -math.inf).logsumexp(-1)
-        if way.drawn:
-            boost = (best.values[..., -1:] - way.drawn * ranks).clamp(min=0)
+        if way.spread:
+            boost = ((best.values[..., -1:] - ranks) / way.spread).clamp(0, way.most_boost)
             paged += boost.where(chosen & partial, 0)[:, :, None, :, :, None]
-        if way.unread == "weakest":
-            weak = torch.zeros_like(chosen).scatter(-1, best.indices[..., -1 - int(way.weakest * ranked) : -1], True)
-            boost = torch.nn.functional.softplus(
-                unread - masses.masked_fill(~weak[:, :, None], -math.inf).logsumexp(-1)
-            )
-            paged += boost[..., None].where(weak[:, :, None], 0)[..., None]
-        return unread if way.unread == "mean" else None
+        return masses.masked_fill(~left_out, -math.inf).logsumexp(-1) if way.unread else None
 
 
 class Study:

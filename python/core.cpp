@@ -44,6 +44,7 @@ nb::dict describe(const Finished& finished) {
   fields["exact"] = reply.exact();
   fields["seed"] = finished.seed;
   fields["decode_seconds"] = reply.decode_seconds;
+  fields["tokens_per_step"] = reply.tokens_per_step();
   fields["logits"] = nb::bytes(finished.first_logits.data(), finished.first_logits.size() * sizeof(float));
   return fields;
 }

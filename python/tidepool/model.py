@@ -44,6 +44,7 @@ class Reply:
     seed: int = 0
     first_token_seconds: float = 0  # from the call, with tokenizing and the queue
     decode_seconds: float = 0
+    tokens_per_step: float = 1  # more where a drafter guessed right
     first_logits: array[float] | None = field(default=None, repr=False)
 
     def message(self) -> dict[str, Any]:

@@ -85,7 +85,7 @@ struct Recall {
   int recent_pages = 0;
   int ranked_pages = 0;
   int first_pages = kChunkPages;
-  float spread = 0;  // how much luck counts beside a page's rank; see ChooseArgs
+  float spread = 0;      // how much luck counts beside a page's rank; see ChooseArgs
   float most_boost = 0;  // a logarithm
 
   // The pages between the first and the recent ones. Empty if the row attends to all.
@@ -114,8 +114,8 @@ struct PageChoice {
   float* boosts = nullptr;  // the same shape: added to the scores of the page's tokens
 };
 
-// A page's luck is minus the logarithm of this. It is the same on every step, so that a lucky page stays in the pool. The golden ratio
-// spreads the lucky ones evenly over the text.
+// A page's luck is minus the logarithm of this. It is the same on every step, so that a lucky page stays in the pool.
+// The golden ratio spreads the lucky ones evenly over the text.
 constexpr float page_luck_uniform(int layer, int kv_head, int page) {
   const uint32_t turn = static_cast<uint32_t>(page) * 0x9e3779b9U + static_cast<uint32_t>(layer) * 0xc13fa9a9U +
                         static_cast<uint32_t>(kv_head) * 0x91e10da5U;

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
-// An unbiased draw would have a spread of one and no cap, but then the index's errors on rarely drawn pages would dominate.
+// An unbiased draw would have a spread of one and no cap, but then the index's errors on rarely drawn pages would
+// dominate.
 constexpr float kSpread = 0.75F;
 constexpr float kMostPagesStoodFor = 8;
 

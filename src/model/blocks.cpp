@@ -55,7 +55,8 @@ void read_gated_delta(const Reader& reader, int hidden, Layer& layer) {
   if (reader.positive_count({"ssm.state_size", "linear_key_head_dim"}) != DeltaShape::kHeadSize ||
       reader.positive_count({"ssm.conv_kernel", "linear_conv_kernel_dim"}) != DeltaShape::kConvWidth ||
       shape.value_heads > kMaxHeads || shape.value_heads % shape.key_heads != 0 || shape.value_heads % 2 != 0) {
-    reader.refuse("only DeltaNet with an even number of heads of 128 in equal groups and a convolution of 4 is supported");
+    reader.refuse(
+        "only DeltaNet with an even number of heads of 128 in equal groups and a convolution of 4 is supported");
   }
   layer.mixer_in = reader.linear(hidden, {{{"attn_qkv", "linear_attn.in_proj_qkv"}, shape.channels()},
                                           {{"attn_gate", "linear_attn.in_proj_z"}, shape.outputs()},

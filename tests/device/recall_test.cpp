@@ -88,7 +88,7 @@ TEST_P(Choice, TakesTheBestPages) {
     rig.set_batch(builder);
     rig.draw_projections(1);
     rig.step();
-    for (const int row : {0, 19, 20}) expect_best_pages(rig, row, 1e-4);
+    for (const int row : {0, 9, 10, 19, 20}) expect_best_pages(rig, row, 1e-4);
     EXPECT_LT(attention_error(rig, 4), attention_tolerance(on_gpu()));
 
     // Heads so sharp that all shares but the best round to zero outside the log domain.

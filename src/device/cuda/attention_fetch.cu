@@ -54,31 +54,48 @@ struct HeadPool {
 };
 
 struct ChosenPage {
-  const std::byte*& address;
+  const std::byte** address;
   const std::byte* home;
   bool on_host;
   int32_t number;  // as the pool counts
-  int32_t slot;    // which may have another owner by now
+  int32_t slot;
+  int32_t owner;  // of that slot, which may be another page by now
 };
 
-// Calls visit(ChosenPage) for this thread's share of all that the batch chose in this block's KV head.
+// Calls visit(ChosenPage) for this thread's share of all that the batch chose in this block's KV head. Each row has a
+// team of threads. Finding a page takes four loads in a row, so a thread looks for several at once.
 template <typename Visit>
 __device__ void for_each_chosen(const FetchArgs& args, const HeadPool& pool, const Visit& visit) {
+  constexpr int kAtOnce = 3;
   const int capacity = args.choice.capacity;
-  for (int entry = threadIdx.x; entry < args.batch.generated_rows * capacity; entry += kSelectThreads) {
-    const int row = entry / capacity;
+  const int team = max(kSelectThreads / args.batch.generated_rows, 1);
+  for (int row = threadIdx.x / team; row < args.batch.generated_rows; row += kSelectThreads) {
     const int list = row * gridDim.x + blockIdx.x;
-    const size_t at = static_cast<size_t>(list) * capacity + entry % capacity;
-    const int page = args.choice.pages[at];
+    const int count = args.choice.counts[list];
     const int sequence = locate_row(args.batch, row).sequence;
-    if (entry % capacity >= args.choice.counts[list]) continue;
-    const int id = chunk_id(args.kv, sequence, page / kChunkPages);
-    const int32_t number = id * kChunkPages + page % kChunkPages;
-    const int32_t slot = args.pool.slots > 0 ? pool.slot_of(number) : kNoSlot;
-    const ChunkHome home = args.kv.tables.homes[id];
-    visit(ChosenPage{args.choice.addresses[at],
-                     home.data + args.kv.offset + page_offset(args.kv.shape, blockIdx.x, page),
-                     home.location != Location::device, number, slot});
+    const size_t start = static_cast<size_t>(list) * capacity;
+    int first = threadIdx.x % team;
+    do {
+      ChosenPage found[kAtOnce];
+      int pages[kAtOnce], ids[kAtOnce];
+      const auto each = [&](int end, const auto& step) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (first + i * team < end) step(i);
+        }
+      };
+      each(capacity, [&](int i) { pages[i] = args.choice.pages[start + first + i * team]; });
+      each(count, [&](int i) { ids[i] = chunk_id(args.kv, sequence, pages[i] / kChunkPages); });
+      each(count, [&](int i) {
+        const int32_t number = ids[i] * kChunkPages + pages[i] % kChunkPages;
+        const ChunkHome home = args.kv.tables.homes[ids[i]];
+        found[i] = {args.choice.addresses + start + first + i * team,
+                    home.data + args.kv.offset + page_offset(args.kv.shape, blockIdx.x, pages[i]),
+                    home.location != Location::device, number, args.pool.slots > 0 ? pool.slot_of(number) : kNoSlot};
+      });
+      each(count, [&](int i) { found[i].owner = found[i].slot >= 0 ? pool.owners[found[i].slot] : kNoSlot; });
+      each(count, [&](int i) { visit(found[i]); });
+    } while ((first += kAtOnce * team) < count);
   }
 }
 
@@ -120,8 +137,8 @@ __global__ void __launch_bounds__(kSelectThreads)
   const uint32_t now = pooled ? args.pool.clocks[blockIdx.x] + 1 : 0;
   for_each_chosen(args, pool, [&](const ChosenPage& page) {
     atomicAdd(&chosen, 1);
-    const bool hit = page.on_host && page.slot >= 0 && pool.owners[page.slot] == page.number;
-    page.address = hit ? pool.data(page.slot) : page.home;
+    const bool hit = page.on_host && page.owner == page.number;
+    *page.address = hit ? pool.data(page.slot) : page.home;
     if (hit) pool.used_at[page.slot] = now;
     if (hit || !page.on_host) return;
     if (pooled && atomicExch(&pool.slot_of(page.number), kClaimed) == kClaimed) return;
@@ -144,7 +161,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   __syncthreads();
   for_each_chosen(args, pool, [&](const ChosenPage& page) {
     if (page.slot == kClaimed) pool.slot_of(page.number) = kNoSlot;
-    if (page.on_host && page.slot >= 0) page.address = pool.data(page.slot);
+    if (page.on_host && page.slot >= 0) *page.address = pool.data(page.slot);
   });
 }
 

@@ -108,7 +108,8 @@ __device__ void note_inputs(const DeltaArgs& args, const Span& span) {
     float4 held[kLoads];
 #pragma unroll
     for (int i = 0, at = first; i < kLoads; ++i, at += stride) {
-      if (at < span.rows * width) held[i] = reinterpret_cast<const float4*>(row_inputs(args, span.first_row + at / width))[at % width];
+      if (at < span.rows * width)
+        held[i] = reinterpret_cast<const float4*>(row_inputs(args, span.first_row + at / width))[at % width];
     }
 #pragma unroll
     for (int i = 0, at = first; i < kLoads; ++i, at += stride) {
@@ -122,7 +123,8 @@ template <int kRows>
 __device__ void note_keys(const DeltaArgs& args, const Span& span, const DraftShared<kRows>& shared) {
   for (int i = warp_index(); i < span.rows; i += kWarps) {
     auto& update = *reinterpret_cast<Update*>(args.journal + update_at(args.shape, span.first_row + i, blockIdx.x));
-    for (int key = lane_index(); key < kDeltaHead; key += kWarpSize) update.key[key] = __half2float(shared.k.at[i][key]);
+    for (int key = lane_index(); key < kDeltaHead; key += kWarpSize)
+      update.key[key] = __half2float(shared.k.at[i][key]);
     update.keep = __expf(shared.log_keeps[i]);
   }
 }

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "device/cuda/activations.cuh"
 #include "device/cuda/matvec.cuh"
+#include "device/cuda/prepare_rows.cuh"
 
 namespace tidepool::cuda {
 namespace {
@@ -15,83 +16,21 @@ constexpr int kMaxMatvecRows = 96;
 constexpr size_t kSlabBytes = size_t{96} << 20;
 constexpr int kSlabRowMultiple = 256;
 constexpr size_t kBlasBytes = size_t{32} << 20;  // what cuBLAS asks for on Hopper
-constexpr int kPrepareThreads = 512;
-constexpr int kSliceRuns = kSliceColumns / kRunColumns;
 constexpr int kFinishThreads = 256;
 
 void check_blas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLAS failed: {}; --device cpu avoids it", cublasGetStatusString(status));
 }
 
-__device__ float inverse_rms(const float4* row, int inputs, float epsilon) {
-  constexpr int kWarps = kPrepareThreads / kWarpSize;
-  __shared__ float warp_squares[kWarps];
-  float squares = 0;
-  for (int first = threadIdx.x; first < inputs / 4; first += 4 * kPrepareThreads) {
-#pragma unroll
-    for (int i = first; i < first + 4 * kPrepareThreads; i += kPrepareThreads) {
-      const float4 x = i < inputs / 4 ? row[i] : float4{};
-      squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-    }
-  }
-  squares = warp_sum(squares);
-  if (lane_index() == 0) warp_squares[warp_index()] = squares;
-  __syncthreads();
-  return rsqrtf(warp_sum<kWarps>(warp_squares[lane_index() % kWarps]) / inputs + epsilon);
-}
-
-// Normalises the input and rounds it to f16. A thread takes one run, and store(run, halves) puts it away.
-template <typename Store>
-__device__ void prepare_row(const MatmulArgs& args, int inputs, const Store& store) {
-  let_next_kernel_start();
-  const size_t row = blockIdx.x;
-  const int run = blockIdx.y * kPrepareThreads + threadIdx.x;
-  const bool inside = run * kRunColumns < inputs;
-  const auto* in = reinterpret_cast<const float4*>(args.in + row * inputs);
-  float4 gains[2] = {{1, 1, 1, 1}, {1, 1, 1, 1}};
-  float4 values[2] = {};
-  for (int i = 0; i < 2 && inside && args.norm != nullptr; ++i)
-    gains[i] = reinterpret_cast<const float4*>(args.norm)[2 * run + i];
-  wait_for_earlier_kernels();
-  for (int i = 0; i < 2 && inside; ++i) values[i] = in[2 * run + i];
-  const float scale = args.norm == nullptr ? 1 : inverse_rms(in, inputs, args.epsilon);
-
-  const auto pack = [scale](const float4& x, const float4& gain) {
-    return uint2{pack_halves_saturating(x.x * scale * gain.x, x.y * scale * gain.y),
-                 pack_halves_saturating(x.z * scale * gain.z, x.w * scale * gain.w)};
-  };
-  const uint2 first = pack(values[0], gains[0]);
-  const uint2 second = pack(values[1], gains[1]);
-  store(run, uint4{first.x, first.y, second.x, second.y});
-}
-
 // Into [row][runs], in the order of expand_rows().
 __global__ void __maxnreg__(40) prepare_many_rows(MatmulArgs args, int inputs, uint4* out) {
+  let_next_kernel_start();
   prepare_row(args, inputs, [&](int run, const uint4& halves) {
     const size_t runs = padded_inputs(inputs) / kRunColumns;
     const int slice = run / kSliceRuns * kSliceRuns;
     if (run < runs)
       out[blockIdx.x * runs + slice + run % kGroupRuns * kQuadLanes + run / kGroupRuns % kQuadLanes] = halves;
   });
-}
-
-__global__ void __maxnreg__(40) prepare_few_rows(MatmulArgs args, int inputs, FewRows work) {
-  __shared__ uint4 runs[kPrepareThreads];
-  prepare_row(args, inputs, [&](int run, const uint4& halves) {
-    runs[threadIdx.x] = halves;
-    sync_warp();
-    const auto* pairs =
-        reinterpret_cast<const uint32_t*>(runs + threadIdx.x / kSliceRuns * kSliceRuns) + run % kSliceRuns;
-    const int entries = work.stages * FewRows::kStageColumns / kRunColumns;
-    const int pass = blockIdx.x / work.pass_rows;
-    if (run < entries)
-      work.inputs[(pass * entries + run) * work.pass_rows + blockIdx.x % work.pass_rows] = {pairs[0], pairs[16],
-                                                                                            pairs[32], pairs[48]};
-  });
-}
-
-Grid prepare_grid(const MatmulArgs& args) {
-  return {dim3(args.rows, ceil_div(args.matrix->inputs(), kRunColumns * kPrepareThreads)), kPrepareThreads};
 }
 
 __global__ void add_bias_kernel(MatmulArgs args, int outputs) {
@@ -193,7 +132,6 @@ void Matmul::run(const Context& context, const MatmulArgs& args) const {
   const PackedParts& matrix = parts_of(args.matrix);
   const FewRows work(context.workspace().data(), args.rows, matrix.inputs, matrix.outputs * (matrix.gated ? 2 : 1));
   TIDEPOOL_ASSERT(work.bytes <= context.workspace().bytes());
-  context.launch(prepare_few_rows, prepare_grid(args), args, matrix.inputs, work);
   matvec(context, args, work);
 }
 

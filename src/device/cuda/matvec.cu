@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "device/cuda/activations.cuh"
+#include "device/cuda/prepare_rows.cuh"
 #include "device/cuda/warpgroup.cuh"
 #include "device/cuda/weight_step.cuh"
 
@@ -25,6 +26,9 @@ namespace {
 #ifndef KS
 #define KS 2
 #endif
+#ifndef PRE
+#define PRE 1
+#endif
 #ifndef KF
 #define KF 4
 #endif
@@ -35,9 +39,9 @@ constexpr int kMmaRows = 8;  // input rows of one mma
 constexpr int kMaxPassRows = 32;
 constexpr int kMaxBlocks = 192 * 16 / KW;
 constexpr int kStageEntries = FewRows::kStageColumns / 8;  // for each input row
-constexpr int kBatchStages = KS;  // that arrive together, in one half of the shared memory
-constexpr int kStepsAhead = KA;   // that are asked into L2
-constexpr int kFirstSteps = KF;   // the same at the start, while the inputs are being prepared
+constexpr int kBatchStages = KS;                           // that arrive together, in one half of the shared memory
+constexpr int kStepsAhead = KA;                            // that are asked into L2
+constexpr int kFirstSteps = KF;                            // the same at the start, while the inputs are being prepared
 constexpr int kFinishRows = 4;
 
 struct Product {
@@ -57,19 +61,21 @@ struct Product {
     while (band >= first_bands[part + 1]) ++part;
     return part;
   }
-  __device__ float* piece(int block, int band) const { return work.pieces + static_cast<size_t>(block + band) * work.pass_rows * kBandRows; }
+  __device__ float* piece(int block, int band) const {
+    return work.pieces + static_cast<size_t>(block + band) * work.pass_rows * kBandRows;
+  }
 };
 
 // A block's run of units within one band, and a warp's tile of it. Warps past the end of a part repeat its last tile.
 struct Piece {
-  __device__ Piece(const Product& product, int first_unit, int end_unit) : band(first_unit / product.work.stages) {
+  __device__ Piece(const Product& product, int first_unit, int end_unit, int warp) : band(first_unit / product.work.stages) {
     const int first_stage = first_unit - band * product.work.stages;
     const int in_pass = band % product.bands;
     const int index = product.part_of(in_pass);
     const PackedPart& part = product.matrix.parts[index];
     const int stage_steps = product.stage_steps[index];
     const int tile_steps = ceil_div(product.matrix.inputs * stage_steps, FewRows::kStageColumns);
-    const int tile = min((in_pass - product.first_bands[index]) * kWarps + warp_index(), part.tiles() - 1);
+    const int tile = min((in_pass - product.first_bands[index]) * kWarps + warp, part.tiles() - 1);
     type = part.type;
     step_bytes = product.step_bytes[index];
     stages = min(product.work.stages - first_stage, end_unit - first_unit);
@@ -77,9 +83,7 @@ struct Piece {
     weights = part.data + (static_cast<size_t>(tile) * tile_steps + first_stage * stage_steps) * step_bytes;
   }
 
-  __device__ void prefetch(int count) const {
-    if (lane_index() == 0) prefetch_run(weights, min(count, steps) * step_bytes);
-  }
+  __device__ void prefetch(int count) const { prefetch_run(weights, min(count, steps) * step_bytes); }
 
   int band;
   TensorType type;
@@ -89,13 +93,37 @@ struct Piece {
   const std::byte* weights;
 };
 
+// It also asks for the product's first weights: that kernel takes a whole multiprocessor, and so cannot start early.
+__global__ void __maxnreg__(40) prepare_few_rows(const __grid_constant__ Product product, const MatmulArgs args) {
+  __shared__ uint4 runs[kPrepareThreads];
+  let_next_kernel_start();
+  const FewRows& work = product.work;
+  const int tile = threadIdx.x * gridDim.x * gridDim.y + blockIdx.y * gridDim.x + blockIdx.x;
+  if (const int block = tile / kWarps; PRE && block < product.blocks)
+    Piece(product, product.first_unit(block), product.first_unit(block + 1), tile % kWarps).prefetch(kFirstSteps);
+  prepare_row(args, product.matrix.inputs, [&](int run, const uint4& halves) {
+    runs[threadIdx.x] = halves;
+    sync_warp();
+    const auto* pairs =
+        reinterpret_cast<const uint32_t*>(runs + threadIdx.x / kSliceRuns * kSliceRuns) + run % kSliceRuns;
+    const int entries = work.stages * FewRows::kStageColumns / kRunColumns;
+    const int pass = blockIdx.x / work.pass_rows;
+    if (run < entries)
+      work.inputs[(pass * entries + run) * work.pass_rows + blockIdx.x % work.pass_rows] = {pairs[0], pairs[16],
+                                                                                            pairs[32], pairs[48]};
+  });
+}
+
 // The inputs of a block's units, one after another. A batch arrives while the one before it is in use.
 template <int kMmas>
 class InputStream {
  public:
   __device__ InputStream(const Product& product, int first_unit, int end_unit)
-      : product_(product), stage_(first_unit % product.work.stages), band_(first_unit / product.work.stages % product.bands),
-        pass_(first_unit / product.work.stages / product.bands), unfetched_(end_unit - first_unit) {}
+      : product_(product),
+        stage_(first_unit % product.work.stages),
+        band_(first_unit / product.work.stages % product.bands),
+        pass_(first_unit / product.work.stages / product.bands),
+        unfetched_(end_unit - first_unit) {}
 
   __device__ void start() { fetch(0); }
 
@@ -126,7 +154,8 @@ class InputStream {
       const uint4* from = product_.work.inputs + (pass_ * product_.work.stages + stage_) * kStageSize + threadIdx.x;
 #pragma unroll
       for (int at = 0; at < kStageSize; at += kThreads) {
-        if (at + kThreads <= kStageSize || at + threadIdx.x < kStageSize) copy_async(place(first + i) + threadIdx.x + at, from + at);
+        if (at + kThreads <= kStageSize || at + threadIdx.x < kStageSize)
+          copy_async(place(first + i) + threadIdx.x + at, from + at);
       }
       if (++stage_ < product_.work.stages) continue;
       stage_ = 0;
@@ -194,7 +223,8 @@ __device__ void multiply(Step<kType> next, const Piece& piece, InputStream<kMmas
     if (!kLoadsAhead) next.load(weights);
     const Step<kType> step = next;
     if (kLoadsAhead && index + 1 < piece.steps) next.load(weights + kStepBytes);
-    if (kStepsAhead > 0 && index + kStepsAhead < piece.steps) prefetch_lines<kStepBytes>(weights + kStepsAhead * kStepBytes);
+    if (kStepsAhead > 0 && index + kStepsAhead < piece.steps)
+      prefetch_lines<kStepBytes>(weights + kStepsAhead * kStepBytes);
     multiply_step(step, inputs, sums);
   }
 }
@@ -205,15 +235,15 @@ __global__ void __launch_bounds__(kThreads, 16 / KW) matvec_kernel(const __grid_
   const int first = product.first_unit(blockIdx.x);
   const int end = product.first_unit(blockIdx.x + 1);
   InputStream<kMmas> stream(product, first, end);
-  Piece piece(product, first, end);
-  piece.prefetch(kFirstSteps);
+  Piece piece(product, first, end, warp_index());
+  if (!PRE && lane_index() == 0) piece.prefetch(kFirstSteps);
   for (int unit = first; unit < end;) {
     const Piece own = piece;
     const bool starts = unit == first;
     unit += own.stages;
     if (unit < end) {
-      piece = Piece(product, unit, end);
-      piece.prefetch(max(kStepsAhead, 1));
+      piece = Piece(product, unit, end, warp_index());
+      if (lane_index() == 0) piece.prefetch(max(kStepsAhead, 1));
     }
     if (starts) {
       wait_for_earlier_kernels();
@@ -221,9 +251,11 @@ __global__ void __launch_bounds__(kThreads, 16 / KW) matvec_kernel(const __grid_
     }
     float sums[kMmas][4] = {};
     with_step(own.type, [&](auto step) { multiply(step, own, stream, sums); });
-    float* out = product.piece(blockIdx.x, own.band) + 2 * quad_lane() * kBandRows + warp_index() * kTileRows + quad_index();
+    float* out =
+        product.piece(blockIdx.x, own.band) + 2 * quad_lane() * kBandRows + warp_index() * kTileRows + quad_index();
 #pragma unroll
-    for (int i = 0; i < 4 * kMmas; ++i) out[(i / 4 * kMmaRows + i % 2) * kBandRows + i % 4 / 2 * kQuads] = sums[i / 4][i % 4];
+    for (int i = 0; i < 4 * kMmas; ++i)
+      out[(i / 4 * kMmaRows + i % 2) * kBandRows + i % 4 / 2 * kQuads] = sums[i / 4][i % 4];
   }
 }
 
@@ -251,7 +283,8 @@ struct BandPieces {
 
 // Grid: (bands of outputs, rows / kFinishRows). A thread takes four outputs of a row.
 template <bool kGated>
-__global__ void __launch_bounds__(kBandRows / 4 * kFinishRows) finish_kernel(const __grid_constant__ Product product, const MatmulArgs args) {
+__global__ void __launch_bounds__(kBandRows / 4 * kFinishRows)
+    finish_kernel(const __grid_constant__ Product product, const MatmulArgs args) {
   constexpr int kLoads = kGated ? 2 : 8;
   let_next_kernel_start();
   const PackedParts& matrix = product.matrix;
@@ -266,7 +299,8 @@ __global__ void __launch_bounds__(kBandRows / 4 * kFinishRows) finish_kernel(con
   float totals[4] = {}, ups[4] = {}, earlier[4] = {};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (args.bias != nullptr && i < count) totals[i] = args.bias[output + i], ups[i] = kGated ? args.bias[matrix.outputs + output + i] : 0;
+    if (args.bias != nullptr && i < count)
+      totals[i] = args.bias[output + i], ups[i] = kGated ? args.bias[matrix.outputs + output + i] : 0;
   }
   wait_for_earlier_kernels();
 
@@ -292,7 +326,8 @@ FewRows::FewRows(std::byte* workspace, int rows, int input_count, int matrix_row
   const int bands = passes * (matrix_rows / kBandRows + kMaxMatrixParts);
   Carver carver(workspace);
   inputs = carver.take<uint4>(static_cast<size_t>(passes) * stages * kStageEntries * pass_rows);
-  pieces = carver.take<float>(static_cast<size_t>(std::min(kMaxBlocks, bands * stages) + bands) * pass_rows * kBandRows);
+  pieces =
+      carver.take<float>(static_cast<size_t>(std::min(kMaxBlocks, bands * stages) + bands) * pass_rows * kBandRows);
   bytes = carver.bytes();
 }
 
@@ -314,10 +349,12 @@ void matvec(const Context& context, const MatmulArgs& args, const FewRows& work)
   }
   product.units = work.passes * product.bands * work.stages;
   product.blocks = std::min<unsigned>(std::min(context.sm_count() * 16 / KW, kMaxBlocks), product.units);
+  context.launch(prepare_few_rows, prepare_grid(args), product, args);
   const size_t shared_bytes = 2 * kBatchStages * kStageEntries * work.pass_rows * sizeof(uint4);
   context.launch(kKernels[work.pass_rows / kMmaRows - 1], {product.blocks, kThreads, shared_bytes}, product);
   const dim3 blocks(matrix.gated ? product.first_bands[1] : product.bands, ceil_div(args.rows, kFinishRows));
-  context.launch(matrix.gated ? finish_kernel<true> : finish_kernel<false>, {blocks, dim3(kBandRows / 4, kFinishRows)}, product, args);
+  context.launch(matrix.gated ? finish_kernel<true> : finish_kernel<false>, {blocks, dim3(kBandRows / 4, kFinishRows)},
+                 product, args);
 }
 
 }  // namespace tidepool::cuda

@@ -6,7 +6,7 @@
 // once for all four.
 namespace tidepool::cuda {
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(MMA)
 #define TIDEPOOL_WARPGROUPS 1
 
 // Between a thread's writes to shared memory and the barrier after which products read them.
