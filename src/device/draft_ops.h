@@ -14,10 +14,14 @@ struct AcceptRowsArgs {
 
 // Takes a sequence's state along the accepted rows, from what gated_delta noted of them.
 struct AcceptDeltaArgs {
+  struct Layer {
+    const float* journal;  // both as in DeltaArgs
+    float* state;
+  };
+
   DeltaShape shape;
   AcceptedPath path;
-  const float* journal = nullptr;  // both as in DeltaArgs
-  float* state = nullptr;
+  std::span<const Layer> layers;  // in host memory
 };
 
 // out[r] = the RMS norm of the row of `in` that is r's parent, or of its sequence's row of `carried` if it has none.

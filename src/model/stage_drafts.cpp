@@ -9,11 +9,16 @@ namespace tidepool {
 
 void Stage::accept(const AcceptedPath& path) {
   if (cache_) cache_->accept(path);
+  DeltaShape shape;  // which all recurrent layers share
+  std::vector<AcceptDeltaArgs::Layer> layers;
   for (int index = range_.first; index < range_.end; ++index) {
     const int state = state_index_[index - range_.first];
-    if (const auto* delta = std::get_if<DeltaMixer>(&model_.layers[index].mixer))
-      device_.accept_delta({delta->shape, path, activations_->journals[state], states_[state].data<float>()});
+    if (const auto* delta = std::get_if<DeltaMixer>(&model_.layers[index].mixer)) {
+      shape = delta->shape;
+      layers.push_back({activations_->journals[state], states_[state].data<float>()});
+    }
   }
+  device_.accept_delta({shape, path, layers});
 }
 
 void Stage::carry(int sequence, int row) {

@@ -152,8 +152,8 @@ class Layer {
                          journal_.data<float>()});
     for (size_t i = 0; i < pieces.size(); ++i) {
       if (pieces[i].accepted == 0) continue;
-      device_.accept_delta(
-          {shape_, {builder.spans()[i], pieces[i].accepted}, journal_.data<float>(), state_.data<float>()});
+      const AcceptDeltaArgs::Layer layer{journal_.data<float>(), state_.data<float>()};
+      device_.accept_delta({shape_, {builder.spans()[i], pieces[i].accepted}, {&layer, 1}});
       lengths_[pieces[i].sequence] += std::popcount(pieces[i].accepted);
     }
     return download(device_, out.data<float>(), outputs);

@@ -47,15 +47,18 @@ void gated_delta(Context& context, const DeltaArgs& args) {
 
 void accept_delta(Context& context, const AcceptDeltaArgs& args) {
   const DeltaShape& shape = args.shape;
-  context.threads.for_each(shape.value_heads, [&](int head, int /*thread*/) {
-    TIDEPOOL_KERNEL(context.isa, accept_head)(args, head);
-  });
   const size_t channels = shape.channels();
-  float* latest = args.state + args.path.span.sequence * shape.state_floats() + shape.outputs() * DeltaShape::kHeadSize;
-  for (uint64_t left = args.path.rows; left != 0; left &= left - 1) {
-    std::shift_right(latest, latest + (DeltaShape::kConvWidth - 1) * channels, static_cast<ptrdiff_t>(channels));
-    std::copy_n(args.journal + (args.path.span.first_row + std::countr_zero(left)) * shape.journal_floats(), channels,
-                latest);
+  for (const AcceptDeltaArgs::Layer& layer : args.layers) {
+    context.threads.for_each(shape.value_heads, [&](int head, int /*thread*/) {
+      TIDEPOOL_KERNEL(context.isa, accept_head)(args, layer, head);
+    });
+    float* latest =
+        layer.state + args.path.span.sequence * shape.state_floats() + shape.outputs() * DeltaShape::kHeadSize;
+    for (uint64_t left = args.path.rows; left != 0; left &= left - 1) {
+      std::shift_right(latest, latest + (DeltaShape::kConvWidth - 1) * channels, static_cast<ptrdiff_t>(channels));
+      std::copy_n(layer.journal + (args.path.span.first_row + std::countr_zero(left)) * shape.journal_floats(),
+                  channels, latest);
+    }
   }
 }
 

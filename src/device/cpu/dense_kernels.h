@@ -61,7 +61,7 @@ TIDEPOOL_DECLARE_KERNEL(void convolve_head(const DeltaArgs& args, int head, floa
 // `branches` has room for a strip for each row of a draft.
 TIDEPOOL_DECLARE_KERNEL(void advance_head(const DeltaArgs& args, const Span& span, int head, const float* mixed,
                                           float* branches))
-TIDEPOOL_DECLARE_KERNEL(void accept_head(const AcceptDeltaArgs& args, int head))
+TIDEPOOL_DECLARE_KERNEL(void accept_head(const AcceptDeltaArgs& args, const AcceptDeltaArgs::Layer& layer, int head))
 
 // Both pass over NaNs. The weight of a logit is exp((logit - largest) / temperature).
 TIDEPOOL_DECLARE_KERNEL(float largest_value(const float* values, size_t count))

@@ -1,16 +1,19 @@
 #include "device/cuda/context.cuh"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/error.h"
+#include "device/cuda/warpgroup.cuh"
 
 namespace tidepool::cuda {
 namespace {
 
 constexpr int kOldestCapability = 75;
+constexpr int kWarpgroupThreads = 128;
 
 // Its attributes tell which architecture's code the driver picked.
-__global__ void probe_kernel() {}
+__global__ void __launch_bounds__(kHasWarpgroups ? kWarpgroupThreads : kWarpSize) probe_kernel() {}
 
 void select_card(int ordinal) {
   int count = 0;
@@ -25,7 +28,7 @@ void select_card(int ordinal) {
   TIDEPOOL_CUDA_CHECK(cudaSetDevice(ordinal));
 }
 
-int running_capability(int ordinal) {
+cudaFuncAttributes running_code(int ordinal) {
   const int card = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
                    device_attribute(cudaDevAttrComputeCapabilityMinor, ordinal);
   if (card < kOldestCapability)
@@ -33,7 +36,7 @@ int running_capability(int ordinal) {
   cudaFuncAttributes attributes{};
   if (cudaFuncGetAttributes(&attributes, probe_kernel) != cudaSuccess)
     fail("this build has no code that the driver can run on sm_{0}; build with -DCMAKE_CUDA_ARCHITECTURES={0}", card);
-  return attributes.ptxVersion;
+  return attributes;
 }
 
 }  // namespace
@@ -50,7 +53,9 @@ int device_attribute(cudaDeviceAttr attribute, int ordinal) {
 
 Context::Context(int ordinal) : ordinal_(ordinal) {
   select_card(ordinal);
-  capability_ = running_capability(ordinal);
+  const cudaFuncAttributes code = running_code(ordinal);
+  capability_ = code.ptxVersion;
+  has_warpgroups_ = code.maxThreadsPerBlock == kWarpgroupThreads;
   sm_count_ = device_attribute(cudaDevAttrMultiProcessorCount, ordinal);
   shared_bytes_ = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
   if (capability_ < 90) shared_bytes_ = std::min<size_t>(shared_bytes_, (capability_ < 80 ? 64 : 99) << 10);
@@ -93,6 +98,8 @@ void Context::launch_untyped(const void* kernel, const Grid& grid, void** argume
     if (wanted > attributes.maxDynamicSharedSizeBytes)
       TIDEPOOL_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, wanted));
   }
+  if (static const bool carve = getenv("CARVE"); carve)
+    TIDEPOOL_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;

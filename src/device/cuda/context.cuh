@@ -33,7 +33,8 @@ class Context {
   int ordinal() const { return ordinal_; }
   cudaStream_t stream() const { return stream_; }
   int sm_count() const { return sm_count_; }
-  int capability() const { return capability_; }             // __CUDA_ARCH__ / 10
+  int capability() const { return capability_; }  // __CUDA_ARCH__ / 10
+  bool has_warpgroups() const { return has_warpgroups_; }
   size_t max_shared_bytes() const { return shared_bytes_; }  // per block
 
   // Taken and given back in the order of the stream.
@@ -60,6 +61,7 @@ class Context {
   cudaStream_t stream_ = nullptr;
   int sm_count_ = 0;
   int capability_ = 0;
+  bool has_warpgroups_ = false;
   size_t shared_bytes_ = 0;
   bool pooled_ = false;
   Buffer workspace_;

@@ -32,37 +32,41 @@ struct KeyShare {
     for (int i = 0; i < kLaneKeys; i += 4)
       *reinterpret_cast<float4*>(to + offset(i)) = {at[i], at[i + 1], at[i + 2], at[i + 3]};
   }
-  __device__ float dot(const KeyShare& other) const {
-    float sum = 0;
+  __device__ void update(float keep, const float* key, float change) {
 #pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) sum += at[i] * other.at[i];
-    return warp_sum<kKeyLanes>(sum);
-  }
-  __device__ void update(float keep, const KeyShare& key, float change) {
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) at[i] = keep * at[i] + key.at[i] * change;
+    for (int i = 0; i < kLaneKeys; ++i) at[i] = keep * at[i] + key[offset(i / 4 * 4) + i % 4] * change;
   }
   __device__ static int offset(int i) { return i * kKeyLanes + threadIdx.x % kKeyLanes * 4; }
 };
 
-__device__ float convolve_row(const DeltaArgs& args, const Span& span, int index, const Row& row, int channel,
-                              const float4& taps) {
-  float inputs[DeltaShape::kConvWidth];
-  inputs[kDeltaHistory] = row_inputs(args, index)[channel];
-  int ancestor = row.parent;
+__device__ float2 dots(const KeyShare (&state)[kLaneValues], const float* vector) {
+  float2 sums{};
 #pragma unroll
-  for (int back = 1; back <= kDeltaHistory; ++back) {
-    const float* from = ancestor >= 0 ? row_inputs(args, ancestor) : past_inputs(args, span, row.position - back);
+  for (int i = 0; i < kLaneKeys; ++i) {
+    const float factor = vector[KeyShare::offset(i / 4 * 4) + i % 4];
+    sums.x += state[0].at[i] * factor, sums.y += state[1].at[i] * factor;
+  }
+  return {warp_sum<kKeyLanes>(sums.x), warp_sum<kKeyLanes>(sums.y)};
+}
+
+__device__ float convolve_row(const DeltaArgs& args, const Span& span, int index, int channel, const float4& taps) {
+  const int position = span.start + index - span.first_row;
+  float inputs[DeltaShape::kConvWidth];
+#pragma unroll
+  for (int back = 0; back <= kDeltaHistory; ++back) {
+    const float* from =
+        index - back >= span.first_row ? row_inputs(args, index - back) : past_inputs(args, span, position - back);
     inputs[kDeltaHistory - back] = from[channel];
-    if (ancestor >= 0) ancestor = args.batch.rows[ancestor].parent;
   }
   // A lone row's slot is the one that no other head is reading.
-  if (span.rows == 1) past_inputs(args, span, row.position)[channel] = inputs[kDeltaHistory];
+  if (span.rows == 1) past_inputs(args, span, position)[channel] = inputs[kDeltaHistory];
   return convolve(taps, inputs);
 }
 
-// A block takes one value head of one span, with the state in registers.
-__global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args) {
+// A block takes one value head of one span, with the state in registers. Without the loop, two fit on a
+// multiprocessor.
+template <bool kOneRow>
+__global__ void __maxnreg__(kOneRow ? 64 : 96) delta_rows_kernel(DeltaArgs args) {
   __shared__ alignas(16) float mixed[3][kDeltaHead];  // q and k before their norms, and v
   __shared__ float mixed_squares[3][kHeadWarps];
   __shared__ float read_squares[kWarps];
@@ -82,25 +86,22 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args) {
   const float gain = args.norm[own_value];
   const DeltaGates gates(args, head);
   float* stored = head_state(args, span, head) + first_value * kDeltaHead;
-  Row row = args.batch.rows[span.first_row];
   if (lane_index() == 0) prefetch_run(stored, kDeltaHead * kDeltaHead / kWarps * sizeof(float));
   if (lane_index() < kDeltaHistory && role < 3)
     prefetch_run(past_inputs(args, span, span.start - 1 - lane_index()) + channel - lane_index(),
                  kWarpSize * sizeof(float));
   wait_for_earlier_kernels();
 
-  KeyShare state[kLaneValues];
-  KeyShare vector;
-  for (int j = 0; j < kLaneValues; ++j) state[j].load(stored + j * kDeltaHead);
-  for (int i = 0; i < span.rows; ++i) {
-    const int index = span.first_row + i;
-    if (i > 0) row = args.batch.rows[index];
+#pragma unroll 1
+  for (int index = span.first_row; index < span.first_row + (kOneRow ? 1 : span.rows); ++index) {
+    KeyShare state[kLaneValues];
+    for (int j = 0; j < kLaneValues; ++j) state[j].load(stored + j * kDeltaHead);
     const float* in = row_inputs(args, index);
     const float z = in[shape.channels() + head * kDeltaHead + own_value];
     const float keep = __expf(gates.log_keep(in));
     const float rate = gates.rate(in);
     if (role < 3) {
-      const float value = convolve_row(args, span, index, row, channel, taps);
+      const float value = convolve_row(args, span, index, channel, taps);
       mixed[role][threadIdx.x % kDeltaHead] = value;
       const float sum = warp_sum(value * value);
       if (lane_index() == 0) mixed_squares[role][warp_index() % kHeadWarps] = sum;
@@ -109,14 +110,13 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args) {
 
     const auto squares = [&](int of) { return warp_sum<kHeadWarps>(mixed_squares[of][lane_index() % kHeadWarps]); };
     const float unit = key_scale(squares(1));
-    vector.load(mixed[1]);
-    for (int j = 0; j < kLaneValues; ++j) {
-      const float change = unit * rate * (mixed[2][first_value + j] - keep * unit * state[j].dot(vector));
-      state[j].update(keep, vector, change);
-    }
-    vector.load(mixed[0]);
-    const float reads[kLaneValues] = {state[0].dot(vector), state[1].dot(vector)};
-    const float read = query_scale(squares(0)) * (threadIdx.x % kLaneValues == 0 ? reads[0] : reads[1]);
+    const float2 recalled = dots(state, mixed[1]);
+    const float changes[] = {unit * rate * (mixed[2][first_value] - keep * unit * recalled.x),
+                             unit * rate * (mixed[2][first_value + 1] - keep * unit * recalled.y)};
+    for (int j = 0; j < kLaneValues; ++j) state[j].update(keep, mixed[1], changes[j]);
+    for (int j = 0; j < kLaneValues; ++j) state[j].store(stored + j * kDeltaHead);
+    const float2 reads = dots(state, mixed[0]);
+    const float read = query_scale(squares(0)) * (threadIdx.x % kLaneValues == 0 ? reads.x : reads.y);
     const bool writes = threadIdx.x % kKeyLanes < kLaneValues;
     const float sum = warp_sum(writes ? read * read : 0);
     if (lane_index() == 0) read_squares[warp_index()] = sum;
@@ -125,7 +125,6 @@ __global__ void __maxnreg__(80) delta_rows_kernel(DeltaArgs args) {
     const float scale = output_scale(warp_sum<kWarps>(read_squares[lane_index() % kWarps]), args.epsilon);
     if (writes) head_outputs(args, index, head)[own_value] = read * scale * gain * silu(z);
   }
-  for (int j = 0; j < kLaneValues; ++j) state[j].store(stored + j * kDeltaHead);
 }
 
 // Runs last, because heads that share a key head read the same past inputs.
@@ -151,7 +150,9 @@ void gated_delta(const Context& context, const DeltaArgs& args) {
   const Batch& batch = args.batch;
   const int replies = batch.generated_spans - batch.draft_spans;
   if (replies > 0)
-    context.launch(delta_rows_kernel, {dim3(args.shape.value_heads, batch.generated_spans), kThreads}, args);
+    context.launch(
+        batch.generated_rows - batch.draft_rows == replies ? delta_rows_kernel<true> : delta_rows_kernel<false>,
+        {dim3(args.shape.value_heads, batch.generated_spans), kThreads}, args);
   if (batch.draft_spans > 0) delta_drafts(context, args);
   for (const Span& span : batch.prompts) delta_prompt(context, args, span);
   if (batch.row_count - batch.draft_rows > replies) {

@@ -1,12 +1,16 @@
+#include <algorithm>
+
 #include "device/cuda/delta_tiles.cuh"
 #include "device/cuda/drafts.cuh"
 
 // Gated DeltaNet over a draft, as one chunk of delta_prompt.cu in which d_ij is zero unless row j is row i or an
 // ancestor of it. No row has a state of its own: the journal keeps k, u and the decay, from which accepting replays.
+// Each block runs the code once, so fetching it is what takes the time, and loops stay rolled.
 namespace tidepool::cuda {
 namespace {
 
-constexpr int kWarps = kHeadTiles;
+constexpr int kRoles = 3;  // q, k and v
+constexpr int kWarps = 4 * kRoles;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTaps = DeltaShape::kConvWidth;
 
@@ -22,15 +26,19 @@ __device__ size_t update_at(const DeltaShape& shape, int row, int head) {
   return row * shape.journal_floats() + shape.channels() + head * DeltaShape::kHeadJournal;
 }
 
-// Rows past the span's end repeat its last, and none of its own rows sees them.
+// Rows past the span's end hold zeros, and none of its own rows sees them.
 template <int kRows>
 struct DraftShared {
-  SharedRows<kRows, kDeltaHead> q, k;
+  union {
+    struct {
+      SharedRows<kRows, kDeltaHead> q, k;
+    };
+    float reads[kRows][kDeltaHead + 4];
+  };
   SharedRows<kRows, kRows> p;
   union {
-    float lower[kRows][kRows + 4];
+    float lower[kRows][kRows + 1];
     SharedRows<kRows, kRows> t;
-    float squares[kRows][kWarps];
   };
   const float* inputs[kRows][kTaps];  // of the convolution, oldest first
   uint64_t seen[kRows];               // bit j: row j is this one or an ancestor
@@ -53,32 +61,89 @@ __device__ void find_ancestors(const DeltaArgs& args, const Span& span, DraftSha
   }
 }
 
-// Half of the warps make q and half k, a row at a time.
-template <int kRows>
-__device__ void make_unit_vectors(const float4 (&taps)[4], int channel, DraftShared<kRows>& shared) {
-  const bool is_key = warp_index() % 2 == 1;
-#pragma unroll 8
-  for (int row = warp_index() / 2; row < kRows; row += kWarps / 2) {
-    float inputs[4][kTaps];
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const float4 four = __ldcg(reinterpret_cast<const float4*>(shared.inputs[row][tap] + channel));
-      inputs[0][tap] = four.x, inputs[1][tap] = four.y, inputs[2][tap] = four.z, inputs[3][tap] = four.w;
-    }
-    float values[4];
-    float squares = 0;
-    for (int i = 0; i < 4; ++i) values[i] = convolve(taps[i], inputs[i]), squares += values[i] * values[i];
-    squares = warp_sum(squares);
-    const float scale = is_key ? key_scale(squares) : query_scale(squares);
-    reinterpret_cast<uint2*>((is_key ? shared.k : shared.q).at[row])[lane_index()] = {
-        pack_halves(values[0] * scale, values[1] * scale), pack_halves(values[2] * scale, values[3] * scale)};
+// The first of this head's inputs for a role; the gate follows them as a fourth.
+__device__ int first_channel(const DeltaShape& shape, int role) {
+  const int head = blockIdx.x;
+  return (role < 2 ? role * shape.key_heads + shape.key_head(head)
+                   : 2 * shape.key_heads + (role - 2) * shape.value_heads + head) *
+         kDeltaHead;
+}
+
+__device__ Update& own_update(const DeltaArgs& args, int row) {
+  return *reinterpret_cast<Update*>(args.journal + update_at(args.shape, row, blockIdx.x));
+}
+
+// Brings the rows' inputs into L1 all at once, where the loops below find them one by one.
+__device__ void touch_inputs(const DeltaArgs& args, const Span& span) {
+  constexpr int kRowLines = (kRoles + 1) * kDeltaHead / kWarpSize;
+  const int line = threadIdx.x % kRowLines;
+  const int channel = first_channel(args.shape, line / 4) + line % 4 * kWarpSize;
+#pragma unroll 1
+  for (int row = static_cast<int>(threadIdx.x) / kRowLines - kDeltaHistory; row < span.rows;
+       row += kThreads / kRowLines) {
+    if (row >= 0)
+      prefetch_to_l1(row_inputs(args, span.first_row + row) + channel);
+    else if (line / 4 < kRoles)
+      prefetch_to_l1(past_inputs(args, span, span.start + row) + channel);
   }
 }
 
-// Finds T and P, by the whole block.
+// A warp keeps to one role. Unit vectors go to shared memory, and the values wait in the place of the outputs.
 template <int kRows>
-__device__ void solve(DraftShared<kRows>& shared) {
+__device__ void convolve_rows(const DeltaArgs& args, const Span& span, const float4 (&taps)[4],
+                              DraftShared<kRows>& shared) {
+  const int role = warp_index() % kRoles;
+  const int channel = first_channel(args.shape, role) + 4 * lane_index();
+  auto& units = role == 0 ? shared.q : shared.k;
+#pragma unroll 1
+  for (int row = warp_index() / kRoles; row < kRows; row += kWarps / kRoles) {
+    uint2& unit = reinterpret_cast<uint2*>(units.at[row])[lane_index()];
+    if (row >= span.rows) {
+      if (role < 2) unit = {};
+      continue;
+    }
+    float inputs[4][kTaps];
+    float4 four;
+    for (int tap = 0; tap < kTaps; ++tap) {
+      four = __ldca(reinterpret_cast<const float4*>(shared.inputs[row][tap] + channel));
+      inputs[0][tap] = four.x, inputs[1][tap] = four.y, inputs[2][tap] = four.z, inputs[3][tap] = four.w;
+    }
+    const int index = span.first_row + row;
+    if (args.journal != nullptr)
+      *reinterpret_cast<float4*>(args.journal + index * args.shape.journal_floats() + channel) = four;
+    const float4 x{convolve(taps[0], inputs[0]), convolve(taps[1], inputs[1]), convolve(taps[2], inputs[2]),
+                   convolve(taps[3], inputs[3])};
+    if (role == 2) {
+      reinterpret_cast<float4*>(head_outputs(args, index, blockIdx.x))[lane_index()] = x;
+      continue;
+    }
+    const float squares = warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w);
+    const float scale = role == 1 ? key_scale(squares) : query_scale(squares);
+    const half2 low = __floats2half2_rn(x.x * scale, x.y * scale), high = __floats2half2_rn(x.z * scale, x.w * scale);
+    unit = {as_bits(low), as_bits(high)};
+    if (role == 1 && args.journal != nullptr)
+      reinterpret_cast<float4*>(own_update(args, index).key)[lane_index()] = {__low2float(low), __high2float(low),
+                                                                              __low2float(high), __high2float(high)};
+  }
+}
+
+// By the first kRows threads.
+template <int kRows>
+__device__ void add_up_decay(DraftShared<kRows>& shared) {
+  float sum = 0;
+  const uint64_t seen = shared.seen[threadIdx.x];
+#pragma unroll 8
+  for (int j = 0; j < kRows; ++j) sum += (seen >> j & 1) != 0 ? shared.log_keeps[j] : 0;
+  shared.log_kept[threadIdx.x] = sum;
+  shared.kept[threadIdx.x] = __expf(sum);
+}
+
+// Finds P, and the system whose solution is T, by the warps that have no state to load.
+template <int kRows>
+__device__ void multiply_rows(DraftShared<kRows>& shared) {
   constexpr int kTiles = kRows / kTile;
-  for (int tile = warp_index(); tile < kTiles * kTiles; tile += kWarps) {
+#pragma unroll 1
+  for (int tile = warp_index() - kHeadTiles; tile < kTiles * kTiles; tile += kWarps - kHeadTiles) {
     if (tile % kTiles > tile / kTiles) continue;
     auto [qk, kk] = multiply_by_keys(shared.q, shared.k, tile / kTiles, tile % kTiles);
 #pragma unroll
@@ -90,151 +155,153 @@ __device__ void solve(DraftShared<kRows>& shared) {
       shared.p.at[i][j] = __float2half(qk[e] * kept);
     }
   }
-  __syncthreads();
-  float column[kRows];
-  if (threadIdx.x < kRows) solve_column(shared.lower, threadIdx.x, shared.rates[threadIdx.x], column);
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kRows && threadIdx.x < kRows; ++i) shared.t.at[i][threadIdx.x] = __float2half(column[i]);
-  __syncthreads();
 }
 
-// Each head's block copies a share of the rows' inputs. All of a thread's loads go out together.
-__device__ void note_inputs(const DeltaArgs& args, const Span& span) {
-  constexpr int kLoads = 6;
-  const int width = args.shape.channels() / 4;
-  const int stride = args.shape.value_heads * kThreads;
-  for (int first = blockIdx.x * kThreads + threadIdx.x; first < span.rows * width; first += kLoads * stride) {
-    float4 held[kLoads];
+// Forward substitution in f32, with T's rows across a warp's lanes and its columns across the warps.
+template <int kRows>
+__device__ void solve(int rows, DraftShared<kRows>& shared) {
+  constexpr int kLaneRows = kRows / kWarpSize;
+  constexpr int kColumns = ceil_div(kRows, kWarps);
+  const auto each = [](const auto& visit) {
 #pragma unroll
-    for (int i = 0, at = first; i < kLoads; ++i, at += stride) {
-      if (at < span.rows * width)
-        held[i] = reinterpret_cast<const float4*>(row_inputs(args, span.first_row + at / width))[at % width];
-    }
+    for (int n = 0; n < kColumns * kLaneRows; ++n)
+      visit(n / kLaneRows, n % kLaneRows, n % kLaneRows * kWarpSize + lane_index(),
+            n / kLaneRows * kWarps + warp_index());
+  };
+  float t[kColumns][kLaneRows];
+  each([&](int c, int r, int i, int j) { t[c][r] = i == j ? shared.rates[i] : 0; });
+#pragma unroll 2
+  for (int m = 0; m < rows - 1; ++m) {
+    float known[kColumns];
 #pragma unroll
-    for (int i = 0, at = first; i < kLoads; ++i, at += stride) {
-      float* row = args.journal + (span.first_row + at / width) * args.shape.journal_floats();
-      if (at < span.rows * width) reinterpret_cast<float4*>(row)[at % width] = held[i];
-    }
+    for (int c = 0; c < kColumns; ++c) known[c] = shuffle(m < kWarpSize ? t[c][0] : t[c][kLaneRows - 1], m % kWarpSize);
+    each([&](int c, int r, int i, int /*j*/) { t[c][r] -= (i > m ? shared.lower[i][m] : 0) * known[c]; });
+  }
+  __syncthreads();
+  each([&](int c, int r, int i, int j) {
+    if (j < kRows) shared.t.at[i][j] = __float2half(t[c][r]);
+  });
+}
+
+// A warp to a row.
+template <int kRows>
+__device__ void gate_rows(const DeltaArgs& args, const Span& span, const float4& gain,
+                          const DraftShared<kRows>& shared) {
+#pragma unroll 1
+  for (int row = warp_index(); row < span.rows; row += kWarps) {
+    const float* gates = row_inputs(args, span.first_row + row) + first_channel(args.shape, kRoles);
+    const float4 z = __ldca(reinterpret_cast<const float4*>(gates) + lane_index());
+    const float4 x = reinterpret_cast<const float4*>(shared.reads[row])[lane_index()];
+    const float scale = output_scale(warp_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w), args.epsilon);
+    reinterpret_cast<float4*>(head_outputs(args, span.first_row + row, blockIdx.x))[lane_index()] = {
+        x.x * scale * gain.x * silu(z.x), x.y * scale * gain.y * silu(z.y), x.z * scale * gain.z * silu(z.z),
+        x.w * scale * gain.w * silu(z.w)};
   }
 }
 
+// Grid: (value_heads, generated spans). Each of the first kHeadTiles warps has 16 values of the state.
 template <int kRows>
-__device__ void note_keys(const DeltaArgs& args, const Span& span, const DraftShared<kRows>& shared) {
-  for (int i = warp_index(); i < span.rows; i += kWarps) {
-    auto& update = *reinterpret_cast<Update*>(args.journal + update_at(args.shape, span.first_row + i, blockIdx.x));
-    for (int key = lane_index(); key < kDeltaHead; key += kWarpSize)
-      update.key[key] = __half2float(shared.k.at[i][key]);
-    update.keep = __expf(shared.log_keeps[i]);
-  }
-}
-
-// Grid: (value_heads, generated spans, 2 with a journal). A warp takes 16 values; the second blocks only note inputs.
-template <int kRows>
-__global__ void __launch_bounds__(kThreads) delta_draft_kernel(const DeltaArgs args) {
+__global__ void __maxnreg__(kRows > kWarpSize ? 168 : 88) delta_draft_kernel(const __grid_constant__ DeltaArgs args) {
   constexpr int kTiles = kRows / kTile;
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<DraftShared<kRows>*>(memory);
   let_next_kernel_start();
-  const DeltaShape& shape = args.shape;
-  const int head = blockIdx.x;
   const Span span = args.batch.spans[blockIdx.y];
   if (span.kind != SpanKind::draft) return wait_for_earlier_kernels();
 
-  if (blockIdx.z == 1) {
-    wait_for_earlier_kernels();
-    return note_inputs(args, span);
-  }
-
-  const int first_value = warp_index() * kTile;
-  const float* stored = head_state(args, span, head) + first_value * kDeltaHead;
-  if (lane_index() == 0) prefetch_run(stored, kTile * kDeltaHead * sizeof(float));
+  const bool has_state = warp_index() < kHeadTiles;
+  const int first_value = warp_index() % kHeadTiles * kTile;
+  const float* stored = head_state(args, span, blockIdx.x) + first_value * kDeltaHead;
+  if (lane_index() == 0 && has_state) prefetch_run(stored, kTile * kDeltaHead * sizeof(float));
+  float4 taps[4];
+  for (int i = 0; i < 4; ++i)
+    taps[i] = conv_taps(args, first_channel(args.shape, warp_index() % kRoles) + 4 * lane_index() + i);
+  const DeltaGates gates(args, blockIdx.x);
   if (threadIdx.x < kRows) find_ancestors(args, span, shared);
-  const int unit_channel = (warp_index() % 2 * shape.key_heads + shape.key_head(head)) * kDeltaHead + 4 * lane_index();
-  const int value_channel = (2 * shape.key_heads + head) * kDeltaHead + first_value;
-  float4 unit_taps[4], value_taps[2];
-  for (int i = 0; i < 4; ++i) unit_taps[i] = conv_taps(args, unit_channel + i);
-  for (int i = 0; i < 2; ++i) value_taps[i] = conv_taps(args, value_channel + Sums::row(2 * i));
-  const float gains[2] = {args.norm[first_value + Sums::row(0)], args.norm[first_value + Sums::row(2)]};
-  const DeltaGates gates(args, head);
-  __syncthreads();
   wait_for_earlier_kernels();
 
+  touch_inputs(args, span);
   if (threadIdx.x < kRows) {
-    shared.log_keeps[threadIdx.x] = fmaxf(gates.log_keep(shared.inputs[threadIdx.x][kTaps - 1]), kLeastLogKeep);
-    shared.rates[threadIdx.x] = gates.rate(shared.inputs[threadIdx.x][kTaps - 1]);
-  }
-  make_unit_vectors(unit_taps, unit_channel, shared);
-  Sums values[kTiles], reads[kTiles], factors[kTiles];
-  for_each_sum<kTiles>([&](int tile, int e, int row) {
-    float inputs[kTaps];
-    for (int tap = 0; tap < kTaps; ++tap) inputs[tap] = __ldca(shared.inputs[row][tap] + value_channel + Sums::row(e));
-    values[tile][e] = convolve(value_taps[e % 4 / 2], inputs);
-    factors[tile][e] =
-        __ldca(shared.inputs[row][kTaps - 1] + shape.channels() + head * kDeltaHead + first_value + Sums::row(e));
-  });
-  __syncthreads();
-  if (threadIdx.x < kRows) {
-    float sum = 0;
-#pragma unroll
-    for (int j = 0; j < kRows; ++j) sum += (shared.seen[threadIdx.x] >> j & 1) != 0 ? shared.log_keeps[j] : 0;
-    shared.log_kept[threadIdx.x] = sum;
-    shared.kept[threadIdx.x] = __expf(sum);
+    const float* own = shared.inputs[threadIdx.x][kTaps - 1];
+    const float log_keep = shared.log_keeps[threadIdx.x] = fmaxf(gates.log_keep(own), kLeastLogKeep);
+    shared.rates[threadIdx.x] = gates.rate(own);
+    if (args.journal != nullptr && threadIdx.x < span.rows)
+      own_update(args, span.first_row + threadIdx.x).keep = __expf(log_keep);
   }
   __syncthreads();
-  Sums state[kHeadTiles];
-  for_each_sum<kHeadTiles>([&](int tile, int e, int key) {
-    if (e % 2 == 1) return;
-    const float2 pair = __ldcg(reinterpret_cast<const float2*>(stored + Sums::row(e) * kDeltaHead + key));
-    state[tile][e] = pair.x, state[tile][e + 1] = pair.y;
-  });
-  solve(shared);
-  read_chunk(shared.q, shared.k, shared.t, shared.p, shared.kept, state, values, reads);
+  if (threadIdx.x < kRows) add_up_decay(shared);
+  convolve_rows(args, span, taps, shared);
+  __syncthreads();
 
+  uint32_t state[kHeadTiles][4];
+  Sums values[kTiles], reads[kTiles];
+  const float4 gain = reinterpret_cast<const float4*>(args.norm)[lane_index()];
+  if (has_state) {
+    for_each_sum<kHeadTiles>([&](int tile, int e, int key) {
+      if (e % 2 == 1) return;
+      const float2 pair = __ldcg(reinterpret_cast<const float2*>(stored + Sums::row(e) * kDeltaHead + key));
+      state[tile][e / 2] = pack_halves_saturating(pair.x, pair.y);
+    });
+    const float* waiting = head_outputs(args, span.first_row, blockIdx.x) + first_value;
+    for_each_sum<kTiles>([&](int tile, int e, int row) {
+      values[tile][e] = row < span.rows ? __ldcg(waiting + row * args.shape.outputs() + Sums::row(e)) : 0;
+    });
+  } else {
+    multiply_rows(shared);
+  }
   __syncthreads();
-  for_each_sum<kTiles>([&](int tile, int e, int row) {
-    if (e % 4 >= 2) return;
-    float squares = reads[tile][e] * reads[tile][e] + reads[tile][e + 2] * reads[tile][e + 2];
-    for (int distance = 4; distance < kWarpSize; distance *= 2) squares += shuffle_xor(squares, distance);
-    shared.squares[row][warp_index()] = squares;
-  });
+  solve(span.rows, shared);
   __syncthreads();
-  for_each_sum<kTiles>([&](int tile, int e, int row) {
-    float squares = 0;
-    for (const float part : shared.squares[row]) squares += part;
-    if (row >= span.rows) return;
-    const int value = first_value + Sums::row(e);
-    head_outputs(args, span.first_row + row, head)[value] =
-        reads[tile][e] * output_scale(squares, args.epsilon) * gains[e % 4 / 2] * silu(factors[tile][e]);
-    if (args.journal != nullptr)
-      reinterpret_cast<Update*>(args.journal + update_at(shape, span.first_row + row, head))->change[value] =
-          values[tile][e];
-  });
-  if (args.journal != nullptr) note_keys(args, span, shared);
+
+  const auto state_tile = [&](int depth, uint32_t(&a)[4]) {
+    for (int i = 0; i < 4; ++i) a[i] = state[depth][i];
+  };
+  if (has_state) read_chunk(shared.q, shared.k, shared.t, shared.p, shared.kept, state_tile, values, reads);
+  __syncthreads();
+  if (has_state) {
+    float* changes = args.journal != nullptr ? own_update(args, span.first_row).change + first_value : nullptr;
+    const int stride = args.shape.journal_floats();
+    const int noted = args.journal != nullptr ? span.rows : 0;
+    for_each_sum<kTiles>([&](int tile, int e, int row) {
+      shared.reads[row][first_value + Sums::row(e)] = reads[tile][e];
+      if (row < noted) changes[row * stride + Sums::row(e)] = values[tile][e];
+    });
+  }
+  __syncthreads();
+  gate_rows(args, span, gain, shared);
 }
 
+constexpr int kAcceptWarps = 8;
 constexpr int kWarpValues = 4;
 
-// Grid: (value_heads, kDeltaHead / kWarps / kWarpValues). A lane has four keys of each of its warp's values.
-__global__ void __launch_bounds__(kThreads) accept_delta_kernel(const AcceptDeltaArgs args) {
+struct LayerGroup {
+  static constexpr size_t kMost = 64;
+  AcceptDeltaArgs::Layer layers[kMost];
+};
+
+// Grid: (value_heads, kDeltaHead / kAcceptWarps / kWarpValues, layers). A lane has four keys of each of its warp's
+// values.
+__global__ void __launch_bounds__(kAcceptWarps* kWarpSize)
+    accept_delta_kernel(const AcceptDeltaArgs args, const __grid_constant__ LayerGroup group) {
   let_next_kernel_start();
   const DeltaShape& shape = args.shape;
   const Span& span = args.path.span;
-  const DeltaArgs layer{.shape = shape, .state = args.state};
-  const int first_value = (blockIdx.y * kWarps + warp_index()) * kWarpValues;
+  const DeltaArgs layer{.shape = shape, .state = group.layers[blockIdx.z].state};
+  const float* journal = group.layers[blockIdx.z].journal;
+  const int first_value = (blockIdx.y * kAcceptWarps + warp_index()) * kWarpValues;
   auto* stored = reinterpret_cast<float4*>(head_state(layer, span, blockIdx.x) + first_value * kDeltaHead);
   if (lane_index() == 0) prefetch_run(stored, kWarpValues * kDeltaHead * sizeof(float));
-  if (const int row = blockIdx.y * kWarps + warp_index(); lane_index() == 1 && (args.path.rows >> row & 1) != 0)
-    prefetch_run(args.journal + update_at(shape, span.first_row + row, blockIdx.x), sizeof(Update));
+  if (const int row = blockIdx.y * kAcceptWarps + warp_index(); lane_index() == 1 && (args.path.rows >> row & 1) != 0)
+    prefetch_run(journal + update_at(shape, span.first_row + row, blockIdx.x), sizeof(Update));
   wait_for_earlier_kernels();
 
   float4 state[kWarpValues];
   for (int i = 0; i < kWarpValues; ++i) state[i] = stored[i * kWarpSize + lane_index()];
-  const int channel = (blockIdx.x * gridDim.y + blockIdx.y) * kThreads + threadIdx.x;
+  const int channel = (blockIdx.x * gridDim.y + blockIdx.y) * blockDim.x + threadIdx.x;
   int position = span.start;
   for (uint64_t left = args.path.rows; left != 0; left &= left - 1, ++position) {
     const int row = span.first_row + __ffsll(left) - 1;
-    const auto& update = *reinterpret_cast<const Update*>(args.journal + update_at(shape, row, blockIdx.x));
+    const auto& update = *reinterpret_cast<const Update*>(journal + update_at(shape, row, blockIdx.x));
     const float4 key = reinterpret_cast<const float4*>(update.key)[lane_index()];
     for (int i = 0; i < kWarpValues; ++i) {
       const float keep = update.keep, change = update.change[first_value + i];
@@ -242,7 +309,7 @@ __global__ void __launch_bounds__(kThreads) accept_delta_kernel(const AcceptDelt
                   keep * state[i].z + key.z * change, keep * state[i].w + key.w * change};
     }
     if (channel < shape.channels() && __popcll(left) <= kDeltaHistory)
-      past_inputs(layer, span, position)[channel] = args.journal[row * shape.journal_floats() + channel];
+      past_inputs(layer, span, position)[channel] = journal[row * shape.journal_floats() + channel];
   }
   for (int i = 0; i < kWarpValues; ++i) stored[i * kWarpSize + lane_index()] = state[i];
 }
@@ -251,7 +318,7 @@ __global__ void __launch_bounds__(kThreads) accept_delta_kernel(const AcceptDelt
 
 void delta_drafts(const Context& context, const DeltaArgs& args) {
   constexpr int kUsualRows = 32;
-  const dim3 blocks(args.shape.value_heads, args.batch.generated_spans, args.journal != nullptr ? 2 : 1);
+  const dim3 blocks(args.shape.value_heads, args.batch.generated_spans);
   if (args.batch.draft_rows - args.batch.draft_spans < kUsualRows) {
     context.launch(delta_draft_kernel<kUsualRows>, {blocks, kThreads, sizeof(DraftShared<kUsualRows>)}, args);
   } else {
@@ -260,8 +327,13 @@ void delta_drafts(const Context& context, const DeltaArgs& args) {
 }
 
 void accept_delta(const Context& context, const AcceptDeltaArgs& args) {
-  context.launch(accept_delta_kernel, {dim3(args.shape.value_heads, kDeltaHead / kWarps / kWarpValues), kThreads},
-                 args);
+  for (size_t first = 0; first < args.layers.size(); first += LayerGroup::kMost) {
+    const size_t count = std::min(args.layers.size() - first, LayerGroup::kMost);
+    LayerGroup group{};
+    std::copy_n(&args.layers[first], count, group.layers);
+    const dim3 blocks(args.shape.value_heads, kDeltaHead / kAcceptWarps / kWarpValues, count);
+    context.launch(accept_delta_kernel, {blocks, kAcceptWarps * kWarpSize}, args, group);
+  }
 }
 
 }  // namespace tidepool::cuda

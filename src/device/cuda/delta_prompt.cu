@@ -128,6 +128,17 @@ __device__ void find_decays(const DeltaArgs& args, const Span& span, int head, i
   }
 }
 
+// Column j of T, by forward substitution in f32.
+template <int kRows>
+__device__ void solve_column(const float (&lower)[kRows][kRows + 4], int j, float rate, float (&column)[kRows]) {
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    column[i] = i == j ? rate : 0;
+#pragma unroll
+    for (int m = 0; m < i; ++m) column[i] -= lower[i][m] * column[m];
+  }
+}
+
 // Finds T and P for one chunk of one value head.
 __global__ void __launch_bounds__(kThreads) solve_kernel(DeltaArgs args, Span span, Scratch scratch) {
   extern __shared__ uint4 memory[];
@@ -186,7 +197,9 @@ struct ScanShared {
 // Takes 16 values, and their part of the state, through a chunk.
 __device__ void scan_chunk(const ScanShared& shared, Sums (&state)[kHeadTiles], Sums (&values)[kChunkTiles],
                            Sums (&reads)[kChunkTiles]) {
-  read_chunk(shared.q, shared.k, shared.t, shared.p, shared.decays.from_start, state, values, reads);
+  read_chunk(
+      shared.q, shared.k, shared.t, shared.p, shared.decays.from_start,
+      [&](int depth, uint32_t(&a)[4]) { state[depth].round(a); }, values, reads);
   auto& changes = values;
   uint32_t a[4], b[4];
   const float kept = shared.decays.from_start[kChunk - 1];

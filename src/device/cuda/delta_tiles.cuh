@@ -95,30 +95,20 @@ __device__ KeyProducts multiply_by_keys(const SharedRows<kRows, kDeltaHead>& q, 
   return products;
 }
 
-// Column j of T, by forward substitution in f32.
-template <int kRows>
-__device__ void solve_column(const float (&lower)[kRows][kRows + 4], int j, float rate, float (&column)[kRows]) {
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    column[i] = i == j ? rate : 0;
-#pragma unroll
-    for (int m = 0; m < i; ++m) column[i] -= lower[i][m] * column[m];
-  }
-}
-
 // Turns a warp's 16 columns of V into U, and adds O to `reads`. All is transposed, with the values as rows: each
 // product's sums are then the next one's left operand, and never leave the registers.
-template <int kTiles>
+// state(depth, a) gives a tile of the state.
+template <int kTiles, typename State>
 __device__ void read_chunk(const SharedRows<kTiles * kTile, kDeltaHead>& q,
                            const SharedRows<kTiles * kTile, kDeltaHead>& k,
                            const SharedRows<kTiles * kTile, kTiles * kTile>& t,
-                           const SharedRows<kTiles * kTile, kTiles * kTile>& p, const float* kept,
-                           const Sums (&state)[kHeadTiles], Sums (&values)[kTiles], Sums (&reads)[kTiles]) {
+                           const SharedRows<kTiles * kTile, kTiles * kTile>& p, const float* kept, const State& state,
+                           Sums (&values)[kTiles], Sums (&reads)[kTiles]) {
   Sums recalled[kTiles];
 #pragma unroll
   for (int depth = 0; depth < kHeadTiles; ++depth) {
     uint32_t a[4], b[4];
-    state[depth].round(a);
+    state(depth, a);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       k.right_transposed(b, tile, depth);

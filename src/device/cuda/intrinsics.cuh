@@ -153,15 +153,7 @@ __device__ inline void mma(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uin
 
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// By a warp, a line to a lane.
-template <int kBytes>
-__device__ void prefetch_lines(const std::byte* from) {
-  constexpr int kLineBytes = 128;
-#pragma unroll
-  for (int at = 0; at < kBytes; at += kWarpSize * kLineBytes) {
-    if (at + lane_index() * kLineBytes < kBytes) prefetch_to_l2(from + at + lane_index() * kLineBytes);
-  }
-}
+__device__ inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 

@@ -80,6 +80,10 @@ __device__ Wide row_best(const Scratch& scratch) {
   return warp_max(best);
 }
 
+__device__ bool slice_lies_below(const Scratch& scratch, uint32_t key) {
+  return scratch.slice_bests[blockIdx.x * scratch.slices + blockIdx.y] >> 32 < key;
+}
+
 // Relative to the likeliest token's.
 __device__ float probability(uint32_t key, uint32_t top_key, float temperature) {
   return key == top_key ? 1 : expf((value_of(key) - value_of(top_key)) / temperature);
@@ -168,6 +172,10 @@ __global__ void __launch_bounds__(kThreads) refine_kernel(SampleArgs args, Scrat
   Search& search = scratch.searches[blockIdx.x];
   const uint32_t least_key = max(search.least_key, 1U);
   const uint32_t prefix = search.prefix;
+  if (slice_lies_below(scratch, shift == kTopShift ? least_key : max(least_key, prefix << kDigitBits << shift))) {
+    if (arrive_last(search)) pick_digit(search, settings, cut, shift);
+    return;
+  }
   uint32_t keys[kThreadTokens];
   load_keys(args, keys);
   const uint32_t top_key = row_best(scratch) >> 32;

@@ -2,15 +2,59 @@
 
 #include "device/cuda/intrinsics.cuh"
 
-// Hopper's products by four warps at once. They run in the background, and read the right operand from shared memory
-// once for all four.
+// What only Hopper has, in a build for sm_90a. Products by four warps at once run in the background, and read the right
+// operand from shared memory once for all four.
 namespace tidepool::cuda {
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(MMA)
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHasWarpgroups = false;
+#else
+inline constexpr bool kHasWarpgroups = true;
 #define TIDEPOOL_WARPGROUPS 1
+#ifndef HINT
+#define HINT 1
+#endif
 
-// Between a thread's writes to shared memory and the barrier after which products read them.
-__device__ inline void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// A barrier in shared memory. It opens when so many have arrived and all the bytes that they expected are there, and
+// then begins its next lap.
+class Gate {
+ public:
+  __device__ void start(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\nfence.proxy.async.shared::cta;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // Until it has opened in a lap of this parity. The lap before the first counts as over.
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{\n.reg .pred open;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1;\n"
+        "@!open bra AGAIN;\n}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+  // Has the copy engine bring expected bytes, aligned to 16 at both ends. Those that are read once leave L2 first.
+  __device__ void copy(void* shared, const void* global, int bytes, bool read_once) {
+    constexpr uint64_t kEvictFirst = 0x12f0000000000000, kEvictNormal = 0x1000000000000000;
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(HINT && read_once ? kEvictFirst : kEvictNormal)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
 // Before products that read registers which were written since the last one.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -20,7 +64,7 @@ __device__ void wait_for_products() {
 }
 
 // Names a right operand that lies in shared memory as [depth / 8][columns][8 halves]. Adding one moves it by 16 bytes.
-__device__ inline uint32_t describe_operand(const uint4* first, int columns) {
+__device__ inline uint32_t describe_operand(const void* first, int columns) {
   return (shared_address(first) & 0x3ffff) >> 4 | columns << 16;
 }
 

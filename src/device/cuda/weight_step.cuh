@@ -59,6 +59,10 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
   using StepWords<kFours>::quad;
 
   __device__ void load(const std::byte* step) { StepWords<kFours>::load(layout_of(kType).shape(), step); }
+  __device__ void read(const std::byte* shared) {
+    this->visit(layout_of(kType).shape(),
+                [&]<typename T>(T& words, int offset) { words = *reinterpret_cast<const T*>(shared + offset); });
+  }
   __device__ void store(std::byte* step) {
     this->visit(layout_of(kType).shape(),
                 [&]<typename T>(T& words, int offset) { *reinterpret_cast<T*>(step + offset) = words; });

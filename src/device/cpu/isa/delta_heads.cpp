@@ -163,16 +163,16 @@ void advance_head(const DeltaArgs& args, const Span& span, int head, const float
   }
 }
 
-void accept_head(const AcceptDeltaArgs& args, int head) {
+void accept_head(const AcceptDeltaArgs& args, const AcceptDeltaArgs::Layer& layer, int head) {
   const Span& span = args.path.span;
   float unused[kStripValues];
   for (size_t strip = 0; strip < kHeadStrips; ++strip) {
     float* stored =
-        args.state + span.sequence * args.shape.state_floats() + (head * kHeadStrips + strip) * kStripFloats;
+        layer.state + span.sequence * args.shape.state_floats() + (head * kHeadStrips + strip) * kStripFloats;
     for (int i = 0; i < span.rows; ++i) {
       if ((args.path.rows >> i & 1) == 0) continue;
       const auto& noted =
-          *reinterpret_cast<const Noted*>(args.journal + noted_at(args.shape, span.first_row + i, head));
+          *reinterpret_cast<const Noted*>(layer.journal + noted_at(args.shape, span.first_row + i, head));
       advance_strip(stored, stored, noted.key, noted.key, noted.value + strip * kStripValues, noted.gates, unused);
     }
   }
