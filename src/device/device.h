@@ -60,6 +60,11 @@ class Device {
   virtual void embed(const EmbedArgs& args) = 0;
   virtual void gather(const GatherArgs& args) = 0;
   virtual void matmul(const MatmulArgs& args) = 0;
+  // A gated product, and one with no norm that reads its outputs. Those need not be left in gated.out.
+  virtual void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) {
+    matmul(gated);
+    matmul(down);
+  }
   virtual void gated_delta(const DeltaArgs& args) = 0;
   virtual void mask_logits(const MaskArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;

@@ -16,6 +16,15 @@ BatchBuilder as_seeing_one_another(const Span& span) {
   return builder;
 }
 
+MatmulArgs added_projection(const Linear& linear, const float* in, int rows, float* residual) {
+  return {.matrix = linear.loaded.get(),
+          .in = in,
+          .rows = rows,
+          .bias = linear.bias.data(),
+          .accumulate = true,
+          .out = residual};
+}
+
 }  // namespace
 
 void Stage::forward(const StepInput& input, Stage* previous) {
@@ -152,12 +161,12 @@ void Stage::mix(int index, const Uploaded& step) {
                          .out = activations_->mixed,
                          .journal = activations_->journals[state]});
   }
-  add_projection(layer.mixer_out, activations_->mixed, batch.row_count, activations_->residual);
+  device_.matmul(added_projection(layer.mixer_out, activations_->mixed, batch.row_count, activations_->residual));
 }
 
 void Stage::feed_forward(const Layer& layer, float* residual, int rows) {
-  project(layer.gate_up, residual, rows, layer.ffn_norm, activations_->projected);
-  add_projection(layer.down, activations_->projected, rows, residual);
+  device_.feed_forward(projection(layer.gate_up, residual, rows, layer.ffn_norm, activations_->projected),
+                       added_projection(layer.down, activations_->projected, rows, residual));
 }
 
 // After the last mixer, only the rows that yield logits matter.
@@ -178,17 +187,13 @@ void Stage::finish(const Uploaded& step, bool fed_forward) {
       {activations_->logits, step.outputs, model_.vocabulary, step.samples, step.edits, activations_->samples});
 }
 
-void Stage::project(const Linear& linear, const float* in, int rows, const Constants<float>& norm, float* out) {
-  device_.matmul({linear.loaded.get(), in, rows, norm.data(), model_.epsilon, linear.bias.data(), false, out});
+MatmulArgs Stage::projection(const Linear& linear, const float* in, int rows, const Constants<float>& norm,
+                             float* out) const {
+  return {linear.loaded.get(), in, rows, norm.data(), model_.epsilon, linear.bias.data(), false, out};
 }
 
-void Stage::add_projection(const Linear& linear, const float* in, int rows, float* residual) {
-  device_.matmul({.matrix = linear.loaded.get(),
-                  .in = in,
-                  .rows = rows,
-                  .bias = linear.bias.data(),
-                  .accumulate = true,
-                  .out = residual});
+void Stage::project(const Linear& linear, const float* in, int rows, const Constants<float>& norm, float* out) {
+  device_.matmul(projection(linear, in, rows, norm, out));
 }
 
 void Stage::sample(int first_row, std::span<const SampleRow> samples, std::span<const LogitEdit> edits,

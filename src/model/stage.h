@@ -168,7 +168,8 @@ class Stage {
   void follow(int target_layer, const Batch& batch);
   void join_token_and_parent(const Batch& batch, const float* carried, const float* norm, float* out);
   void project(const Linear& linear, const float* in, int rows, const Constants<float>& norm, float* out);
-  void add_projection(const Linear& linear, const float* in, int rows, float* residual);
+  MatmulArgs projection(const Linear& linear, const float* in, int rows, const Constants<float>& norm,
+                        float* out) const;
 
   Device& device_;
   Model& model_;

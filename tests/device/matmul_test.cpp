@@ -41,6 +41,7 @@ struct Case {
   bool gated = false;
   bool accumulate = false;
   Inputs inputs = Inputs::ordinary;
+  float weight_size = 1;
 };
 
 struct Estimate {
@@ -67,7 +68,8 @@ struct Problem {
   explicit Problem(Case wanted) : shape(std::move(wanted)) {
     Noise noise(shape.columns + shape.rows);
     for (const Part& part : shape.parts)
-      tensors.emplace_back(part.type, part.rows, shape.columns, noise.bits(), shape.inputs == Inputs::largest);
+      tensors.emplace_back(part.type, part.rows, shape.columns, noise.bits(), shape.inputs == Inputs::largest,
+                           shape.weight_size);
     for (const RandomTensor& tensor : tensors) source.parts.push_back(tensor.view());
     source.gated = shape.gated;
     in = make_inputs(shape, noise);
@@ -111,7 +113,7 @@ struct Problem {
     for (const TensorView& part : source.parts) {
       const std::vector<float> weights = dequantize(part);
       // A weight that is a difference of two terms carries their rounding, however small it is itself.
-      const double typical = is_quantised(part.type) ? 1.0 / shape.columns : 0;
+      const double typical = is_quantised(part.type) ? std::pow(shape.weight_size, 2) / shape.columns : 0;
       for (int row = 0; row < shape.rows; ++row) {
         const std::vector<double> x = normed(row);
         const std::vector<double> variances = term_variances(x, part.type, gpu);
@@ -228,6 +230,13 @@ TEST_P(MatmulTest, UnusualInputs) {
   }
 }
 
+TEST_P(MatmulTest, VeryLargeAndSmallWeights) {
+  for (const TensorType type : {TensorType::q4_k, TensorType::q5_0, TensorType::q8_0}) {
+    for (const float size : {0.05F, 3000.0F})
+      check({.parts = {{type, 40}, {TensorType::f16, 8}}, .columns = 256, .rows = 5, .weight_size = size});
+  }
+}
+
 TEST_P(MatmulTest, NormBiasGateAndResidualInEveryCombination) {
   for (const TensorType type : {bf16, q4_k}) {
     for (const int rows : {1, 6, 35}) {
@@ -251,6 +260,36 @@ TEST_P(MatmulTest, PartsOfDifferentTypes) {
     check({{{q5_0, 48}, {bf16, 5}, {q4_1, 35}}, 576, rows, true, true});
     check({{{q4_k, 70}, {q5_k, 70}}, 512, rows, true, false, true});
     check({{{f16, 70}, {q5_1, 70}}, 96, rows, false, true, true});
+  }
+}
+
+TEST_P(MatmulTest, FeedForwardGivesTheBitsOfTwoProducts) {
+  for (const int rows : {1, 2, 23, 41, 130}) {
+    const Problem up({{{TensorType::q4_0, 608}, {TensorType::q4_0, 608}}, 96, rows, true, true, true});
+    const Problem down({{{TensorType::q8_0, 96}}, 608, rows});
+    const std::array matrices = {device().load_matrix(up.source), device().load_matrix(down.source)};
+    device().reserve({.rows = rows, .generated_rows = rows, .matrices = {up.source, down.source}});
+    const Buffer norm = upload(device(), up.norm), bias = upload(device(), up.bias);
+    const auto run = [&](bool joined) {
+      const Buffer residual = upload(device(), up.in), between = upload(device(), up.before);
+      const MatmulArgs first{matrices[0].get(), residual.data<float>(), rows,  norm.data<float>(),
+                             kEpsilon,          bias.data<float>(),     false, between.data<float>()};
+      const MatmulArgs second{.matrix = matrices[1].get(),
+                              .in = first.out,
+                              .rows = rows,
+                              .accumulate = true,
+                              .out = residual.data<float>()};
+      if (joined) {
+        device().feed_forward(first, second);
+      } else {
+        device().matmul(first);
+        device().matmul(second);
+      }
+      return download(device(), second.out, up.in.size());
+    };
+    const std::vector<float> joined = run(true);
+    EXPECT_NE(joined, up.in);
+    EXPECT_EQ(joined, run(false)) << rows;
   }
 }
 

@@ -43,12 +43,12 @@ class Noise {
 class RandomTensor {
  public:
   // With `largest_codes` every bit but those of the f16 factors is set, to provoke overflow in integer sums.
-  RandomTensor(TensorType type, int rows, int columns, uint64_t seed, bool largest_codes = false)
+  RandomTensor(TensorType type, int rows, int columns, uint64_t seed, bool largest_codes = false, float size = 1)
       : shape_{type, rows, columns}, words_(shape_.bytes() / sizeof(uint64_t) + 1) {
     Noise noise(seed);
     const uint64_t largest = type == TensorType::q8_0 ? 0x8080808080808080ULL : ~uint64_t{0};
     for (uint64_t& word : words_) word = largest_codes ? largest : noise.bits();
-    const float deviation = 1 / std::sqrt(static_cast<float>(columns));
+    const float deviation = size / std::sqrt(static_cast<float>(columns));
     const size_t block_bytes = type_info(type).block_bytes;
     for (size_t block = 0, end = shape_.bytes(); block < end; block += block_bytes) finish(block, deviation, noise);
   }

@@ -10,6 +10,7 @@ namespace tidepool::cuda {
 namespace {
 
 constexpr int kTeams = 16;  // in a block
+constexpr int kRowsWithFewSplits = 12;
 
 // A team has a thread for every four dimensions of a slice, which must hold a whole run if that is to be rotated back.
 constexpr int team_size(const AttentionShape& shape) {
@@ -96,7 +97,8 @@ __global__ void __launch_bounds__(kWarpSize* kTeams) merge_splits(const AttendAr
 
 void finish_softmax(const Context& context, const AttendArgs& args, const SplitSoftmax& softmax) {
   // How the parts are grouped must not follow from the number of splits where some of them may be unused.
-  const int sharing = softmax.used != nullptr || softmax.splits > kTeams ? kTeams : 1;
+  const bool many_splits = softmax.used != nullptr ? softmax.rows < kRowsWithFewSplits : softmax.splits > kTeams;
+  const int sharing = many_splits ? kTeams : 1;
   const int team = team_size(args.kv.shape);
   const int slices = softmax.rows * args.kv.shape.heads * (args.kv.shape.head_size / (4 * team));
   const Grid grid{dim3(ceil_div(slices, kTeams / sharing)), dim3(team, sharing, kTeams / sharing)};

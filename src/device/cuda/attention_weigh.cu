@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include "device/cuda/kv_codecs.cuh"
 #include "device/cuda/ranking.cuh"
 
@@ -80,7 +79,9 @@ template <int kSize>
 class ChunkReader {
  public:
   __device__ ChunkReader(const KvLayer& kv, int sequence, int kv_head, int chunks)
-      : kv_(kv), kv_head_(kv_head), chunks_(chunks),
+      : kv_(kv),
+        kv_head_(kv_head),
+        chunks_(chunks),
         own_id_(chunk_id(kv, sequence, has(lane_index()) ? chunk(lane_index()) : 0)) {
     if (lane_index() < kChunksAhead - 1) prefetch();
   }
@@ -182,7 +183,9 @@ struct SpreadSigns {
 struct Masses {
   __device__ Masses(const Ranking& ranking, int row) : ranking(ranking), tile(row * gridDim.y + blockIdx.y) {}
 
-  __device__ float& of_page(int page) const { return ranking.page_masses[(tile * ranking.pages + page) * kTileHeads + own_head()]; }
+  __device__ float& of_page(int page) const {
+    return ranking.page_masses[(tile * ranking.pages + page) * kTileHeads + own_head()];
+  }
   // Each warp adds up its head's totals of all lanes.
   __device__ void sum_up(const float (&totals)[kTileHeads][kWarpSize]) const {
     const float mass = LogSum{totals[warp_index()][lane_index()], 1}.logarithm_over_warp();
@@ -195,7 +198,8 @@ struct Masses {
 
 // Grid: (blocks, kv_heads * tiles, rows).
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 2) weigh_for_row(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking) {
+__global__ void __launch_bounds__(kThreads, 2)
+    weigh_for_row(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking) {
   __shared__ __align__(16) QueryQuarter<kSize> queries[kTileHeads][4];
   __shared__ __align__(8) float head_units[kTileHeads];
   __shared__ float totals[kTileHeads][kWarpSize];
@@ -247,7 +251,8 @@ __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, in
   const int begin = warp_max(static_cast<float>(candidates.begin));  // the same in all rows that have any
   const int chunks = ceil_div(static_cast<int>(warp_max(static_cast<float>(candidates.end))), kChunkPages);
   if (blockIdx.x * kWarps >= chunks) return wait_for_earlier_kernels();
-  const ChunkReader<kSize> reader(args.kv, locate_row(args.batch, first_row).sequence, blockIdx.y / ranking.tiles, chunks);
+  const ChunkReader<kSize> reader(args.kv, locate_row(args.batch, first_row).sequence, blockIdx.y / ranking.tiles,
+                                  chunks);
   wait_for_earlier_kernels();
 
   ChunkSigns<kSize> next;
@@ -262,7 +267,8 @@ __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, in
     totals[r][warp_index()][lane_index()] = kNoMass;
     sync_warp();
     const auto* fours = reinterpret_cast<const uint4*>(rounded[warp_index()]);
-    if (lane_index() < 4 * kFours) queries[r][lane_index() % kFours][4 * warp_index() + lane_index() / kFours] = fours[lane_index()];
+    if (lane_index() < 4 * kFours)
+      queries[r][lane_index() % kFours][4 * warp_index() + lane_index() / kFours] = fours[lane_index()];
     sync_warp();
   }
   __syncthreads();
@@ -292,7 +298,8 @@ __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, in
 
 // Grid: (blocks, kv_heads * tiles, groups of rows).
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 1) weigh_for_drafts(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking, int rows) {
+__global__ void __launch_bounds__(kThreads, 1)
+    weigh_for_drafts(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking, int rows) {
   let_next_kernel_start();
   const int end = rows * (blockIdx.z + 1) / gridDim.z;
   for (int first = rows * blockIdx.z / gridDim.z, count = 0; first < end; first += count) {
@@ -304,11 +311,14 @@ __global__ void __launch_bounds__(kThreads, 1) weigh_for_drafts(const __grid_con
 
 }  // namespace
 
-void weigh_pages(const Context& context, const ChooseArgs& args, const Ranking& ranking, int rows) {
+void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows) {
   const int tiles = args.kv.shape.kv_heads * ranking.tiles;
   with_head_size(args.kv.shape.code_bits(), [&](auto size) {
-    if (args.batch.generated_rows > 2 * args.batch.generated_spans && !getenv("OLD_WEIGH")) {
-      const dim3 blocks(ranking.blocks, tiles, ceil_div(rows, kSharingRows));
+    if (args.batch.generated_rows > 2 * args.batch.generated_spans) {
+      // Each block rounds all its rows' queries, so one wave of them is best.
+      const int groups = ceil_div(rows, kSharingRows);
+      ranking.share_among(std::min(context.sm_count() / (tiles * groups), ranking.blocks));
+      const dim3 blocks(ranking.blocks, tiles, groups);
       context.launch(weigh_for_drafts<size()>, {blocks, kThreads}, args, ranking, rows);
     } else {
       context.launch(weigh_for_row<size()>, {dim3(ranking.blocks, tiles, rows), kThreads}, args, ranking);

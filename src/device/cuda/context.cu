@@ -1,7 +1,6 @@
 #include "device/cuda/context.cuh"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/error.h"
 #include "device/cuda/warpgroup.cuh"
@@ -98,8 +97,6 @@ void Context::launch_untyped(const void* kernel, const Grid& grid, void** argume
     if (wanted > attributes.maxDynamicSharedSizeBytes)
       TIDEPOOL_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, wanted));
   }
-  if (static const bool carve = getenv("CARVE"); carve)
-    TIDEPOOL_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;

@@ -85,6 +85,9 @@ class CudaDevice final : public Device {
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
   void matmul(const MatmulArgs& args) override { matmul_.run(context(), args); }
+  void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) override {
+    matmul_.feed_forward(context(), gated, down);
+  }
   void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
   void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }

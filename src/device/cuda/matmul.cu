@@ -104,14 +104,22 @@ int expand_slab(const Context& context, const PackedParts& matrix, int first, in
   return expanded;
 }
 
+FewRows few_rows(const Context& context, const MatmulArgs& args, std::byte* place) {
+  const PackedParts& matrix = parts_of(args.matrix);
+  const FewRows work(place, args.rows, matrix.inputs, matrix.outputs * (matrix.gated ? 2 : 1));
+  TIDEPOOL_ASSERT(place + work.bytes <= context.workspace().data() + context.workspace().bytes());
+  return work;
+}
+
 }  // namespace
 
 size_t matmul_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const MatrixSource& matrix : limits.matrices) {
-    bytes = std::max(
-        bytes,
-        FewRows(nullptr, round_up(std::min(limits.rows, kMaxMatvecRows), 32), matrix.inputs(), matrix.rows()).bytes);
+    const int rows = round_up(std::min(limits.rows, kMaxMatvecRows), 32);
+    const size_t handed_over =
+        matrix.gated ? rows * round_up<size_t>(matrix.outputs(), FewRows::kStageColumns) * sizeof(half) : 0;
+    bytes = std::max(bytes, handed_over + FewRows(nullptr, rows, matrix.inputs(), matrix.rows()).bytes);
     if (limits.rows > kMaxMatvecRows)
       bytes = std::max(bytes, Slabs(nullptr, limits.rows, matrix.inputs(), matrix.outputs(), matrix.gated).bytes);
   }
@@ -129,10 +137,18 @@ void Matmul::run(const Context& context, const MatmulArgs& args) const {
   if (args.rows == 0) return;
   if (args.rows == 1 && try_single_row(context, args)) return;
   if (args.rows > kMaxMatvecRows) return run_many_rows(context, args);
-  const PackedParts& matrix = parts_of(args.matrix);
-  const FewRows work(context.workspace().data(), args.rows, matrix.inputs, matrix.outputs * (matrix.gated ? 2 : 1));
-  TIDEPOOL_ASSERT(work.bytes <= context.workspace().bytes());
+  const FewRows work = few_rows(context, args, context.workspace().data());
+  prepare_inputs(context, args, work);
   matvec(context, args, work);
+}
+
+void Matmul::feed_forward(const Context& context, const MatmulArgs& gated, const MatmulArgs& down) const {
+  if (gated.rows <= 1 || gated.rows > kMaxMatvecRows) return run(context, gated), run(context, down);
+  const FewRows second = few_rows(context, down, context.workspace().data());
+  const FewRows first = few_rows(context, gated, reinterpret_cast<std::byte*>(second.pieces));
+  prepare_inputs(context, gated, first);
+  matvec(context, gated, first, second.inputs);
+  matvec(context, down, second);
 }
 
 void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const {

@@ -17,6 +17,7 @@ class Matmul {
  public:
   void reserve(const OpLimits& limits);
   void run(const Context& context, const MatmulArgs& args) const;
+  void feed_forward(const Context& context, const MatmulArgs& gated, const MatmulArgs& down) const;
 
  private:
   void run_many_rows(const Context& context, const MatmulArgs& args) const;

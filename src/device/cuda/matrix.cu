@@ -102,7 +102,8 @@ Grid step_grid(int tiles, TensorType type, int inputs) {
 }
 
 template <TensorType kType>
-__device__ void pack_step(Step<kType> step, const TensorView& file, const TypeInfo& info, std::byte* out) {
+__device__ void pack_step(Step<kType> step, const TensorView& file, const TypeInfo& info, std::byte* out,
+                          int* largest) {
   constexpr WeightLayout kLayout = layout_of(kType);
   int index = 0;
   if (!find_step(kLayout, file.columns, index)) return;
@@ -119,11 +120,21 @@ __device__ void pack_step(Step<kType> step, const TensorView& file, const TypeIn
     }
   }
   step.store(out + blockIdx.x * kLayout.tile_bytes(file.columns) + index * kLayout.step_bytes());
+  if constexpr (kLayout.scaling != Scaling::none) {
+    float own = 0;
+#pragma unroll
+    for (int run = 0; run < step.kRuns; ++run) {
+      const float2 sides = __half22float2(__habs2(step.factors(run)));
+      own = fmaxf(own, fmaxf(sides.x, sides.y));
+    }
+    if (const int bits = __float_as_int(warp_max(own)); lane_index() == 0 && bits > *largest) atomicMax(largest, bits);
+  }
 }
 
-__global__ void pack_kernel(TensorView file, TypeInfo info, std::byte* out) {
+// `largest` holds the bits of a float, the largest factor so far.
+__global__ void pack_kernel(TensorView file, TypeInfo info, std::byte* out, int* largest) {
   wait_for_earlier_kernels();
-  with_step(file.type, [&](auto step) { pack_step(step, file, info, out); });
+  with_step(file.type, [&](auto step) { pack_step(step, file, info, out, largest); });
 }
 
 __global__ void expand_kernel(PackedPart part, int inputs, int first_row, int rows, half* out) {
@@ -171,7 +182,7 @@ size_t part_bytes(const TensorView& part) {
   return round_up(ceil_div(part.rows, kTileRows) * layout_of(part.type).tile_bytes(part.columns), kAllocationGrain);
 }
 
-void pack(const Context& context, const TensorView& part, std::byte* out) {
+void pack(const Context& context, const TensorView& part, std::byte* out, int* largest) {
   const int batch = std::max(static_cast<int>(kUploadBytes / part.row_bytes()) / kTileRows, 1) * kTileRows;
   const Buffer staging = context.allocate(std::min(batch, part.rows) * part.row_bytes());
   for (int row = 0; row < part.rows; row += batch) {
@@ -179,7 +190,8 @@ void pack(const Context& context, const TensorView& part, std::byte* out) {
     TIDEPOOL_CUDA_CHECK(
         cudaMemcpyAsync(staging.data(), part.row(row), rows.bytes(), cudaMemcpyDefault, context.stream()));
     context.launch(pack_kernel, step_grid(ceil_div(rows.rows, kTileRows), part.type, part.columns), rows,
-                   type_info(part.type), out + row / kTileRows * layout_of(part.type).tile_bytes(part.columns));
+                   type_info(part.type), out + row / kTileRows * layout_of(part.type).tile_bytes(part.columns),
+                   largest);
   }
 }
 
@@ -196,14 +208,18 @@ PackedMatrix::PackedMatrix(const Context& context, const MatrixSource& source)
       storage_(context.allocate(matrix_bytes(source))),
       parts_{.inputs = source.inputs(), .outputs = source.outputs(), .gated = source.gated} {
   TIDEPOOL_ASSERT(source.parts.size() <= kMaxMatrixParts && source.inputs() % kMatrixColumnMultiple == 0);
+  const Buffer largest = context.allocate(sizeof(int));
+  TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(largest.data(), 0, sizeof(int), context.stream()));
   std::byte* data = storage_.data();
   int first_row = 0;
   for (const TensorView& part : source.parts) {
-    pack(context, part, data);
+    pack(context, part, data, largest.data<int>());
     parts_.parts[parts_.count++] = {data, part.type, part.rows, first_row};
     data += part_bytes(part);
     first_row += part.rows;
   }
+  TIDEPOOL_CUDA_CHECK(
+      cudaMemcpyAsync(&parts_.largest_factor, largest.data(), sizeof(float), cudaMemcpyDefault, context.stream()));
   // Kernels that start early read weights before they wait.
   TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context.stream()));
 }

@@ -25,6 +25,7 @@ struct PackedParts {
   int inputs;
   int outputs;
   bool gated;
+  float largest_factor;  // of any group
 
   constexpr int tiles() const {
     int total = 0;

@@ -1,7 +1,6 @@
 #include "device/cuda/matvec.cuh"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "device/cuda/activations.cuh"
 #include "device/cuda/matvec_direct.cuh"
@@ -13,9 +12,6 @@
 namespace tidepool::cuda {
 namespace {
 
-#ifndef REGS
-#define REGS 64
-#endif
 constexpr int kMaxPassRows = 32;
 constexpr int kMaxBlocks = 192;
 constexpr int kFinishRows = 4;
@@ -36,9 +32,8 @@ __global__ void __maxnreg__(40) prepare_few_rows(MatmulArgs args, int inputs, Fe
   });
 }
 
-// With so few registers, a block fits beside those of the small kernels before it.
 template <int kMmas>
-__global__ void __maxnreg__(kHasWarpgroups ? REGS : 128) matvec_kernel(const __grid_constant__ BandProduct product) {
+__global__ void __maxnreg__(kHasWarpgroups ? 96 : 128) matvec_kernel(const __grid_constant__ BandProduct product) {
   let_next_kernel_start();
 #ifdef TIDEPOOL_WARPGROUPS
   multiply_through_ring<kMmas>(product);
@@ -70,10 +65,22 @@ struct BandPieces {
   int count;
 };
 
+// Writes a thread's outputs as the inputs of the next product, for which each band of a gated matrix is a stage.
+__device__ void hand_over(const FewRows& work, int row, const float (&values)[4], uint4* inputs) {
+  static_assert(kBandRows == FewRows::kStageColumns);
+  const int column = 4 * threadIdx.x;
+  const int stage = row / work.pass_rows * gridDim.x + blockIdx.x;
+  const int entry = stage * kStageEntries + column / kSliceColumns * kSliceRuns + column % kGroupColumns / 2;
+  for (int i = 0; i < 2; ++i) {
+    auto* groups = reinterpret_cast<uint32_t*>(inputs + (entry + i) * work.pass_rows + row % work.pass_rows);
+    groups[column % kSliceColumns / kGroupColumns] = pack_halves_saturating(values[2 * i], values[2 * i + 1]);
+  }
+}
+
 // Grid: (bands of outputs, rows / kFinishRows). A thread takes four outputs of a row.
 template <bool kGated>
 __global__ void __launch_bounds__(kBandRows / 4 * kFinishRows)
-    finish_kernel(const __grid_constant__ BandProduct product, const MatmulArgs args) {
+    finish_kernel(const __grid_constant__ BandProduct product, const MatmulArgs args, uint4* next_inputs) {
   constexpr int kLoads = kGated ? 2 : 8;
   let_next_kernel_start();
   const PackedParts& matrix = product.matrix;
@@ -101,8 +108,14 @@ __global__ void __launch_bounds__(kBandRows / 4 * kFinishRows)
     if (kGated) up.add<kLoads>(from, ups);
   }
 #pragma unroll
+  for (int i = 0; i < 4; ++i) totals[i] = i < count ? earlier[i] + (kGated ? silu(totals[i]) * ups[i] : totals[i]) : 0;
+  if (kGated && next_inputs != nullptr) {
+    if (blockIdx.y * kFinishRows + threadIdx.y < args.rows) hand_over(product.work, row, totals, next_inputs);
+    return;
+  }
+#pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (i < count) out[i] = earlier[i] + (kGated ? silu(totals[i]) * ups[i] : totals[i]);
+    if (i < count) out[i] = totals[i];
   }
 }
 
@@ -120,15 +133,14 @@ FewRows::FewRows(std::byte* workspace, int rows, int input_count, int matrix_row
   bytes = carver.bytes();
 }
 
-void matvec(const Context& context, const MatmulArgs& args, const FewRows& work) {
-  constexpr decltype(&matvec_kernel<1>) kKernels[] = {
-#ifdef ONLY
-      matvec_kernel<1>, matvec_kernel<3>, matvec_kernel<3>, matvec_kernel<3>
-#else
-      matvec_kernel<1>, matvec_kernel<2>, matvec_kernel<3>, matvec_kernel<4>
-#endif
-  };
-  BandProduct product{parts_of(args.matrix), work};
+void prepare_inputs(const Context& context, const MatmulArgs& args, const FewRows& work) {
+  context.launch(prepare_few_rows, prepare_grid(args), args, args.matrix->inputs(), work);
+}
+
+void matvec(const Context& context, const MatmulArgs& args, const FewRows& work, uint4* next_inputs) {
+  constexpr decltype(&matvec_kernel<1>) kKernels[] = {matvec_kernel<1>, matvec_kernel<2>, matvec_kernel<3>,
+                                                      matvec_kernel<4>};
+  BandProduct product{parts_of(args.matrix), work, Gain(parts_of(args.matrix).largest_factor)};
   const PackedParts& matrix = product.matrix;
   for (int i = 0; i < matrix.count; ++i) {
     const WeightLayout layout = layout_of(matrix.parts[i].type);
@@ -141,11 +153,10 @@ void matvec(const Context& context, const MatmulArgs& args, const FewRows& work)
   const Grid grid = context.has_warpgroups()
                         ? Grid{product.blocks, kRingThreads, plan_ring(context.max_shared_bytes(), product)}
                         : Grid{product.blocks, kDirectThreads, direct_shared_bytes(work.pass_rows)};
-  context.launch(prepare_few_rows, prepare_grid(args), args, matrix.inputs, work);
   context.launch(kKernels[work.pass_rows / kMmaRows - 1], grid, product);
   const dim3 blocks(matrix.gated ? product.first_bands[1] : product.bands, ceil_div(args.rows, kFinishRows));
   context.launch(matrix.gated ? finish_kernel<true> : finish_kernel<false>, {blocks, dim3(kBandRows / 4, kFinishRows)},
-                 product, args);
+                 product, args, next_inputs);
 }
 
 }  // namespace tidepool::cuda

@@ -23,7 +23,9 @@ struct FewRows {
   static constexpr int kStageColumns = 2 * kSliceColumns;
 };
 
-// The product with a few rows, straight from packed weights.
-void matvec(const Context& context, const MatmulArgs& args, const FewRows& work);
+// The product with a few rows, straight from packed weights, in two parts. A gated matrix's outputs may go to the
+// `inputs` of another product's workspace, in place of args.out.
+void prepare_inputs(const Context& context, const MatmulArgs& args, const FewRows& work);
+void matvec(const Context& context, const MatmulArgs& args, const FewRows& work, uint4* next_inputs = nullptr);
 
 }  // namespace tidepool::cuda

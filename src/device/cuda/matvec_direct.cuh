@@ -68,13 +68,13 @@ class InputStream {
 
 // Adds the product of one step. `inputs` is [entry][kMmas * kMmaRows].
 template <int kMmas, TensorType kType>
-__device__ void multiply_step(const Step<kType>& step, const uint4* inputs, float (&sums)[kMmas][4]) {
+__device__ void multiply_step(const Step<kType>& step, const Gain& gain, const uint4* inputs, float (&sums)[kMmas][4]) {
   constexpr int kRows = kMmas * kMmaRows;
   inputs += lane_index() / 8 * kRows + lane_index() % 8;
 #pragma unroll
   for (int run = 0; run < step.kRuns; ++run) {
-    const uint4 upper = step.halves(run, 0);
-    const uint4 lower = step.halves(run, 1);
+    const uint4 upper = step.shrunk_halves(run, 0, gain);
+    const uint4 lower = step.shrunk_halves(run, 1, gain);
 #pragma unroll
     for (int i = 0; i < kMmas; ++i) {
       uint32_t x[4];
@@ -86,7 +86,8 @@ __device__ void multiply_step(const Step<kType>& step, const uint4* inputs, floa
 }
 
 template <int kMmas, TensorType kType>
-__device__ void multiply(Step<kType> next, const Piece& piece, InputStream<kMmas>& stream, float (&sums)[kMmas][4]) {
+__device__ void multiply(Step<kType> next, const Gain& gain, const Piece& piece, InputStream<kMmas>& stream,
+                         float (&sums)[kMmas][4]) {
   constexpr int kStepBytes = layout_of(kType).step_bytes();
   constexpr int kStageSteps = FewRows::kStageColumns / layout_of(kType).columns();
   constexpr bool kLoadsAhead = kType != TensorType::f32;  // two steps of those would not fit the registers
@@ -99,7 +100,7 @@ __device__ void multiply(Step<kType> next, const Piece& piece, InputStream<kMmas
     if (!kLoadsAhead) next.load(weights);
     const Step<kType> step = next;
     if (kLoadsAhead && index + 1 < piece.steps) next.load(weights + kStepBytes);
-    multiply_step(step, inputs, sums);
+    multiply_step(step, gain, inputs, sums);
   }
 }
 
@@ -110,8 +111,8 @@ __device__ void multiply_directly(const BandProduct& product) {
   stream.start();
   for_each_piece(product, [&](const Piece& piece) {
     float sums[kMmas][4] = {};
-    with_step(piece.type, [&](auto step) { multiply(step, piece, stream, sums); });
-    store_sums(product, piece.band, sums);
+    with_step(piece.type, [&](auto step) { multiply(step, product.gain, piece, stream, sums); });
+    store_sums(product, piece, sums);
   });
 }
 

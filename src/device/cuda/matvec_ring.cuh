@@ -8,16 +8,10 @@
 // A block's share of a product with a few rows, on Hopper. Two extra warps have the copy engine fill a ring in shared
 // memory, a step of the band to a slot. Weights do not wait for earlier kernels, so the ring is full when the inputs
 // come.
-#ifndef KB
-#define KB 1
-#endif
-#ifndef SLOTS
-#define SLOTS 8
-#endif
 namespace tidepool::cuda {
 
 inline constexpr int kRingThreads = (kBandTiles + 2) * kWarpSize;
-inline constexpr int kMaxSlots = SLOTS;
+inline constexpr int kMaxSlots = 8;
 inline constexpr int kRingHeadBytes = 128;
 
 // A slot holds a step's inputs, and then its weights for each tile.
@@ -93,26 +87,28 @@ __device__ inline void feed_ring(const BandProduct& product, bool with_inputs) {
 }
 
 template <int kMmas, TensorType kType>
-__device__ void multiply(Step<kType> step, const Piece& piece, Ring& ring, float (&sums)[kMmas][4]) {
+__device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece, Ring& ring, float (&sums)[kMmas][4]) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr int kRows = kMmas * kMmaRows;
+  constexpr int kAtOnce = kLayout.bits >= 16 ? 1 : 2;  // runs whose products are started together
   // Each reading is cut down to the words that its runs use, which saves registers.
-  constexpr int kReadRuns = kLayout.bits >= 16 ? KB : kLayout.bits == 8 ? 2 : kGroupRuns;
+  constexpr int kReadRuns = kLayout.bits >= 16 ? kAtOnce : kLayout.bits == 8 ? 2 : kGroupRuns;
   const int place =
       step_input_bytes(kRows, FewRows::kStageColumns / kLayout.columns()) + piece.own_tile() * kLayout.step_bytes();
 #pragma unroll 1
   for (int left = piece.steps; left > 0; --left, ring.advance()) {
-    const uint32_t operand = describe_operand(ring.data(), kRows);
+    const uint64_t operand = describe_operand(ring.data(), kRows);
     ring.wait_until_full();
 #pragma unroll
-    for (int first = 0; first < step.kRuns; first += KB) {
+    for (int first = 0; first < step.kRuns; first += kAtOnce) {
       if (first % kReadRuns == 0) step.read(ring.data() + place);
-      uint4 upper[KB], lower[KB];
+      uint4 upper[kAtOnce], lower[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < KB; ++i) upper[i] = step.halves(first + i, 0), lower[i] = step.halves(first + i, 1);
+      for (int i = 0; i < kAtOnce; ++i)
+        upper[i] = step.shrunk_halves(first + i, 0, gain), lower[i] = step.shrunk_halves(first + i, 1, gain);
       begin_products();
 #pragma unroll
-      for (int i = 0; i < KB; ++i) {
+      for (int i = 0; i < kAtOnce; ++i) {
         start_product(sums, {upper[i].x, lower[i].x, upper[i].y, lower[i].y}, operand + 4 * (first + i) * kRows);
         start_product(sums, {upper[i].z, lower[i].z, upper[i].w, lower[i].w}, operand + (4 * (first + i) + 2) * kRows);
       }
@@ -132,8 +128,8 @@ __device__ void multiply_through_ring(const BandProduct& product) {
   Ring ring(product);
   for_each_piece(product, [&](const Piece& piece) {
     float sums[kMmas][4] = {};
-    with_step(piece.type, [&](auto step) { multiply(step, piece, ring, sums); });
-    store_sums(product, piece.band, sums);
+    with_step(piece.type, [&](auto step) { multiply(step, product.gain, piece, ring, sums); });
+    store_sums(product, piece, sums);
   });
 }
 #endif

@@ -15,6 +15,7 @@ inline constexpr int kStageEntries = FewRows::kStageColumns / 8;  // for each in
 struct BandProduct {
   PackedParts matrix;
   FewRows work;
+  Gain gain;
   int first_bands[kMaxMatrixParts + 1];  // of each part, within a pass
   int step_bytes[kMaxMatrixParts];
   int stage_steps[kMaxMatrixParts];
@@ -85,11 +86,13 @@ __device__ void for_each_piece(const BandProduct& product, const Visit& visit) {
 
 // By each warp, for its tile.
 template <int kMmas>
-__device__ void store_sums(const BandProduct& product, int band, const float (&sums)[kMmas][4]) {
-  float* out = product.piece(blockIdx.x, band) + 2 * quad_lane() * kBandRows + warp_index() * kTileRows + quad_index();
+__device__ void store_sums(const BandProduct& product, const Piece& piece, const float (&sums)[kMmas][4]) {
+  const float undo = layout_of(piece.type).scaling == Scaling::none ? 1 : product.gain.undo;
+  float* out =
+      product.piece(blockIdx.x, piece.band) + 2 * quad_lane() * kBandRows + warp_index() * kTileRows + quad_index();
 #pragma unroll
   for (int i = 0; i < 4 * kMmas; ++i)
-    out[(i / 4 * kMmaRows + i % 2) * kBandRows + i % 4 / 2 * kQuads] = sums[i / 4][i % 4];
+    out[(i / 4 * kMmaRows + i % 2) * kBandRows + i % 4 / 2 * kQuads] = sums[i / 4][i % 4] * undo;
 }
 
 }  // namespace tidepool::cuda

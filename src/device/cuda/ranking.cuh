@@ -14,20 +14,25 @@ namespace tidepool::cuda {
 struct Ranking {
   static constexpr int kTileHeads = 8;  // the columns of an mma
   static constexpr int kWarps = kTileHeads;
-  static constexpr int kRowBlocks = 256;  // that weigh one row's pages: about two for each multiprocessor of a large card
+  static constexpr int kRowBlocks =
+      256;  // that weigh one row's pages: about two for each multiprocessor of a large card
   static constexpr int kRowsAtOnce = 24;
 
   Ranking(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
       : tiles(ceil_div(shape.group(), kTileHeads)),
         pages(round_up(ceil_div(limits.context, kPageTokens), kChunkPages)),
         rank_stride(round_up(pages, 4 * kSelectThreads)) {
-    // A warp keeps its chunks' ids in its lanes.
-    const int shares = ceil_div(pages / kChunkPages, kWarps);
-    blocks = std::clamp(kRowBlocks / (shape.kv_heads * tiles), ceil_div(shares, kWarpSize), shares);
+    share_among(kRowBlocks / (shape.kv_heads * tiles));
     const size_t lists = std::min(limits.generated_rows, kRowsAtOnce) * shape.kv_heads;
     page_masses = carver.take<float>(lists * tiles * pages * kTileHeads);
     block_masses = carver.take<float>(lists * tiles * kTileHeads * blocks);
     ranks = carver.take<uint32_t>(lists * rank_stride);
+  }
+
+  // As nearly as can be: a warp keeps its chunks' ids in its lanes.
+  void share_among(int wanted_blocks) {
+    const int shares = ceil_div(pages / kChunkPages, kWarps);
+    blocks = std::clamp(wanted_blocks, ceil_div(shares, kWarpSize), shares);
   }
 
   int tiles;
@@ -59,7 +64,7 @@ struct LogSum {
   }
 };
 
-// Fills in the masses of so many rows from ranking.first_row on.
-void weigh_pages(const Context& context, const ChooseArgs& args, const Ranking& ranking, int rows);
+// Fills in the masses of so many rows from ranking.first_row on. It may lower ranking.blocks.
+void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows);
 
 }  // namespace tidepool::cuda

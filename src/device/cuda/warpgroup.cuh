@@ -11,9 +11,6 @@ inline constexpr bool kHasWarpgroups = false;
 #else
 inline constexpr bool kHasWarpgroups = true;
 #define TIDEPOOL_WARPGROUPS 1
-#ifndef HINT
-#define HINT 1
-#endif
 
 // A barrier in shared memory. It opens when so many have arrived and all the bytes that they expected are there, and
 // then begins its next lap.
@@ -47,7 +44,7 @@ class Gate {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(shared_address(shared)),
-        "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(HINT && read_once ? kEvictFirst : kEvictNormal)
+        "l"(global), "r"(bytes), "r"(shared_address(this)), "l"(read_once ? kEvictFirst : kEvictNormal)
         : "memory");
   }
 
@@ -64,15 +61,14 @@ __device__ void wait_for_products() {
 }
 
 // Names a right operand that lies in shared memory as [depth / 8][columns][8 halves]. Adding one moves it by 16 bytes.
-__device__ inline uint32_t describe_operand(const void* first, int columns) {
-  return (shared_address(first) & 0x3ffff) >> 4 | columns << 16;
+__device__ inline uint64_t describe_operand(const void* first, int columns) {
+  constexpr uint64_t kColumnGroupStride = 128 / 16;
+  return (shared_address(first) & 0x3ffff) >> 4 | columns << 16 | kColumnGroupStride << 32;
 }
 
 // As kTiles calls of mma(), each warp with its own `a`.
 template <int kTiles>
-__device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uint32_t operand) {
-  uint64_t b;  // its upper half says that groups of eight columns lie 128 bytes apart
-  asm("mov.b64 %0, {%1, 8};" : "=l"(b) : "r"(operand));
+__device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
 #define TIDEPOOL_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define TIDEPOOL_PRODUCT(columns, operands, ...)                                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " operands ", 1, 1, 1, 0;" \

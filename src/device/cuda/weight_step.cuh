@@ -13,6 +13,26 @@ struct Scales {
   half2 factor, scale, offset, minimum;
 };
 
+// A power of two by which all of a matrix's factors can be multiplied as halves; see Step::shrunk_halves.
+struct Gain {
+  Gain() = default;
+  explicit Gain(float largest_factor) {
+    float gain = 0x1p24F;
+    while (gain > 1 && !(gain * largest_factor <= 65504)) gain /= 2;
+    const float part = fminf(gain, 0x1p12F);
+    first = __float2half2_rn(part);
+    rest = __float2half2_rn(gain / part);
+    rest_at_bit4 = __float2half2_rn(gain / part / 16);
+    shrink = __float2half2_rn(gain * 0x1p-24F);
+    undo = 0x1p24F / gain;
+  }
+
+  half2 first, rest;  // the gain is their product, since it may be too large for a half
+  half2 rest_at_bit4;
+  half2 shrink;
+  float undo;
+};
+
 // One lane's share of a step of any layout with up to kFours runs of four words. Index it with constants only, or it
 // leaves the registers.
 template <int kFours>
@@ -95,6 +115,26 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 
+  // The same times gain / 2^24, for two instructions a pair in place of three: a bare code is a subnormal half, and
+  // needs no subtraction. Weights without scales stay as they are.
+  __device__ uint4 shrunk_halves(int run, int side, const Gain& gain) const {
+    if constexpr (kLayout.scaling == Scaling::none) {
+      return halves(run, side);
+    } else {
+      const half2 raised = __hmul2(factors(run), gain.first);
+      const half2 at_bit0 = __hmul2(raised, gain.rest), at_bit4 = __hmul2(raised, gain.rest_at_bit4);
+      const half2 offset = kLayout.has_offset() ? __hmul2(offsets(run), gain.shrink)
+                                                : __hmul2(at_bit0, __float2half2_rn(-kLayout.zero * 0x1p-24F));
+      uint32_t pairs[4];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const half2 factor = both(kLayout.bits < 8 && pair % 2 == 1 ? at_bit4 : at_bit0, side);
+        pairs[pair] = as_bits(__hfma2(as_half2(placed_codes(run, side, pair, 0, 0)), factor, both(offset, side)));
+      }
+      return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+
   // A pair with no rounding to f16.
   __device__ float2 floats(int run, int side, int pair) const {
     const uint32_t* words = group(run, side);
@@ -164,22 +204,25 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
     return __funnelshift_r(high, high, layout_of(kType).high_rotation(run, pair) + further);
   }
 
-  // Exact: a code placed in the digits of a half needs only a subtraction.
-  __device__ half2 codes(int run, int side, int pair) const {
+  // A pair of codes in the digits of two halves: from bit 0 under `low`, or for odd pairs of few bits from bit 4 under
+  // `high`.
+  __device__ uint32_t placed_codes(int run, int side, int pair, uint32_t low, uint32_t high) const {
     const uint32_t* words = group(run, side);
     run %= kGroupRuns;
     if constexpr (kLayout.bits == 8) {
-      return signed_bytes(words[2 * run + pair % 2], pair / 2);
+      return __byte_perm(words[2 * run + pair % 2], low >> 24, pair / 2 == 0 ? 0x4240 : 0x4341);
     } else {
       const int shift = pair % 2 * 4;
-      const uint32_t unit = pair % 2 == 0 ? kUnitAtBit0 : kUnitAtBit4;
-      uint32_t biased = and_or(words[run] >> (pair / 2 * 8), 0x000f000f << shift, unit);
-      if constexpr (kLayout.high_bits() > 0) {
-        const uint32_t mask = ((1 << kLayout.high_bits()) - 1) * 0x00100010;
-        biased = and_or(high_bits(words, run, pair, 0), mask << shift, biased);
-      }
-      return minus(biased, unit, kLayout.zero);
+      const uint32_t placed = and_or(words[run] >> (pair / 2 * 8), 0x000f000f << shift, pair % 2 == 0 ? low : high);
+      const uint32_t mask = ((1 << kLayout.high_bits()) - 1) * 0x00100010U;
+      return mask == 0 ? placed : and_or(high_bits(words, run, pair, 0), mask << shift, placed);
     }
+  }
+
+  // Exact: a code placed in the digits of a half needs only a subtraction.
+  __device__ half2 codes(int run, int side, int pair) const {
+    return minus(placed_codes(run, side, pair, kUnitAtBit0, kUnitAtBit4),
+                 kLayout.bits < 8 && pair % 2 == 1 ? kUnitAtBit4 : kUnitAtBit0, kLayout.zero);
   }
 
   __device__ Scales scales(int run) const {
