@@ -49,7 +49,7 @@ std::unique_ptr<Stream> Service::start(const Query& query) {
     const auto guide = grammar || may_think ? std::make_shared<ReplyGuide>(tokenizer_, start, limits.thinking_tokens,
                                                                            options_.closing_words.value_or(""), grammar)
                                             : nullptr;
-    stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), guide,
+    stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), guide, waker_,
                        [this] { --unfinished_; });
   }
   take_places(query.choices);

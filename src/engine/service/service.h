@@ -51,6 +51,7 @@ class Service {
   Grammars grammars_;
   std::atomic<bool> accepting_ = true;
   std::atomic<int> unfinished_ = 0;
+  Waker waker_;
   EngineThread engine_;  // last, since its callbacks use the others
 };
 

@@ -26,12 +26,9 @@ struct Stream::Posted {
 };
 
 struct Stream::Mailbox {
-  void post(Posted item) {
-    {
-      const std::lock_guard lock(mutex);
-      items.push_back(std::move(item));
-    }
-    arrived.notify_one();
+  void add(Posted item) {
+    const std::lock_guard lock(mutex);
+    items.push_back(std::move(item));
   }
 
   std::mutex mutex;
@@ -64,7 +61,7 @@ Stream::~Stream() {
 }
 
 void Stream::add_choice(Request& request, const Query& query, ReplyParser::Options parsing,
-                        std::shared_ptr<ReplyGuide> guide, std::function<void()> on_end) {
+                        std::shared_ptr<ReplyGuide> guide, Waker& waker, std::function<void()> on_end) {
   using Start = TextStream::Start;
   const auto index = static_cast<int>(choices_.size());
   const Start start = parsing.start == ReplyParser::Start::plain ? Start::continuation : Start::new_text;
@@ -73,7 +70,10 @@ void Stream::add_choice(Request& request, const Query& query, ReplyParser::Optio
       new Choice{TextStream(tokenizer_, start), ReplyParser(std::move(parsing)), std::move(guide)});
   choice.finished.seed = request.sampling.seed;
 
-  const auto post = [mailbox = mailbox_, index](auto what) { mailbox->post({index, std::move(what)}); };
+  const auto post = [mailbox = mailbox_, index, &waker](auto what) {
+    mailbox->add({index, std::move(what)});
+    waker.wake({mailbox, &mailbox->arrived});
+  };
   request.cancelled = [flag = choice.cancelled] { return flag->load(); };
   request.on_start = [post](int cached_tokens) { post(Started{cached_tokens}); };
   request.top_logprobs = query.top_logprobs.value_or(0);

@@ -10,6 +10,7 @@
 #include "engine/service/event.h"
 #include "engine/service/query.h"
 #include "engine/service/reply_guide.h"
+#include "engine/service/waker.h"
 #include "text/text_stream.h"
 
 namespace tidepool::service {
@@ -24,9 +25,10 @@ class Stream {
   Stream(Tokenizer tokenizer, int prompt_tokens);
   ~Stream();
 
-  // Sets the request's callbacks, to make it the next choice. `on_end` runs on the engine's thread.
+  // Sets the request's callbacks, to make it the next choice. `on_end` runs on the engine's thread, which `waker` must
+  // outlive.
   void add_choice(Request& request, const Query& query, ReplyParser::Options parsing, std::shared_ptr<ReplyGuide> guide,
-                  std::function<void()> on_end);
+                  Waker& waker, std::function<void()> on_end);
   // Called when the stream is dropped, if its first choice has run to its end.
   void on_complete_reply(std::function<void(Message)> callback) { on_complete_reply_ = std::move(callback); }
 
