@@ -28,15 +28,14 @@ struct ScoreChunksArgs {
   float* scores = nullptr;  // out: [chunks]
 };
 
-// Turns stored tokens back into rows of projections, with zero queries and gates: keys as they were just after RoPE,
+// Turns stored tokens back into rows of projections, with no queries: keys as they were just after RoPE,
 // before the offset was taken and the rotation applied; values as they came. Homes may be anywhere but pageable.
 struct ReadRowsArgs {
   KvLayer kv;
   const int32_t* sources = nullptr;  // [rows]: chunk id * kChunkTokens + token
   int rows = 0;
   const float* key_offset = nullptr;  // as in AppendArgs
-  bool gated = false;
-  float* out = nullptr;  // [rows][Projections::row_size]
+  float* out = nullptr;               // [rows][keys, then values]
 };
 
 inline constexpr int kMaxWeighingRows = 32;

@@ -42,7 +42,8 @@ class KvCache {
   Device& device() { return device_; }
   KvLayer layer(int index);
 
-  // Stores the step's keys and values. Fills in the parts of `append` that belong to the cache.
+  // Stores the step's keys and values. Fills in the parts of `append` that belong to the cache. Without
+  // a place for queries, the projections have none.
   void store_rows(int index, AppendArgs& append);
   // Then attends, through the recall policy. `model_layer` counts all layers, on all devices.
   void attend(int model_layer, int index, const AppendArgs& stored, float* out);

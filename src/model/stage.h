@@ -139,7 +139,6 @@ class Stage {
 
     // If text moves.
     int32_t* sources;      // [rows]
-    float* moved;          // like `projected`
     float* token_weights;  // [context]
   };
 

@@ -91,12 +91,10 @@ void Stage::free_weights() {
 Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits) {
   int projected_width = 0;
   int mixed_width = 0;
-  int attention_width = 0;
   for (int index = range.first; index < range.end; ++index) {
     const Layer& layer = model.layers[index];
     projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), layer.gate_up.source.outputs()});
     mixed_width = std::max(mixed_width, layer.mixer_out.source.inputs());
-    attention_width = std::max(attention_width, layer.mixer_in.source.outputs());
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
       journals.push_back(
           carver.take<float>(limits.accepts_drafts ? limits.kv.generated_rows * delta->shape.journal_floats() : 0));
@@ -115,7 +113,7 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
                                  limits.output_rows * per_output);
   residual = carver.take<float>(rows * model.hidden);
   projected = carver.take<float>(std::max(rows * projected_width, followed));
-  queries = carver.take<float>(std::max(rows, moved_rows) * mixed_width);
+  queries = carver.take<float>(rows * mixed_width);
   mixed = carver.take<float>(rows * mixed_width);
   selected = carver.take<float>(outputs * model.hidden);
   logits = carver.take<float>(outputs * model.vocabulary);
@@ -127,7 +125,6 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
   predicted = carver.take<float>(predicts ? static_cast<size_t>(limits.kv.sequences) * model.hidden : 0);
   guesses = carver.take<Guess>(model.bridge ? outputs * kTopTokens : 0);
   sources = carver.take<int32_t>(moved_rows);
-  moved = carver.take<float>(moved_rows * attention_width);
   token_weights = carver.take<float>(limits.moves_text ? limits.kv.context : 0);
 }
 

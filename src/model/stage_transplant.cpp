@@ -19,12 +19,11 @@ void Stage::transplant(const StepInput& input, std::span<const MovedToken> moved
     const RopeSpec& rope = attention.rope;
     const int layer = state_index_[index - range_.first];
     device_.read_rows({cache_->layer(layer), activations_->sources, batch.row_count, attention.key_offset.data(),
-                       attention.gated, activations_->moved});
+                       activations_->projected});
     AppendArgs append{.batch = batch,
-                      .projections = {activations_->moved, attention.gated},
+                      .projections = {activations_->projected},
                       .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent},
-                      .key_offset = attention.key_offset.data(),
-                      .queries = activations_->queries};
+                      .key_offset = attention.key_offset.data()};
     cache_->store_rows(layer, append);
   }
 }

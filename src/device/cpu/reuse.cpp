@@ -42,22 +42,19 @@ void summarize_chunk(CpuIsa isa, const SummarizeArgs& args, int id, int kv_head)
 
 void read_block(CpuIsa isa, const ReadRowsArgs& args, int first_row, int kv_head) {
   const AttentionShape& shape = args.kv.shape;
-  const Projections layout{.gated = args.gated};
   const int size = shape.head_size;
   const int rows = std::min(kBlockTokens, args.rows - first_row);
   TokenBlock block{};
   for (int t = 0; t < rows; ++t) block.places[t] = place_of(args.kv, args.sources[first_row + t], kv_head);
   WideBlock wide;
   TIDEPOOL_KERNEL(isa, widen_block)(shape, block, wide);
-  const int query_values = shape.group() * layout.query_stride(shape);
   for (int t = 0; t < rows; ++t) {
-    float* row = args.out + static_cast<size_t>(first_row + t) * layout.row_size(shape);
+    float* row = args.out + static_cast<size_t>(first_row + t) * 2 * shape.kv_heads * size;
     TIDEPOOL_KERNEL(isa, rotate_back)(size, wide.keys[t]);
     if (shape.rotates_values()) TIDEPOOL_KERNEL(isa, rotate_back)(size, wide.values[t]);
     for (int i = 0; i < size && args.key_offset != nullptr; ++i) wide.keys[t][i] += args.key_offset[kv_head * size + i];
-    std::fill_n(row + kv_head * query_values, query_values, 0.0F);
-    std::copy_n(wide.keys[t], size, row + layout.keys_offset(shape) + kv_head * size);
-    std::copy_n(wide.values[t], size, row + layout.values_offset(shape) + kv_head * size);
+    std::copy_n(wide.keys[t], size, row + kv_head * size);
+    std::copy_n(wide.values[t], size, row + (shape.kv_heads + kv_head) * size);
   }
 }
 

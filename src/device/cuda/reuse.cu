@@ -99,7 +99,6 @@ __global__ void score_summaries(const ScoreChunksArgs args) {
 __global__ void read_tokens(const ReadRowsArgs args) {
   begin_kernel();
   const AttentionShape& shape = args.kv.shape;
-  const Projections layout{.gated = args.gated};
   const int size = shape.head_size;
   const int kv_head = blockIdx.y;
   const int dimension = lane_dimension(shape);
@@ -114,13 +113,11 @@ __global__ void read_tokens(const ReadRowsArgs args) {
   const int at = kv_head * size + dimension;
   if (args.key_offset != nullptr) load_floats(args.key_offset + at, centre);
 
-  float* row = args.out + static_cast<size_t>(blockIdx.x) * layout.row_size(shape);
-  const int query_values = shape.group() * layout.query_stride(shape);
-  for (int i = lane_index(); i < query_values; i += kWarpSize) row[kv_head * query_values + i] = 0;
+  float* row = args.out + static_cast<size_t>(blockIdx.x) * 2 * shape.kv_heads * size;
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
-    row[layout.keys_offset(shape) + at + i] = key[i] + centre[i];
-    row[layout.values_offset(shape) + at + i] = value[i];
+    row[at + i] = key[i] + centre[i];
+    row[shape.kv_heads * size + at + i] = value[i];
   }
 }
 
