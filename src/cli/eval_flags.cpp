@@ -20,6 +20,7 @@ void add_evaluation(CLI::App& command, Arguments& arguments) {
                });
   flags.number("--haystacks", options.haystacks, 1, 1000,
                "Documents for each task and length, with up to 10 questions each (default 1)");
+  flags.toggle("--ask-all", options.ask_all, "Also ask what full attention gets wrong, and count the cases gained");
   flags.number("--scored-tokens", options.scored_tokens, 16, 4096,
                "Tokens of real text for the divergence (default 256)");
   flags.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),

@@ -51,6 +51,7 @@ Json tally_json(const eval::Tally& tally) {
   return {{"cases", tally.cases},
           {"solved_by_full_attention", tally.solved_in_full},
           {"solved", tally.solved},
+          {"gained", tally.gained},
           {"score", score ? Json(score->value) : Json()},
           {"score_interval", score ? Json{score->low, score->high} : Json()}};
 }

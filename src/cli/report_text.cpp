@@ -152,7 +152,8 @@ Lines describe_evaluation(const eval::Result& result) {
   constexpr std::string_view kBudgetRow = "{:>6}  {:<25} {:<27} {:<23} {:>12} {:>14} {:>6}  {}";
   lines.insert(lines.end(), {"", fmt::format(kBudgetRow, "budget", "retrieval", "KL divergence", "top-1 agreement",
                                              "pages missed", "pool and index", "tok/s", "")});
-  const auto add_trial = [&](const Plan& plan, const eval::Trial& trial, std::string_view flags) {
+  const auto add_trial = [&](const Plan& plan, const eval::Trial& trial, std::string flags) {
+    if (result.options.ask_all) flags = fmt::format("{} gained  {}", result.retrieval(trial).gained, flags);
     lines.push_back(fmt::format(kBudgetRow, plan.limits.kv.partial() ? std::to_string(trial.budget) : "all",
                                 describe_share(result.retrieval(trial).score()),
                                 fmt::format("{:.4f} ({:.4f} to {:.4f})", trial.kl.value, trial.kl.low, trial.kl.high),
@@ -164,7 +165,7 @@ Lines describe_evaluation(const eval::Result& result) {
   for (const eval::Trial& trial : result.trials) add_trial(result.plan, trial, "");
   for (const eval::Comparison& other : result.comparisons) add_trial(other.plan, other.trial, other.name);
   lines.insert(lines.end(),
-               {"", "Your settings try only the cases that full attention solves. Brackets are 95 % intervals.",
+               {"", "Shares are of the cases that full attention solves. Brackets are 95 % intervals.",
                 fmt::format("Divergence, agreement and misses cover the final {} of {} tokens of real text.",
                             result.options.scored_tokens, result.text_tokens)});
   return lines;

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "base/error.h"
 #include "base/stopwatch.h"
 #include "engine/draft/drafters.h"
 
@@ -181,6 +182,7 @@ ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetiti
   for (int i = 0; i < 2 * repetitions; ++i) {
     request.speculate = i % 2 == 1;
     const Reply reply = engine.generate(request);
+    if (reply.decode_steps == 0) fail("the model ended its reply at once, so there is nothing to time; try other text");
     (request.speculate ? drafted : plain).push_back(reply.decode_tokens_per_second());
     result.tokens_per_step = reply.tokens_per_step();
     result.tokens = static_cast<int>(reply.tokens.size());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/eval/evaluation.h"
 #include "engine/eval/statistics.h"
 #include "engine/eval/tasks.h"
 
@@ -49,6 +50,14 @@ TEST(Tasks, TextWithoutSpacesIsCutBetweenCharacters) {
   const std::vector<std::string> sentences = split_sentences(text);
   EXPECT_GT(sentences.size(), 2U);
   for (const std::string& sentence : sentences) EXPECT_EQ(sentence.size() % 3, 0U);
+}
+
+TEST(Statistics, ACaseGainedDoesNotMakeUpForOneLost) {
+  const Result result{
+      .cases = {{Task::needle, 1024, 0, true}, {Task::keys, 1024, 0, true}, {Task::keys, 1024, 0, false}}};
+  const Tally tally = result.retrieval({.solved = {true, false, true}});
+  EXPECT_EQ(tally.gained, 1);
+  EXPECT_EQ(tally.score().value().value, 0.5);
 }
 
 TEST(Statistics, IntervalsAndDivergenceMatchTheirFormulas) {

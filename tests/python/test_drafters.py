@@ -155,6 +155,7 @@ def test_bench_times_rounds_and_replies(on_cpu, tiny_model, dflash, tmp_path):
     reply = on_cpu.json(*bench, "-f", "-", "--seed", 1, input="Hello")
     assert reply["tokens_per_step"] >= 1
     assert reply["plain_decode_tok_s"] > 0
+    assert "nothing to time" in on_cpu.call(*bench[:-1], 1, "-f", "-", input="Hello").stderr
 
 
 @pytest.mark.parametrize(

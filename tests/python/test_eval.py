@@ -12,12 +12,13 @@ def test_a_policy_that_forgets_scores_worse_than_one_that_recalls(tidepool, smol
         recall = ("--kvflash", 512, "--kvflash-budget", 256, "--kvflash-dense", 256, "--kvflash-policy", policy)
         return tidepool.json("eval", smollm2, *SHORT, *recall, *flags)
 
-    head, lru = evaluate("head", "--plot", tmp_path / "plot.svg"), evaluate("lru")
+    head, lru = evaluate("head", "--plot", tmp_path / "plot.svg"), evaluate("lru", "--ask-all")
     needles = head["tasks"]["needle"]
     assert needles["cases"] == 10
     assert needles["solved_by_full_attention"] == lru["tasks"]["needle"]["solved_by_full_attention"] >= 4
     assert needles["score_interval"][0] <= needles["score"] <= needles["score_interval"][1]
     assert lru["retrieval"]["score"] < head["retrieval"]["score"]
+    assert lru["retrieval"]["gained"] <= needles["cases"] - needles["solved_by_full_attention"]
     assert 0 < head["kl"] < lru["kl"]
     assert 0.5 < head["top1_agreement"] <= 1
     assert "Policy head" in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())

@@ -45,6 +45,13 @@ def test_chat_streams_and_calls(package, scripted_model):
         )
 
 
+def test_a_drafter_shows_in_the_reply(package, recall_model):
+    name, code = next(iter(FACTS.items()))
+    with package.load(recall_model, device="cpu", max_ctx="2K", draft="lookup", draft_fixed=True) as model:
+        reply = model.generate(DOCUMENT + question(name), max_tokens=LENGTH, temperature=0)
+    assert reply.text == answer(code) and reply.tokens_per_step > 2
+
+
 def test_warm_batch_and_threads_share_one_cache(package, recall_model):
     model = package.load(recall_model, device="cpu", kvflash=512, max_ctx="2K", temperature=0)
     assert model.warm(DOCUMENT).prompt_tokens == 1000

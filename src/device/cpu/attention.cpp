@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "base/arithmetic.h"
 #include "device/cpu/attention_kernels.h"
@@ -12,6 +13,7 @@ namespace tidepool::cpu {
 namespace {
 
 constexpr int kBlockPages = kBlockTokens / kPageTokens;
+constexpr int kFewestTileRows = 8;  // below this, decoding the keys again costs more than a thread gains
 constexpr int kSegmentBlocks = 16;
 constexpr int kSegmentTokens = kSegmentBlocks * kBlockTokens;
 
@@ -187,10 +189,15 @@ void attend(Context& context, const AttendArgs& args) {
   const int kv_heads = args.kv.shape.kv_heads;
   const int tile_rows = kMaxTileQueries / args.kv.shape.group();
   args.batch.for_each_prompt_run([&](const PromptRun& run) {
-    const int tiles = ceil_div(run.rows, tile_rows);
+    const int sharing =
+        context.threads.size() / std::gcd(context.threads.size(), kv_heads);  // tiles that keep all busy
+    const int tiles = std::min(round_up(ceil_div(run.rows, tile_rows), sharing),
+                               std::max(ceil_div(run.rows, tile_rows), run.rows / kFewestTileRows));
     context.threads.for_each(tiles * kv_heads, [&](int task, int thread) {
-      const int first = (tiles - 1 - task / kv_heads) * tile_rows;  // the longest tasks first
-      attend_prompt_tile(context, args, run.first_row + first, std::min(tile_rows, run.rows - first), task % kv_heads,
+      // Tiles are equally tall, which matters where a step has few rows, and the longest tasks go first.
+      const int tile = tiles - 1 - task / kv_heads;
+      const int first = run.rows * tile / tiles;
+      attend_prompt_tile(context, args, run.first_row + first, run.rows * (tile + 1) / tiles - first, task % kv_heads,
                          thread);
     });
   });

@@ -315,9 +315,10 @@ void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& rankin
   const int tiles = args.kv.shape.kv_heads * ranking.tiles;
   with_head_size(args.kv.shape.code_bits(), [&](auto size) {
     if (args.batch.generated_rows > 2 * args.batch.generated_spans) {
-      // Each block rounds all its rows' queries, so one wave of them is best.
+      // Each block rounds all its rows' queries, so the fewest whole waves of them are best.
       const int groups = ceil_div(rows, kSharingRows);
-      ranking.share_among(std::min(context.sm_count() / (tiles * groups), ranking.blocks));
+      const int wave = std::max(context.sm_count() / (tiles * groups), 1);
+      ranking.share_among(std::min(round_up(ranking.fewest_blocks(), wave), ranking.blocks));
       const dim3 blocks(ranking.blocks, tiles, groups);
       context.launch(weigh_for_drafts<size()>, {blocks, kThreads}, args, ranking, rows);
     } else {

@@ -29,11 +29,10 @@ struct Ranking {
     ranks = carver.take<uint32_t>(lists * rank_stride);
   }
 
-  // As nearly as can be: a warp keeps its chunks' ids in its lanes.
-  void share_among(int wanted_blocks) {
-    const int shares = ceil_div(pages / kChunkPages, kWarps);
-    blocks = std::clamp(wanted_blocks, ceil_div(shares, kWarpSize), shares);
-  }
+  // A warp keeps its chunks' ids in its lanes.
+  int fewest_blocks() const { return ceil_div(most_blocks(), kWarpSize); }
+  int most_blocks() const { return ceil_div(pages / kChunkPages, kWarps); }
+  void share_among(int wanted_blocks) { blocks = std::clamp(wanted_blocks, fewest_blocks(), most_blocks()); }
 
   int tiles;
   int pages;

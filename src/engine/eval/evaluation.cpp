@@ -117,13 +117,15 @@ class Evaluation {
     }
   }
 
+  bool is_asked(size_t index) const { return result_.options.ask_all || result_.cases[index].solved_in_full; }
+
   Logits run_in_full(const Plan& plan) {
     Engine engine = load(plan);
     for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
       Trial unused;
       requests_.push_back(request_for(haystack, question));
       result_.cases[index].solved_in_full = solves(engine, requests_.back(), haystack, question, unused);
-      if (!result_.cases[index].solved_in_full) requests_.back() = {};
+      if (!is_asked(index)) requests_.back() = {};
     });
     return score_text(engine);
   }
@@ -134,7 +136,7 @@ class Evaluation {
     std::vector<Trial> trials;
     for (const int budget : budgets) trials.push_back({budget, std::vector<bool>(result_.cases.size())});
     for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
-      if (!result_.cases[index].solved_in_full) return;
+      if (!is_asked(index)) return;
       for (Trial& trial : trials) {
         engine.set_budget(trial.budget);
         trial.solved[index] = solves(engine, requests_[index], haystack, question, trial);
@@ -255,7 +257,7 @@ Tally Result::tally(const Trial& trial, const std::function<bool(const Case&)>& 
     if (!counts(cases[i])) continue;
     ++total.cases;
     total.solved_in_full += cases[i].solved_in_full ? 1 : 0;
-    total.solved += trial.solved[i] ? 1 : 0;
+    (cases[i].solved_in_full ? total.solved : total.gained) += trial.solved[i] ? 1 : 0;
   }
   return total;
 }

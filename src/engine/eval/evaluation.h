@@ -27,6 +27,7 @@ struct Options {
   int haystacks = 1;         // for each task and length
   int scored_tokens = 256;   // of real text, for the divergence
   bool sweep_budgets = false;
+  bool ask_all = false;  // also the cases that full attention fails
   uint64_t seed = 0;
   std::vector<int> budgets;  // to try beside the plan's own; they replace those of a sweep
   std::vector<Alternative> alternatives;
@@ -42,7 +43,7 @@ struct Case {
 // The user's settings at one budget.
 struct Trial {
   int budget = 0;
-  std::vector<bool> solved;  // per case. Those that full attention fails are not tried.
+  std::vector<bool> solved;  // per case
   Estimate kl;
   Estimate top1_agreement;
   PagingStats paging;    // over the real text
@@ -61,7 +62,8 @@ struct Comparison {
 struct Tally {
   int cases = 0;
   int solved_in_full = 0;
-  int solved = 0;
+  int solved = 0;  // of those
+  int gained = 0;  // of the others, if they were asked
 
   // Of the cases that full attention solves, if there are any.
   std::optional<Estimate> score() const;
