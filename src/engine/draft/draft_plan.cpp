@@ -20,7 +20,8 @@ void expect_same_tokens(const Checkpoint& drafter, const Checkpoint& target) {
   const int shared = std::min(own.size(), targets.size());
   Token token = 0;
   while (token < shared && own.piece(token) == targets.piece(token)) ++token;
-  if (token >= std::min(shared, kMostAddedTokens) && token + kMostAddedTokens >= std::max(own.size(), targets.size())) return;
+  if (token >= std::min(shared, kMostAddedTokens) && token + kMostAddedTokens >= std::max(own.size(), targets.size()))
+    return;
   fail(
       "the drafter {} has another vocabulary than {}: {} tokens against {}, which differ from token {} on; choose a "
       "drafter of the same family",
