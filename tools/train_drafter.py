@@ -150,7 +150,7 @@ def train(drafter: Drafter, target: Any, texts: Tensor, steps: int) -> None:
             losses = functional.cross_entropy(logits.flatten(0, 2), wanted.flatten(), reduction="none")
         loss = (losses.view(-1, len(ahead)) @ weights).mean()
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         nn.utils.clip_grad_norm_(drafter.parameters(), 1)
         optimizer.step()
         schedule.step()
