@@ -46,12 +46,12 @@ Options parse_options(int argc, char** argv) {
   std::map<std::string, std::string> flags = {{"--device", "cpu"}, {"--threads", "0"},  {"--shape", "qwen3.6-27b"},
                                               {"--type", "q8_0"},  {"--depth", "8192"}, {"--context", "0"},
                                               {"--pool", "4096"},  {"--prompt", "256"}, {"--rows", "1"},
-                                              {"--layers", "4"},   {"--repeats", "7"}};
+                                              {"--layers", "4"},   {"--repeats", "7"},  {"--density", "0"}};
   for (int i = 1; i < argc; i += 2) {
     if (!flags.contains(argv[i]) || i + 1 == argc)
       fail(
           "usage: attention_bench [--device cpu|cuda] [--shape MODEL] [--type TYPE] "
-          "[--threads|--depth|--context|--pool|--prompt|--rows|--layers|--repeats N]...");
+          "[--threads|--depth|--context|--pool|--prompt|--rows|--layers|--repeats N]... [--density PERCENT]");
     flags[argv[i]] = argv[i + 1];
   }
   const bool gpu = flags["--device"] == "cuda";
@@ -79,6 +79,8 @@ Options parse_options(int argc, char** argv) {
   layer.recall = {pool, kRecentPages, layer.slots / 2 - kChunkPages - kRecentPages};
   layer.capacity = layer.slots;
   layer.shuffled = false;
+  if (const int percent = number("--density", 0, 100))
+    layer.sparsity = {kRecentPages / kChunkPages, 0, static_cast<float>(percent) / 100};
   return options;
 }
 
@@ -166,6 +168,15 @@ class Bench {
     const double operations =
         4.0 * rows * (options_.depth + (rows + 1) / 2.0) * static_cast<double>(layer.output_size());
     fmt::print("{:<30}{:>10.1f} us, {:.3f} TFLOP/s\n", name, seconds * 1e6, operations / seconds / 1e12);
+    if (!options_.layer.sparsity) return;
+
+    layer.set_chain(SpanKind::prompt, 0, options_.depth, rows, true);
+    const double sparse = median_seconds([&] { layer.step(); });
+    const double choosing = median_seconds([&] { layer.choose_blocks(); });
+    const auto [visible, kept] = download(*device_, layer.block_counters, 1)[0];
+    fmt::print("{:<30}{:>10.1f} us, {:.1f} of it choosing: {:.3f} of that time at density {:.3f}\n", "  sparse",
+               sparse * 1e6, choosing * 1e6, sparse / seconds,
+               static_cast<double>(kept) / static_cast<double>(visible));
   }
 
   Options options_;

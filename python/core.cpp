@@ -42,6 +42,8 @@ nb::dict describe(const Finished& finished) {
   fields["prompt_tokens"] = reply.prompt_tokens;
   fields["cached_tokens"] = reply.cached_tokens;
   fields["exact"] = reply.exact();
+  fields["original_tokens"] = reply.compressed.original_tokens;
+  fields["kept_tokens"] = reply.compressed.kept_tokens;
   fields["seed"] = finished.seed;
   fields["decode_seconds"] = reply.decode_seconds;
   fields["tokens_per_step"] = reply.tokens_per_step();
@@ -51,7 +53,7 @@ nb::dict describe(const Finished& finished) {
 
 class Events {
  public:
-  Events(std::shared_ptr<Service> service, std::unique_ptr<Stream> stream)
+  Events(std::shared_ptr<Service> service, std::unique_ptr<EventSource> stream)
       : service_(std::move(service)), stream_(std::move(stream)) {}
 
   nb::tuple next() {
@@ -61,7 +63,7 @@ class Events {
       return !stream_ || stream_->ended() || (event = stream_->next(kSignalInterval));
     });
     if (!event) throw nb::stop_iteration();
-    if (const auto* failed = std::get_if<Failed>(&event->what)) throw Error(failed->message);
+    if (const auto* failed = std::get_if<Failed>(&event->what)) throw failed->why;
     if (const auto* text = std::get_if<ReasoningText>(&event->what)) return nb::make_tuple("reasoning", text->text);
     if (const auto* text = std::get_if<AnswerText>(&event->what)) return nb::make_tuple("text", text->text);
     if (const auto* text = std::get_if<CallArguments>(&event->what)) return nb::make_tuple("arguments", text->text);
@@ -80,7 +82,7 @@ class Events {
  private:
   std::shared_ptr<Service> service_;
   std::mutex mutex_;
-  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<EventSource> stream_;
 };
 
 class Core {
@@ -90,6 +92,7 @@ class Core {
     flags.insert(flags.end(), {"--", model});
     const std::optional<cli::Arguments> arguments = cli::parse_arguments(flags);
     if (!arguments) fail("help is not a setting");
+    if (arguments->serving.upstream.base) fail("only tidepool serve can be a proxy; leave out prefill_upstream_base");
     set_log_threshold(arguments->quiet ? LogLevel::warning : LogLevel::info);
     std::atomic<bool> interrupted = false;
     std::future<void> loading = std::async(std::launch::async, [&] { load(*arguments, interrupted); });
@@ -108,7 +111,7 @@ class Core {
     const server::Field body(json);
     Query query = server::read_openai_options(body, service->options().sampling);
     query.prompt = prompt_of(body);
-    query.exact_only = body["exact_only"].flag().value_or(false);
+    query.exact_only |= body["exact_only"].flag().value_or(false);
     query.first_logits = body["first_logits"].flag().value_or(false);
     return std::make_unique<Events>(service, service->start(query));
   }
@@ -185,7 +188,7 @@ void bind(nb::module_& module) {
       .def(
           "stats", [](Core& core) { return server::stats_text(*core.open()); }, Release())
       .def(
-          "clear_cache", [](Core& core) { core.open()->engine().clear_cache(); }, Release())
+          "clear_cache", [](Core& core) { core.open()->clear_cache(); }, Release())
       .def("close", &Core::close, Release());
 }
 

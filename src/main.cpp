@@ -17,6 +17,8 @@ int dispatch(const Arguments& arguments) {
       return inspect(arguments);
     case Command::tokenize:
       return tokenize(arguments);
+    case Command::compress:
+      return compress(arguments);
     case Command::bench:
       return bench(arguments);
     case Command::eval:

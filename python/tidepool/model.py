@@ -20,7 +20,8 @@ Prompt = str | Sequence[int] | Messages
 OPTIONS = frozenset(
     """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed
     stop response_format tools tool_choice parallel_tool_calls reasoning_effort thinking chat_template_kwargs cache_salt
-    cache_prompt exact_only first_logits plain""".split()
+    cache_prompt exact_only first_logits plain exact_prefill prefill_compression prefill_keep_ratio
+    session_id""".split()
 )
 
 
@@ -46,6 +47,8 @@ class Reply:
     decode_seconds: float = 0
     tokens_per_step: float = 1  # more where a drafter guessed right
     first_logits: array[float] | None = field(default=None, repr=False)
+    original_tokens: int = 0  # of the turns that were compressed, as the scorer counts them
+    kept_tokens: int = 0  # of those
 
     def message(self) -> dict[str, Any]:
         """The reply as the next message of its conversation."""
@@ -169,7 +172,7 @@ class Model:
 
     def warm(self, prompt: Prompt, **options: Any) -> Reply:
         """Reads a prompt into the cache, and writes nothing."""
-        return self.generate(prompt, **options, max_tokens=0, exact_only=True)
+        return self.generate(prompt, **options, max_tokens=0, exact_only=True, prefill_compression="off")
 
     def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
         """The tokens that the model would read."""

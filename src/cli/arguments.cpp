@@ -95,9 +95,14 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   add_settings(add_command(Command::inspect, "inspect", "Show a model's shape and memory plan without loading it"),
                arguments.settings);
   add_input(add_command(Command::tokenize, "tokenize", "Print the token ids of a text"), arguments.input);
+  CLI::App& compress = add_command(Command::compress, "compress", "Print what the model would read of a long prompt");
+  add_input(compress, arguments.input);
+  Flags(compress, "Input").text("--system", arguments.system, "The system message");
+  add_settings(compress, arguments.settings);
   CLI::App& bench = add_command(Command::bench, "bench", "Measure speed after some tokens of context");
   add_benchmark(bench, arguments.benchmark);
-  Flags real_text(bench, "A real reply, with and without --draft");
+  Flags real_text(bench,
+                  "Real text: the reply with and without --draft, or the first token with and without approximation");
   real_text.list("-f,--file", arguments.input.files, "FILE", "The prompt, in place of random tokens");
   real_text.toggle("--raw", arguments.input.raw, "Skip the chat template");
   add_sampling(bench, arguments.sampling);
@@ -128,7 +133,9 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
          app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ");
   }
   if (app.get_subcommands().empty())
-    fail("no command given; use run, serve, inspect, tokenize, bench, eval or cache, or see tidepool --help");
+    fail("no command given; use run, serve, inspect, tokenize, compress, bench, eval or cache, or see tidepool --help");
+  if (arguments.command == Command::compress && compress.count("--prefill-compression") == 0)
+    arguments.settings.compression.mode = Compression::always;
   if (arguments.command == Command::serve) {
     arguments.settings.default_parallel = kServedAtOnce;
     if (serve.count("--seed") > 0) arguments.serving.service.seed = arguments.serving.service.sampling.seed;

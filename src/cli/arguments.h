@@ -14,7 +14,7 @@
 
 namespace tidepool::cli {
 
-enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache };
+enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress };
 
 struct Input {
   std::vector<std::string> files;
@@ -49,9 +49,12 @@ struct Arguments {
 void add_settings(CLI::App& command, Settings& settings);
 void add_draft_flags(CLI::App& command, DraftSettings& draft);
 void add_kv_flags(CLI::App& command, Settings& settings);
+void add_prefill_flags(CLI::App& command, Settings& settings);
 void add_sampling(CLI::App& command, Sampling& sampling);
 void add_evaluation(CLI::App& command, Arguments& arguments);
 void add_serving(CLI::App& command, Serving& serving);
+
+std::optional<float> parse_keep_ratio(std::string_view text);
 
 // These settings, changed by a line of flags.
 Settings parse_settings(const std::string& flags, Settings settings);

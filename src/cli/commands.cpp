@@ -19,6 +19,10 @@ void print(const Lines& lines) {
 
 Progress progress_for(const Arguments& arguments) { return arguments.quiet ? Progress() : progress_bar(); }
 
+void check_input(const Arguments& arguments) {
+  if (arguments.input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
+}
+
 std::string read_input(const Input& input, std::vector<size_t>* file_ends) {
   std::string all;
   const auto add = [&](const std::string& part) {

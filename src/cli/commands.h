@@ -11,6 +11,7 @@ namespace tidepool::cli {
 int run(const Arguments& arguments);
 int inspect(const Arguments& arguments);
 int tokenize(const Arguments& arguments);
+int compress(const Arguments& arguments);
 int bench(const Arguments& arguments);
 int evaluate(const Arguments& arguments);
 int serve(const Arguments& arguments);
@@ -21,6 +22,8 @@ int cache(const Arguments& arguments);
 void print(const Lines& lines);
 
 Progress progress_for(const Arguments& arguments);
+
+void check_input(const Arguments& arguments);
 
 // The files and then the text. Blank lines part them, except in raw input, which is joined as it is.
 std::string read_input(const Input& input, std::vector<size_t>* file_ends = nullptr);

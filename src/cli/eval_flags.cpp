@@ -27,6 +27,9 @@ void add_evaluation(CLI::App& command, Arguments& arguments) {
                "Chooses the haystacks (default 0)");
   flags.parsed("--budgets", options.budgets, "N[,N...]", "Other budgets to try, up to the dense length",
                "numbers of tokens, such as 512,2K", parse_token_set);
+  flags.parsed("--keep-ratios", options.keep_ratios, "X[,X...]", "Other keep ratios to try, under compression",
+               "ratios up to 1, such as 0.05,0.2",
+               [](std::string_view text) { return parse_set<float>(text, parse_keep_ratio); });
   flags.list("--compare", arguments.comparisons, "FLAGS",
              "Also try your settings changed by these flags, as --compare='--kvflash-policy qk'; may be repeated");
   flags.text("--plot", arguments.plot,

@@ -28,7 +28,6 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
   kv.size("--kvflash-index-memory", settings.index_memory,
           "Cap on the index on the GPU; the rest is read from host RAM on every step");
   kv.tokens("--kvflash-tau", settings.rescore_tokens, 1, "Tokens between two choices of qk or drafter (default 64)");
-  kv.text("--prefill-drafter", settings.scorer, "The drafter policy's scorer model (default: one beside the target)");
   kv.toggle("--kvflash-pin", settings.pin, "Always attend to the system prompt, outside the budget");
   kv.choice("--cache-type-k", settings.format.keys, kKvTypeNames, "Type of keys");
   kv.choice("--cache-type-v", settings.format.values, kKvTypeNames, "Type of values");

@@ -61,6 +61,7 @@ std::string depth_map(const eval::Result& result) {
 
 std::string budget_curves(const eval::Result& result) {
   std::vector<eval::Trial> trials = result.trials;
+  std::erase_if(trials, [](const eval::Trial& trial) { return trial.keep_ratio.has_value(); });
   std::sort(trials.begin(), trials.end(),
             [](const eval::Trial& a, const eval::Trial& b) { return a.budget < b.budget; });
   const double octaves = std::log2(static_cast<double>(trials.back().budget) / trials.front().budget);

@@ -24,7 +24,16 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
           {"pages_in", paging.pages_in},
           {"pages_out", paging.pages_out},
           {"miss_share", paging.miss_share()},
+          {"prefill", name_of(plan.limits.kv.prefill.mode)},
+          {"block_density", paging.block_density()},
           {"exact", exact}};
+}
+
+Json compressed_json(const Compressed& compressed) {
+  if (!compressed.any()) return {};
+  return {{"original_tokens", compressed.original_tokens},
+          {"kept_tokens", compressed.kept_tokens},
+          {"seconds", compressed.seconds}};
 }
 
 Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResult& at) {
@@ -37,6 +46,7 @@ Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResu
               {"decode_tok_s_range", {at.decode.slowest, at.decode.fastest}},
               {"decode_share_of_limit", at.decode.median / result.decode_limit},
               {"kv", kv_json(plan, at.paging, at.exact)}};
+  all["kv"]["block_density"] = at.block_density;
   if (at.rounds.median == 0) return all;
   all["tokens_per_step"] = at.tokens_per_step;
   all["round"] = {{"seconds", 1 / at.rounds.median},
@@ -61,6 +71,9 @@ Json trial_json(const eval::Result& result, const eval::Trial& trial) {
   for (const eval::Task task : result.options.tasks)
     tasks[std::string(name_of(task))] = tally_json(result.tally(trial, task));
   return {{"budget_tokens", trial.budget},
+          {"keep_ratio", trial.keep_ratio ? Json(*trial.keep_ratio) : Json()},
+          {"kept_share", trial.kept_share()},
+          {"block_density", trial.block_density},
           {"tasks", tasks},
           {"retrieval", tally_json(result.retrieval(trial))},
           {"kl", trial.kl.value},
@@ -86,7 +99,7 @@ std::string inspect_json(const Model& model, const Plan& plan) {
                {"device", plan.device.kind == DeviceKind::cuda ? "cuda" : "cpu"},
                {"step_tokens", plan.limits.kv.step_rows},
                {"memory", memory_json(plan.memory)},
-               {"kv", kv_json(plan, {}, !plan.limits.kv.partial())}});
+               {"kv", kv_json(plan, {}, !plan.limits.kv.partial() && !plan.limits.kv.prefill.approximate())}});
 }
 
 std::string tokens_json(std::span<const Token> tokens) {
@@ -101,7 +114,9 @@ std::string reply_json(const Plan& plan, const Reply& reply, std::string_view te
                {"seed", seed},
                {"prompt_tokens", reply.prompt_tokens},
                {"cached_tokens", reply.cached_tokens},
-               {"prefill_s", reply.prefill_seconds},
+               {"sparse_tokens", reply.sparse_tokens},
+               {"compression", compressed_json(reply.compressed)},
+               {"prefill_s", reply.first_token_seconds()},
                {"decode_tok_s", reply.decode_tokens_per_second()},
                {"tokens_per_step", reply.tokens_per_step()},
                {"drafted_tokens", reply.drafted_tokens},
@@ -128,6 +143,22 @@ std::string reply_benchmark_json(const Plan& plan, const ReplyBenchmark& result,
                {"plain_decode_tok_s", result.plain.median},
                {"tokens_per_step", result.tokens_per_step},
                {"memory", memory_json(plan.memory)}});
+}
+
+std::string first_token_json(const Plan& plan, const FirstTokenBenchmark& result, std::string_view device) {
+  return dump({{"device", device},
+               {"prompt_tokens", result.exact_tokens},
+               {"first_token_s", result.seconds},
+               {"exact_first_token_s", result.exact_seconds},
+               {"compression", compressed_json(result.reply.compressed)},
+               {"memory", memory_json(plan.memory)},
+               {"kv", kv_json(plan, result.reply.paging, result.reply.exact())}});
+}
+
+std::string compression_json(const Request& request, std::string_view prompt) {
+  return dump({{"text", prompt},
+               {"prompt_tokens", request.prompt.size()},
+               {"compression", compressed_json(request.compressed)}});
 }
 
 // The user's own budget stands at the top level as well.

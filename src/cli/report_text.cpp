@@ -29,6 +29,13 @@ std::string describe_share(const std::optional<eval::Estimate>& share) {
                : "-";
 }
 
+std::string describe_sparsity(const Plan& plan, const Reply& reply) {
+  const PagingStats& paging = reply.paging;
+  return fmt::format(
+      "{} tokens were read with {} attention{}", reply.sparse_tokens, name_of(plan.limits.kv.prefill.mode),
+      paging.blocks_visible > 0 ? fmt::format(", to {:.1f} % of the blocks", 100 * paging.block_density()) : "");
+}
+
 }  // namespace
 
 std::vector<TypeShare> tensor_type_shares(const Model& model) {
@@ -79,7 +86,16 @@ Lines describe_plan(const Plan& plan) {
   if (const DraftSettings& draft = plan.settings.draft; draft.source)
     lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.makes_trees() ? "trees" : "chains",
                                 plan.draft_width, printable_path(*draft.source)));
-  if (plan.scorer) lines.push_back("scorer   " + printable_path(plan.scorer->model));
+  if (kv.prefill.approximate()) {
+    lines.push_back(fmt::format("prefill  {}: a prompt is read exactly up to position {}, and in its last {} tokens",
+                                name_of(kv.prefill.mode), kv.prefill.exact_tokens, PrefillConfig::kExactTail));
+  }
+  if (plan.scorer) {
+    lines.push_back(
+        fmt::format("scorer   {}{}{}", printable_path(plan.scorer->model),
+                    plan.compresses() ? fmt::format(", compression {}", name_of(plan.settings.compression.mode)) : "",
+                    plan.scorer->parks_target ? "; for lack of memory the model is unloaded while it works" : ""));
+  }
   return lines;
 }
 
@@ -87,12 +103,14 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
   constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the window is full", ", interrupted",
                                    ", failed"};
   Lines lines = {fmt::format("speed    read {} tokens ({} more were cached) in {:.2f} s; wrote {} at {:.1f} tok/s{}",
-                             reply.read_tokens, reply.cached_tokens, reply.prefill_seconds, reply.tokens.size(),
+                             reply.read_tokens, reply.cached_tokens, reply.first_token_seconds(), reply.tokens.size(),
                              reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};
   if (plan.draft_width > 0) {
     lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} guesses were right", reply.tokens_per_step(),
                                 reply.accepted_tokens, reply.drafted_tokens));
   }
+  if (reply.compressed.any()) lines.push_back("prompt   approximate: " + describe_compression(reply.compressed));
+  if (reply.sparse_tokens > 0) lines.push_back("prefill  approximate: " + describe_sparsity(plan, reply));
   if (reply.partial_steps > 0) {
     lines.push_back(fmt::format(
         "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
@@ -117,6 +135,9 @@ Lines describe_benchmark(const BenchmarkResult& result) {
                                 fmt::format("{:.1f} %", 100 * at.paging.miss_share())));
   }
   for (const DepthResult& at : result.depths) {
+    if (at.block_density < 1)
+      lines.push_back(
+          fmt::format("Up to {}, prefill attended to {:.1f} % of the blocks.", at.depth, 100 * at.block_density));
     if (at.rounds.median == 0) continue;
     lines.push_back(
         fmt::format("At {}, a round of speculation takes {:.2f} ms, or {:.2f} plain steps, {:.2f} ms of it drafting; "
@@ -138,6 +159,22 @@ Lines describe_reply_benchmark(const ReplyBenchmark& result) {
                   result.drafted.median / result.plain.median, result.tokens_per_step)};
 }
 
+Lines describe_first_token(const Plan& plan, const FirstTokenBenchmark& result) {
+  Lines lines = {
+      fmt::format("exact    first token after {:.2f} s, for {} tokens", result.exact_seconds, result.exact_tokens),
+      fmt::format("yours    after {:.2f} s: {:.2f} times sooner", result.seconds,
+                  result.exact_seconds / result.seconds)};
+  if (plan.compresses()) lines.push_back("prompt   " + describe_compression(result.reply.compressed));
+  if (result.reply.sparse_tokens > 0) lines.push_back("prefill  " + describe_sparsity(plan, result.reply));
+  return lines;
+}
+
+std::string describe_compression(const Compressed& compressed) {
+  if (!compressed.any()) return "nothing was left out";
+  return fmt::format("kept {} of {} tokens, as the scorer counts them, in {:.2f} s", compressed.kept_tokens,
+                     compressed.original_tokens, compressed.seconds);
+}
+
 Lines describe_evaluation(const eval::Result& result) {
   constexpr std::string_view kTaskRow = "{:<14} {:>6} {:>15} {:>14}  {}";
   const eval::Trial& own = result.trials.front();
@@ -153,6 +190,8 @@ Lines describe_evaluation(const eval::Result& result) {
   lines.insert(lines.end(), {"", fmt::format(kBudgetRow, "budget", "retrieval", "KL divergence", "top-1 agreement",
                                              "pages missed", "pool and index", "tok/s", "")});
   const auto add_trial = [&](const Plan& plan, const eval::Trial& trial, std::string flags) {
+    if (trial.kept_share() < 1) flags = fmt::format("kept {:.1f} %  {}", 100 * trial.kept_share(), flags);
+    if (trial.block_density < 1) flags = fmt::format("density {:.1f} %  {}", 100 * trial.block_density, flags);
     if (result.options.ask_all) flags = fmt::format("{} gained  {}", result.retrieval(trial).gained, flags);
     lines.push_back(fmt::format(kBudgetRow, plan.limits.kv.partial() ? std::to_string(trial.budget) : "all",
                                 describe_share(result.retrieval(trial).score()),

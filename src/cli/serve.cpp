@@ -3,8 +3,10 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/printable.h"
 #include "cli/commands.h"
 #include "server/http/http_server.h"
+#include "server/proxy/proxy.h"
 #include "server/routes.h"
 #include "text/text_file.h"
 
@@ -14,7 +16,7 @@ namespace {
 // While it lives, SIGTERM and SIGINT stop the server in place of the process.
 class StopOnSignal {
  public:
-  StopOnSignal(server::HttpServer& http, service::Service& service) {
+  StopOnSignal(server::HttpServer& http, service::Answerer& service) {
     http_ = &http;
     service_ = &service;
     handle_with([](int /*signal*/) {
@@ -31,47 +33,92 @@ class StopOnSignal {
   }
 
   static inline server::HttpServer* http_ = nullptr;
-  static inline service::Service* service_ = nullptr;
+  static inline service::Answerer* service_ = nullptr;
 };
 
 void warm(service::Service& service, const std::string& text) {
   for (const service::Prompt& prompt : service.ways_to_warm(text)) {
-    const auto stream = service.start({.prompt = prompt, .max_tokens = 0, .exact_only = true});
+    const auto stream = service.start(service::warming(prompt));
     while (!stream->ended()) stream->next(std::chrono::seconds(1));
     log_info("warmed   {} tokens", stream->prompt_tokens());
   }
 }
 
-}  // namespace
+std::string from_environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
 
-int serve(const Arguments& arguments) {
-  Serving serving = arguments.serving;
-  std::optional<std::string>& key = serving.http.access.api_key;
-  if (const char* given = std::getenv("TIDEPOOL_API_KEY"); !key && given != nullptr && *given != 0) key = given;
-  for (std::string& text : serving.warm) {
+std::chrono::milliseconds heartbeat_of(const Serving& serving) {
+  return std::chrono::milliseconds(static_cast<int>(1000 * serving.heartbeat_seconds));
+}
+
+// `routes` are those beside the protocols'.
+void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, service::Answerer& answerer,
+                          std::vector<server::Route> routes) {
+  std::ranges::move(server::protocol_routes(answerer, heartbeat_of(arguments.serving)), std::back_inserter(routes));
+  if (!http.loopback() && !arguments.serving.http.access.api_key)
+    log_warning("anyone who can reach {} may use this server; set --api-key or TIDEPOOL_API_KEY", http.url());
+  const StopOnSignal stopper(http, answerer);
+  const std::string page = answerer.plan() != nullptr ? fmt::format("; see {}/status", http.url()) : "";
+  print({arguments.json ? fmt::format(R"({{"url": "{}"}})", http.url())
+                        : fmt::format("serving on {}{}", http.url(), page)});
+  std::fflush(stdout);
+  http.run(routes);
+}
+
+void serve_model(const Arguments& arguments) {
+  std::vector<std::string> warm_texts = arguments.serving.warm;
+  for (std::string& text : warm_texts) {
     if (text.starts_with('@')) text = read_text_file(text.substr(1));
   }
-  server::HttpServer http(serving.http);
+  server::HttpServer http(arguments.serving.http);
 
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
   PlannedModel planned = plan_model(checkpoint, arguments.settings, progress_for(arguments));
-  serving.service = service::with_defaults(serving.service, checkpoint);  // a bad card should show before the plan does
+  // A bad card should show before the plan does.
+  const service::Options options = service::with_defaults(arguments.serving.service, checkpoint);
   announce(planned);
-  service::Service service(checkpoint, std::move(planned.model), planned.plan, serving.service,
-                           progress_for(arguments));
+  service::Service service(checkpoint, std::move(planned.model), planned.plan, options, progress_for(arguments));
   log_info("device   {}", service.engine().device_name());
-  for (const std::string& text : serving.warm) warm(service, text);
+  for (const std::string& text : warm_texts) warm(service, text);
 
-  std::vector<server::Route> routes =
-      server::protocol_routes(service, std::chrono::milliseconds(static_cast<int>(1000 * serving.heartbeat_seconds)));
-  for (server::Route& route : server::status_routes(service)) routes.push_back(std::move(route));
-  if (!http.loopback() && !key)
-    log_warning("anyone who can reach {} may use this server; set --api-key or TIDEPOOL_API_KEY", http.url());
-  const StopOnSignal stopper(http, service);
-  print({arguments.json ? fmt::format(R"({{"url": "{}"}})", http.url())
-                        : fmt::format("serving on {0}; see {0}/status", http.url())});
-  std::fflush(stdout);
-  http.run(routes);
+  std::vector<server::Route> routes = server::token_routes(service, heartbeat_of(arguments.serving));
+  std::ranges::move(server::status_routes(service), std::back_inserter(routes));
+  answer_until_stopped(arguments, http, service, std::move(routes));
+}
+
+// No target is loaded, so MODEL is the scorer unless another is named.
+void serve_proxy(const Arguments& arguments) {
+  const server::Upstream upstream = server::checked(arguments.serving.upstream);
+  Settings settings = arguments.settings;
+  if (settings.compression.mode == Compression::off)
+    fail("a proxy is there to compress; add --prefill-compression auto or always");
+  if (!arguments.serving.warm.empty()) fail("a proxy has no cache to warm; leave out --warm");
+  server::HttpServer http(arguments.serving.http);
+
+  settings.scorer = settings.scorer.value_or(arguments.model);
+  Checkpoint::open(*settings.scorer, progress_for(arguments));  // any download shows its progress
+  const DeviceOptions device = find_resources(settings).device;
+  const ScorerPlan plan = plan_lone_scorer({}, settings, device);
+  log_info("scorer   {}, compression {}, in {}", printable_path(plan.model), name_of(settings.compression.mode),
+           format_memory_size(plan.memory.device_bytes()));
+  log_info("upstream {}", upstream.base.value_or(""));
+  server::Proxy proxy(upstream, settings.compression, plan, device, arguments.serving.service, progress_for(arguments));
+  answer_until_stopped(arguments, http, proxy, server::proxy_status_routes(proxy));
+}
+
+}  // namespace
+
+int serve(const Arguments& arguments) {
+  Arguments complete = arguments;
+  std::optional<std::string>& key = complete.serving.http.access.api_key;
+  if (const std::string given = from_environment("TIDEPOOL_API_KEY"); !key && !given.empty()) key = given;
+  server::Upstream& upstream = complete.serving.upstream;
+  if (!upstream.base && (upstream.model || !upstream.key.empty()))
+    fail("there is no upstream server; name it with --prefill-upstream-base");
+  if (upstream.key.empty()) upstream.key = from_environment("TIDEPOOL_UPSTREAM_KEY");
+  (upstream.base ? serve_proxy : serve_model)(complete);
   return 0;
 }
 

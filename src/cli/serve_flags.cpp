@@ -39,6 +39,15 @@ void add_serving(CLI::App& command, Serving& serving) {
   for (size_t i = 0; i < service::kEffortNames.size(); ++i)
     replies.tokens(fmt::format("--reasoning-effort-{}", service::kEffortNames[i]), options.effort_tokens[i], 0,
                    "Thinking at this effort");
+
+  server::Upstream& upstream = serving.upstream;
+  Flags proxy(command, "Proxy mode: compress here, and let another server answer");
+  proxy.text("--prefill-upstream-base", upstream.base, "Its OpenAI-style address, such as http://127.0.0.1:8080/v1");
+  proxy.text("--prefill-upstream-key", upstream.key, "Its key (default: TIDEPOOL_UPSTREAM_KEY, or none)");
+  proxy.text("--prefill-upstream-model", upstream.model,
+             "The model to ask it for (default: the one that a request names)");
+  proxy.number("--prefill-upstream-timeout", upstream.timeout_seconds, 0.1, 86400.0,
+               "Seconds that it may be silent (default 600)");
 }
 
 }  // namespace tidepool::cli

@@ -5,6 +5,7 @@
 
 #include "engine/service/options.h"
 #include "server/http/connection.h"
+#include "server/proxy/upstream.h"
 
 namespace tidepool::cli {
 
@@ -12,6 +13,7 @@ namespace tidepool::cli {
 struct Serving {
   service::Options service;
   server::HttpOptions http;
+  server::Upstream upstream;
   double heartbeat_seconds = 5;
   std::vector<std::string> warm;  // texts, or files after an @
 };

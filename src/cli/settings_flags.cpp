@@ -39,6 +39,7 @@ void add_settings(CLI::App& command, Settings& settings) {
   memory.tokens("--live-tokens", settings.live_tokens, 2,
                 "Tokens of all running requests together (default: a window for each, or what fits)");
   add_kv_flags(command, settings);
+  add_prefill_flags(command, settings);
   add_draft_flags(command, settings.draft);
 
   CacheSettings& cache = settings.cache;

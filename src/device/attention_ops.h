@@ -184,6 +184,9 @@ struct AttendArgs {
   Projections projections;  // if gated, the result is multiplied by sigmoid(gate)
   PageChoice choice;        // capacity 0 means every page, which needs all homes on the device
   float* out = nullptr;     // [row_count][heads][head_size]
+  // [query block][kv_heads][chunks_per_sequence], up to the end of each sparse run: whether the block sees the chunk.
+  // It sees its own. If null, no run is sparse.
+  const uint8_t* kept = nullptr;
 };
 
 }  // namespace tidepool

@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <span>
 
+#include "base/arithmetic.h"
 #include "base/token.h"
 
 namespace tidepool {
 
 inline constexpr int kMaxDraftRows = 64;
-inline constexpr int kMaxDraftDepth = 32;  // ancestors of one row
+inline constexpr int kMaxDraftDepth = 32;    // ancestors of one row
+inline constexpr int kQueryBlockRows = 128;  // of a sparse prompt, which share one choice of chunks
 
 enum class SpanKind : uint8_t {
   prompt,  // a chain that attends to everything before it
@@ -23,7 +25,8 @@ struct Span {
   int32_t rows;
   int32_t start;  // tokens that the sequence held before the step
   SpanKind kind;
-  int32_t pinned_tokens = 0;  // at the start of the sequence; generated rows always attend to them
+  bool sparse = false;        // a prompt that attends only to the chunks chosen for it
+  int32_t pinned_tokens = 0;  // at the start of the sequence; every row attends to them
 };
 
 struct Row {
@@ -47,6 +50,9 @@ struct PromptRun {
   int32_t rows;
   int32_t start;
   int32_t end;
+  int32_t pinned_tokens;
+  int32_t first_block;  // its query blocks, among those of the batch; none unless it is sparse
+  int32_t blocks;
 };
 
 // One ragged step. Reply and draft spans, the generated ones, come first. Ops read those from device memory alone, so
@@ -64,11 +70,15 @@ struct Batch {
 
   template <typename Visit>
   void for_each_prompt_run(const Visit& visit) const {
+    int first_block = 0;
     for (size_t first = 0, last = 0; first < prompts.size(); first = ++last) {
       while (last + 1 < prompts.size() && prompts[last + 1].sequence == prompts[first].sequence) ++last;
       const Span& a = prompts[first];
       const Span& z = prompts[last];
-      visit(PromptRun{a.sequence, a.first_row, z.first_row + z.rows - a.first_row, a.start, z.start + z.rows});
+      const int count = z.first_row + z.rows - a.first_row;
+      const int blocks = a.sparse ? ceil_div(count, kQueryBlockRows) : 0;
+      visit(PromptRun{a.sequence, a.first_row, count, a.start, z.start + z.rows, a.pinned_tokens, first_block, blocks});
+      first_block += blocks;
     }
   }
 };

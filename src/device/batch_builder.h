@@ -13,6 +13,7 @@ class BatchBuilder {
   // A draft gives each token's parent as an index into `tokens`, or -1. Without parents the tokens form a chain.
   void add(SpanKind kind, int sequence, int start, std::span<const Token> tokens, std::span<const int> parents = {});
   void pin_last_span(int tokens) { spans_.back().pinned_tokens = tokens; }
+  void make_last_span_sparse() { spans_.back().sparse = true; }
   // For append alone, which stores a row by its span and turns it by its position.
   void set_position(int row, int position) { rows_[row].position = position; }
 

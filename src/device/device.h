@@ -12,6 +12,7 @@
 #include "device/dense_ops.h"
 #include "device/draft_ops.h"
 #include "device/reuse_ops.h"
+#include "device/sparse_ops.h"
 
 namespace tidepool {
 
@@ -23,6 +24,7 @@ struct OpLimits {
   int context = 0;  // tokens of one sequence
   int vocabulary = 0;
   bool paged = false;                  // some chunks may be on the host
+  bool sparse = false;                 // some prompts may be
   std::vector<MatrixSource> matrices;  // shapes and types only
   std::vector<AttentionShape> attention;
   std::vector<DeltaShape> delta;
@@ -72,6 +74,7 @@ class Device {
   virtual void append(const AppendArgs& args) = 0;
   virtual void choose_pages(const ChooseArgs& args) = 0;
   virtual void fetch_pages(const FetchArgs& args) = 0;
+  virtual void choose_blocks(const ChooseBlocksArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
 
   virtual void summarize(const SummarizeArgs& args) = 0;

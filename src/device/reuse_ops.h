@@ -7,14 +7,15 @@
 // Arguments of the ops that read stored keys back: to rank whole chunks, and to move text to another position.
 namespace tidepool {
 
-// Follows append under the qk policy. For each prompt and reply span, keeps its last row's queries; and for each chunk
-// that the span fills, keeps the mean of its stored keys, scaled to length 127 and rounded.
+// Follows append. For each prompt and reply span, keeps its last row's queries; and for each chunk that the span fills,
+// the mean of its stored keys: scaled to length 127 and rounded, and as it is. Any output may be null.
 struct SummarizeArgs {
   KvLayer kv;
   Batch batch;
   const float* queries = nullptr;  // as append left them
   float* last_queries = nullptr;   // out: [sequence][heads][head_size]
   int8_t* summaries = nullptr;     // out: [chunk id][kv_heads][head_size]
+  uint16_t* means = nullptr;       // out: the same, in f16
 };
 
 // A chunk's score in one layer is the largest cosine between a query head and the summary of its KV head.

@@ -33,10 +33,13 @@ class Feeder {
 
   double prefill(int tokens, const Progress& progress = {}) {
     const Stopwatch watch;
+    const KvConfig& kv = runner_.limits().kv;
+    const int sparse_end = kv.prefill.sparse_end(runner_.length(0) + tokens);
     for (int done = 0; done < tokens;) {
-      const int count = std::min(runner_.limits().kv.step_rows, tokens - done);
+      const int held = runner_.length(0);
+      const int count = std::min(kv.step_rows, held < sparse_end ? sparse_end - held : tokens - done);
       done += count;
-      step(SpanKind::prompt, count, done == tokens);
+      step(SpanKind::prompt, count, done == tokens, held >= kv.prefill.exact_tokens && held < sparse_end);
       if (progress) progress("filling the context", done, tokens);
     }
     return watch.seconds();
@@ -101,10 +104,11 @@ class Feeder {
  private:
   Token any_token() { return std::uniform_int_distribution<Token>(0, runner_.model().vocabulary - 1)(random_); }
 
-  void step(SpanKind kind, int count, bool sample) {
+  void step(SpanKind kind, int count, bool sample, bool sparse = false) {
     history_.resize(runner_.length(0));
     for (int i = 0; i < count; ++i) history_.push_back(any_token());
-    const Extension extension{.kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0};
+    const Extension extension{
+        .kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0, .sparse = sparse};
     std::vector<LogitEdit> edits;
     const SampleRow row = sample_row(sampling_, history_, 0, edits);
     if (sample) {
@@ -161,9 +165,11 @@ BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, cons
     const Speed decode =
         repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens); });
     const bool exact =
-        request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position();
+        before.blocks_visible == 0 &&
+        (request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position());
     DepthResult& at = result.depths.emplace_back(
         DepthResult{depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
+    at.block_density = before.block_density();
     if (!drafter) continue;
     const PagingStats before_rounds = runner.read_stats();
     const int reach = drafter->reach(width);
@@ -189,6 +195,31 @@ ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetiti
   }
   result.plain = summarize(plain);
   result.drafted = summarize(drafted);
+  return result;
+}
+
+FirstTokenBenchmark run_first_token_benchmark(Engine& engine,
+                                              const std::function<Request(bool, const std::string&)>& make_request,
+                                              int repetitions) {
+  // The first steps pay for loading kernels and recording the graph.
+  engine.generate({.prompt = std::vector<Token>(kWarmUpTokens), .max_tokens = 2});
+  FirstTokenBenchmark result;
+  std::vector<double> exact_times;
+  std::vector<double> times;
+  for (int i = 0; i < 2 * repetitions; ++i) {
+    const bool exact = i % 2 == 0;
+    engine.clear_cache();
+    const Stopwatch watch;
+    Request request = make_request(exact, std::to_string(i));
+    request.cache_salt = std::to_string(i);
+    request.exact_prefill = exact;
+    request.max_tokens = 1;
+    result.reply = engine.generate(request);
+    (exact ? exact_times : times).push_back(watch.seconds());
+    if (exact) result.exact_tokens = result.reply.prompt_tokens;
+  }
+  result.exact_seconds = summarize(exact_times).median;
+  result.seconds = summarize(times).median;
   return result;
 }
 

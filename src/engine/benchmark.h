@@ -36,6 +36,8 @@ struct DepthResult {
   double drafting_seconds = 0;  // of one round
   double tokens_per_step = 1;
   PagingStats round_paging;
+
+  double block_density = 1;  // of the fill and the timed prompts
 };
 
 struct BenchmarkResult {
@@ -59,5 +61,17 @@ struct ReplyBenchmark {
 
 // Answers a real request with and without the drafter, in turn. A drafter with a bridge follows the text in both.
 ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetitions);
+
+struct FirstTokenBenchmark {
+  double exact_seconds = 0;  // medians, with tokenizing and scoring
+  double seconds = 0;
+  int exact_tokens = 0;  // of the prompt
+  Reply reply;           // the last of the approximate ones
+};
+
+// Times the first token under the engine's settings and with an exact prefill of the whole prompt, in turn. Each run
+// has a salt of its own, so nothing is reused.
+FirstTokenBenchmark run_first_token_benchmark(
+    Engine& engine, const std::function<Request(bool exact, const std::string& salt)>& make_request, int repetitions);
 
 }  // namespace tidepool

@@ -44,7 +44,9 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
       tokenizer_(std::move(tokenizer)),
       device_(open_device(plan.device)),
       runner_(load_runner(std::move(model), *device_, plan, progress)),
-      scheduler_(std::make_unique<Scheduler>(runner_, plan_, tokenizer_, progress)) {}
+      scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
+                                                        : nullptr),
+      scheduler_(std::make_unique<Scheduler>(runner_, plan_, tokenizer_, scorer_.get())) {}
 
 Engine::~Engine() {
   try {
@@ -64,7 +66,22 @@ Reply Engine::generate(const Request& request) {
   return job->reply;
 }
 
-std::vector<float> Engine::force(Token token) { return scheduler_->force(token); }
+std::vector<float> Engine::force(Token token) {
+  unpark();
+  return scheduler_->force(token);
+}
+
+void Engine::with_scorer(const std::function<void(Scorer&)>& use) {
+  if (scorer_) return use(*scorer_);
+  if (!std::exchange(parked_, true)) runner_.free_weights();
+  Scorer scorer(plan_.scorer.value(), plan_.device);
+  use(scorer);
+}
+
+void Engine::unpark() {
+  if (parked_) runner_.load_weights();
+  parked_ = false;
+}
 
 void Engine::submit(Request request) {
   check_prompt(runner_.model(), plan_, request.prompt);
@@ -74,6 +91,7 @@ void Engine::submit(Request request) {
 // An entry costs about as much as a decode step, so while requests run the disk gets one only now and then.
 void Engine::step() {
   constexpr uint64_t kStepsPerEntry = 16;
+  if (has_requests()) unpark();
   scheduler_->step();
   DiskCache* disk = scheduler_->cache().disk();
   if (disk != nullptr && (!has_requests() || scheduler_->steps() % kStepsPerEntry == 0)) disk->write_next();

@@ -10,6 +10,7 @@
 
 #include "engine/planner.h"
 #include "engine/request.h"
+#include "engine/scorer/scorer.h"
 #include "engine/status.h"
 #include "model/runner.h"
 #include "text/tokenizer.h"
@@ -52,6 +53,9 @@ class Engine {
   // Forgets what is cached in memory.
   void clear_cache();
 
+  // A ScorerLender, if the plan has a scorer. Any thread may call this unless that parks the target.
+  void with_scorer(const std::function<void(Scorer&)>& use);
+
   // For later replies. At most the plan's first partial position.
   void set_budget(int budget);
 
@@ -60,11 +64,15 @@ class Engine {
   Runner& runner() { return runner_; }
 
  private:
+  void unpark();
+
   Plan plan_;
   Tokenizer tokenizer_;
   std::unique_ptr<Device> device_;
   Runner runner_;
+  std::unique_ptr<Scorer> scorer_;
   std::unique_ptr<Scheduler> scheduler_;
+  bool parked_ = false;
   bool broken_ = false;
 };
 

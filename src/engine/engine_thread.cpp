@@ -16,10 +16,11 @@ struct EngineThread::Shared {
   struct Inbox {
     std::vector<Request> requests;
     std::vector<std::promise<void>> clearings;
+    std::vector<std::packaged_task<void()>> errands;
     bool residency = false;
     bool stop = false;
 
-    bool empty() const { return requests.empty() && clearings.empty() && !residency && !stop; }
+    bool empty() const { return requests.empty() && clearings.empty() && errands.empty() && !residency && !stop; }
   };
 
   template <typename Change>
@@ -57,6 +58,7 @@ struct EngineThread::Shared {
   void serve() {
     for (Inbox work; !work.stop;) {
       work = wait_for_work();
+      for (std::packaged_task<void()>& errand : work.errands) errand();
       try {
         for (Request& request : work.requests) engine->submit(std::move(request));
         if (failure || work.stop) {
@@ -149,6 +151,14 @@ void EngineThread::clear_cache() {
   std::future<void> done;
   shared_->post([&](Shared::Inbox& inbox) { done = inbox.clearings.emplace_back().get_future(); });
   done.wait();
+}
+
+void EngineThread::with_scorer(const std::function<void(Scorer&)>& use) {
+  const auto lend = [&] { shared_->engine->with_scorer(use); };
+  if (!plan().scorer.value().parks_target) return lend();
+  std::future<void> done;
+  shared_->post([&](Shared::Inbox& inbox) { done = inbox.errands.emplace_back(lend).get_future(); });
+  done.get();
 }
 
 bool EngineThread::healthy() const { return !shared_->broken; }

@@ -23,6 +23,8 @@ class EngineThread {
   EngineStatus status(bool with_residency = false);
   // Forgets what is cached in memory, and waits until that is done.
   void clear_cache();
+  // As Engine's. If that parks the target, `use` runs on the engine's thread and all requests wait.
+  void with_scorer(const std::function<void(Scorer&)>& use);
 
   // False once a step has failed, as when host memory runs out. All requests fail from then on.
   bool healthy() const;

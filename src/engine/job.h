@@ -29,6 +29,7 @@ struct Job {
   std::vector<int> save_points;  // where it is yet to save recurrent state, ascending
   std::vector<bool> recomputed;  // under cacheblend, the prompt's tokens that are never taken as moved text
   int pinned_tokens = 0;
+  int sparse_end = 0;    // as in PrefillConfig
   int next_rescore = 0;  // a position
   int steps_passed_over = 0;
 

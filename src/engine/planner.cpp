@@ -173,7 +173,8 @@ class Planner {
                       .live_tokens = live,
                       .ranker = ranker_of(settings_.policy),
                       .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
-                      .drafts_by_index = settings_.draft.source == DraftSettings::kSelf};
+                      .drafts_by_index = settings_.draft.source == DraftSettings::kSelf,
+                      .prefill = make_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
     return measured({.kv = kv,
                      .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
                      .saved_states = model_.recurrent() ? 1 : 0,
@@ -243,20 +244,31 @@ Plan plan_target(const Model& model, const Settings& settings, const Resources& 
   return planner.with_room_to_spare(plan);
 }
 
-// The scorer's memory is set aside first, for the most text that the target could hold.
+// The scorer's memory is set aside first, for the most text that the target could hold. If that costs some of the
+// window and only compression needs the scorer, the two take turns.
 Plan plan_with_scorer(const Model& model, const Settings& settings, Resources resources) {
-  const auto scorer_for = [&](int live_tokens) {
-    return plan_scorer(model.checkpoint.path(), settings, resources.device, settings.sequences(), live_tokens);
+  Plan alone = plan_target(model, settings, resources);
+  const auto scorer_for = [&](const Plan& target, bool for_policy) {
+    return plan_scorer(model.checkpoint.path(), settings, resources.device, for_policy ? settings.sequences() : 0,
+                       target.live_tokens());
   };
-  const MemoryUse most = scorer_for(plan_target(model, settings, resources).live_tokens()).memory;
-  resources.device_bytes -= std::min(resources.device_bytes, most.device_bytes());
-  resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.host_bytes);
+  const bool for_policy = settings.policy == Policy::drafter;
+  const ScorerPlan most = scorer_for(alone, for_policy);
+  resources.device_bytes -= std::min(resources.device_bytes, most.memory.device_bytes());
+  resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.memory.host_bytes);
+  const Planner beside(model, settings, resources);
+  const size_t freed = Stage::plan_memory(resources.device.kind, model, all_layers(model), alone.limits).weights_bytes;
+  if (!for_policy && most.memory.device_bytes() <= freed && !beside.fits(beside.for_window(alone.limits.kv.context))) {
+    alone.scorer.emplace(most).parks_target = true;
+    return alone;
+  }
   Plan plan = plan_target(model, settings, resources);
-  if (!plan.limits.kv.scored()) return plan;
-  plan.scorer = scorer_for(plan.live_tokens());
-  plan.memory.weights_bytes += plan.scorer->memory.weights_bytes;
-  plan.memory.scratch_bytes += plan.scorer->memory.device_bytes() - plan.scorer->memory.weights_bytes;
-  plan.memory.host_bytes += plan.scorer->memory.host_bytes;
+  const bool scored = for_policy && plan.limits.kv.scored();
+  if (!scored && !settings.may_compress()) return plan;
+  const MemoryUse& memory = plan.scorer.emplace(scorer_for(plan, scored)).memory;
+  plan.memory.weights_bytes += memory.weights_bytes;
+  plan.memory.scratch_bytes += memory.device_bytes() - memory.weights_bytes;
+  plan.memory.host_bytes += memory.host_bytes;
   return plan;
 }
 
@@ -314,8 +326,8 @@ Plan make_plan(const Model& model, const Settings& settings, const Resources& re
   if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
     fail("--live-tokens {} cannot hold one window; raise it to {} or lower --max-ctx", *settings.live_tokens,
          *settings.context);
-  Plan plan = settings.policy == Policy::drafter ? plan_with_scorer(model, settings, resources)
-                                                 : plan_target(model, settings, resources);
+  const bool scores = settings.policy == Policy::drafter || settings.may_compress();
+  Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
   check_budget(settings, plan);
   return plan;
 }

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "engine/recall_plan.h"
-#include "engine/scorer_plan.h"
+#include "engine/scorer/scorer_plan.h"
 #include "engine/settings.h"
 #include "model/stage.h"
 
@@ -33,6 +33,7 @@ struct Plan {
   std::optional<ScorerPlan> scorer;
   int draft_width = 0;  // the most tokens drafted in a step
 
+  bool compresses() const { return scorer && scorer->part_tokens > 0; }
   int live_tokens() const { return limits.kv.live_tokens; }
   int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : live_tokens(); }
   Recall recall_with_budget(int budget) const;

@@ -14,6 +14,8 @@ constexpr int kMaxDefaultBudget = 8192;
 // dominate.
 constexpr float kSpread = 0.75F;
 constexpr float kMostPagesStoodFor = 8;
+constexpr int kUnpagedExactTokens = 4096;
+constexpr int kSparseRecentChunks = 4;
 
 }  // namespace
 
@@ -34,6 +36,17 @@ Recall make_recall(const Settings& settings, int pool, int context) {
           .first_pages = first,
           .spread = steady ? 0 : kSpread,
           .most_boost = std::log(kMostPagesStoodFor)};
+}
+
+PrefillConfig make_prefill(const Settings& settings, std::optional<int> pool) {
+  const PrefillSettings& asked = settings.prefill;
+  if (asked.mode == Prefill::exact) return {};
+  const int share = pool ? *pool / settings.parallel.value_or(1) : settings.dense.value_or(kUnpagedExactTokens);
+  const int exact_tokens = settings.dense.value_or(share);
+  const int window_chunks = std::max(kSparseRecentChunks, std::max(exact_tokens, share) / kChunkTokens);
+  return {asked.mode,
+          exact_tokens,
+          {asked.mode == Prefill::window ? window_chunks : kSparseRecentChunks, asked.alpha, asked.density}};
 }
 
 }  // namespace tidepool

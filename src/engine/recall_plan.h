@@ -14,4 +14,7 @@ constexpr Ranker ranker_of(Policy policy) {
 // What generated tokens attend to, in a window of `context` tokens, with a pool of `pool`.
 Recall make_recall(const Settings& settings, int pool, int context);
 
+// What prompts attend to. `pool` is unset if every token stays on the device.
+PrefillConfig make_prefill(const Settings& settings, std::optional<int> pool);
+
 }  // namespace tidepool

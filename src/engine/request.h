@@ -29,6 +29,15 @@ class Guide {
 
 enum class Finish : uint8_t { stop, length, window, cancelled, failed };
 
+// What compression made of the texts that it shortened, in the scorer's tokens.
+struct Compressed {
+  int original_tokens = 0;
+  int kept_tokens = 0;
+  double seconds = 0;  // that it took, before the request was made
+
+  bool any() const { return kept_tokens < original_tokens; }
+};
+
 struct Reply {
   std::vector<Token> tokens;  // without the one that ended it
   Finish finish = Finish::stop;
@@ -47,8 +56,11 @@ struct Reply {
   int partial_steps = 0;  // those that attended to the budget and not to everything
   int moved_tokens = 0;   // of the cached ones, those whose keys were computed after other text
   int reused_tokens = 0;  // of the cached ones, those that an earlier reply wrote under partial attention
+  int sparse_tokens = 0;  // of the prompt, those that were read without full attention, or may have been if cached
+  Compressed compressed;
 
-  bool exact() const { return partial_steps == 0 && moved_tokens == 0 && reused_tokens == 0; }
+  bool exact() const { return partial_steps + moved_tokens + reused_tokens + sparse_tokens == 0 && !compressed.any(); }
+  double first_token_seconds() const { return compressed.seconds + prefill_seconds; }
   double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
   // The acceptance length.
   double tokens_per_step() const {
@@ -71,11 +83,13 @@ struct Request {
 
   // Where messages and files begin or end, ascending. A recurrent model saves its state at some of them.
   std::vector<int> borders;
-  std::string cache_salt;   // requests with different salts share nothing
-  bool read_cache = true;   // false computes the whole prompt afresh
-  bool exact_only = false;  // takes neither moved text nor a reused reply, whatever the settings allow
-  bool background = false;  // runs only while no other request does
-  bool speculate = true;    // if there is a drafter
+  std::string cache_salt;      // requests with different salts share nothing
+  bool read_cache = true;      // false computes the whole prompt afresh
+  bool exact_only = false;     // takes neither moved text nor a reused reply, whatever the settings allow
+  bool exact_prefill = false;  // neither sparse nor in a window, whatever the settings allow
+  Compressed compressed;       // for the reply to state
+  bool background = false;     // runs only while no other request does
+  bool speculate = true;       // if there is a drafter
   std::shared_ptr<Guide> guide;
   int top_logprobs = 0;  // for on_logprobs
 

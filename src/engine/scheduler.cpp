@@ -15,12 +15,12 @@ constexpr size_t kMaxBackgroundJobs = 16;
 
 }  // namespace
 
-Scheduler::Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, const Progress& progress)
+Scheduler::Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, Scorer* scorer)
     : runner_(runner),
       plan_(plan),
       cache_(runner, plan),
       planner_(plan.limits.kv.step_rows, runner.recurrent()),
-      stepper_(runner, plan, tokenizer, cache_, progress) {
+      stepper_(runner, plan, tokenizer, cache_, scorer) {
   for (int sequence = plan.limits.kv.sequences - 1; sequence >= 0; --sequence) free_sequences_.push_back(sequence);
 }
 
@@ -28,9 +28,11 @@ std::shared_ptr<Job> Scheduler::submit(Request request) {
   if (last_) release(*std::exchange(last_, nullptr));
   auto job = std::make_shared<Job>();
   job->number = submitted_++;
-  job->root = cache_.root_for(request.cache_salt);
+  job->root = cache_.root_for(request);
   job->tokens = request.prompt;
   job->reply.prompt_tokens = static_cast<int>(request.prompt.size());
+  job->reply.compressed = request.compressed;
+  job->sparse_end = request.exact_prefill ? 0 : plan_.limits.kv.prefill.sparse_end(job->prompt_size());
   job->pinned_tokens = plan_.settings.pin ? request.system_tokens : 0;
   job->request = std::move(request);
   (job->request.background ? background_ : waiting_).push_back(job);

@@ -11,7 +11,7 @@ namespace tidepool {
 // Decides which jobs have a sequence and room for their keys, and takes them through their steps.
 class Scheduler {
  public:
-  Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, const Progress& progress);
+  Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, Scorer* scorer);
 
   // The job is shared so that a caller may look at it after it has finished.
   std::shared_ptr<Job> submit(Request request);

@@ -6,8 +6,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "device/devices.h"
+#include "kv/kv_config.h"
 #include "model/drafters.h"
 
 namespace tidepool {
@@ -31,6 +34,30 @@ inline constexpr std::array<std::string_view, kKvTypes> kKvTypeNames = {"f16",  
 
 constexpr std::string_view name_of(Policy policy) { return kPolicyNames[static_cast<size_t>(policy)]; }
 constexpr std::string_view name_of(KvType type) { return kKvTypeNames[static_cast<size_t>(type)]; }
+
+inline constexpr std::array<std::string_view, 3> kPrefillNames = {"exact", "sparse", "window"};
+constexpr std::string_view name_of(Prefill prefill) { return kPrefillNames[static_cast<size_t>(prefill)]; }
+
+struct PrefillSettings {
+  Prefill mode = Prefill::exact;
+  float alpha = 0.02F;  // as in Sparsity, like the next
+  float density = 1;
+};
+
+// When a small model chooses the passages of a prompt that the target reads.
+enum class Compression : uint8_t { off, automatic, always };
+
+inline constexpr std::array<std::string_view, 3> kCompressionNames = {"off", "auto", "always"};
+constexpr std::string_view name_of(Compression mode) { return kCompressionNames[static_cast<size_t>(mode)]; }
+
+struct CompressionSettings {
+  static constexpr float kLeastKeepRatio = 0.001F;
+
+  Compression mode = Compression::off;
+  int threshold = 32000;  // under `automatic`: tokens of one turn
+  float keep_ratio = 0.05F;
+  std::vector<std::pair<int, float>> curve;  // tokens, ascending, and the ratio there; it replaces keep_ratio
+};
 
 struct PoolRequest {
   enum class Kind : uint8_t {
@@ -105,7 +132,9 @@ struct Settings {
   bool pin = false;  // always attend to the system prompt, outside the budget
   KvFormat format;
   int rescore_tokens = 64;            // under qk and drafter, the shortest time between two choices
-  std::optional<std::string> scorer;  // the drafter policy's model; unset looks beside the target
+  std::optional<std::string> scorer;  // of the drafter policy and of compression; unset looks beside the target
+  PrefillSettings prefill;
+  CompressionSettings compression;
 
   // Requests that run at once. If set, each one's default budget and dense length come from its share of the pool.
   std::optional<int> parallel;
@@ -115,6 +144,8 @@ struct Settings {
   DraftSettings draft;
   std::optional<size_t> index_memory;  // on the device
 
+  // With a scorer that is named and has no other use, requests may ask for compression though it is off.
+  bool may_compress() const { return compression.mode != Compression::off || (scorer && policy != Policy::drafter); }
   int sequences() const { return parallel.value_or(default_parallel); }
 };
 

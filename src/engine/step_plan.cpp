@@ -13,7 +13,8 @@ constexpr int kShortStepDivisor = 4;
 constexpr double kWritersShare = 0.5;
 
 int rows_to_next_stop(const Job& job) {
-  return (job.save_points.empty() ? job.prompt_size() : job.save_points.front()) - job.held;
+  const int stop = job.save_points.empty() ? job.prompt_size() : job.save_points.front();
+  return (job.held < job.sparse_end ? std::min(stop, job.sparse_end) : stop) - job.held;
 }
 
 }  // namespace

@@ -17,10 +17,10 @@ bool wants_logits(const Job& job) {
 
 }  // namespace
 
-Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache,
-                 const Progress& progress)
+Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer)
     : runner_(runner), plan_(plan), tokenizer_(tokenizer), cache_(cache), speculator_(runner, plan, cache.memory()) {
-  if (plan.scorer) scorer_ = std::make_unique<Scorer>(*plan.scorer, plan.device, tokenizer, progress);
+  if (scorer != nullptr && scorer->plan().policy_sequences > 0)
+    scorer_ = std::make_unique<ChunkScorer>(*scorer, tokenizer, plan.device.threads);
 }
 
 int Stepper::run(std::span<const Turn> turns) {
@@ -138,13 +138,16 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
   Job& job = *turn.job;
   const bool may_move = plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only &&
                         !runner_.kv().store().any_pageable();
-  const std::vector<Extension> spans =
+  std::vector<Extension> spans =
       may_move ? reuse_moved_text(runner_, cache_.memory(), plan_.settings.cache, job, turn.rows)
                : std::vector{
                      Extension{.sequence = job.sequence, .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
   int moved = 0;
   int position = job.held;
-  for (const Extension& span : spans) {
+  const bool sparse = job.held >= plan_.limits.kv.prefill.exact_tokens && job.held < job.sparse_end;
+  for (Extension& span : spans) {
+    span.sparse = sparse;
+    span.pinned_tokens = job.pinned_tokens;
     moved += span.skipped;
     if (moved == 0 && job.exactness.tokens == position) job.exactness.tokens += static_cast<int>(span.tokens.size());
     position += span.skipped + static_cast<int>(span.tokens.size());
@@ -154,6 +157,7 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
   if (job.reply.tokens.empty()) {
     job.reply.cached_tokens += moved;
     job.reply.read_tokens += turn.rows - moved;
+    job.reply.sparse_tokens += sparse ? turn.rows : 0;
   }
   extensions.insert(extensions.end(), spans.begin(), spans.end());
 }

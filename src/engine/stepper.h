@@ -6,7 +6,7 @@
 
 #include "engine/cache/prefix_cache.h"
 #include "engine/draft/speculator.h"
-#include "engine/scorer.h"
+#include "engine/scorer/chunk_scorer.h"
 #include "engine/step_plan.h"
 
 namespace tidepool {
@@ -14,7 +14,7 @@ namespace tidepool {
 // Runs one step for some jobs: the model, sampling, and the requests' callbacks.
 class Stepper {
  public:
-  Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, const Progress& progress);
+  Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer);
 
   // The chunks that the turns need must be free. Sets the finish of each job that ends. Returns the prompt rows that
   // were computed.
@@ -50,7 +50,7 @@ class Stepper {
   const Tokenizer& tokenizer_;
   PrefixCache& cache_;
   Speculator speculator_;
-  std::unique_ptr<Scorer> scorer_;
+  std::unique_ptr<ChunkScorer> scorer_;
 };
 
 }  // namespace tidepool

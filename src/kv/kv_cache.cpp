@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/assert.h"
+#include "device/transfer.h"
 
 namespace tidepool {
 namespace {
@@ -31,6 +32,10 @@ KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers
   choice.addresses = carver.take<const std::byte*>(lists * choice.capacity);
   choice.boosts = carver.take<float>(lists * choice.capacity);
   key_magnitudes = carver.take<float>(lists);
+
+  const size_t blocks = config.prefill.approximate() ? config.step_rows / kQueryBlockRows + config.sequences : 0;
+  kept = carver.take<uint8_t>(blocks * (lists / config.generated_rows) * config.chunks_per_sequence());
+  block_counters = carver.take<BlockCounters>(blocks > 0 ? 1 : 0);
 }
 
 KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvConfig& config)
@@ -43,7 +48,9 @@ KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvCon
       held_(config.sequences),
       ranks_(device, layers_, config),
       scratch_(device, layers_, config),
-      recalls_{config.recall} {}
+      recalls_{config.recall} {
+  if (config.prefill.approximate()) device.fill(scratch_->block_counters, 0, sizeof(BlockCounters));
+}
 
 void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
   const size_t chunk = chunk_bytes(layers);
@@ -163,7 +170,14 @@ void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float
                           ranks_.chunk_scores(), model_layer});
     device_.fetch_pages({stored.kv, batch, pool_.layer(index), choice});
   }
-  device_.attend({stored.kv, batch, stored.queries, stored.projections, choice, out});
+  const bool sparse =
+      scratch_->kept != nullptr && stored.kv.shape.window == 0 && std::ranges::any_of(batch.prompts, &Span::sparse);
+  if (sparse) {
+    device_.choose_blocks({stored.kv, batch, config_.prefill.sparsity, stored.queries, ranks_.means(index),
+                           scratch_->kept, scratch_->block_counters});
+  }
+  device_.attend(
+      {stored.kv, batch, stored.queries, stored.projections, choice, out, sparse ? scratch_->kept : nullptr});
 }
 
 bool KvCache::streams_drafts(std::span<const Row> rows, std::span<const Span> spans) const {
@@ -202,7 +216,9 @@ std::optional<int> KvCache::replay_variant() const {
 
 PagingStats KvCache::read_stats() {
   const PoolCounters counters = pool_.read_counters();
-  return {counters.chosen, counters.missed, chunks_out_ * pool_.layer(0).slot_of_stride};
+  const BlockCounters blocks =
+      config_.prefill.approximate() ? download(device_, scratch_->block_counters, 1).front() : BlockCounters{};
+  return {counters.chosen, counters.missed, chunks_out_ * pool_.layer(0).slot_of_stride, blocks.visible, blocks.kept};
 }
 
 std::vector<float> KvCache::read_residency(int sequence) {

@@ -74,6 +74,8 @@ class KvCache {
 
     PageChoice choice;
     float* key_magnitudes;
+    uint8_t* kept;  // as in AttendArgs
+    BlockCounters* block_counters;
   };
 
   struct Held {

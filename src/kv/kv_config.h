@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
-#include "device/attention_ops.h"
+#include "device/sparse_ops.h"
 
 namespace tidepool {
 
@@ -14,6 +14,28 @@ enum class Ranker : uint8_t {
   index,      // each row's own queries, against the keys' codes
   summaries,  // a recent row's queries, against each chunk's mean key
   caller,     // scores for whole chunks, from outside
+};
+
+// What the rows of a long prompt attend to.
+enum class Prefill : uint8_t {
+  exact,   // everything
+  sparse,  // the first chunk, the newest, and those between whose mean keys draw attention
+  window,  // the first chunk and the newest
+};
+
+struct PrefillConfig {
+  // The question usually ends a prompt, and must be able to reach all of it.
+  static constexpr int kExactTail = 256;
+
+  Prefill mode = Prefill::exact;
+  int exact_tokens = 0;  // a step that begins before this position is exact
+  Sparsity sparsity;
+
+  bool approximate() const { return mode != Prefill::exact; }
+  // The position from which a prompt's steps are exact again. Zero if they all are.
+  int sparse_end(int prompt_tokens) const {
+    return approximate() && prompt_tokens - kExactTail > exact_tokens ? prompt_tokens - kExactTail : 0;
+  }
 };
 
 // What a cache is built for. The planner chooses it, and it never changes afterwards.
@@ -29,6 +51,7 @@ struct KvConfig {
   Ranker ranker = Ranker::index;
   size_t max_index_bytes = SIZE_MAX;  // on the device. The codes of further layers lie in pinned memory.
   bool drafts_by_index = false;       // keeps the index for drafts, even if `recall` ranks nothing
+  PrefillConfig prefill;
 
   bool paged() const { return pool_tokens > 0; }
   int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }

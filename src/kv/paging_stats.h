@@ -6,18 +6,26 @@ namespace tidepool {
 
 // Running totals. A page is kPageTokens tokens of one KV head of one layer.
 struct PagingStats {
-  uint64_t pages_chosen = 0;  // by generated rows
-  uint64_t pages_in = 0;      // of those, read from the host
-  uint64_t pages_out = 0;     // written to the host
+  uint64_t pages_chosen = 0;    // by generated rows
+  uint64_t pages_in = 0;        // of those, read from the host
+  uint64_t pages_out = 0;       // written to the host
+  uint64_t blocks_visible = 0;  // as in BlockCounters
+  uint64_t blocks_kept = 0;
 
   PagingStats& operator+=(const PagingStats& other) {
-    return *this = {pages_chosen + other.pages_chosen, pages_in + other.pages_in, pages_out + other.pages_out};
+    return *this = {pages_chosen + other.pages_chosen, pages_in + other.pages_in, pages_out + other.pages_out,
+                    blocks_visible + other.blocks_visible, blocks_kept + other.blocks_kept};
   }
   PagingStats operator-(const PagingStats& other) const {
-    return {pages_chosen - other.pages_chosen, pages_in - other.pages_in, pages_out - other.pages_out};
+    return {pages_chosen - other.pages_chosen, pages_in - other.pages_in, pages_out - other.pages_out,
+            blocks_visible - other.blocks_visible, blocks_kept - other.blocks_kept};
   }
   double miss_share() const {
     return pages_chosen == 0 ? 0 : static_cast<double>(pages_in) / static_cast<double>(pages_chosen);
+  }
+  // Of the prompt rows that were not read exactly.
+  double block_density() const {
+    return blocks_visible == 0 ? 1 : static_cast<double>(blocks_kept) / static_cast<double>(blocks_visible);
   }
 };
 

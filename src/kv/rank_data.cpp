@@ -18,8 +18,11 @@ RankData::Arrays::Arrays(Carver& carver, std::span<const AttentionShape> shapes,
     const size_t bytes = indexed ? shape.chunk_index_bytes() : shape.kv_heads * summarized_values;
     const size_t all = bytes * config.chunks();
     const size_t spilled = indexed && carver.bytes() + all > config.max_index_bytes ? all : 0;
+    const size_t means =
+        config.prefill.mode == Prefill::sparse && shape.window == 0 ? shape.kv_heads * shape.head_size : 0;
     layers.push_back({bytes, carver.take<std::byte>(all - spilled), std::exchange(host_bytes, host_bytes + spilled),
-                      carver.take<float>(summarized_values * shape.heads * config.sequences)});
+                      carver.take<float>(summarized_values * shape.heads * config.sequences), means,
+                      carver.take<uint16_t>(means * config.chunks())});
   }
   if (config.scored()) scores = carver.take<float>(config.table_entries());
 }
@@ -49,9 +52,9 @@ uint8_t* RankData::index(int layer) const {
 
 void RankData::summarize(int layer, const AppendArgs& append) {
   const Arrays::Layer& own = arrays_->layers[layer];
-  if (!config_.summarized() || own.section_bytes == 0) return;
-  device_.summarize(
-      {append.kv, append.batch, append.queries, own.last_queries, reinterpret_cast<int8_t*>(own.sections)});
+  int8_t* summaries = own.last_queries != nullptr ? reinterpret_cast<int8_t*>(own.sections) : nullptr;
+  if (summaries == nullptr && own.means == nullptr) return;
+  device_.summarize({append.kv, append.batch, append.queries, own.last_queries, summaries, own.means});
 }
 
 void RankData::score_by_summaries(std::span<const KvLayer> layers, int sequence, int chunks) {
@@ -81,6 +84,8 @@ std::vector<std::span<std::byte>> RankData::sections(int chunk) const {
   for (const Arrays::Layer& layer : arrays_->layers) {
     if (layer.section_bytes > 0)
       result.emplace_back(sections_of(layer) + chunk * layer.section_bytes, layer.section_bytes);
+    if (layer.means != nullptr)
+      result.push_back(std::as_writable_bytes(std::span(layer.means + chunk * layer.mean_values, layer.mean_values)));
   }
   return result;
 }

@@ -11,7 +11,8 @@
 namespace tidepool {
 
 // What stays on the device in order to rank pages: for each chunk and layer a section of key codes or of mean keys,
-// which is shared, copied and saved with the chunk; and for each sequence its chunks' scores.
+// which is shared, copied and saved with the chunk; and for each sequence its chunks' scores. Sparse prefill adds a
+// section of finer means.
 class RankData {
  public:
   RankData(Device& device, std::span<const AttentionShape> layers, const KvConfig& config);
@@ -21,6 +22,8 @@ class RankData {
   // As in KvLayer and ChooseArgs. Either may be null.
   uint8_t* index(int layer) const;
   const float* chunk_scores() const { return arrays_->scores; }
+  // As in ChooseBlocksArgs.
+  const uint16_t* means(int layer) const { return arrays_->layers[layer].means; }
 
   // Follows a layer's append.
   void summarize(int layer, const AppendArgs& append);
@@ -40,7 +43,9 @@ class RankData {
       size_t section_bytes;
       std::byte* sections;  // [chunk id][section_bytes]; null if they are on the host
       size_t host_offset;
-      float* last_queries;  // as in SummarizeArgs
+      float* last_queries;  // as in SummarizeArgs, like the means
+      size_t mean_values;   // of one chunk
+      uint16_t* means;
     };
 
     std::vector<Layer> layers;

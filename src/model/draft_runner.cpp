@@ -29,6 +29,7 @@ StepLimits DraftRunner::limits_for(const Model& model, const StepLimits& target)
   kv.generated_rows = model.bridge ? limits.output_rows : kMaxDraftDepth;
   kv.step_rows = std::max(kv.step_rows, kv.generated_rows);
   kv.pins = kv.drafts_by_index = false;
+  kv.prefill = {};
   return limits;
 }
 

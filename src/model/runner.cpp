@@ -65,6 +65,7 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
                     extension.parents);
     if (extension.kind != SpanKind::draft) length += extension.skipped + static_cast<int>(extension.tokens.size());
     input.batch.pin_last_span(extension.pinned_tokens);
+    if (extension.sparse) input.batch.make_last_span_sparse();
     const Span& span = input.batch.spans().back();
     const int end = span.first_row + span.rows;
     const int outputs = span.kind == SpanKind::prompt ? extension.outputs : span.rows;
@@ -127,7 +128,6 @@ void Runner::transplant(int sequence, std::span<const MovedToken> moved) {
 
 std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken> moved,
                                         std::span<const Token> question) {
-  TIDEPOOL_ASSERT(std::ssize(question) <= std::min(kMaxWeighingRows, limits_.kv.step_rows));
   const int start = length(sequence);
   while (!moved.empty()) {
     const int rows = std::min(static_cast<int>(moved.size()), limits_.kv.step_rows);
@@ -135,13 +135,29 @@ std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken
     keep(sequence, length(sequence) + rows);
     moved = moved.subspan(rows);
   }
-  StepInput input{.weighs_tokens = true};
-  input.batch.add(SpanKind::prompt, sequence, length(sequence), question);
-  run_stages(input);
-  std::vector<float> weights(length(sequence));
-  for (const auto& stage : stages_) stage->add_token_weights(weights);
+  std::vector<float> weights = read_and_weigh(sequence, question, {0, static_cast<int>(model_.layers.size())});
+  weights.resize(weights.size() - question.size());
   keep(sequence, start);
   return weights;
+}
+
+std::vector<float> Runner::read_and_weigh(int sequence, std::span<const Token> tokens, LayerRange layers) {
+  TIDEPOOL_ASSERT(std::ssize(tokens) <= std::min(kMaxWeighingRows, limits_.kv.step_rows));
+  StepInput input{.weighed_layers = layers};
+  input.batch.add(SpanKind::prompt, sequence, length(sequence), tokens);
+  run_stages(input);
+  std::vector<float> weights(length(sequence) + tokens.size());
+  for (const auto& stage : stages_) stage->add_token_weights(weights);
+  keep(sequence, static_cast<int>(weights.size()));
+  return weights;
+}
+
+void Runner::free_weights() {
+  for (const auto& stage : stages_) stage->free_weights();
+}
+
+void Runner::load_weights() {
+  for (const auto& stage : stages_) stage->load_weights({});
 }
 
 void Runner::synchronize() {

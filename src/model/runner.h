@@ -19,6 +19,7 @@ struct Extension {
   int outputs = 0;               // how many of a prompt's last rows yield logits; all generated rows do
   int pinned_tokens = 0;         // as in Span
   int skipped = 0;               // transplanted tokens before these, which stay as they are
+  bool sparse = false;           // as in Span
 };
 
 // A point to which a sequence can return, for as long as its tokens up to there stay as they are.
@@ -69,11 +70,19 @@ class Runner {
   // It needs chunks for them all, and leaves the sequence as it was.
   std::vector<float> weigh_tokens(int sequence, std::span<const MovedToken> moved, std::span<const Token> question);
 
+  // Lengthens a sequence by at most kMaxWeighingRows tokens. Returns the attention that they paid to each of its
+  // tokens, summed over the heads of these layers.
+  std::vector<float> read_and_weigh(int sequence, std::span<const Token> tokens, LayerRange layers);
+
   // The last step's results, in the order of its rows. These wait for it.
   std::vector<float> read_logits() { return stages_.back()->read_logits(outputs_); }
   std::vector<float> read_logits(int row) { return stages_.back()->read_logits(1, row); }
   std::vector<Token> read_samples() { return stages_.back()->read_samples(samples_); }
   void synchronize();
+
+  // Gives the weights' memory back, and takes it again. No step may come between the two.
+  void free_weights();
+  void load_weights();
 
   // A model with recurrent layers can go back only to the start or to a snapshot; others to any {length}.
   bool recurrent() const { return model_.recurrent(); }

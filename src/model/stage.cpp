@@ -105,7 +105,7 @@ void Stage::enqueue(const Uploaded& step) {
   }
   for (int index = range_.first; index < range_.end; ++index) {
     mix(index, step);
-    if (step.input.weighs_tokens) weigh_tokens(index, batch.prompts.front());
+    if (const auto layers = step.input.weighed_layers) weigh_tokens(index, *layers, batch.prompts.front());
     if (tap != nullptr && std::ranges::binary_search(tap->layers, index)) {
       const size_t width = model_.layers[index].mixer_in.source.outputs();
       tap->read(index, download(device_, activations_->projected, batch.row_count * width));

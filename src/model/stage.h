@@ -21,6 +21,12 @@ struct StepLimits {
   int saved_states = 0;         // room in host memory for so many copies of a sequence's recurrent state
   bool moves_text = false;      // whether transplant() may be called
   bool accepts_drafts = false;  // and accept()
+  bool weighs_tokens = false;   // whether a step may, even if no text moves
+};
+
+struct LayerRange {
+  int first;
+  int end;
 };
 
 // Shows the host what goes into some attention layers, as [rows][Projections::row_size]. The step ends after the last.
@@ -47,8 +53,9 @@ struct StepInput {
   std::vector<int32_t> output_rows;
   std::span<const SampleRow> samples;  // one for each output row, or none
   std::span<const LogitEdit> edits;
-  const Tap* tap = nullptr;    // only with prompt rows
-  bool weighs_tokens = false;  // only with one prompt span, of at most kMaxWeighingRows
+  const Tap* tap = nullptr;  // only with prompt rows
+  // Weighs tokens in these layers. Only with one prompt span, of at most kMaxWeighingRows.
+  std::optional<LayerRange> weighed_layers;
 
   // For a drafter, with one span.
   bool guesses = false;    // finds the likeliest tokens of each output row
@@ -56,11 +63,6 @@ struct StepInput {
 };
 
 // Consecutive layers of a model. The first range brings the embedding with it, and the last the head.
-struct LayerRange {
-  int first;
-  int end;
-};
-
 inline LayerRange all_layers(const Model& model) { return {0, static_cast<int>(model.layers.size())}; }
 
 // A range of layers on one device, with all that they keep for each sequence. This is the forward function.
@@ -137,7 +139,7 @@ class Stage {
     float* predicted;  // [sequences][hidden]: the residual stream of its last step
     Guess* guesses;    // [output_rows][kTopTokens]
 
-    // If text moves.
+    // If text moves or is weighed.
     int32_t* sources;      // [rows]
     float* token_weights;  // [context]
   };
@@ -161,7 +163,7 @@ class Stage {
   AppendArgs append_args(const AttentionMixer& attention, const Batch& batch) const;
   void feed_forward(const Layer& layer, float* residual, int rows);
   void embed(const Batch& batch, float* out);
-  void weigh_tokens(int index, const Span& span);
+  void weigh_tokens(int index, LayerRange layers, const Span& span);
   void finish(const Uploaded& step, bool fed_forward);
   bool captures(int target_layer) const;
   void follow(int target_layer, const Batch& batch);

@@ -52,7 +52,8 @@ OpLimits Stage::op_limits(const Model& model, LayerRange range, const StepLimits
                   .sampled_rows = step.output_rows,
                   .context = step.kv.context,
                   .vocabulary = model.vocabulary,
-                  .paged = step.kv.paged()};
+                  .paged = step.kv.paged(),
+                  .sparse = step.kv.prefill.approximate()};
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) { limits.matrices.push_back(linear.source); },
                              [](const auto& /*constants*/) {}});
@@ -125,7 +126,7 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
   predicted = carver.take<float>(predicts ? static_cast<size_t>(limits.kv.sequences) * model.hidden : 0);
   guesses = carver.take<Guess>(model.bridge ? outputs * kTopTokens : 0);
   sources = carver.take<int32_t>(moved_rows);
-  token_weights = carver.take<float>(limits.moves_text ? limits.kv.context : 0);
+  token_weights = carver.take<float>(limits.moves_text || limits.weighs_tokens ? limits.kv.context : 0);
 }
 
 MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits) {

@@ -28,9 +28,12 @@ void Stage::transplant(const StepInput& input, std::span<const MovedToken> moved
   }
 }
 
-void Stage::weigh_tokens(int index, const Span& span) {
+void Stage::weigh_tokens(int index, LayerRange layers, const Span& span) {
   const int tokens = span.start + span.rows;
   if (index == range_.first) device_.fill(activations_->token_weights, 0, tokens * sizeof(float));
+  if (index < layers.first || index >= layers.end ||
+      !std::holds_alternative<AttentionMixer>(model_.layers[index].mixer))
+    return;
   device_.weigh_tokens({cache_->layer(state_index_[index - range_.first]), span.sequence, tokens, span.rows,
                         activations_->queries, activations_->token_weights});
 }

@@ -44,27 +44,22 @@ Json overflow_json(Dialect dialect, const Refusal& refusal) {
   return error_json(dialect, 400, message, "messages", "context_length_exceeded");
 }
 
-void send_refusal(Exchange& exchange, Dialect dialect, const Refusal& refusal) {
-  constexpr std::array kStatuses = {400, 400, 429, 503, 500};  // by Refusal::Kind
-  const int status = kStatuses[static_cast<size_t>(refusal.kind)];
-  const Json body =
-      refusal.kind == Refusal::Kind::prompt_too_long
-          ? overflow_json(dialect, refusal)
-          : error_json(dialect, status, refusal.what(), refusal.field.empty() ? Json() : Json(refusal.field));
-  exchange.send(status, "application/json", dump(body));
+int status_of(const Refusal& refusal) {
+  constexpr std::array kStatuses = {400, 400, 429, 503, 500, 502, 504};  // by Refusal::Kind
+  return kStatuses[static_cast<size_t>(refusal.kind)];
 }
 
-void tokenize(const Call& call) {
+void tokenize(const Service& service, const Call& call) {
   const Field& body = call.body;
   const Specials specials = body["parse_special"].flag() == true ? Specials::parse : Specials::as_text;
   const std::vector<Token> tokens =
-      body["messages"].present() ? call.service.prompt_tokens(read_openai_chat(body))
-                                 : call.service.tokenizer().encode((body["prompt"] | body["content"]).text(), specials);
-  call.answer({{"tokens", tokens}, {"count", tokens.size()}, {"max_model_len", call.service.window()}});
+      body["messages"].present() ? service.prompt_tokens(read_openai_chat(body))
+                                 : service.tokenizer().encode((body["prompt"] | body["content"]).text(), specials);
+  call.answer({{"tokens", tokens}, {"count", tokens.size()}, {"max_model_len", service.window()}});
 }
 
-void detokenize(const Call& call) {
-  const Tokenizer& tokenizer = call.service.tokenizer();
+void detokenize(const Service& service, const Call& call) {
+  const Tokenizer& tokenizer = service.tokenizer();
   std::string text;
   for (const Field& token : call.body["tokens"].required().items())
     text += tokenizer.piece(*token.required().integer(0, tokenizer.size() - 1));
@@ -79,7 +74,9 @@ class WarmWriter final : public ReplyWriter {
  private:
   void begin() override {}
   void keep_alive() override { send("", {{"status", "reading"}}); }
-  void fail_stream(const std::string& message) override { send("", error_json(Dialect::openai, 500, message)); }
+  void fail_stream(const Refusal& refusal) override {
+    call_.exchange.send_event("", refusal_body(Dialect::openai, refusal));
+  }
 
   void take(const Event& event) override {
     if (const auto* finished = std::get_if<Finished>(&event.what)) cached_tokens_ += finished->reply.cached_tokens;
@@ -94,17 +91,28 @@ class WarmWriter final : public ReplyWriter {
   int cached_tokens_ = 0;
 };
 
-void warm(const Call& call) {
+void warm(const Service& service, const Call& call) {
   const Field& body = call.body;
   WarmWriter writer(call);
-  std::vector<std::unique_ptr<Stream>> streams;
   const std::vector<Prompt> prompts = body["messages"].present() ? std::vector<Prompt>{read_openai_chat(body)}
                                       : body["prompt"].present() ? std::vector<Prompt>{RawText{body["prompt"].text()}}
-                                                                 : call.service.ways_to_warm(body["text"].text());
+                                                                 : service.ways_to_warm(body["text"].text());
+  std::vector<Query> queries;
   for (const Prompt& prompt : prompts)
-    streams.push_back(call.service.start(
-        {.prompt = prompt, .max_tokens = 0, .cache_salt = body["cache_salt"].text_or(""), .exact_only = true}));
-  writer.relay(streams);
+    queries.emplace_back(warming(prompt)).cache_salt = body["cache_salt"].text_or("");
+  writer.relay(std::move(queries));
+}
+
+Route json_route(Answerer& service, std::chrono::milliseconds heartbeat, const char* path, Dialect dialect,
+                 std::function<void(const Call&)> handle) {
+  return {"POST", path, dialect, [=, &service, answer = std::move(handle)](Exchange& exchange) {
+            try {
+              const Json body = parse_body(exchange.body());
+              answer({service, exchange, Field(body), heartbeat});
+            } catch (const Refusal& refusal) {
+              exchange.send(status_of(refusal), "application/json", refusal_body(dialect, refusal));
+            }
+          }};
 }
 
 }  // namespace
@@ -113,25 +121,26 @@ std::string error_body(Dialect dialect, int status, std::string_view message) {
   return dump(error_json(dialect, status, message));
 }
 
-std::vector<Route> protocol_routes(Service& service, std::chrono::milliseconds heartbeat) {
-  const auto route = [&](const char* path, Dialect dialect, void (*handle)(const Call&)) {
-    return Route{"POST", path, dialect, [=, &service](Exchange& exchange) {
-                   try {
-                     const Json body = parse_body(exchange.body());
-                     handle({service, exchange, Field(body), heartbeat});
-                   } catch (const Refusal& refusal) {
-                     send_refusal(exchange, dialect, refusal);
-                   }
-                 }};
+std::string refusal_body(Dialect dialect, const Refusal& refusal) {
+  if (refusal.kind == Refusal::Kind::prompt_too_long) return dump(overflow_json(dialect, refusal));
+  return dump(
+      error_json(dialect, status_of(refusal), refusal.what(), refusal.field.empty() ? Json() : Json(refusal.field)));
+}
+
+std::vector<Route> protocol_routes(Answerer& service, std::chrono::milliseconds heartbeat) {
+  return {json_route(service, heartbeat, "/v1/chat/completions", Dialect::openai, chat_completions),
+          json_route(service, heartbeat, "/v1/completions", Dialect::openai, completions),
+          json_route(service, heartbeat, "/v1/responses", Dialect::openai, responses),
+          json_route(service, heartbeat, "/v1/messages", Dialect::anthropic, messages),
+          json_route(service, heartbeat, "/v1/messages/count_tokens", Dialect::anthropic, count_tokens)};
+}
+
+std::vector<Route> token_routes(Service& service, std::chrono::milliseconds heartbeat) {
+  const auto route = [&](const char* path, void (*handle)(const Service&, const Call&)) {
+    return json_route(service, heartbeat, path, Dialect::openai,
+                      [&service, handle](const Call& call) { handle(service, call); });
   };
-  return {route("/v1/chat/completions", Dialect::openai, chat_completions),
-          route("/v1/completions", Dialect::openai, completions),
-          route("/v1/responses", Dialect::openai, responses),
-          route("/v1/messages", Dialect::anthropic, messages),
-          route("/v1/messages/count_tokens", Dialect::anthropic, count_tokens),
-          route("/tokenize", Dialect::openai, tokenize),
-          route("/detokenize", Dialect::openai, detokenize),
-          route("/v1/warm", Dialect::openai, warm)};
+  return {route("/tokenize", tokenize), route("/detokenize", detokenize), route("/v1/warm", warm)};
 }
 
 }  // namespace tidepool::server

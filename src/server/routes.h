@@ -8,11 +8,15 @@
 
 namespace tidepool::server {
 
-// The routes that take or give text. `heartbeat` is the longest silence in a stream.
-std::vector<Route> protocol_routes(service::Service& service, std::chrono::milliseconds heartbeat);
+// OpenAI's and Anthropic's. `heartbeat` is the longest silence in a stream.
+std::vector<Route> protocol_routes(service::Answerer& service, std::chrono::milliseconds heartbeat);
+// Those that need the model's own tokens.
+std::vector<Route> token_routes(service::Service& service, std::chrono::milliseconds heartbeat);
 
 // The routes that describe the server.
 std::vector<Route> status_routes(service::Service& service);
+// What a proxy can offer of those.
+std::vector<Route> proxy_status_routes(const service::Answerer& proxy);
 
 // The JSON of /props and of /v1/stats.
 std::string props_text(service::Service& service);

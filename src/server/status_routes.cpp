@@ -22,18 +22,19 @@ Json memory_json(const MemoryUse& memory) {
 }
 
 // It has the keys of both OpenAI's entry and Anthropic's.
-Json model_json(const Service& service, int64_t started) {
-  return {{"id", service.model_name()},
-          {"object", "model"},
-          {"type", "model"},
-          {"display_name", service.model_name()},
-          {"created", started},
-          {"created_at", "1970-01-01T00:00:00Z"},
-          {"owned_by", "tidepool"},
-          {"lifecycle", "active"},
-          {"context_length", service.window()},
-          {"max_context_length", service.window()},
-          {"max_model_len", service.window()}};
+Json model_json(const service::Answerer& service, int64_t started) {
+  Json entry = {{"id", service.model_name()},
+                {"object", "model"},
+                {"type", "model"},
+                {"display_name", service.model_name()},
+                {"created", started},
+                {"created_at", "1970-01-01T00:00:00Z"},
+                {"owned_by", "tidepool"},
+                {"lifecycle", "active"}};
+  for (const char* key : {"context_length", "max_context_length", "max_model_len"}) {
+    if (const Plan* plan = service.plan()) entry[key] = plan->limits.kv.context;
+  }
+  return entry;
 }
 
 Json codex_model_json(const Service& service) {
@@ -62,8 +63,7 @@ Json codex_model_json(const Service& service) {
           {"input_modalities", Json::array({"text"})}};
 }
 
-Json models_json(const Service& service, const Exchange& exchange, int64_t started) {
-  if (exchange.query().contains("client_version")) return {{"models", Json::array({codex_model_json(service)})}};
+Json models_json(const service::Answerer& service, int64_t started) {
   return {{"object", "list"},
           {"data", Json::array({model_json(service, started)})},
           {"has_more", false},
@@ -95,6 +95,12 @@ Json props_json(Service& service) {
         {"dense_tokens", kv.recall.dense},
         {"key_type", name_of(plan.settings.format.keys)},
         {"value_type", name_of(plan.settings.format.values)}}},
+      {"prefill",
+       {{"attention", name_of(kv.prefill.mode)},
+        {"compression", name_of(plan.settings.compression.mode)},
+        {"may_compress", plan.compresses()},
+        {"threshold_tokens", plan.settings.compression.threshold},
+        {"keep_ratio", plan.settings.compression.keep_ratio}}},
       {"prefix_cache",
        {{"disk", plan.settings.cache.folder.has_value()},
         {"reuse_replies", plan.settings.cache.reuse_replies},
@@ -204,36 +210,51 @@ std::string metrics_text(Service& service) {
   return text;
 }
 
+Route json_route(const char* path, std::function<Json(const Exchange&)> describe, bool needs_key = true) {
+  const auto answer = [make = std::move(describe)](Exchange& exchange) {
+    exchange.send(200, "application/json", dump(make(exchange)));
+  };
+  return {"GET", path, Dialect::openai, answer, needs_key};
+}
+
 }  // namespace
 
 std::string props_text(Service& service) { return dump(props_json(service)); }
 std::string stats_text(Service& service) { return dump(stats_json(service.engine().status())); }
 
 std::vector<Route> status_routes(Service& service) {
-  const auto json_route = [](const char* path, std::function<Json(const Exchange&)> describe) {
-    return Route{"GET", path, Dialect::openai, [make = std::move(describe)](Exchange& exchange) {
-                   exchange.send(200, "application/json", dump(make(exchange)));
-                 }};
-  };
   const auto health = [&service](Exchange& exchange) {
     const bool well = service.engine().healthy();
     exchange.send(well ? 200 : 503, "application/json", dump({{"status", well ? "ok" : "failed"}}));
   };
   const auto page = [](Exchange& exchange) { exchange.send(200, "text/html; charset=utf-8", kStatusPage); };
   const int64_t started = unix_time();
-  return {{"GET", "/", Dialect::openai, health, false},
-          {"GET", "/health", Dialect::openai, health, false},
-          {"GET", "/status", Dialect::openai, page, false},
-          json_route("/v1/models",
-                     [&service, started](const Exchange& exchange) { return models_json(service, exchange, started); }),
-          json_route("/v1/models/*", [&service, started](const Exchange&) { return model_json(service, started); }),
-          json_route("/props", [&service](const Exchange&) { return props_json(service); }),
-          json_route("/v1/stats",
-                     [&service](const Exchange& exchange) {
-                       return stats_json(service.engine().status(exchange.query().contains("residency")));
-                     }),
-          {"GET", "/metrics", Dialect::openai,
-           [&service](Exchange& exchange) { exchange.send(200, "text/plain; version=0.0.4", metrics_text(service)); }}};
+  return {
+      {"GET", "/", Dialect::openai, health, false},
+      {"GET", "/health", Dialect::openai, health, false},
+      {"GET", "/status", Dialect::openai, page, false},
+      json_route(
+          "/v1/models",
+          [&service, started](const Exchange& exchange) {
+            const bool codex = exchange.query().contains("client_version");
+            return codex ? Json{{"models", Json::array({codex_model_json(service)})}} : models_json(service, started);
+          }),
+      json_route("/v1/models/*", [&service, started](const Exchange&) { return model_json(service, started); }),
+      json_route("/props", [&service](const Exchange&) { return props_json(service); }),
+      json_route("/v1/stats",
+                 [&service](const Exchange& exchange) {
+                   return stats_json(service.engine().status(exchange.query().contains("residency")));
+                 }),
+      {"GET", "/metrics", Dialect::openai,
+       [&service](Exchange& exchange) { exchange.send(200, "text/plain; version=0.0.4", metrics_text(service)); }}};
+}
+
+std::vector<Route> proxy_status_routes(const service::Answerer& proxy) {
+  const auto health = [](const Exchange&) { return Json{{"status", "ok"}}; };
+  const int64_t started = unix_time();
+  return {json_route("/", health, false), json_route("/health", health, false),
+          json_route("/v1/models", [&proxy, started](const Exchange&) { return models_json(proxy, started); }),
+          json_route("/v1/models/*", [&proxy, started](const Exchange&) { return model_json(proxy, started); })};
 }
 
 }  // namespace tidepool::server

@@ -79,6 +79,10 @@ std::vector<int> visible_tokens(const AttentionRig& rig, int row, int kv_head) {
     const std::vector<int> pages = chosen_pages(rig, row, kv_head);
     std::erase_if(tokens, [&](int token) { return !std::ranges::binary_search(pages, token / kPageTokens); });
   }
+  if (span.sparse) {
+    const std::vector<uint8_t> kept = kept_chunks(rig, row, kv_head);
+    std::erase_if(tokens, [&](int token) { return kept[token / kChunkTokens] == 0; });
+  }
   return tokens;
 }
 
@@ -201,6 +205,19 @@ std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head) {
   const int count = download(rig.device(), rig.choice.counts + list, 1)[0];
   return download(rig.device(), rig.choice.pages + list * rig.choice.capacity,
                   std::clamp(count, 0, rig.choice.capacity));
+}
+
+std::vector<uint8_t> kept_chunks(const AttentionRig& rig, int row, int kv_head) {
+  size_t block = 0;
+  for (const Span& span : rig.host_batch().spans()) {
+    if (row < span.first_row + span.rows) {
+      const size_t list = (block + (row - span.first_row) / kQueryBlockRows) * rig.options.shape.kv_heads + kv_head;
+      return download(rig.device(), rig.kept + list * rig.kv.chunks_per_sequence,
+                      ceil_div(span.start + span.rows, kChunkTokens));
+    }
+    block += span.sparse ? ceil_div(span.rows, kQueryBlockRows) : 0;
+  }
+  return {};
 }
 
 std::vector<float> chosen_boosts(const AttentionRig& rig, int row, int kv_head) {

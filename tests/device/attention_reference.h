@@ -36,13 +36,16 @@ class StoredHead {
 
 std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head);
 
+// For the query block of a sparse span's row, whether it sees each chunk up to the span's end.
+std::vector<uint8_t> kept_chunks(const AttentionRig& rig, int row, int kv_head);
+
 std::vector<float> chosen_boosts(const AttentionRig& rig, int row, int kv_head);
 
 // The ranks of the pages from `first_page` up to `end_page`, as ChooseArgs defines them.
 Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page);
 
 // The largest relative error in a head of the output, over every `stride`-th row from the end of each span. Generated
-// rows see the pages that the rig lists for them.
+// rows see the pages that the rig lists for them, and sparse rows the chunks.
 double attention_error(const AttentionRig& rig, int stride = 1);
 
 // A GPU rounds queries, keys, weights and values to f16.

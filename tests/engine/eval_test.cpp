@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <sstream>
 
 #include "engine/eval/evaluation.h"
 #include "engine/eval/statistics.h"
@@ -34,6 +35,18 @@ TEST(Tasks, HaystacksFitAndHoldEachAnswerAtItsDepth) {
       const double found = static_cast<double>(text.find(question.answers.front())) / static_cast<double>(text.size());
       EXPECT_NEAR(found, question.depth, 0.08);
     }
+  }
+}
+
+TEST(Tasks, AParaphraseSharesNoWordWithItsFact) {
+  const Haystack made = haystack(Task::paraphrase, 1);
+  for (const Question& question : made.questions) {
+    const size_t at = made.document.find(question.answers.front());
+    const size_t begin = made.document.rfind(". ", at) + 1;
+    std::string fact = made.document.substr(begin, made.document.find('.', at) - begin);
+    std::ranges::transform(fact, fact.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+    std::istringstream words(fact);
+    for (std::string word; words >> word;) EXPECT_FALSE(Question{.answers = {word}}.answered_by(question.text)) << word;
   }
 }
 

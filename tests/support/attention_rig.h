@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -25,13 +26,15 @@ struct RigOptions {
   Recall recall{};
   int capacity = 0;  // of a list of pages
   int slots = 0;
-  bool shuffled = true;  // chunk ids, which otherwise ascend
+  bool shuffled = true;              // chunk ids, which otherwise ascend
+  std::optional<Sparsity> sparsity;  // of the spans that are sparse
 
   OpLimits limits() const {
     return {.rows = rows,
             .generated_rows = std::min(rows, 2 * kMaxDraftRows),
             .context = context,
             .paged = true,
+            .sparse = sparsity.has_value(),
             .attention = {shape}};
   }
 };
@@ -91,6 +94,11 @@ class AttentionRig {
             .used_at = take<uint32_t>(slots, 0),
             .clocks = take<uint32_t>(shape.kv_heads, 0),
             .counters = take<PoolCounters>(1, 0)};
+    if (options.sparsity) {
+      means = take<uint16_t>(ids_.size() * shape.kv_heads * shape.head_size);
+      kept = take<uint8_t>(ids_.size() * shape.kv_heads * (options.rows / kQueryBlockRows + 1));
+      block_counters = take<BlockCounters>(1, 0);
+    }
     noise_ = put(noise.bells(options.rows * row_size() + kNoiseShifts));
   }
 
@@ -107,9 +115,10 @@ class AttentionRig {
     device_.copy(spans_, builder_.spans().data(), builder_.spans().size() * sizeof(Span));
     batch_ = builder_.batch(rows_, spans_);
   }
-  void set_chain(SpanKind kind, int sequence, int start, int rows) {
+  void set_chain(SpanKind kind, int sequence, int start, int rows, bool sparse = false) {
     BatchBuilder builder;
     builder.add(kind, sequence, start, std::vector<Token>(rows));
+    if (sparse) builder.make_last_span_sparse();
     set_batch(builder);
   }
 
@@ -158,16 +167,21 @@ class AttentionRig {
                     .score_scale = score_scale,
                     .queries = queries,
                     .key_magnitudes = key_magnitudes});
+    if (means != nullptr) device_.summarize({.kv = kv, .batch = batch_, .queries = queries, .means = means});
   }
   void choose_pages() { device_.choose_pages({kv, batch_, options.recall, queries, key_magnitudes, choice}); }
   void fetch_pages() { device_.fetch_pages({kv, batch_, pool, choice}); }
-  void attend() { device_.attend({kv, batch_, queries, projections, choice, out}); }
+  void choose_blocks() {
+    device_.choose_blocks({kv, batch_, options.sparsity.value(), queries, means, kept, block_counters});
+  }
+  void attend() { device_.attend({kv, batch_, queries, projections, choice, out, kept}); }
   void step() {
     append();
     if (choice.capacity > 0 && batch_.generated_rows > 0) {
       choose_pages();
       fetch_pages();
     }
+    if (kept != nullptr) choose_blocks();
     attend();
   }
 
@@ -187,6 +201,9 @@ class AttentionRig {
   PageChoice choice;
   PoolLayer pool;
   float* out;
+  uint16_t* means = nullptr;
+  uint8_t* kept = nullptr;
+  BlockCounters* block_counters = nullptr;
 
  private:
   static constexpr size_t kNoiseShifts = 1 << 16;

@@ -76,11 +76,14 @@ class TokenSource {
 
   int last() const { return last_; }
   void reach_back_to(int first) { first_ = first; }
+  // Unless this is null, only the chunks that it marks are read.
+  void keep_only(const uint8_t* chunks) { kept_ = chunks; }
 
   void attend_segment(CpuIsa isa, int segment, std::span<const Query> queries, Softmax* softmaxes) const {
     for (size_t q = 0; q < queries.size(); ++q) clear(softmaxes[q], kv_.shape.head_size);
     const int end = std::min(last_ / kBlockTokens + 1, (segment + 1) * kSegmentBlocks);
     for (int b = std::max(first_ / kBlockTokens, segment * kSegmentBlocks); b < end; ++b) {
+      if (kept_ != nullptr && kept_[b * kBlockTokens / kChunkTokens] == 0) continue;
       TIDEPOOL_KERNEL(isa, attend_block)
       (kv_.shape, block(b), queries.data(), static_cast<int>(queries.size()), softmaxes);
     }
@@ -117,6 +120,7 @@ class TokenSource {
   int last_ = 0;
   const std::byte* const* addresses_ = nullptr;
   const float* boosts_ = nullptr;
+  const uint8_t* kept_ = nullptr;
   int first_listed_ = 0;
   int skipped_ = 0;                        // tokens that the choice leaves out
   std::array<int, kMaxDraftRows> path_{};  // the span's row at each depth
@@ -145,7 +149,8 @@ void attend_generated_row(Context& context, const AttendArgs& args, int row) {
   }
 }
 
-void attend_prompt_tile(Context& context, const AttendArgs& args, int first_row, int rows, int kv_head, int thread) {
+void attend_prompt_tile(Context& context, const AttendArgs& args, int first_row, int rows, int kv_head,
+                        const uint8_t* kept, int thread) {
   const AttentionShape& shape = args.kv.shape;
   const int group = shape.group();
   const int count = rows * group;
@@ -159,6 +164,7 @@ void attend_prompt_tile(Context& context, const AttendArgs& args, int first_row,
   }
   TokenSource source(args, first_row + rows - 1, kv_head);
   source.reach_back_to(queries[0].first_visible);
+  source.keep_only(kept);
   for (int s = queries[0].first_visible / kSegmentTokens; s <= source.last() / kSegmentTokens; ++s) {
     source.attend_segment(context.isa, s, std::span(queries).first(count), parts);
     for (int q = 0; q < count; ++q) merge(totals[q], parts[q], shape.head_size);
@@ -167,10 +173,27 @@ void attend_prompt_tile(Context& context, const AttendArgs& args, int first_row,
     write_result(context.isa, args, first_row + q / group, kv_head * group + q % group, totals[q]);
 }
 
+// `kept` is null, or that of the one query block which these rows are.
+void attend_prompt_rows(Context& context, const AttendArgs& args, int first_row, int rows, const uint8_t* kept) {
+  const int kv_heads = args.kv.shape.kv_heads;
+  const int least_tiles = ceil_div(rows, kMaxTileQueries / args.kv.shape.group());
+  const int sharing = context.threads.size() / std::gcd(context.threads.size(), kv_heads);  // tiles that keep all busy
+  const int tiles = std::min(round_up(least_tiles, sharing), std::max(least_tiles, rows / kFewestTileRows));
+  context.threads.for_each(tiles * kv_heads, [&](int task, int thread) {
+    // Tiles are equally tall, which matters where a step has few rows, and the longest tasks go first.
+    const int tile = tiles - 1 - task / kv_heads;
+    const int first = rows * tile / tiles;
+    const int kv_head = task % kv_heads;
+    attend_prompt_tile(context, args, first_row + first, rows * (tile + 1) / tiles - first, kv_head,
+                       kept != nullptr ? kept + kv_head * args.kv.chunks_per_sequence : nullptr, thread);
+  });
+}
+
 }  // namespace
 
 size_t attention_workspace_bytes(const OpLimits& limits, int threads) {
   size_t bytes = sizeof(Softmax) * 2 * kMaxTileQueries * threads;
+  if (limits.sparse) bytes = std::max(bytes, block_workspace_bytes(limits.context, threads));
   for (const AttentionShape& shape : limits.attention) {
     bytes = std::max({bytes, sizeof(Softmax) * shape.heads * (limits.context / kSegmentTokens + 2),
                       choice_workspace_bytes(shape, limits.context)});
@@ -186,20 +209,15 @@ void append(Context& context, const AppendArgs& args) {
 
 void attend(Context& context, const AttendArgs& args) {
   for (int row = 0; row < args.batch.generated_rows; ++row) attend_generated_row(context, args, row);
-  const int kv_heads = args.kv.shape.kv_heads;
-  const int tile_rows = kMaxTileQueries / args.kv.shape.group();
+  const size_t block_stride = static_cast<size_t>(args.kv.shape.kv_heads) * args.kv.chunks_per_sequence;
   args.batch.for_each_prompt_run([&](const PromptRun& run) {
-    const int sharing =
-        context.threads.size() / std::gcd(context.threads.size(), kv_heads);  // tiles that keep all busy
-    const int tiles = std::min(round_up(ceil_div(run.rows, tile_rows), sharing),
-                               std::max(ceil_div(run.rows, tile_rows), run.rows / kFewestTileRows));
-    context.threads.for_each(tiles * kv_heads, [&](int task, int thread) {
-      // Tiles are equally tall, which matters where a step has few rows, and the longest tasks go first.
-      const int tile = tiles - 1 - task / kv_heads;
-      const int first = run.rows * tile / tiles;
-      attend_prompt_tile(context, args, run.first_row + first, run.rows * (tile + 1) / tiles - first, task % kv_heads,
-                         thread);
-    });
+    if (args.kept == nullptr || run.blocks == 0)
+      return attend_prompt_rows(context, args, run.first_row, run.rows, nullptr);
+    for (int block = 0; block < run.blocks; ++block) {
+      const int first = block * kQueryBlockRows;
+      attend_prompt_rows(context, args, run.first_row + first, std::min(kQueryBlockRows, run.rows - first),
+                         args.kept + (run.first_block + block) * block_stride);
+    }
   });
 }
 

@@ -76,6 +76,12 @@ TIDEPOOL_DECLARE_KERNEL(void attend_block(const AttentionShape& shape, const Tok
 TIDEPOOL_DECLARE_KERNEL(void weigh_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,
                                          int count, float* log_sums, float* shares))
 
+// Adds to masses[chunk] what one query block gives each chunk before it, as ChooseBlocksArgs defines that. `scores` has
+// room for kMeanQueries rows of `stride`, a multiple of kBlockTokens that is no less than the chunks.
+inline constexpr int kMeanQueries = 48;
+TIDEPOOL_DECLARE_KERNEL(void weigh_means(const ChooseBlocksArgs& args, int sequence, const QueryBlock& block,
+                                         int kv_head, float* scores, size_t stride, float* masses))
+
 // log_masses[head * stride + i] for the pages from `first_page` on, as ChooseArgs defines them.
 TIDEPOOL_DECLARE_KERNEL(void estimate_pages(const ChooseArgs& args, int row, int kv_head, int first_page, int pages,
                                             float* log_masses, size_t stride))

@@ -66,6 +66,7 @@ class CpuDevice final : public Device {
   void append(const AppendArgs& args) override { cpu::append(context_, args); }
   void choose_pages(const ChooseArgs& args) override { cpu::choose_pages(context_, args); }
   void fetch_pages(const FetchArgs& args) override { cpu::fetch_pages(context_, args); }
+  void choose_blocks(const ChooseBlocksArgs& args) override { cpu::choose_blocks(context_, args); }
   void attend(const AttendArgs& args) override { cpu::attend(context_, args); }
 
   void summarize(const SummarizeArgs& args) override { cpu::summarize(context_, args); }

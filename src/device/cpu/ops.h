@@ -25,9 +25,11 @@ double measure_read_bandwidth(Context& context);
 
 size_t attention_workspace_bytes(const OpLimits& limits, int threads);
 size_t choice_workspace_bytes(const AttentionShape& shape, int context);
+size_t block_workspace_bytes(int context, int threads);
 void append(Context& context, const AppendArgs& args);
 void choose_pages(Context& context, const ChooseArgs& args);
 void fetch_pages(Context& context, const FetchArgs& args);
+void choose_blocks(Context& context, const ChooseBlocksArgs& args);
 void attend(Context& context, const AttendArgs& args);
 
 void summarize(Context& context, const SummarizeArgs& args);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
+#include "base/half.h"
 #include "device/cpu/attention_kernels.h"
 #include "device/cpu/ops.h"
 
@@ -35,9 +36,11 @@ void summarize_chunk(CpuIsa isa, const SummarizeArgs& args, int id, int kv_head)
     }
   }
   const float length = std::sqrt(dot(sum.data(), sum.data(), shape.head_size));
-  int8_t* summary = args.summaries + (static_cast<size_t>(id) * shape.kv_heads + kv_head) * shape.head_size;
-  for (int i = 0; i < shape.head_size; ++i)
-    summary[i] = static_cast<int8_t>(length > 0 ? std::lrint(sum[i] / length * 127) : 0);
+  const size_t at = (static_cast<size_t>(id) * shape.kv_heads + kv_head) * shape.head_size;
+  for (int i = 0; i < shape.head_size && args.means != nullptr; ++i)
+    args.means[at + i] = float_to_f16(sum[i] / kChunkTokens);
+  for (int i = 0; i < shape.head_size && args.summaries != nullptr; ++i)
+    args.summaries[at + i] = static_cast<int8_t>(length > 0 ? std::lrint(sum[i] / length * 127) : 0);
 }
 
 void read_block(CpuIsa isa, const ReadRowsArgs& args, int first_row, int kv_head) {
@@ -65,8 +68,10 @@ void summarize(Context& context, const SummarizeArgs& args) {
   const size_t row_size = static_cast<size_t>(shape.heads) * shape.head_size;
   for (const Span& span : std::span(args.batch.spans, args.batch.generated_spans + args.batch.prompts.size())) {
     if (span.kind == SpanKind::draft) continue;
-    std::copy_n(args.queries + (span.first_row + span.rows - 1) * row_size, row_size,
-                args.last_queries + span.sequence * row_size);
+    if (args.last_queries != nullptr) {
+      std::copy_n(args.queries + (span.first_row + span.rows - 1) * row_size, row_size,
+                  args.last_queries + span.sequence * row_size);
+    }
     const int first = span.start / kChunkTokens;
     const int filled = (span.start + span.rows) / kChunkTokens - first;
     if (filled == 0) continue;

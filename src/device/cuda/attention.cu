@@ -109,7 +109,8 @@ size_t attention_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const AttentionShape& shape : limits.attention) {
     bytes = std::max({bytes, Attention::choose_bytes(shape, limits), Attention::fetch_bytes(shape, limits),
-                      Attention::generated_bytes(shape, limits), Attention::prompt_bytes(shape, limits)});
+                      Attention::blocks_bytes(shape, limits), Attention::generated_bytes(shape, limits),
+                      Attention::prompt_bytes(shape, limits)});
   }
   return bytes;
 }

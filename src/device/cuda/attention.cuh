@@ -34,11 +34,13 @@ class Attention {
   void append(const AppendArgs& args);
   void choose_pages(const ChooseArgs& args);
   void fetch_pages(const FetchArgs& args);
+  void choose_blocks(const ChooseBlocksArgs& args);
   void attend(const AttendArgs& args);
 
   // What each op takes of the workspace.
   static size_t choose_bytes(const AttentionShape& shape, const OpLimits& limits);
   static size_t fetch_bytes(const AttentionShape& shape, const OpLimits& limits);
+  static size_t blocks_bytes(const AttentionShape& shape, const OpLimits& limits);
   static size_t generated_bytes(const AttentionShape& shape, const OpLimits& limits);
   static size_t prompt_bytes(const AttentionShape& shape, const OpLimits& limits);
 

@@ -1,12 +1,14 @@
 #include <algorithm>
 
 #include "device/cuda/attention.cuh"
+#include "device/cuda/attention_blocks.cuh"
 #include "device/cuda/attention_tiles.cuh"
 #include "device/cuda/kv_pages.cuh"
 
 // Flash attention for a run of prompt rows. Its history passes in waves, newest first: chunks on the host are copied to
 // the card, all are expanded once to f16 fragments, and every block then reads those. A line is one row's query head;
-// the lines of a KV head are numbered row * group + member, so that any group fills the tiles.
+// the lines of a KV head are numbered row * group + member, so that any group fills the tiles. A sparse run skips
+// the chunks that none of its query blocks keeps, and each block walks its own list.
 namespace tidepool::cuda {
 namespace {
 
@@ -14,6 +16,7 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpLines = 16;
 constexpr int kBlockLines = kWarps * kWarpLines;
+static_assert(kQueryBlockRows % kBlockLines == 0);  // so that no block of lines serves two query blocks
 constexpr size_t kExpandedBytes = 32 << 20;
 constexpr int kMaxSplitBlocks = 132;
 constexpr int kMinSplitTokens = 256;
@@ -27,7 +30,7 @@ constexpr int tile_pages(int head_size) { return head_size == 256 ? 2 : 4; }
 constexpr int tile_units(int head_size) { return tile_pages(head_size) * 2 * plane_units(head_size); }
 
 struct Workspace {
-  Workspace(Carver& carver, const AttentionShape& shape, const OpLimits& limits) {
+  Workspace(Carver& carver, const AttentionShape& shape, const OpLimits& limits) : lists(carver, shape, limits) {
     const size_t chunk_units = shape.kv_heads * kChunkPages * 2 * plane_units(shape.head_size);
     wave_chunks =
         std::clamp<int>(kExpandedBytes / sizeof(uint4) / chunk_units, 1, ceil_div(limits.context, kChunkTokens));
@@ -40,6 +43,7 @@ struct Workspace {
     totals = carver.take<float2>(std::max(lines, split_lines));
   }
 
+  BlockLists lists;
   int wave_chunks;
   int most_splits;
   uint4* expanded;    // [kv_heads][wave_chunks][kChunkPages] pages
@@ -52,6 +56,7 @@ struct Wave {
   int first_chunk;
   int chunks;
   bool first;
+  bool sparse;
 };
 
 // Grid: (chunks, kv_heads). A warp takes one plane.
@@ -69,6 +74,7 @@ __global__ void __launch_bounds__(kThreads)
       workspace.expanded + lane_index() +
       ((blockIdx.y * workspace.wave_chunks + blockIdx.x) * kWarps + warp_index()) * plane_units(shape.head_size);
   begin_kernel();
+  if (wave.sparse && workspace.lists.needed[chunk] == 0) return;
 
   if (warp_index() % 2 == 0) {
     // Column g of a tile of scores is the token whose value that column's lanes hold.
@@ -106,21 +112,10 @@ struct WarpSoftmax {
   static constexpr int kBlocks = kSize / kKvBlock;
   using Scores = float[2 * kPages][4];  // [i][2 * line + c] is for value_token(i % 2 * 2 + c) of page i / 2
 
-  uint32_t queries[kBlocks][2][4];
+  QueryFragments<kSize> queries;
   float weighted[kSize / 8][4] = {};  // [8 * slice + e][2 * line + c] is for dimension e of the slice's octet 2t + c
   float peaks[2] = {kNoScore, kNoScore};
   float sums[2] = {};
-
-  __device__ void load_query(int line, const float* query) {
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      float values[kOctet];
-      load_query_octet(query, block, values);
-      const uint4 octet = to_halves(values, kLog2E);
-      queries[block][0][line] = octet.x, queries[block][0][2 + line] = octet.y;
-      queries[block][1][line] = octet.z, queries[block][1][2 + line] = octet.w;
-    }
-  }
 
   // Calls visit(four floats in memory, their four registers).
   template <typename Visit>
@@ -151,9 +146,9 @@ struct WarpSoftmax {
 #pragma unroll
       for (int i = 0; i < 2 * kPages; ++i) keys[i] = tile[i / 2 * 2 * kPlaneUnits + (2 * block + i % 2) * kWarpSize];
 #pragma unroll
-      for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries[block][0], keys[i].x, keys[i].y);
+      for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries.blocks[block][0], keys[i].x, keys[i].y);
 #pragma unroll
-      for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries[block][1], keys[i].z, keys[i].w);
+      for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries.blocks[block][1], keys[i].z, keys[i].w);
     }
   }
 
@@ -206,11 +201,12 @@ struct WarpSoftmax {
 };
 
 // Grid: (tiles of lines, kv_heads, splits). Shared memory holds two tiles of pages.
-template <int kSize>
+template <int kSize, bool kSparse>
 __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args, const PromptRun run, const Wave wave,
                                                            const Workspace workspace, const SplitSoftmax softmax) {
   constexpr int kTileTokens = tile_pages(kSize) * kPageTokens;
   constexpr int kTileUnits = tile_units(kSize);
+  constexpr int kChunkTiles = kChunkTokens / kTileTokens;
   extern __shared__ uint4 tiles[];
   wait_for_earlier_kernels();
   const AttentionShape& shape = args.kv.shape;
@@ -229,20 +225,29 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
 
   const int first_position = position_of(block_line);
   const int last_position = position_of(block_line + kBlockLines - 1);
-  const int wave_tile = wave.first_chunk * (kChunkTokens / kTileTokens);
-  const int first_tile = max(wave_tile, shape.first_visible(first_position) / kTileTokens);
-  const int tile_count =
-      max(min(wave_tile + wave.chunks * (kChunkTokens / kTileTokens), last_position / kTileTokens + 1) - first_tile, 0);
+  const int wave_tile = wave.first_chunk * kChunkTiles;
+  int first_tile = max(wave_tile, shape.first_visible(first_position) / kTileTokens);
+  int tile_count = max(min(wave_tile + wave.chunks * kChunkTiles, last_position / kTileTokens + 1) - first_tile, 0);
+  // Tiles are numbered as they lie in the sequence or, in a sparse run, in the query block's list.
+  const BlockLists& lists = workspace.lists;
+  const size_t list = size_t{block_line / (kQueryBlockRows * group) * gridDim.y + blockIdx.y} * lists.stride;
+  const auto stored_tile = [&](int tile) {
+    return kSparse ? lists.chunks[list + tile / kChunkTiles] * kChunkTiles + tile % kChunkTiles : tile;
+  };
+  if constexpr (kSparse) {
+    const int end_chunk = wave.first_chunk + ceil_div(tile_count, kChunkTiles);
+    first_tile = lists.before[list + wave.first_chunk] * kChunkTiles;
+    tile_count = lists.before[list + end_chunk] * kChunkTiles - first_tile;
+  }
   const int begin = first_tile + tile_count * blockIdx.z / softmax.splits;
   const int end = first_tile + tile_count * (blockIdx.z + 1) / softmax.splits;
   if (begin == end && !wave.first) return;
 
-  const uint4* expanded =
-      workspace.expanded + blockIdx.y * workspace.wave_chunks * (kChunkTokens / kTileTokens) * kTileUnits;
+  const uint4* expanded = workspace.expanded + blockIdx.y * workspace.wave_chunks * kChunkTiles * kTileUnits;
   const auto load_tile = [&](int tile) {
     if (tile >= end) return;
     uint4* to = tiles + (tile & 1) * kTileUnits + threadIdx.x;
-    const uint4* from = expanded + (tile - wave_tile) * kTileUnits + threadIdx.x;
+    const uint4* from = expanded + (stored_tile(tile) - wave_tile) * kTileUnits + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kTileUnits; i += kThreads) copy_async(to + i, from + i);
     commit_copies();
@@ -252,7 +257,8 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   WarpSoftmax<kSize> warp;
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
-    warp.load_query(line, args.queries + (static_cast<size_t>(run.first_row) * shape.heads + head_index(line)) * kSize);
+    warp.queries.load(line,
+                      args.queries + (static_cast<size_t>(run.first_row) * shape.heads + head_index(line)) * kSize);
     const size_t at = split_offset + head_index(line);
     if (!wave.first && line_of(line) <= last_line) warp.resume(line, softmax.weighted + at * kSize, softmax.totals[at]);
   }
@@ -268,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
     if (loads_first) load_tile(tile + 1);
     warp.score(own, scores);
     if (!loads_first) load_tile(tile + 1);
-    const int first_token = tile * kTileTokens;
+    const int first_token = stored_tile(tile) * kTileTokens;
     if (first_token < first_common || first_token + kTileTokens - 1 > first_position) {
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
@@ -292,15 +298,19 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   }
 }
 
-// A wave's homes as the host knows them.
+// A wave's homes as the host knows them. `needed` is as in BlockLists, or empty if all are.
 class WaveHomes {
  public:
-  WaveHomes(const KvLayer& kv, int sequence, const Wave& wave)
-      : kv_(kv), first_(sequence * kv.chunks_per_sequence + wave.first_chunk), chunks_(wave.chunks) {}
+  WaveHomes(const KvLayer& kv, int sequence, const Wave& wave, std::span<const uint8_t> needed)
+      : kv_(kv),
+        first_(sequence * kv.chunks_per_sequence + wave.first_chunk),
+        chunks_(wave.chunks),
+        needed_(wave.sparse ? needed.subspan(wave.first_chunk, wave.chunks) : needed) {}
 
-  bool any_on_host() const {
+  bool any_needed() const { return needed_.empty() || std::ranges::count(needed_, 1) > 0; }
+  bool any_to_stage() const {
     for (int i = 0; i < chunks_; ++i) {
-      if (home(i).location != Location::device) return true;
+      if (must_stage(i)) return true;
     }
     return false;
   }
@@ -309,7 +319,7 @@ class WaveHomes {
   void stage(std::byte* staged, cudaStream_t stream) const {
     const size_t bytes = kv_.shape.chunk_bytes();
     for (int first = 0, end = 1; first < chunks_; first = end++) {
-      if (home(first).location == Location::device) continue;
+      if (!must_stage(first)) continue;
       while (end < chunks_ && continues_run(first, end)) ++end;
       if (end - first > 2) {
         const cudaError_t status =
@@ -327,16 +337,18 @@ class WaveHomes {
 
  private:
   const ChunkHome& home(int i) const { return kv_.host_tables.homes[kv_.host_tables.ids[first_ + i]]; }
+  bool must_stage(int i) const { return home(i).location != Location::device && (needed_.empty() || needed_[i] != 0); }
   intptr_t gap(int i) const {
     return reinterpret_cast<intptr_t>(home(i).data) - reinterpret_cast<intptr_t>(home(i - 1).data);
   }
   bool continues_run(int first, int i) const {
-    return home(i).location == home(first).location && gap(i) == gap(first + 1) && gap(i) > 0;
+    return must_stage(i) && home(i).location == home(first).location && gap(i) == gap(first + 1) && gap(i) > 0;
   }
 
   const KvLayer& kv_;
   int first_;
   int chunks_;
+  std::span<const uint8_t> needed_;
 };
 
 }  // namespace
@@ -353,6 +365,9 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   const Workspace workspace(carver, shape, limits_);
   const int first_chunk = shape.first_visible(run.start) / kChunkTokens;
   const int end_chunk = ceil_div(run.end, kChunkTokens);
+  // The host starts the copies, so it waits to learn which are needed.
+  const bool sparse = args.kept != nullptr && run.blocks > 0;
+  const std::vector<uint8_t> needed = sparse ? workspace.lists.make(context_, args, run) : std::vector<uint8_t>();
 
   // A run with too few lines to fill the card splits each wave's keys among several blocks.
   const int line_tiles = ceil_div(run.rows * shape.group(), kBlockLines);
@@ -366,7 +381,8 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   const auto attend = [&](const Wave& wave) {
     with_head_size(shape.head_size, [&](auto size) {
       const Grid grid{dim3(line_tiles, shape.kv_heads, splits), kThreads, 2 * tile_units(size()) * sizeof(uint4)};
-      context_.launch(attend_wave<size()>, grid, args, run, wave, workspace, softmax);
+      context_.launch(sparse ? attend_wave<size(), true> : attend_wave<size(), false>, grid, args, run, wave, workspace,
+                      softmax);
     });
   };
 
@@ -374,9 +390,10 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   Wave expanded{};
   for (int end = end_chunk; end > first_chunk; end -= workspace.wave_chunks) {
     const int chunks = std::min(workspace.wave_chunks, end - first_chunk);
-    const Wave wave{end - chunks, chunks, end == end_chunk};
-    const WaveHomes homes(args.kv, run.sequence, wave);
-    const bool staging = limits_.paged && homes.any_on_host();
+    const Wave wave{end - chunks, chunks, end == end_chunk, sparse};
+    const WaveHomes homes(args.kv, run.sequence, wave, needed);
+    if (!homes.any_needed()) continue;
+    const bool staging = limits_.paged && homes.any_to_stage();
     if (staging) copies_.wait_for(context_.stream());
     if (!wave.first) attend(expanded);
     if (staging) {

@@ -95,6 +95,7 @@ class CudaDevice final : public Device {
   void append(const AppendArgs& args) override { attention().append(args); }
   void choose_pages(const ChooseArgs& args) override { attention().choose_pages(args); }
   void fetch_pages(const FetchArgs& args) override { attention().fetch_pages(args); }
+  void choose_blocks(const ChooseBlocksArgs& args) override { attention().choose_blocks(args); }
   void attend(const AttendArgs& args) override { attention().attend(args); }
 
   void summarize(const SummarizeArgs& args) override { cuda::summarize(context(), args); }

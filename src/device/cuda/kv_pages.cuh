@@ -53,7 +53,7 @@ auto with_head_size(int head_size, const Visit& visit) {
   return visit(std::integral_constant<int, 256>{});
 }
 
-// Waits for the device. Only the paths for pageable homes do this.
+// Waits for the device. Only sparse prompts and the paths for pageable homes do this.
 template <typename T>
 std::vector<T> read_back(const Context& context, const T* from, size_t count) {
   std::vector<T> values(count);

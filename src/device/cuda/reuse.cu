@@ -48,7 +48,7 @@ __global__ void summarize_rows(const SummarizeArgs args) {
   const int kv_head = blockIdx.y;
   if (args.batch.spans[args.batch.rows[row].span].kind == SpanKind::draft) return;
   const RowPlace place = locate_row(args.batch, row);
-  if (ends_its_sequence(args.batch, row, place.sequence)) {
+  if (args.last_queries != nullptr && ends_its_sequence(args.batch, row, place.sequence)) {
     const size_t row_size = shape.heads * size;
     const int group_size = shape.group() * size;
     for (int i = kv_head * group_size + lane_index(); i < (kv_head + 1) * group_size; i += kWarpSize)
@@ -66,11 +66,13 @@ __global__ void summarize_rows(const SummarizeArgs args) {
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) sum[i] += key[i];
   }
+  const size_t at = (static_cast<size_t>(id) * shape.kv_heads + kv_head) * size + dimension;
+  if (args.means != nullptr) *reinterpret_cast<uint4*>(args.means + at) = to_halves(sum, 1.0F / kChunkTokens);
+  if (args.summaries == nullptr) return;
   const float squares = head_dot(sum, sum, size);
   const float scale = squares > 0 ? 127 * rsqrtf(squares) : 0;
-  int8_t* summary = args.summaries + (static_cast<size_t>(id) * shape.kv_heads + kv_head) * size + dimension;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) summary[i] = static_cast<int8_t>(__float2int_rn(sum[i] * scale));
+  for (int i = 0; i < kOctet; ++i) args.summaries[at + i] = static_cast<int8_t>(__float2int_rn(sum[i] * scale));
 }
 
 // Grid: (chunks).

@@ -72,6 +72,7 @@ Digest fingerprint(const Model& model, const Plan& plan) {
   const KvConfig& kv = plan.limits.kv;
   // Each kind of device lays out recurrent state in its own way.
   all.add(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
+  if (kv.prefill.mode == Prefill::sparse) all.add(kv.prefill.mode);  // for its section
   describe_weights(model, kv.indexed(), all);
   if (const Model* drafter = model.drafter.get()) {
     all.add(drafter->epsilon, drafter->embedding_scale);

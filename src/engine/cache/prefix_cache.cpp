@@ -1,5 +1,7 @@
 #include "engine/cache/prefix_cache.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "engine/cache/fingerprint.h"
@@ -25,8 +27,14 @@ PrefixCache::PrefixCache(Runner& runner, const Plan& plan)
   fingerprint_ = fingerprint(runner.model(), plan);
 }
 
-Digest PrefixCache::root_for(std::string_view salt) const {
-  return sha256({std::as_bytes(std::span(fingerprint_)), std::as_bytes(std::span(salt))});
+// An approximate prefill gives other bytes for the same text, so its chunks have a tree of their own.
+Digest PrefixCache::root_for(const Request& request) const {
+  const Digest exact = sha256({std::as_bytes(std::span(fingerprint_)), std::as_bytes(std::span(request.cache_salt))});
+  const auto& [mode, exact_tokens, sparsity] = plan_.limits.kv.prefill;
+  if (mode == Prefill::exact || request.exact_prefill) return exact;
+  const std::string settings = fmt::format("{} {} {} {} {} {}", name_of(mode), exact_tokens, sparsity.recent_chunks,
+                                           sparsity.alpha, sparsity.density, plan_.settings.pin);
+  return sha256({std::as_bytes(std::span(exact)), std::as_bytes(std::span(settings))});
 }
 
 // The last token is always computed, for its logits. A job that was set aside writes its reply again from where it
@@ -80,6 +88,8 @@ void PrefixCache::catch_up(Job& job, bool first) {
     if (job.reply.tokens.empty()) {
       job.reply.cached_tokens = std::max(job.reply.cached_tokens, match.length - job.reply.read_tokens);
       (found.moved ? job.reply.moved_tokens : job.reply.reused_tokens) = match.length - job.exactness.tokens;
+      if (const PrefillConfig& prefill = plan_.limits.kv.prefill; prefill.approximate() && !job.request.exact_prefill)
+        job.reply.sparse_tokens = std::max(0, match.length - prefill.exact_tokens);
     }
     job.held = match.length;
   }

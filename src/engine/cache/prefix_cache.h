@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
 
 #include "engine/cache/disk_cache.h"
 #include "engine/cache/memory_cache.h"
@@ -16,7 +15,7 @@ class PrefixCache {
  public:
   PrefixCache(Runner& runner, const Plan& plan);
 
-  Digest root_for(std::string_view salt) const;
+  Digest root_for(const Request& request) const;
 
   // Moves a running job ahead, if the cache has more of its tokens than it holds. The first call also asks the disk.
   void catch_up(Job& job, bool first);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/chat_request.h"
+#include "engine/compress/compressor.h"
 #include "engine/draft/draft_plan.h"
 #include "text/text_stream.h"
 
@@ -18,16 +19,19 @@ constexpr int kAnswerTokens = 40;         // and as many again for each further 
 constexpr int kConversationTokens = 256;  // kept free for the template, the questions and the answers
 
 constexpr size_t kMovedParts = 8;
+constexpr uint64_t kSeedsPerHaystack = 8;  // fixed, so that a seed keeps its haystacks as tasks are added
 
 using Logits = std::vector<std::vector<float>>;
 
-std::vector<int> budgets_to_try(const KvConfig& kv, const Options& options) {
+std::vector<Trial> trials_to_run(const KvConfig& kv, const Options& options) {
   std::vector<int> budgets = options.budgets;
   const bool sweep = options.sweep_budgets && budgets.empty() && kv.partial();
   for (int budget = kMinBudget; sweep && budget <= kv.first_partial_position(); budget *= 2) budgets.push_back(budget);
   std::erase(budgets, kv.budget());
-  budgets.insert(budgets.begin(), kv.budget());
-  return budgets;
+  std::vector<Trial> trials = {{kv.budget()}};
+  for (const int budget : budgets) trials.push_back({budget});
+  for (const float ratio : options.keep_ratios) trials.push_back({.budget = kv.budget(), .keep_ratio = ratio});
+  return trials;
 }
 
 size_t best_token(const std::vector<float>& logits) {
@@ -68,10 +72,13 @@ class Evaluation {
     full.format = {KvType::f16, KvType::f16};
     full.cache = {};
     full.draft = {};
+    full.prefill = {};
+    full.compression = {};
+    full.scorer = {};
     const Logits reference = run_in_full(plan_for(full));
-    result_.trials = run_trials(result_.plan, budgets_to_try(result_.plan.limits.kv, result_.options), reference);
+    result_.trials = run_trials(result_.plan, trials_to_run(result_.plan.limits.kv, result_.options), reference);
     for (Comparison& each : result_.comparisons)
-      each.trial = run_trials(each.plan, {each.plan.limits.kv.budget()}, reference).front();
+      each.trial = run_trials(each.plan, {{each.plan.limits.kv.budget()}}, reference).front();
     return std::move(result_);
   }
 
@@ -91,7 +98,7 @@ class Evaluation {
       for (const Task task : options.tasks) {
         for (int i = 0; i < options.haystacks; ++i) {
           const uint64_t seed =
-              ((options.seed * 1000003 + length) * 1009 + i) * kTaskNames.size() + static_cast<uint64_t>(task);
+              ((options.seed * 1000003 + length) * 1009 + i) * kSeedsPerHaystack + static_cast<uint64_t>(task);
           haystacks_.push_back(make_haystack(task, length - kConversationTokens, sentences, count, seed));
           for (const Question& question : haystacks_.back().questions)
             result_.cases.push_back({task, length, question.depth});
@@ -130,19 +137,22 @@ class Evaluation {
     return score_text(engine);
   }
 
-  std::vector<Trial> run_trials(const Plan& plan, const std::vector<int>& budgets, const Logits& reference) {
+  std::vector<Trial> run_trials(const Plan& plan, std::vector<Trial> trials, const Logits& reference) {
     Engine engine = load(plan);
     reordered_ = nullptr;
-    std::vector<Trial> trials;
-    for (const int budget : budgets) trials.push_back({budget, std::vector<bool>(result_.cases.size())});
+    std::optional<Compressor> compressor;
+    if (plan.settings.compression.mode != Compression::off) compressor.emplace(engine);
+    for (Trial& trial : trials) trial.solved.resize(result_.cases.size());
     for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
       if (!is_asked(index)) return;
       for (Trial& trial : trials) {
         engine.set_budget(trial.budget);
-        trial.solved[index] = solves(engine, requests_[index], haystack, question, trial);
+        trial.solved[index] = compressor ? solves(engine, *compressor, haystack, question, trial)
+                                         : solves(engine, requests_[index], haystack, question, trial);
       }
     });
     for (Trial& trial : trials) {
+      trial.block_density = engine.runner().read_stats().block_density();
       engine.set_budget(trial.budget);
       const PagingStats before = engine.runner().read_stats();
       const Logits logits = score_text(engine);
@@ -182,13 +192,17 @@ class Evaluation {
     return messages;
   }
 
+  Request request_for(std::span<const ChatMessage> messages, const Question& question) const {
+    Request request = chat_request(tokenizer_, template_, messages, kThinking);
+    request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
+    request.sampling.temperature = 0;
+    return request;
+  }
+
   Request request_for(const Haystack& haystack, const Question& question) {
     if (&question == haystack.questions.data())
       without_question_ = chat_prompt(tokenizer_, template_, conversation(haystack, ""), {true, kThinking});
-    Request request =
-        chat_request(tokenizer_, template_, conversation(haystack, question.opener.value_or(question.text)), kThinking);
-    request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
-    request.sampling.temperature = 0;
+    Request request = request_for(conversation(haystack, question.opener.value_or(question.text)), question);
     // Less one, as the line ends may be cut otherwise before a question.
     request.stable_tokens = shared_prefix(without_question_, request.prompt) - 1;
     return request;
@@ -203,6 +217,22 @@ class Evaluation {
       request.prompt = chat_prompt(tokenizer_, template_, messages, {true, kThinking});
     }
     return question.answered_by(reply_to(engine, request, &question, trial));
+  }
+
+  bool solves(Engine& engine, Compressor& compressor, const Haystack& haystack, const Question& question,
+              Trial& trial) const {
+    const auto reply = [&](std::vector<ChatMessage> messages, const Question* awaited) {
+      const Compressed compressed = compressor.compress(std::span(messages), {.keep_ratio = trial.keep_ratio});
+      trial.original_tokens += compressed.original_tokens;
+      trial.kept_tokens += compressed.kept_tokens;
+      return reply_to(engine, request_for(messages, question), awaited, trial);
+    };
+    std::vector<ChatMessage> messages = conversation(haystack, question.opener.value_or(question.text));
+    if (question.opener) {
+      messages.push_back({"assistant", reply(messages, nullptr)});
+      messages.push_back({"user", question.text});
+    }
+    return question.answered_by(reply(messages, &question));
   }
 
   // Where moved text is reused, the cache first gets the document's parts in reverse order, as a RAG program might have
@@ -290,6 +320,8 @@ Options with_defaults(Options options, const Plan& plan) {
   const int most = kv.partial() ? kv.first_partial_position() : 0;
   if (!options.budgets.empty() && (options.budgets.front() < kMinBudget || options.budgets.back() > most))
     fail("--budgets must lie between {} and the dense length, which is {}; change them or --kvflash", kMinBudget, most);
+  if (!options.keep_ratios.empty() && plan.settings.compression.mode == Compression::off)
+    fail("--keep-ratios needs compression; add --prefill-compression always");
   if (options.tasks.empty()) {
     for (size_t task = 0; task < kTaskNames.size(); ++task) options.tasks.push_back(static_cast<Task>(task));
   }

@@ -29,7 +29,8 @@ struct Options {
   bool sweep_budgets = false;
   bool ask_all = false;  // also the cases that full attention fails
   uint64_t seed = 0;
-  std::vector<int> budgets;  // to try beside the plan's own; they replace those of a sweep
+  std::vector<int> budgets;        // to try beside the plan's own; they replace those of a sweep
+  std::vector<float> keep_ratios;  // to try beside the plan's own, at its budget
   std::vector<Alternative> alternatives;
 };
 
@@ -40,7 +41,7 @@ struct Case {
   bool solved_in_full = false;
 };
 
-// The user's settings at one budget.
+// The user's settings at one budget, and perhaps at another keep ratio.
 struct Trial {
   int budget = 0;
   std::vector<bool> solved;  // per case
@@ -49,7 +50,14 @@ struct Trial {
   PagingStats paging;    // over the real text
   int decode_steps = 0;  // of the answers, like the next
   double decode_seconds = 0;
+  std::optional<float> keep_ratio;
+  int64_t original_tokens = 0;  // as in Compressed, over all cases
+  int64_t kept_tokens = 0;
+  double block_density = 1;  // of all prompts
 
+  double kept_share() const {
+    return original_tokens > 0 ? static_cast<double>(kept_tokens) / static_cast<double>(original_tokens) : 1;
+  }
   double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
 };
 

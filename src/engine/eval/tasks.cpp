@@ -26,6 +26,20 @@ constexpr std::array<std::string_view, kQuestions> kSubjects = {
     "mileage of the fire engine",  "height of the volcano",          "attendance at the jazz festival",
     "account number of the zoo"};
 
+// A fact, and a question that has no word in common with it.
+constexpr std::array<std::pair<std::string_view, std::string_view>, kQuestions> kParaphrases = {{
+    {"Our physician can be phoned on {}. ", "What number do I call to reach the doctor?"},
+    {"Her automobile has travelled {} miles so far. ", "What distance did the woman's car cover?"},
+    {"That town counts {} inhabitants today. ", "How many people live in the city?"},
+    {"His house was sold for {} dollars. ", "How much money did the buyer pay to get the man's home?"},
+    {"A blaze destroyed {} pines last summer. ", "How many trees were burnt in the fire?"},
+    {"Our orchard yielded {} apples this autumn. ", "How many pieces of fruit were harvested?"},
+    {"Her novel runs to {} words. ", "How long is the book that the woman wrote?"},
+    {"A crowd of {} watched that football final. ", "How many spectators came to see the soccer match?"},
+    {"His vessel hauled {} herring from deep water. ", "How many fish did the boat catch?"},
+    {"That aircraft weighs {} kilograms when empty. ", "How heavy is the plane?"},
+}};
+
 // Draws only on the generator's own bits, which unlike the distributions are the same in every standard library.
 class Dice {
  public:
@@ -67,6 +81,16 @@ void plant_needles(Dice& dice, bool after_another, Draft& draft) {
     draft.plant(depth, fmt::format("The {} is {}. ", subjects[i], number));
     draft.ask(
         {question(i), {number}, depth, after_another ? std::optional(question(i + kQuestions / 2)) : std::nullopt});
+  }
+}
+
+void plant_paraphrases(Dice& dice, Draft& draft) {
+  const auto pairs = dice.shuffled(kParaphrases);
+  for (int i = 0; i < kQuestions; ++i) {
+    const std::string number = dice.number();
+    const double depth = dice.depth(i, kQuestions);
+    draft.plant(depth, fmt::format(fmt::runtime(pairs[i].first), number));
+    draft.ask({std::string(pairs[i].second), {number}, depth});
   }
 }
 
@@ -237,6 +261,9 @@ Haystack make_haystack(Task task, int tokens, const std::vector<std::string>& se
       break;
     case Task::frequent:
       plant_frequent(dice, draft);
+      break;
+    case Task::paraphrase:
+      plant_paraphrases(dice, draft);
       break;
   }
   return fill(std::move(draft), tokens, count);

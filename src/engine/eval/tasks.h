@@ -13,18 +13,19 @@
 namespace tidepool::eval {
 
 enum class Task : uint8_t {
-  needle,     // a fact unlike any other in the text
-  keys,       // one of many facts of the same form, some under nearly the same name
-  values,     // three facts under one name
-  variables,  // a value passed along a chain of assignments
-  code,       // what a function in a source file returns
-  rule,       // an instruction in the system prompt
-  follow_up,  // a needle, asked after the model has answered about another
-  frequent,   // the commonest words: aggregation, not retrieval
+  needle,      // a fact unlike any other in the text
+  keys,        // one of many facts of the same form, some under nearly the same name
+  values,      // three facts under one name
+  variables,   // a value passed along a chain of assignments
+  code,        // what a function in a source file returns
+  rule,        // an instruction in the system prompt
+  follow_up,   // a needle, asked after the model has answered about another
+  frequent,    // the commonest words: aggregation, not retrieval
+  paraphrase,  // a needle, asked in none of its own words
 };
 
-inline constexpr std::array<std::string_view, 8> kTaskNames = {"needle", "keys", "values",    "variables",
-                                                               "code",   "rule", "follow_up", "frequent"};
+inline constexpr std::array<std::string_view, 9> kTaskNames = {"needle", "keys",      "values",   "variables", "code",
+                                                               "rule",   "follow_up", "frequent", "paraphrase"};
 
 constexpr std::string_view name_of(Task task) { return kTaskNames[static_cast<size_t>(task)]; }
 constexpr bool is_retrieval(Task task) { return task != Task::frequent; }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/service/refusal.h"
 
 // A reply as it is written. Each choice yields Started; then any reasoning, text and calls; then Finished or Failed.
 // All text is whole UTF-8.
@@ -50,7 +51,8 @@ enum class Ending : uint8_t { stop, stop_string, tool_calls, length, cancelled }
 struct Finished {
   Ending ending = Ending::stop;
   std::string stop_string;
-  int reasoning_tokens = 0;   // of reply.tokens
+  int written_tokens = 0;     // another server gives their number, and not the tokens
+  int reasoning_tokens = 0;   // of those
   bool thinking_cut = false;  // by its budget
   uint64_t seed = 0;
   Reply reply;
@@ -58,7 +60,7 @@ struct Finished {
 };
 
 struct Failed {
-  std::string message;
+  Refusal why;
 };
 
 struct Event {

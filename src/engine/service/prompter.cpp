@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "engine/service/messages.h"
 #include "engine/service/refusal.h"
 #include "text/reply/markers.h"
 #include "text/text_file.h"
@@ -13,43 +14,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::array kRoleNames = {"system", "user", "assistant", "tool"};
 constexpr size_t kDeepestArguments = 32;
-
-void add_paragraph(std::string& text, std::string_view more, std::string_view gap = "\n\n") {
-  if (!text.empty() && !more.empty()) text += gap;
-  text += more;
-}
-
-// Claude Code's holds a value that changes with every request, and means nothing to the model.
-std::string without_billing_line(std::string text) {
-  constexpr std::string_view kStart = "x-anthropic-billing-header:";
-  for (size_t at = 0; (at = text.find(kStart, at)) != std::string::npos;) {
-    if (at == 0 || text[at - 1] == '\n') {
-      text.erase(at, std::min(text.find_first_not_of("\r\n", text.find('\n', at)), text.size()) - at);
-    } else {
-      ++at;
-    }
-  }
-  return text;
-}
-
-// Templates take one system message, first. A later one stays where it is, on the user's side.
-std::vector<Message> tidy(const std::vector<Message>& messages) {
-  std::vector<Message> result;
-  bool leading = true;
-  for (const Message& message : messages) {
-    leading &= message.role == Role::system;
-    if (message.role != Role::system) {
-      result.push_back(message);
-    } else if (const std::string text = without_billing_line(message.content); !text.empty()) {
-      if (result.empty() || result.back().role == Role::assistant)
-        result.push_back({leading ? Role::system : Role::user});
-      add_paragraph(result.back().content, text);
-    }
-  }
-  return result;
-}
 
 std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -71,7 +36,7 @@ Json tool_json(const Tool& tool) {
 }
 
 Json message_json(const Message& message) {
-  Json result = {{"role", kRoleNames[static_cast<size_t>(message.role)]}, {"content", message.content}};
+  Json result = {{"role", name_of(message.role)}, {"content", message.content}};
   if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;
   if (message.role == Role::tool) result["tool_call_id"] = message.call_id;
   for (const ToolCall& call : message.calls) {

@@ -2,12 +2,15 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
 #include "engine/sampling.h"
+#include "engine/settings.h"
 #include "text/reply/syntax.h"
 
 // A request in text, the same whatever protocol or language it came in.
@@ -74,6 +77,19 @@ struct Query {
   bool read_cache = true;
   bool exact_only = false;    // as in Request
   bool first_logits = false;  // whether Finished carries them
+
+  bool exact_prefill = false;              // as in Request
+  std::optional<Compression> compression;  // unset: as the settings say, like the next
+  std::optional<float> keep_ratio;
+  std::string model;    // that the client named, which only a proxy passes on
+  std::string session;  // whose keep ratio adapts
+  // Called now and then while starting takes long, perhaps on another thread. It may throw, to give up.
+  std::function<void()> while_starting;
 };
+
+// Only reads the prompt into the cache. It stays whole, since the question that would guide compression is yet to come.
+inline Query warming(Prompt prompt) {
+  return {.prompt = std::move(prompt), .max_tokens = 0, .exact_only = true, .compression = Compression::off};
+}
 
 }  // namespace tidepool::service

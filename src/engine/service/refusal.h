@@ -11,7 +11,15 @@ namespace tidepool::service {
 // A query that is not run. Each protocol words it in its own way.
 class Refusal : public Error {
  public:
-  enum class Kind : uint8_t { invalid, prompt_too_long, queue_full, stopping, failed };
+  enum class Kind : uint8_t {
+    invalid,
+    prompt_too_long,
+    queue_full,
+    stopping,
+    failed,
+    upstream_failed,
+    upstream_silent
+  };
 
   Refusal(Kind refused_as, const std::string& message, std::string field_at_fault = {})
       : Error(message), kind(refused_as), field(std::move(field_at_fault)) {}

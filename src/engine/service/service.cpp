@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/printable.h"
+#include "engine/service/shorten.h"
 
 namespace tidepool::service {
 namespace {
@@ -23,10 +24,15 @@ Service::Service(const Checkpoint& checkpoint, Model model, const Plan& plan, co
       tokenizer_(checkpoint),
       prompter_(checkpoint, tokenizer_, options_.chat_template_file, options_.thinking),
       grammars_(tokenizer_, model.vocabulary),
-      engine_(std::move(model), tokenizer_, plan, progress) {}
+      engine_(std::move(model), tokenizer_, plan, progress) {
+  if (plan.compresses()) compressor_.emplace(engine_);
+}
 
-std::unique_ptr<Stream> Service::start(const Query& query) {
-  if (!accepting_) throw Refusal(stopping, "the server is shutting down");
+std::unique_ptr<EventSource> Service::start(const Query& asked) {
+  check_accepting();
+  Query query = asked;
+  const Compressed compressed = compress(query);
+  query.while_starting = {};
   auto [request, start] = prompter_.render(query.prompt);
   check(query, request);
   const std::optional<GrammarWalk> grammar = grammar_for(query);
@@ -41,6 +47,8 @@ std::unique_ptr<Stream> Service::start(const Query& query) {
   request.cache_salt = query.cache_salt;
   request.read_cache = query.read_cache;
   request.exact_only = query.exact_only;
+  request.exact_prefill = query.exact_prefill;
+  request.compressed = compressed;
   const bool may_think = start == ReplyParser::Start::reasoning || (start == ReplyParser::Start::either && can_think());
 
   auto stream = std::make_unique<Stream>(tokenizer_, prompt_size);
@@ -58,6 +66,23 @@ std::unique_ptr<Stream> Service::start(const Query& query) {
       !engine_.plan().settings.cache.reuse_replies)
     stream->on_complete_reply([this, query](Message reply) { read_ahead(query, std::move(reply)); });
   return stream;
+}
+
+// Scoring is work too, so it holds a place in the queue.
+Compressed Service::compress(Query& query) {
+  if (query.compression.value_or(engine_.plan().settings.compression.mode) == Compression::off) return {};
+  if (!compressor_)
+    throw Refusal(invalid,
+                  "this server has no scorer for compression; start it with --prefill-compression or --prefill-drafter",
+                  "prefill_compression");
+  take_places(1);
+  const std::shared_ptr<void> place(nullptr, [this](void*) { --unfinished_; });
+  return shorten(query, *compressor_, tokenizer_);
+}
+
+void Service::clear_cache() {
+  engine_.clear_cache();
+  if (compressor_) compressor_->forget();
 }
 
 void Service::check(const Query& query, const Request& request) const {
@@ -126,9 +151,10 @@ void Service::take_places(int choices) {
 // The reply's own keys may be inexact, and the client will send it back without its reasoning or spelled otherwise.
 void Service::read_ahead(const Query& query, Message reply) {
   std::optional<Request> request = prompter_.read_ahead(std::get<Chat>(query.prompt), std::move(reply));
-  if (!accepting_ || !request || std::ssize(request->prompt) >= window()) return;
+  if (!accepting() || !request || std::ssize(request->prompt) >= window()) return;
   request->cache_salt = query.cache_salt;
   request->exact_only = query.exact_only;
+  request->exact_prefill = query.exact_prefill;
   engine_.submit(std::move(*request));
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "engine/compress/compressor.h"
 #include "engine/engine_thread.h"
 #include "engine/service/options.h"
 #include "engine/service/prompter.h"
@@ -13,24 +14,25 @@
 namespace tidepool::service {
 
 // A loaded model that takes text and streams events. Any number of threads may call it; each does its own rendering
-// and tokenizing, so nothing here waits for the device. It must outlive its streams.
-class Service {
+// and tokenizing, so nothing here waits for the device.
+class Service final : public Answerer {
  public:
   Service(const Checkpoint& checkpoint, Model model, const Plan& plan, const Options& options,
           const Progress& progress = {});
 
-  // Both throw Refusal.
-  std::unique_ptr<Stream> start(const Query& query);
+  std::unique_ptr<EventSource> start(const Query& asked) override;
+  int count_tokens(const Prompt& prompt) const override { return static_cast<int>(prompt_tokens(prompt).size()); }
   std::vector<Token> prompt_tokens(const Prompt& prompt) const { return prompter_.render(prompt).request.prompt; }
 
   // The prompts that put a text in the cache: as it is, and as a system message unless it would be found there anyway.
   std::vector<Prompt> ways_to_warm(const std::string& text) const;
 
-  // Refuses new queries from now on. Those that have started go on.
-  void stop_accepting() { accepting_ = false; }
-  bool accepting() const { return accepting_; }
+  // Forgets what is cached in memory, compressed turns too.
+  void clear_cache();
 
-  const std::string& model_name() const { return options_.model_name.value(); }
+  const std::string& model_name() const override { return options_.model_name.value(); }
+  const Sampling& default_sampling() const override { return options_.sampling; }
+  const Plan* plan() const override { return &engine_.plan(); }
   bool can_think() const { return prompter_.can_think(); }
   // With every default filled in that the card or the model gives.
   const Options& options() const { return options_; }
@@ -39,6 +41,7 @@ class Service {
   int window() const { return engine_.plan().limits.kv.context; }
 
  private:
+  Compressed compress(Query& query);
   void check(const Query& query, const Request& request) const;
   std::optional<GrammarWalk> grammar_for(const Query& query);
   ReplyParser::Options parsing_for(const Query& query, ReplyParser::Start start) const;
@@ -49,9 +52,9 @@ class Service {
   Tokenizer tokenizer_;
   Prompter prompter_;
   Grammars grammars_;
-  std::atomic<bool> accepting_ = true;
   std::atomic<int> unfinished_ = 0;
   Waker waker_;
+  std::optional<Compressor> compressor_;
   EngineThread engine_;  // last, since its callbacks use the others
 };
 

@@ -135,7 +135,7 @@ void Stream::take_token(int index, Token token, const std::optional<Logprobs>& l
 void Stream::take_end(int index, Reply reply) {
   Choice& choice = *choices_[index];
   ++finished_;
-  if (reply.finish == Finish::failed) return events_.push_back({index, Failed{reply.failure}});
+  if (reply.finish == Finish::failed) return events_.push_back({index, Failed{{Refusal::Kind::failed, reply.failure}}});
   if (!choice.parser.ended()) emit(index, choice.parser.push(choice.text.flush()));
   if (!choice.parser.ended()) emit(index, choice.parser.finish(reply.finish == Finish::stop));
   if (!choice.unsent_logprobs.empty()) events_.push_back({index, AnswerText{{}, std::move(choice.unsent_logprobs)}});
@@ -150,6 +150,7 @@ void Stream::take_end(int index, Reply reply) {
   finished.stop_string = choice.parser.stop_string().value_or("");
   finished.thinking_cut = choice.guide && choice.guide->cut_thinking();
   reply.tokens.resize(choice.tokens);
+  finished.written_tokens = static_cast<int>(choice.tokens);
   finished.reply = std::move(reply);
   events_.push_back({index, std::move(finished)});
 }

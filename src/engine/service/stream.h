@@ -7,8 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/service/event.h"
-#include "engine/service/query.h"
+#include "engine/service/answerer.h"
 #include "engine/service/reply_guide.h"
 #include "engine/service/waker.h"
 #include "text/text_stream.h"
@@ -19,11 +18,11 @@ namespace tidepool::service {
 std::string make_id(std::string_view prefix);
 
 // The replies to one query. The engine's thread only posts tokens here; the thread that asks for events does the
-// decoding and parsing. Dropping the stream cancels the replies.
-class Stream {
+// decoding and parsing.
+class Stream final : public EventSource {
  public:
   Stream(Tokenizer tokenizer, int prompt_tokens);
-  ~Stream();
+  ~Stream() override;
 
   // Sets the request's callbacks, to make it the next choice. `on_end` runs on the engine's thread, which `waker` must
   // outlive.
@@ -32,11 +31,9 @@ class Stream {
   // Called when the stream is dropped, if its first choice has run to its end.
   void on_complete_reply(std::function<void(Message)> callback) { on_complete_reply_ = std::move(callback); }
 
-  int prompt_tokens() const { return prompt_tokens_; }
-  // Empty if nothing came in that time, or if it has ended.
-  std::optional<Event> next(std::chrono::milliseconds wait);
-  // Whether every choice's last event has been taken.
-  bool ended() const { return events_.empty() && finished_ == choices_.size(); }
+  int prompt_tokens() const override { return prompt_tokens_; }
+  std::optional<Event> next(std::chrono::milliseconds wait) override;
+  bool ended() const override { return events_.empty() && finished_ == choices_.size(); }
 
  private:
   struct Posted;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
 #include "base/printable.h"
 
@@ -24,9 +25,25 @@ void read_logit_bias(const Field& biases, Sampling& sampling) {
   }
 }
 
-std::string summary_of(const Reply& reply) {
+// Lucebox's clients also send the session in a literal extra_body, and other servers take a number for it.
+void read_prefill(const Field& body, service::Query& query) {
+  query.exact_only = query.exact_prefill = body["exact_prefill"].flag().value_or(false);
+  if (query.exact_prefill) query.compression = Compression::off;
+  if (const Field mode = body["prefill_compression"]; mode.present()) {
+    const auto* name = std::ranges::find(kCompressionNames, mode.text());
+    if (name == kCompressionNames.end()) mode.refuse("must be off, auto or always");
+    query.compression = static_cast<Compression>(name - kCompressionNames.begin());
+  }
+  query.keep_ratio = body["prefill_keep_ratio"].number(CompressionSettings::kLeastKeepRatio, 1);
+  const Field extra = body["extra_body"];
+  const Field session = extra.is_object() ? body["session_id"] | extra["session_id"] : body["session_id"];
+  if (session.is_text()) query.session = session.text();
+}
+
+std::string summary_of(const service::Finished& finished) {
+  const Reply& reply = finished.reply;
   return fmt::format("{} prompt tokens, {} cached; {} written at {:.1f} tok/s{}", reply.prompt_tokens,
-                     reply.cached_tokens, reply.tokens.size(), reply.decode_tokens_per_second(),
+                     reply.cached_tokens, finished.written_tokens, reply.decode_tokens_per_second(),
                      reply.exact() ? "" : "; approximate");
 }
 
@@ -51,6 +68,8 @@ service::Query read_query(const Field& body, const Sampling& defaults) {
       .read_cache = body["cache_prompt"].flag().value_or(true)};
   if (query.sampling.top_k == -1) query.sampling.top_k = 0;
   read_logit_bias(body["logit_bias"], query.sampling);
+  read_prefill(body, query);
+  if (body["model"].is_text()) query.model = body["model"].text();
   return query;
 }
 
@@ -137,29 +156,36 @@ void add_part(const Field& part, Attachments attachments, std::string& text) {
   }
 }
 
-void ReplyWriter::relay(std::span<const std::unique_ptr<service::Stream>> streams, int choices_each) {
-  using Clock = std::chrono::steady_clock;
-  for (const auto& stream : streams) prompt_tokens_ += stream->prompt_tokens();
-  if (streams_) call_.exchange.begin_events();
-  begin();
-  Clock::time_point last_sign_of_life = Clock::now();
-  for (size_t i = 0; i < streams.size(); ++i) {
-    while (!streams[i]->ended()) {
-      if (call_.exchange.client_gone()) return call_.exchange.note("the client left");
-      // By the clock alone, since an event need not lead to any bytes.
-      if (Clock::now() - last_sign_of_life >= call_.heartbeat) {
-        keep_alive();
-        last_sign_of_life = Clock::now();
-      }
-      std::optional<service::Event> event = streams[i]->next(kWatchInterval);
+void ReplyWriter::relay(std::vector<service::Query> queries) {
+  try {
+    std::vector<std::unique_ptr<service::EventSource>> sources;
+    for (service::Query& query : queries) {
+      query.while_starting = [this] { watch_client(); };
+      sources.push_back(call_.service.start(query));
+    }
+    relay_events(sources, queries.front().choices);
+  } catch (const ClientLeft&) {
+    call_.exchange.note("the client left");
+  } catch (const service::Refusal& refusal) {
+    if (!streams_ || !(opened_ || belongs_in_stream(refusal))) throw;
+    open();
+    fail_stream(refusal);
+  }
+}
+
+void ReplyWriter::relay_events(std::span<const std::unique_ptr<service::EventSource>> sources, int choices_each) {
+  open();
+  for (size_t i = 0; i < sources.size(); ++i) {
+    while (!sources[i]->ended()) {
+      watch_client();
+      std::optional<service::Event> event = sources[i]->next(kWatchInterval);
       if (!event) continue;
-      if (const auto* failed = std::get_if<service::Failed>(&event->what)) {
-        if (streams_) return fail_stream(failed->message);
-        throw service::Refusal(service::Refusal::Kind::failed, failed->message);
-      }
+      if (const auto* failed = std::get_if<service::Failed>(&event->what)) throw service::Refusal(failed->why);
+      prompt_tokens_ = 0;
+      for (const auto& source : sources) prompt_tokens_ += source->prompt_tokens();
       event->choice += static_cast<int>(i) * choices_each;
       const auto* finished = std::get_if<service::Finished>(&event->what);
-      if (finished != nullptr && event->choice == 0) call_.exchange.note(summary_of(finished->reply));
+      if (finished != nullptr && event->choice == 0) call_.exchange.note(summary_of(*finished));
       take(*event);
     }
   }
@@ -167,23 +193,42 @@ void ReplyWriter::relay(std::span<const std::unique_ptr<service::Stream>> stream
   if (!streams_) call_.answer(whole);
 }
 
+void ReplyWriter::open() {
+  if (std::exchange(opened_, true)) return;
+  if (streams_) call_.exchange.begin_events();
+  begin();
+}
+
+// By the clock alone, since an event need not lead to any bytes.
+void ReplyWriter::watch_client() {
+  if (call_.exchange.client_gone()) throw ClientLeft();
+  if (std::chrono::steady_clock::now() - last_sign_of_life_ < call_.heartbeat) return;
+  open();
+  keep_alive();
+  last_sign_of_life_ = std::chrono::steady_clock::now();
+}
+
 void ReplyWriter::send(std::string_view name, const Json& data) const {
   if (streams_) call_.exchange.send_event(name, dump(data));
 }
 
 void ReplyWriter::add_figures(const Reply& reply, Json& object) const {
-  const Plan& plan = call_.service.engine().plan();
   object["timings"] = {
       {"queue_ms", 1000 * reply.queue_seconds},     {"prefill_ms", 1000 * reply.prefill_seconds},
       {"decode_ms", 1000 * reply.decode_seconds},   {"decode_tokens_per_sec", reply.decode_tokens_per_second()},
       {"tokens_per_step", reply.tokens_per_step()}, {"drafted_tokens", reply.drafted_tokens},
-      {"accepted_tokens", reply.accepted_tokens}};
+      {"accepted_tokens", reply.accepted_tokens},   {"compression_ms", 1000 * reply.compressed.seconds}};
+  if (const Compressed& counts = reply.compressed; counts.any())
+    object["compression"] = {{"original_tokens", counts.original_tokens}, {"kept_tokens", counts.kept_tokens}};
+  const Plan* plan = call_.service.plan();
+  if (plan == nullptr) return;
   object["kv"] = {{"exact", reply.exact()},
-                  {"policy", name_of(plan.settings.policy)},
-                  {"budget_tokens", plan.limits.kv.budget()},
+                  {"policy", name_of(plan->settings.policy)},
+                  {"budget_tokens", plan->limits.kv.budget()},
                   {"partial_tokens", reply.partial_steps},
                   {"moved_tokens", reply.moved_tokens},
-                  {"reused_tokens", reply.reused_tokens}};
+                  {"reused_tokens", reply.reused_tokens},
+                  {"sparse_tokens", reply.sparse_tokens}};
 }
 
 int64_t unix_time() { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); }

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "engine/service/service.h"
+#include "engine/service/answerer.h"
 #include "server/exchange.h"
 #include "server/field.h"
 
@@ -13,14 +13,16 @@ namespace tidepool::server {
 
 // One request to a route that takes JSON. A Refusal that its handler throws is answered in the route's dialect.
 struct Call {
-  service::Service& service;
+  service::Answerer& service;
   Exchange& exchange;
   Field body;
   std::chrono::milliseconds heartbeat;
 
-  const Sampling& defaults() const { return service.options().sampling; }
+  const Sampling& defaults() const { return service.default_sampling(); }
   void answer(const Json& value) const { exchange.send(200, "application/json", dump(value)); }
 };
+
+std::string refusal_body(Dialect dialect, const service::Refusal& refusal);
 
 void chat_completions(const Call& call);
 void completions(const Call& call);
@@ -55,15 +57,18 @@ class ReplyWriter {
   explicit ReplyWriter(const Call& call) : call_(call), streams_(call.body["stream"].flag().value_or(false)) {}
   virtual ~ReplyWriter() = default;
 
-  // Answers the call from these streams, whose choices are numbered on from each other.
-  void relay(std::span<const std::unique_ptr<service::Stream>> streams, int choices_each = 1);
+  // Answers the call from these queries, whose choices are numbered on from each other. A Refusal is thrown on unless
+  // the stream has begun.
+  void relay(std::vector<service::Query> queries);
 
  protected:
   virtual void begin() = 0;
   virtual void take(const service::Event& event) = 0;  // never Failed
   virtual void keep_alive() = 0;
   virtual Json end() = 0;  // the whole answer
-  virtual void fail_stream(const std::string& message) = 0;
+  virtual void fail_stream(const service::Refusal& refusal) = 0;
+  // Whether the client must hear of this inside a stream, even if none has begun.
+  virtual bool belongs_in_stream(const service::Refusal& /*refusal*/) const { return false; }
 
   void send(std::string_view name, const Json& data) const;
   // How long a reply took, and what was approximated.
@@ -72,6 +77,17 @@ class ReplyWriter {
   const Call& call_;
   const bool streams_;
   int prompt_tokens_ = 0;
+
+ private:
+  struct ClientLeft : std::exception {};
+
+  void relay_events(std::span<const std::unique_ptr<service::EventSource>> sources, int choices_each);
+  void open();
+  // Throws ClientLeft.
+  void watch_client();
+
+  bool opened_ = false;
+  std::chrono::steady_clock::time_point last_sign_of_life_ = std::chrono::steady_clock::now();
 };
 
 int64_t unix_time();

@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <array>
+#include <utility>
 
+#include "engine/service/stream.h"
 #include "server/protocols/common.h"
 
 // OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
@@ -124,7 +125,7 @@ class CompletionWriter final : public ReplyWriter {
     if (chat_ && choice["message"].contains("tool_calls") && choice["message"]["content"] == "")
       choice["message"]["content"] = nullptr;
     if (finished.thinking_cut) choice["finish_details"] = {{"close_kind", "hard"}};
-    completion_tokens_ += static_cast<int>(finished.reply.tokens.size());
+    completion_tokens_ += finished.written_tokens;
     reasoning_tokens_ += finished.reasoning_tokens;
     if (index % choices_each_ == 0) cached_tokens_ += finished.reply.cached_tokens;
     if (figures_.is_null() || !finished.reply.exact()) add_figures(finished.reply, figures_);
@@ -157,8 +158,8 @@ class CompletionWriter final : public ReplyWriter {
     return whole;
   }
 
-  void fail_stream(const std::string& message) override {
-    call_.exchange.send_event("", error_body(Dialect::openai, 500, message));
+  void fail_stream(const Refusal& refusal) override {
+    call_.exchange.send_event("", refusal_body(Dialect::openai, refusal));
   }
 
   Json nothing() const { return chat_ ? Json::object() : Json(""); }
@@ -259,7 +260,7 @@ void chat_completions(const Call& call) {
   if (call.body["logprobs"].flag() == true)
     query.top_logprobs = call.body["top_logprobs"].integer(0, kMostLogprobs).value_or(0);
   CompletionWriter writer(call, true, query.choices, query.choices);
-  writer.relay(std::array{call.service.start(query)}, query.choices);
+  writer.relay({std::move(query)});
 }
 
 void completions(const Call& call) {
@@ -272,12 +273,9 @@ void completions(const Call& call) {
   if (body["best_of"].integer(1, INT32_MAX) > query.choices) body["best_of"].refuse("is not supported beyond n");
   std::vector<Prompt> prompts = read_prompts(body["prompt"]);
   CompletionWriter writer(call, false, static_cast<int>(prompts.size()) * query.choices, query.choices);
-  std::vector<std::unique_ptr<Stream>> streams;
-  for (Prompt& prompt : prompts) {
-    query.prompt = std::move(prompt);
-    streams.push_back(call.service.start(query));
-  }
-  writer.relay(streams, query.choices);
+  std::vector<Query> queries;
+  for (Prompt& prompt : prompts) queries.emplace_back(query).prompt = std::move(prompt);
+  writer.relay(std::move(queries));
 }
 
 }  // namespace tidepool::server

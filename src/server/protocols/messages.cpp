@@ -1,6 +1,7 @@
 #include <array>
 #include <utility>
 
+#include "engine/service/stream.h"
 #include "server/protocols/common.h"
 
 // Anthropic's /v1/messages.
@@ -122,7 +123,7 @@ class MessageWriter final : public ReplyWriter {
     const Json ending = {
         {"stop_reason", stop_reason(finished.ending)},
         {"stop_sequence", finished.ending == Ending::stop_string ? Json(finished.stop_string) : Json()}};
-    Json figures = {{"usage", usage(finished.reply.cached_tokens, finished.reply.tokens.size())}};
+    Json figures = {{"usage", usage(finished.reply.cached_tokens, finished.written_tokens)}};
     figures["usage"]["output_tokens_details"] = {{"thinking_tokens", finished.reasoning_tokens}};
     add_figures(finished.reply, figures);
     message_.update(ending);
@@ -138,12 +139,12 @@ class MessageWriter final : public ReplyWriter {
     return message_;
   }
 
-  void fail_stream(const std::string& message) override {
-    call_.exchange.send_event("error", error_body(Dialect::anthropic, 500, message));
+  void fail_stream(const Refusal& refusal) override {
+    call_.exchange.send_event("error", refusal_body(Dialect::anthropic, refusal));
   }
 
   // The three kinds of input add up to the prompt.
-  Json usage(int cached, size_t written) const {
+  Json usage(int cached, int written) const {
     return {{"input_tokens", prompt_tokens_ - cached},
             {"cache_read_input_tokens", cached},
             {"cache_creation_input_tokens", 0},
@@ -200,11 +201,11 @@ void messages(const Call& call) {
   const Field format = call.body["output_format"] | call.body["output_config"]["format"];
   query.schema = read_format(format, format["schema"]);
   MessageWriter writer(call);
-  writer.relay(std::array{call.service.start(query)});
+  writer.relay({std::move(query)});
 }
 
 void count_tokens(const Call& call) {
-  call.answer({{"input_tokens", call.service.prompt_tokens(read_chat(call.body)).size()}});
+  call.answer({{"input_tokens", call.service.count_tokens(read_chat(call.body))}});
 }
 
 }  // namespace tidepool::server

@@ -1,7 +1,7 @@
-#include <array>
 #include <map>
 #include <utility>
 
+#include "engine/service/stream.h"
 #include "server/protocols/common.h"
 
 // OpenAI's /v1/responses, without stored state.
@@ -109,15 +109,6 @@ class ResponseWriter final : public ReplyWriter {
                  {"usage", nullptr}};
   }
 
-  // Codex compacts its history only if it hears of the overflow inside a stream.
-  bool report_overflow(const Refusal& refusal) {
-    if (!streams_ || refusal.kind != Refusal::Kind::prompt_too_long) return false;
-    call_.exchange.begin_events();
-    begin();
-    fail("context_length_exceeded", refusal.what());
-    return true;
-  }
-
  private:
   void begin() override {
     emit("created", {{"response", response_}});
@@ -147,7 +138,7 @@ class ResponseWriter final : public ReplyWriter {
     response_["status"] = cut ? "incomplete" : "completed";
     close(cut ? "incomplete" : "completed");
     if (cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
-    const size_t written = finished.reply.tokens.size();
+    const int written = finished.written_tokens;
     response_["usage"] = {
         {"input_tokens", prompt_tokens_},
         {"input_tokens_details", {{"cached_tokens", finished.reply.cached_tokens}, {"cache_write_tokens", 0}}},
@@ -165,11 +156,15 @@ class ResponseWriter final : public ReplyWriter {
     return response_;
   }
 
-  void fail_stream(const std::string& message) override { fail("server_error", message); }
+  // Codex compacts its history only if it hears of the overflow inside a stream.
+  bool belongs_in_stream(const Refusal& refusal) const override {
+    return refusal.kind == Refusal::Kind::prompt_too_long;
+  }
 
-  void fail(const char* code, const std::string& message) {
+  void fail_stream(const Refusal& refusal) override {
     response_["status"] = "failed";
-    response_["error"] = {{"code", code}, {"message", message}};
+    response_["error"] = {{"code", belongs_in_stream(refusal) ? "context_length_exceeded" : "server_error"},
+                          {"message", refusal.what()}};
     end();
   }
 
@@ -267,11 +262,7 @@ void responses(const Call& call) {
   if (call.body["background"].flag() == true)
     call.body["background"].refuse("needs stored replies, and this server keeps none");
   ResponseWriter writer(call, std::move(origins));
-  try {
-    writer.relay(std::array{call.service.start(query)});
-  } catch (const Refusal& refusal) {
-    if (!writer.report_overflow(refusal)) throw;
-  }
+  writer.relay({std::move(query)});
 }
 
 }  // namespace tidepool::server

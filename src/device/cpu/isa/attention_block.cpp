@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "device/cpu/isa/attention_tokens.h"
@@ -94,7 +95,56 @@ void score_block(const AttentionShape& shape, const TokenBlock& block, const Que
   }
 }
 
+// The mean keys of kBlockTokens chunks as read_keys() lays out tokens. Those from `end` on repeat the last.
+void read_means(const ChooseBlocksArgs& args, int sequence, int kv_head, int first, int end, float* out) {
+  const AttentionShape& shape = args.kv.shape;
+  for (int t = 0; t < kBlockTokens; ++t) {
+    const size_t id = chunk_id(args.kv, sequence, std::min(first + t, end - 1) * kChunkPages);
+    const uint16_t* mean = args.means + (id * shape.kv_heads + kv_head) * shape.head_size;
+    for (int i = 0; i < shape.head_size; i += kLanes) {
+      const Floats values = load_f16(mean + i);
+      for (int lane = 0; lane < kLanes; ++lane) out[(i + lane) * kBlockTokens + t] = values[lane];
+    }
+  }
+}
+
+void add_shares(float* scores, int count, float* masses) {
+  const int padded = round_up(count, kLanes);
+  std::fill(scores + count, scores + padded, -INFINITY);
+  Floats peaks = broadcast(-INFINITY);
+  for (int i = 0; i < padded; i += kLanes) peaks = max(peaks, load(scores + i));
+  const float peak = reduce_max(peaks);
+  Floats sums{};
+  for (int i = 0; i < padded; i += kLanes) {
+    store(scores + i, exp(load(scores + i) - peak));
+    sums += load(scores + i);
+  }
+  const Floats inverse = broadcast(1 / reduce_sum(sums));
+  for (int i = 0; i < padded; i += kLanes) store(masses + i, fma(load(scores + i), inverse, load(masses + i)));
+}
+
 }  // namespace
+
+void weigh_means(const ChooseBlocksArgs& args, int sequence, const QueryBlock& block, int kv_head, float* scores,
+                 size_t stride, float* masses) {
+  const AttentionShape& shape = args.kv.shape;
+  const int group = shape.group();
+  alignas(64) float keys[kBlockTokens * kMaxHeadSize];
+  ProductRow rows[kMeanQueries];
+  for (int first = 0; first < block.rows * group; first += kMeanQueries) {
+    const int count = std::min(kMeanQueries, block.rows * group - first);
+    for (int chunk = 0; chunk < block.own_chunk; chunk += kBlockTokens) {
+      read_means(args, sequence, kv_head, chunk, block.own_chunk, keys);
+      for (int q = 0; q < count; ++q) {
+        const size_t head =
+            (block.first_row + (first + q) / group) * shape.heads + kv_head * group + (first + q) % group;
+        rows[q] = {args.queries + head * shape.head_size, scores + q * stride + chunk};
+      }
+      Product<kBlockTokens, kBlockTokens, false>{keys, shape.head_size, kBlockTokens}.run(rows, count);
+    }
+    for (int q = 0; q < count; ++q) add_shares(scores + q * stride, block.own_chunk, masses);
+  }
+}
 
 void weigh_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries, int count, float* log_sums,
                  float* shares) {

@@ -1,24 +1,21 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <span>
 #include <vector>
 
 #include "base/digest.h"
 #include "base/thread_pool.h"
-#include "engine/scorer_plan.h"
-#include "model/runner.h"
-#include "text/tokenizer.h"
+#include "engine/scorer/scorer.h"
 
 namespace tidepool {
 
 // Ranks the target's chunks by how much a small model's newest tokens attend to their text. It reads that text once,
 // in segments that each start at position 0, and compares queries and keys as they are before RoPE. So its memory on
 // the device is fixed, and its own window does not matter.
-class Scorer {
+class ChunkScorer {
  public:
-  Scorer(const ScorerPlan& plan, const DeviceOptions& device, Tokenizer target_tokenizer, const Progress& progress);
+  ChunkScorer(Scorer& scorer, Tokenizer target_tokenizer, int threads);
 
   // A score for each full chunk. `owner` keeps apart those who may not share what has been read.
   std::vector<float> score(int sequence, const Digest& owner, std::span<const Token> tokens);
@@ -45,17 +42,15 @@ class Scorer {
   };
 
   Segment translate(std::span<const Token> target_tokens) const;
-  void read(int sequence, const Digest& owner, std::span<const Token> target_tokens);
+  void read(Runner& runner, int sequence, const Digest& owner, std::span<const Token> target_tokens);
   void keep_rows(int layer, std::span<const float> projections, int first_token, Segment& segment) const;
   std::vector<float> attention_to_groups(std::span<const Segment* const> segments);
   const AttentionMixer& mixer(size_t tapped) const;
 
-  ScorerPlan plan_;
+  Scorer& scorer_;
+  const ScorerPlan& plan_;
   Tokenizer target_tokenizer_;
-  Checkpoint checkpoint_;
   Tokenizer tokenizer_;
-  std::unique_ptr<Device> device_;
-  std::optional<Runner> runner_;
   ThreadPool threads_;
   std::vector<Open> open_;          // per sequence
   std::map<Digest, Segment> done_;  // by owner and target tokens

@@ -1,4 +1,4 @@
-#include "engine/scorer.h"
+#include "engine/scorer/chunk_scorer.h"
 
 #include <algorithm>
 #include <array>
@@ -56,31 +56,25 @@ void softmax(std::span<PerQuery> scores) {
 
 }  // namespace
 
-Scorer::Scorer(const ScorerPlan& plan, const DeviceOptions& device, Tokenizer target_tokenizer,
-               const Progress& progress)
-    : plan_(plan),
+ChunkScorer::ChunkScorer(Scorer& scorer, Tokenizer target_tokenizer, int threads)
+    : scorer_(scorer),
+      plan_(scorer.plan()),
       target_tokenizer_(std::move(target_tokenizer)),
-      checkpoint_(Checkpoint::open(plan.model)),
-      tokenizer_(checkpoint_),
-      device_(open_device(device)),
-      threads_(device.threads),
-      open_(plan.limits.kv.sequences) {
-  Model model = read_model(checkpoint_, {});
-  const Runner::Placement placement{device_.get(), static_cast<int>(model.layers.size())};
-  runner_.emplace(std::move(model), std::span(&placement, 1), plan.limits, progress);
+      tokenizer_(scorer.model().checkpoint),
+      threads_(threads),
+      open_(plan_.policy_sequences) {}
+
+const AttentionMixer& ChunkScorer::mixer(size_t tapped) const {
+  return std::get<AttentionMixer>(scorer_.model().layers[plan_.layers[tapped]].mixer);
 }
 
-const AttentionMixer& Scorer::mixer(size_t tapped) const {
-  return std::get<AttentionMixer>(runner_->model().layers[plan_.layers[tapped]].mixer);
-}
-
-std::vector<float> Scorer::score(int sequence, const Digest& owner, std::span<const Token> tokens) {
+std::vector<float> ChunkScorer::score(int sequence, const Digest& owner, std::span<const Token> tokens) {
   ++clock_;
   std::vector<const Segment*> segments;
   for (size_t begin = 0; begin < tokens.size(); begin += kSegment) {
     const std::span<const Token> own = tokens.subspan(begin, std::min(kSegment, tokens.size() - begin));
     const Digest name = chunk_name(owner, own);
-    if (!done_.contains(name)) read(sequence, owner, own);
+    if (!done_.contains(name)) scorer_.with_runner([&](Runner& runner) { read(runner, sequence, owner, own); });
     if (own.size() < kSegment) {
       segments.push_back(&open_[sequence].segment);
       break;
@@ -108,7 +102,7 @@ std::vector<float> Scorer::score(int sequence, const Digest& owner, std::span<co
 }
 
 // Token ids mean nothing in another vocabulary, so they cross as text and are matched up by their bytes.
-Scorer::Segment Scorer::translate(std::span<const Token> target_tokens) const {
+ChunkScorer::Segment ChunkScorer::translate(std::span<const Token> target_tokens) const {
   std::string text;
   std::vector<size_t> chunk_ends;
   for (size_t i = 0; i < target_tokens.size(); ++i) {
@@ -131,20 +125,20 @@ Scorer::Segment Scorer::translate(std::span<const Token> target_tokens) const {
     segment.chunks.push_back(static_cast<int>(std::ranges::upper_bound(chunk_ends, middle) - chunk_ends.begin()));
     at += size;
   }
-  const size_t kept = std::min<size_t>(segment.tokens.size(), plan_.limits.kv.context);
+  const size_t kept = std::min<size_t>(segment.tokens.size(), ScorerPlan::kSegmentRoom);
   segment.tokens.resize(kept);
   segment.chunks.resize(kept);
   return segment;
 }
 
 // Goes on with the open segment. Only the last group of tokens, which longer text may cut otherwise, is read again.
-void Scorer::read(int sequence, const Digest& owner, std::span<const Token> target_tokens) {
+void ChunkScorer::read(Runner& runner, int sequence, const Digest& owner, std::span<const Token> target_tokens) {
   Open& open = open_[sequence];
   Segment next = translate(target_tokens);
   const auto total = static_cast<int>(next.tokens.size());
   int held = open.owner == owner ? shared_prefix(open.segment.tokens, next.tokens) : 0;
   if (held < std::ssize(open.segment.tokens))
-    held = runner_->recurrent() ? 0 : std::max(0, std::min(held, total - kQueries)) / kPooled * kPooled;
+    held = runner.recurrent() ? 0 : std::max(0, std::min(held, total - kQueries)) / kPooled * kPooled;
   next.layers = std::move(open.segment.layers);
   next.layers.resize(plan_.layers.size());
   for (size_t i = 0; i < next.layers.size(); ++i) {
@@ -152,7 +146,7 @@ void Scorer::read(int sequence, const Digest& owner, std::span<const Token> targ
     next.layers[i].keys.resize(static_cast<size_t>(ceil_div(held, kPooled)) * shape.kv_heads * shape.head_size);
     if (held < std::ssize(open.segment.tokens)) next.layers[i].queries.clear();
   }
-  if (held < runner_->length(sequence)) runner_->rewind(sequence, {held});
+  if (held < runner.length(sequence)) runner.rewind(sequence, {held});
   open = {owner, std::move(next)};
 
   while (held < total) {
@@ -160,20 +154,20 @@ void Scorer::read(int sequence, const Digest& owner, std::span<const Token> targ
     const Extension step{.sequence = sequence, .tokens = std::span(open.segment.tokens).subspan(held, rows)};
     const Tap tap{plan_.layers,
                   [&](int layer, std::span<const float> data) { keep_rows(layer, data, held, open.segment); }};
-    runner_->forward({&step, 1}, {}, {}, &tap);
+    runner.forward({&step, 1}, {}, {}, &tap);
     held += rows;
     tokens_read_ += rows;
   }
 }
 
-void Scorer::keep_rows(int layer, std::span<const float> projections, int first_token, Segment& segment) const {
+void ChunkScorer::keep_rows(int layer, std::span<const float> projections, int first_token, Segment& segment) const {
   const size_t tapped = std::ranges::find(plan_.layers, layer) - plan_.layers.begin();
   const AttentionMixer& attention = mixer(tapped);
   const AttentionShape& shape = attention.shape;
   const Projections layout{.gated = attention.gated};
   const size_t size = shape.head_size;
   const size_t row_size = layout.row_size(shape);
-  const float epsilon = runner_->model().epsilon;
+  const float epsilon = scorer_.model().epsilon;
   auto& [keys, queries] = segment.layers[tapped];
   const size_t rows = projections.size() / row_size;
   for (size_t r = 0; r < rows; ++r) {
@@ -193,7 +187,7 @@ void Scorer::keep_rows(int layer, std::span<const float> projections, int first_
 }
 
 // For each group of tokens: the sum, over the newest queries, of the largest share that any head gives it.
-std::vector<float> Scorer::attention_to_groups(std::span<const Segment* const> segments) {
+std::vector<float> ChunkScorer::attention_to_groups(std::span<const Segment* const> segments) {
   size_t groups = 0;
   for (const Segment* segment : segments) groups += ceil_div<size_t>(segment->tokens.size(), kPooled) - 1;
   // The queries' own tokens would draw most of the attention.

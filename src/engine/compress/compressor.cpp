@@ -1,0 +1,201 @@
+#include "engine/compress/compressor.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/stopwatch.h"
+#include "engine/compress/passages.h"
+#include "engine/compress/relevance.h"
+
+namespace tidepool {
+namespace {
+
+using Speaker = Compressor::Speaker;
+using Turn = std::span<const Compressor::Text>;
+
+constexpr size_t kRemembered = 4096;  // conversations, and sessions
+// Less would save no time worth having.
+constexpr int kLeastKeptTokens = 256;
+// A user's message of up to this many bytes is all question.
+constexpr size_t kShortMessage = 4000;
+
+Digest name_after(const Digest& before, std::string_view text) {
+  return sha256({std::as_bytes(std::span(before)), std::as_bytes(std::span(text))});
+}
+
+std::vector<Turn> turns_of(Turn conversation) {
+  std::vector<Turn> turns;
+  for (auto begin = conversation.begin(); begin != conversation.end();) {
+    const auto end = std::ranges::find(begin, conversation.end(), Speaker::model, &Compressor::Text::speaker);
+    if (end != begin) turns.emplace_back(begin, end);
+    begin = end == conversation.end() ? end : end + 1;
+  }
+  return turns;
+}
+
+// For each turn, a name of the conversation up to its end. Clients respell replies, so those are left out.
+std::vector<Digest> names_of(std::span<const Turn> turns, Digest name) {
+  std::vector<Digest> names;
+  for (const Turn turn : turns) {
+    for (const auto& [speaker, content] : turn)
+      name = name_after(name_after(name, speaker == Speaker::user ? "u" : "t"), *content);
+    names.push_back(name = name_after(name, ""));
+  }
+  return names;
+}
+
+const std::string* last_users_text(Turn texts) {
+  const auto found =
+      std::find_if(texts.rbegin(), texts.rend(), [](const auto& text) { return text.speaker == Speaker::user; });
+  return found != texts.rend() ? found->content : nullptr;
+}
+
+std::string_view question_in(std::string_view message, size_t known_bytes) {
+  if (message.size() <= kShortMessage && known_bytes == 0) return message;
+  return known_bytes > 0 ? message.substr(message.size() - std::min(known_bytes, message.size()))
+                         : closing_question(message);
+}
+
+std::string question_of(Turn conversation, size_t known_bytes) {
+  const std::string* message = last_users_text(conversation);
+  if (message == nullptr) return {};
+  const std::string_view closing = question_in(*message, known_bytes);
+  const bool asks = known_bytes > 0 || closing.size() == message->size() || closing.find('?') != std::string_view::npos;
+  const std::string_view opening = asks ? "" : opening_question(*message);
+  const std::string_view question = opening.empty() ? closing : opening;
+  return std::string(question.substr(std::min(question.find_first_not_of(" \t\r\n"), question.size())));
+}
+
+std::vector<std::string_view> passages_before(std::string_view text, size_t question_bytes) {
+  return cut_passages(text.substr(0, text.size() - question_bytes));
+}
+
+}  // namespace
+
+Compressor::Compressor(CompressionSettings settings, const ScorerPlan& plan, ScorerLender lend_scorer, int window)
+    : settings_(std::move(settings)),
+      tokenizer_(Checkpoint::open(plan.model)),
+      lend_scorer_(std::move(lend_scorer)),
+      window_(window),
+      conversations_(kRemembered),
+      sessions_(kRemembered) {}
+
+Compressor::Compressor(CompressionSettings settings, Scorer& scorer)
+    : Compressor(
+          std::move(settings), scorer.plan(), [&scorer](const auto& use) { use(scorer); }, INT32_MAX) {}
+
+Compressed Compressor::compress(std::span<const Text> conversation, const CompressionRequest& request) {
+  const Compression mode = request.mode.value_or(settings_.mode);
+  if (mode == Compression::off) return {};
+  const Stopwatch watch;
+  const std::vector<Turn> turns = turns_of(conversation);
+  const std::string asked = fmt::format("{} {}", name_of(mode), request.keep_ratio.value_or(0));
+  const std::vector<Digest> names = names_of(turns, name_after(name_after({}, request.salt), asked));
+
+  // The longest beginning that was a request before has its forms already.
+  Forms forms;
+  size_t known = turns.size();
+  for (const std::lock_guard lock(mutex_); known > 0; --known) {
+    if (std::optional<Forms> found = conversations_.find(names[known - 1])) {
+      forms = std::move(*found);
+      break;
+    }
+  }
+  if (known < turns.size()) {
+    const std::string question = question_of(conversation, request.question_bytes);
+    for (size_t i = known; i < turns.size(); ++i) {
+      if (auto form = shorten(turns[i], question, i + 1 == turns.size() ? request.question_bytes : 0, request))
+        forms.emplace_back(i, std::make_shared<const Form>(std::move(*form)));
+    }
+    const std::lock_guard lock(mutex_);
+    conversations_.put(names.back(), forms);
+  }
+
+  Compressed total;
+  for (const auto& [index, form] : forms) {
+    for (size_t i = 0; i < turns[index].size(); ++i) {
+      std::string& text = *turns[index][i].content;
+      const size_t question = form->question_bytes[i];
+      text = join_passages(passages_before(text, question), form->kept[i]) + text.substr(text.size() - question);
+    }
+    total.original_tokens += form->counts.original_tokens;
+    total.kept_tokens += form->counts.kept_tokens;
+  }
+  total.seconds = watch.seconds();
+  return total;
+}
+
+std::optional<Compressor::Form> Compressor::shorten(Turn turn, std::string_view question, size_t question_bytes,
+                                                    const CompressionRequest& request) {
+  const int least = request.mode.value_or(settings_.mode) == Compression::always ? 0 : settings_.threshold;
+  size_t bytes = 0;
+  for (const Text& text : turn) bytes += text.content->size();
+  if (bytes < static_cast<size_t>(std::max(least, kLeastKeptTokens))) return {};
+
+  // Beside the question, a text keeps its opening and its last passage, which say what it is and how it ended.
+  Form form;
+  std::vector<Passage> passages;
+  int asking = 0;
+  int tokens = 0;
+  for (const auto& [speaker, content] : turn) {
+    const std::string_view own = content == last_users_text(turn) ? question_in(*content, question_bytes) : "";
+    const char* opened = content->data() + (speaker == Speaker::user ? opening_question(*content).size() : 0);
+    const std::vector<std::string_view> pieces = passages_before(*content, own.size());
+    for (const std::string_view& piece : pieces) {
+      const bool kept = piece.data() <= opened || &piece == &pieces.back();
+      passages.push_back({tokenizer_.encode(piece, Specials::as_text), 0, kept});
+      tokens += static_cast<int>(passages.back().tokens.size());
+    }
+    asking += static_cast<int>(tokenizer_.encode(own, Specials::as_text).size());
+    form.question_bytes.push_back(own.size());
+    form.kept.emplace_back(pieces.size());
+  }
+
+  const Digest owner = name_after({}, request.salt);
+  const Digest session = name_after(owner, request.session);
+  const bool adapts = !request.session.empty() && !request.keep_ratio;
+  SessionRatio adaptation;
+  if (const std::lock_guard lock(mutex_); adapts) adaptation = sessions_.find(session).value_or(adaptation);
+  const float ratio = request.keep_ratio.value_or(adaptation.adapted(keep_ratio_at(settings_, tokens + asking)));
+  const int quota = std::max(kLeastKeptTokens, static_cast<int>(std::ceil(static_cast<double>(ratio) * tokens)));
+  if (tokens + asking < least || quota >= tokens || quota > window_) return {};
+
+  lend_scorer_(
+      [&](Scorer& scorer) { find_relevance(scorer, tokenizer_, owner, question, passages, request.progress); });
+  adaptation.learn(keep_most_relevant(passages, quota));
+  if (const std::lock_guard lock(mutex_); adapts) sessions_.put(session, adaptation);
+
+  form.counts = {tokens + asking, asking};
+  auto passage = passages.begin();
+  for (std::vector<bool>& kept : form.kept) {
+    for (size_t i = 0; i < kept.size(); ++i, ++passage) {
+      kept[i] = passage->kept;
+      form.counts.kept_tokens += passage->kept ? static_cast<int>(passage->tokens.size()) : 0;
+    }
+  }
+  return form;
+}
+
+Compressed Compressor::compress(std::span<ChatMessage> conversation, const CompressionRequest& request) {
+  std::vector<Text> texts;
+  for (auto& [role, content] : conversation) {
+    if (role != "system") texts.push_back({role == "user" ? Speaker::user : Speaker::model, &content});
+  }
+  return compress(std::span<const Text>(texts), request);
+}
+
+Compressed Compressor::compress_raw(std::string& text, const Tokenizer& target, const CompressionRequest& request) {
+  if (target.encode(text, Specials::parse) != target.encode(text, Specials::as_text)) return {};
+  const Text whole{Speaker::user, &text};
+  return compress({&whole, 1}, request);
+}
+
+void Compressor::forget() {
+  const std::lock_guard lock(mutex_);
+  conversations_ = Recent<Forms>(kRemembered);
+}
+
+}  // namespace tidepool

@@ -1,0 +1,44 @@
+#include "engine/service/messages.h"
+
+#include <algorithm>
+
+namespace tidepool::service {
+namespace {
+
+// Claude Code's holds a value that changes with every request, and means nothing to the model.
+std::string without_billing_line(std::string text) {
+  constexpr std::string_view kStart = "x-anthropic-billing-header:";
+  for (size_t at = 0; (at = text.find(kStart, at)) != std::string::npos;) {
+    if (at == 0 || text[at - 1] == '\n') {
+      text.erase(at, std::min(text.find_first_not_of("\r\n", text.find('\n', at)), text.size()) - at);
+    } else {
+      ++at;
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+void add_paragraph(std::string& text, std::string_view more, std::string_view gap) {
+  if (!text.empty() && !more.empty()) text += gap;
+  text += more;
+}
+
+std::vector<Message> tidy(const std::vector<Message>& messages) {
+  std::vector<Message> result;
+  bool leading = true;
+  for (const Message& message : messages) {
+    leading &= message.role == Role::system;
+    if (message.role != Role::system) {
+      result.push_back(message);
+    } else if (const std::string text = without_billing_line(message.content); !text.empty()) {
+      if (result.empty() || result.back().role == Role::assistant)
+        result.push_back({leading ? Role::system : Role::user});
+      add_paragraph(result.back().content, text);
+    }
+  }
+  return result;
+}
+
+}  // namespace tidepool::service

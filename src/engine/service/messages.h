@@ -1,0 +1,21 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/service/query.h"
+
+namespace tidepool::service {
+
+constexpr const char* name_of(Role role) {
+  return std::array{"system", "user", "assistant", "tool"}[static_cast<size_t>(role)];
+}
+
+void add_paragraph(std::string& text, std::string_view more, std::string_view gap = "\n\n");
+
+// Templates take one system message, first. A later one stays where it is, on the user's side. Billing lines go.
+std::vector<Message> tidy(const std::vector<Message>& messages);
+
+}  // namespace tidepool::service

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "engine/compress/compressor.h"
+#include "engine/service/answerer.h"
+#include "engine/service/options.h"
+#include "server/proxy/upstream.h"
+
+namespace tidepool::server {
+
+// Compresses prompts with a scorer of its own, and lets another server answer them.
+class Proxy final : public service::Answerer {
+ public:
+  // `upstream` has been checked.
+  Proxy(Upstream upstream, const CompressionSettings& settings, const ScorerPlan& plan, const DeviceOptions& device,
+        service::Options options, const Progress& progress);
+
+  std::unique_ptr<service::EventSource> start(const service::Query& asked) override;
+  // An estimate, by the scorer's tokenizer and without a template.
+  int count_tokens(const service::Prompt& prompt) const override;
+
+  const std::string& model_name() const override { return name_; }
+  const Sampling& default_sampling() const override { return options_.sampling; }
+  const Plan* plan() const override { return nullptr; }
+
+ private:
+  Upstream upstream_;
+  service::Options options_;
+  std::string name_;
+  Scorer scorer_;
+  Compressor compressor_;
+};
+
+}  // namespace tidepool::server

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "engine/service/query.h"
+#include "server/field.h"
+
+namespace tidepool::server {
+
+// The body that asks an OpenAI-style server for a streamed answer to this query. It holds only what the query sets,
+// since some servers refuse the fields that they do not know.
+Json upstream_request(const service::Query& query, const std::string& model);
+
+}  // namespace tidepool::server
