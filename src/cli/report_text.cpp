@@ -19,6 +19,12 @@ std::string describe_mixer(const Layer& layer) {
                      shape.window > 0 ? fmt::format(", window {}", shape.window) : "");
 }
 
+std::string describe_mixture(const Layer& layer) {
+  if (!layer.mixture) return "";
+  const Routing& routing = layer.mixture->routing;
+  return fmt::format("; {} of {} experts{}", routing.used, routing.experts, routing.shared ? " and a shared one" : "");
+}
+
 std::string describe_speed(const Speed& speed) {
   if (speed.median == 0) return "-";
   return fmt::format("{:.1f} ({:.1f} to {:.1f})", speed.median, speed.slowest, speed.fastest);
@@ -55,7 +61,7 @@ Lines describe_model(const Model& model) {
   Lines lines = {fmt::format("model    {}, hidden size {}, vocabulary {}, trained for {} tokens", model.family,
                              model.hidden, model.vocabulary, model.trained_context)};
   std::map<std::string, int> mixers;
-  for (const Layer& layer : model.layers) ++mixers[describe_mixer(layer)];
+  for (const Layer& layer : model.layers) ++mixers[describe_mixer(layer) + describe_mixture(layer)];
   for (const auto& [mixer, count] : mixers) lines.push_back(fmt::format("layers   {} of {}", count, mixer));
   for (const TypeShare& share : tensor_type_shares(model)) {
     lines.push_back(fmt::format("tensors  {} of {}, {}", share.tensors, share.type, format_memory_size(share.bytes)));

@@ -11,6 +11,7 @@
 #include "device/buffer.h"
 #include "device/dense_ops.h"
 #include "device/draft_ops.h"
+#include "device/expert_ops.h"
 #include "device/reuse_ops.h"
 #include "device/sparse_ops.h"
 
@@ -28,6 +29,7 @@ struct OpLimits {
   std::vector<MatrixSource> matrices;  // shapes and types only
   std::vector<AttentionShape> attention;
   std::vector<DeltaShape> delta;
+  ExpertsShape experts;
 };
 
 // The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate nothing and read
@@ -67,6 +69,7 @@ class Device {
     matmul(gated);
     matmul(down);
   }
+  virtual void mix_experts(const ExpertsArgs& args) = 0;
   virtual void gated_delta(const DeltaArgs& args) = 0;
   virtual void mask_logits(const MaskArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;

@@ -28,6 +28,12 @@ std::unique_ptr<Device> open_device(const DeviceOptions& options) {
   return options.kind == DeviceKind::cuda ? cuda::open_device(options) : cpu::open_device(options);
 }
 
+bool has_kernels(DeviceKind kind, TensorType type) {
+  using enum TensorType;
+  return kind == DeviceKind::cpu ||
+         !(type == q2_k || type == q3_k || type == iq4_nl || type == iq4_xs || type == mxfp4);
+}
+
 size_t matrix_bytes(DeviceKind kind, const MatrixSource& source) {
   return kind == DeviceKind::cuda ? cuda::matrix_bytes(source) : cpu::matrix_bytes(source);
 }

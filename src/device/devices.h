@@ -26,6 +26,8 @@ struct DeviceOptions {
 
 std::unique_ptr<Device> open_device(const DeviceOptions& options);
 
+bool has_kernels(DeviceKind kind, TensorType type);
+
 // What a device would take, known without opening it.
 size_t matrix_bytes(DeviceKind kind, const MatrixSource& source);
 size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits);

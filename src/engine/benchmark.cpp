@@ -22,6 +22,13 @@ size_t weight_bytes_per_step(const Model& model) {
   for (const Layer& layer : model.layers) {
     for (const Linear* linear : {&layer.mixer_in, &layer.mixer_out, &layer.gate_up, &layer.down})
       bytes += linear->source.bytes();
+    if (!layer.mixture) continue;
+    const auto& [routing, router, experts] = *layer.mixture;
+    const auto bytes_of = [](const Expert& expert) {
+      return expert.gate_up.source.bytes() + expert.down.source.bytes();
+    };
+    bytes += router.source.bytes() + routing.used * bytes_of(experts.front()) +
+             (routing.shared ? bytes_of(experts.back()) : 0);
   }
   return bytes;
 }

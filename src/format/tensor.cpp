@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "base/assert.h"
@@ -10,7 +11,7 @@
 namespace tidepool {
 namespace {
 
-constexpr std::array<TypeInfo, 11> kTypes = {{
+constexpr std::array<TypeInfo, 16> kTypes = {{
     {TensorType::f32, "F32", 1, 4},
     {TensorType::f16, "F16", 1, 2},
     {TensorType::bf16, "BF16", 1, 2},
@@ -22,6 +23,11 @@ constexpr std::array<TypeInfo, 11> kTypes = {{
     {TensorType::q5_1, "Q5_1", 32, 24},
     {TensorType::q4_0, "Q4_0", 32, 18},
     {TensorType::q4_1, "Q4_1", 32, 20},
+    {TensorType::q3_k, "Q3_K", 256, 110},
+    {TensorType::q2_k, "Q2_K", 256, 84},
+    {TensorType::iq4_nl, "IQ4_NL", 32, 18},
+    {TensorType::iq4_xs, "IQ4_XS", 256, 136},
+    {TensorType::mxfp4, "MXFP4", 32, 17},
 }};
 
 template <typename T>
@@ -56,13 +62,42 @@ float k_block_value(const uint8_t* block, int i, bool has_fifth_bit) {
          half_at(block + 2) * static_cast<float>(minimum);
 }
 
+int bit_pair(const uint8_t* pairs, int i) { return pairs[i / 128 * 32 + i % 32] >> (i % 128 / 32 * 2) & 3; }
+
 // 128 bytes of nibbles, 64 of bit pairs, a signed scale for each 16 values, then an f16 factor.
 float q6_k_value(const uint8_t* block, int i) {
   const int half = i / 128;
   const int low = block[half * 64 + i % 64] >> (i % 128 / 64 * 4) & 15;
-  const int high = block[128 + half * 32 + i % 32] >> (i % 128 / 32 * 2) & 3;
+  const int high = bit_pair(block + 128, i);
   return half_at(block + 208) * static_cast<float>(read<int8_t>(block + 192 + i / 16)) *
          static_cast<float>((low | high << 4) - 32);
+}
+
+// 32 bytes of third bits, 64 of bit pairs, sixteen 6-bit scales in 12 bytes, then an f16 factor.
+float q3_k_value(const uint8_t* block, int i) {
+  const int run = i / 16;
+  const int scale = (block[96 + run % 8] >> (run / 8 * 4) & 15) | (block[104 + run % 4] >> (run / 4 * 2) & 3) << 4;
+  const int code = bit_pair(block + 32, i) | (block[i % 32] >> (i / 32) & 1) << 2;
+  return half_at(block + 108) * static_cast<float>(scale - 32) * static_cast<float>(code - 4);
+}
+
+// A 4-bit scale and minimum for each 16 values, 64 bytes of bit pairs, then their two f16 factors.
+float q2_k_value(const uint8_t* block, int i) {
+  const int fields = block[i / 16];
+  return half_at(block + 80) * static_cast<float>(fields & 15) * static_cast<float>(bit_pair(block + 16, i)) -
+         half_at(block + 82) * static_cast<float>(fields >> 4);
+}
+
+float level_at(const NibbleLevels& levels, const uint8_t* nibbles, int i) {
+  return levels[nibbles[i % 16] >> (i / 16 * 4) & 15];
+}
+
+// An f16 factor, the high two and then the low four bits of eight scales, then 16 bytes of nibbles for each.
+float iq4_xs_value(const uint8_t* block, int i) {
+  const ptrdiff_t group = i / 32;
+  const int scale = (block[4 + group / 2] >> (group % 2 * 4) & 15) | (read<uint16_t>(block + 2) >> (2 * group) & 3)
+                                                                         << 4;
+  return half_at(block) * static_cast<float>(scale - 32) * level_at(kIq4Levels, block + 8 + 16 * group, i % 32);
 }
 
 float block_value(TensorType type, const uint8_t* block, int i) {
@@ -80,6 +115,16 @@ float block_value(TensorType type, const uint8_t* block, int i) {
     case TensorType::q5_k:
     case TensorType::q4_k:
       return k_block_value(block, i, type == TensorType::q5_k);
+    case TensorType::q3_k:
+      return q3_k_value(block, i);
+    case TensorType::q2_k:
+      return q2_k_value(block, i);
+    case TensorType::iq4_nl:
+      return half_at(block) * level_at(kIq4Levels, block + 2, i);
+    case TensorType::iq4_xs:
+      return iq4_xs_value(block, i);
+    case TensorType::mxfp4:
+      return std::ldexp(level_at(kFp4Levels, block + 1, i), block[0] - 128);
     default:
       return small_block_value(block, i, type == TensorType::q4_1 || type == TensorType::q5_1,
                                type == TensorType::q5_0 || type == TensorType::q5_1);

@@ -78,11 +78,11 @@ void read_gated_delta(const Reader& reader, int hidden, Layer& layer) {
 }
 
 void read_feed_forward(const Reader& reader, int hidden, Layer& layer) {
-  if (reader.find_count({"expert_count", "num_experts"}) > 0 || reader.find_count({"", "num_local_experts"}) > 0)
-    reader.refuse("mixtures of experts are not supported");
   if (const auto activation = reader.find_text({"", "hidden_act"}); activation && activation != "silu") {
     reader.refuse(fmt::format("its activation is {}, and only silu is supported", *activation));
   }
+  layer.mixture = read_mixture(reader, hidden);
+  if (layer.mixture) return;
   if (reader.has_tensor({"", "shared_mlp.input_linear.weight"})) {
     // Granite 4 keeps the gate's rows and then the others in one tensor.
     const int width = reader.positive_count({"", "shared_intermediate_size"});

@@ -18,6 +18,8 @@ struct AttentionStyle {
 
 void read_attention(const Reader& reader, int hidden, const AttentionStyle& style, Layer& layer);
 void read_gated_delta(const Reader& reader, int hidden, Layer& layer);
+// Nothing, if the layer has no router.
+std::optional<Mixture> read_mixture(const Reader& reader, int hidden);
 void read_feed_forward(const Reader& reader, int hidden, Layer& layer);
 
 // Attention and a feed-forward block, each behind its norm.

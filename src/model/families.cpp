@@ -21,6 +21,13 @@ Layer read_llama_layer(const Reader& reader, int hidden) {
   return read_dense_layer(reader, hidden, {.adjacent_rope = reader.is_gguf()});
 }
 
+// GGUF files call it llama, and leave the window out.
+Layer read_mistral_layer(const Reader& reader, int hidden) {
+  const int window = reader.find_count({"attention.sliding_window", "sliding_window"}).value_or(0);
+  return read_dense_layer(
+      reader, hidden, {.adjacent_rope = reader.is_gguf(), .window = window < reader.trained_context() ? window : 0});
+}
+
 // GGUF files do not say which layers go without RoPE; in every published one it is each fourth.
 Layer read_smollm3_layer(const Reader& reader, int hidden) {
   const bool turns = reader.find_count({"", "no_rope_layers"}).value_or((reader.layer_index() + 1) % 4) != 0;
@@ -86,10 +93,15 @@ struct Family {
 constexpr std::array kFamilies = {
     Family{{"granite", "granite"}, read_granite_layer, false, scale_granite},
     Family{{"granitehybrid", "granitemoehybrid"}, read_granite_layer, false, scale_granite},
+    Family{{"granitemoe", "granitemoe"}, read_granite_layer, false, scale_granite},
     Family{{"llama", "llama"}, read_llama_layer},
+    Family{{"mistral", "mistral"}, read_mistral_layer},
+    Family{{"mixtral", "mixtral"}, read_mistral_layer},
     Family{{"qwen2", "qwen2"}, read_qwen2_layer},
     Family{{"qwen3", "qwen3"}, read_qwen3_layer},
+    Family{{"qwen3moe", "qwen3_moe"}, read_qwen3_layer},
     Family{{"qwen35", "qwen3_5"}, read_qwen35_layer, true},
+    Family{{"qwen35moe", "qwen3_5_moe"}, read_qwen35_layer, true},
     Family{{"smollm3", "smollm3"}, read_smollm3_layer},
 };
 

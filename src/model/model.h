@@ -54,6 +54,17 @@ struct DeltaMixer {
   Constants<float> norm;
 };
 
+struct Expert {
+  Linear gate_up;
+  Linear down;
+};
+
+struct Mixture {
+  Routing routing;
+  Linear router;
+  std::vector<Expert> experts;  // one for each of its outputs
+};
+
 // x += mixer_out(mixer(mixer_in(norm(x))));  x += down(gate_up(norm(x)))
 struct Layer {
   Constants<float> mixer_norm;
@@ -63,12 +74,19 @@ struct Layer {
   Constants<float> ffn_norm;
   Linear gate_up;
   Linear down;
+  std::optional<Mixture> mixture;  // in place of those two
 
   // Calls visit(weight) for each Linear and Constants. `Self` is Layer, const or not.
   template <typename Self, typename Visit>
   static void for_each_weight(Self& layer, Visit&& visit) {
     const auto each = [&](auto&... weights) { (visit(weights), ...); };
-    each(layer.mixer_norm, layer.mixer_in, layer.mixer_out, layer.ffn_norm, layer.gate_up, layer.down);
+    each(layer.mixer_norm, layer.mixer_in, layer.mixer_out, layer.ffn_norm);
+    if (layer.mixture) {
+      visit(layer.mixture->router);
+      for (auto& expert : layer.mixture->experts) each(expert.gate_up, expert.down);
+    } else {
+      each(layer.gate_up, layer.down);
+    }
     if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer))
       each(attention->rope.turns, attention->query_norm, attention->key_norm, attention->key_offset);
     if (auto* delta = std::get_if<DeltaMixer>(&layer.mixer))

@@ -165,6 +165,14 @@ void Stage::mix(int index, const Uploaded& step) {
 }
 
 void Stage::feed_forward(const Layer& layer, float* residual, int rows) {
+  if (const std::optional<Mixture>& mixture = layer.mixture) {
+    std::vector<ExpertMatrices> experts;
+    for (const Expert& expert : mixture->experts)
+      experts.push_back({expert.gate_up.loaded.get(), expert.down.loaded.get()});
+    project(mixture->router, residual, rows, layer.ffn_norm, activations_->projected);
+    return device_.mix_experts(
+        {mixture->routing, experts, activations_->projected, rows, layer.ffn_norm.data(), model_.epsilon, residual});
+  }
   device_.feed_forward(projection(layer.gate_up, residual, rows, layer.ffn_norm, activations_->projected),
                        added_projection(layer.down, activations_->projected, rows, residual));
 }

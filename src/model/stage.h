@@ -124,7 +124,7 @@ class Stage {
 
     std::byte* input;              // the StepInput
     float* residual;               // [rows][hidden]
-    float* projected;              // [rows][what goes into a mixer, or out of gate_up]
+    float* projected;              // [rows][what goes into a mixer, or out of gate_up or a router]
     float* queries;                // [rows][heads * head_size]
     float* mixed;                  // [rows][what comes out of a mixer]
     float* selected;               // [output_rows][hidden]

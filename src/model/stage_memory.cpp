@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/error.h"
 #include "device/transfer.h"
 #include "model/stage.h"
 
@@ -44,6 +45,17 @@ std::vector<size_t> state_floats(const Model& model, const OpLimits& ops) {
   return floats;
 }
 
+void check_kernels(DeviceKind device, const OpLimits& ops) {
+  if (device == DeviceKind::cuda && ops.experts.width > 0)
+    fail("mixtures of experts run only on the CPU; use --device cpu");
+  for (const MatrixSource& matrix : ops.matrices) {
+    for (const TensorView& part : matrix.parts) {
+      if (!has_kernels(device, part.type))
+        fail("{} weights run only on the CPU; use --device cpu, or a file such as Q4_K_M", type_info(part.type).name);
+    }
+  }
+}
+
 }  // namespace
 
 OpLimits Stage::op_limits(const Model& model, LayerRange range, const StepLimits& step) {
@@ -61,6 +73,10 @@ OpLimits Stage::op_limits(const Model& model, LayerRange range, const StepLimits
     std::visit(Overloaded{[&](const AttentionMixer& mixer) { limits.attention.push_back(mixer.shape); },
                           [&](const DeltaMixer& mixer) { limits.delta.push_back(mixer.shape); }},
                model.layers[index].mixer);
+    if (const std::optional<Mixture>& mixture = model.layers[index].mixture) {
+      for (const Expert& expert : mixture->experts)
+        limits.experts = {model.hidden, std::max(limits.experts.width, expert.down.source.inputs())};
+    }
   }
   return limits;
 }
@@ -94,7 +110,8 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
   int mixed_width = 0;
   for (int index = range.first; index < range.end; ++index) {
     const Layer& layer = model.layers[index];
-    projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), layer.gate_up.source.outputs()});
+    const Linear& first_of_ffn = layer.mixture ? layer.mixture->router : layer.gate_up;
+    projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), first_of_ffn.source.outputs()});
     mixed_width = std::max(mixed_width, layer.mixer_out.source.inputs());
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
       journals.push_back(
@@ -130,13 +147,14 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
 }
 
 MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits) {
+  const OpLimits ops = op_limits(model, range, limits);
+  check_kernels(device, ops);
   MemoryUse use;
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) {
                                use.weights_bytes += matrix_bytes(device, linear.source) + bytes_of(linear.bias);
                              },
                              [&](const auto& constants) { use.weights_bytes += bytes_of(constants); }});
-  const OpLimits ops = op_limits(model, range, limits);
   if (!ops.attention.empty()) KvCache::add_memory(ops.attention, limits.kv, use);
   for (const size_t floats : state_floats(model, ops)) use.state_bytes += floats * sizeof(float) * limits.kv.sequences;
   use.host_bytes += use.state_bytes / limits.kv.sequences * limits.saved_states;

@@ -80,7 +80,7 @@ TEST_P(CudaTest, LongRows) {
 TEST_P(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) { check_product({{RandomTensor(q8_0, 400003, 160, 1).view()}}); }
 
 TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoes) {
-  for (const TypeInfo& info : tensor_types()) {
+  for (const TypeInfo& info : types()) {
     const TensorView shape{info.type, 1024, 5120};
     EXPECT_EQ(matrix_bytes(DeviceKind::cuda, {{shape}}), shape.bytes()) << info.name;
   }

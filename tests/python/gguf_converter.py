@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
@@ -11,6 +12,12 @@ import gguf_file
 
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen35"}
 ARCHITECTURES |= {"granite": "granite", "granitemoehybrid": "granite", "smollm3": "smollm3"}
+ARCHITECTURES |= {
+    "mixtral": "llama",
+    "granitemoe": "granitemoe",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_moe_text": "qwen35moe",
+}
 MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -26,6 +33,12 @@ MODULES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    "block_sparse_moe.router.layer": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    **{f"experts.{part}": f"ffn_{part}_exps" for part in ("gate", "up", "gate_up", "down")},
 }
 HYBRID_MODULES = MODULES | {
     "post_attention_layernorm": "post_attention_norm",
@@ -97,10 +110,12 @@ def convert_tensor(name, values, architecture, config):
     ).groups()
     if name.startswith("mtp."):
         layer = config.num_hidden_layers
-    module = (HYBRID_MODULES if architecture == "qwen35" else MODULES)[module]
-    if architecture in ("llama", "granite", "smollm3") and module in ("attn_q", "attn_k"):
+    module = (HYBRID_MODULES if architecture.startswith("qwen35") else MODULES)[module]
+    if architecture in ("llama", "granite", "granitemoe", "smollm3") and module in ("attn_q", "attn_k"):
         values = interleave_halves(values, config)
-    if architecture == "qwen35":
+    if module == "ffn_gate_inp_shexp":
+        values = values.ravel()
+    if architecture.startswith("qwen35"):
         values = hybrid_values(module, values, config)
     return ("" if layer is None else f"blk.{layer}.") + module + suffix, values
 
@@ -126,14 +141,22 @@ def settings(architecture, config, mtp_blocks):
             "rope.scaling.factor": rope["factor"],
             "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
         }
-    if architecture == "granite":
+    if hasattr(config, "moe_intermediate_size"):
+        keys |= {"expert_count": config.num_experts, "expert_feed_forward_length": config.moe_intermediate_size}
+    elif getattr(config, "num_local_experts", 0):
+        keys["expert_count"] = config.num_local_experts
+    if "expert_count" in keys:
+        keys["expert_used_count"] = config.num_experts_per_tok
+    if architecture == "qwen35moe":
+        keys["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
+    if architecture.startswith("granite"):
         keys |= {
             "attention.scale": float(config.attention_multiplier),
             "embedding_scale": float(config.embedding_multiplier),
             "residual_scale": float(config.residual_multiplier),
             "logit_scale": float(config.logits_scaling),
         }
-    if architecture == "qwen35":
+    if architecture.startswith("qwen35"):
         keys |= {
             "rope.dimension_sections": [*rope["mrope_section"], 0],
             "full_attention_interval": config.layer_types.index("full_attention") + 1,
@@ -166,6 +189,24 @@ def vocabulary(folder, config):
     }
 
 
+def stack_experts(tensors):
+    """Whatever form a layer's experts have, they become one tensor for each projection."""
+    parts = {"w1": "gate", "w3": "up", "w2": "down", "output_linear": "down"}
+    stacks = {}
+    for name in list(tensors):
+        if found := re.fullmatch(r"(.+\.\d+)\.\w+\.experts\.(\d+)\.(\w+?)(?:_proj)?\.weight", name):
+            layer, index, part = found.groups()
+            stacks.setdefault(f"{layer}.experts.{parts.get(part, part)}.weight", {})[int(index)] = tensors.pop(name)
+        elif found := re.fullmatch(
+            r"(.+\.\d+)\.(?:mlp\.experts\.(\w+)_proj|block_sparse_moe\.(\w+_linear)\.weight)", name
+        ):
+            layer, part = found[1], found[2] or found[3]
+            split = ["gate", "up"] if part == "input_linear" else [parts.get(part, part)]
+            for each, rows in zip(split, tensors.pop(name).chunk(len(split), 1), strict=True):
+                tensors[f"{layer}.experts.{each}.weight"] = rows
+    tensors |= {name: torch.stack([stack[i] for i in range(len(stack))]) for name, stack in stacks.items()}
+
+
 def convert(folder, path):
     config = AutoConfig.from_pretrained(folder).get_text_config()
     architecture = ARCHITECTURES[config.model_type]
@@ -176,6 +217,7 @@ def convert(folder, path):
         parts = ["gate_proj", "up_proj"] if "input_linear" in name else ["down_proj"]
         for part, rows in zip(parts, tensors.pop(name).chunk(len(parts)), strict=True):
             tensors[re.sub(r"shared_mlp\.\w+", f"mlp.{part}", name)] = rows
+    stack_experts(tensors)
     arrays = dict(
         convert_tensor(name, tensor.float().numpy(), architecture, config)
         for name, tensor in tensors.items()

@@ -16,6 +16,11 @@ FACTORS = {
     "Q5_1": [0, 2],
     "Q4_0": [0],
     "Q4_1": [0, 2],
+    "Q3_K": [108],
+    "Q2_K": [80, 82],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+    "MXFP4": [],
 }
 
 
@@ -52,6 +57,8 @@ def test_values_equal_the_gguf_packages(gguf, probe, tmp_path, name):
     for at in FACTORS.get(name, []):
         factors = rng.standard_normal((len(blocks), 1)) * 10 ** rng.uniform(-7, 1, (len(blocks), 1))
         blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)
+    if name == "MXFP4":
+        blocks[:, 0] %= 252  # larger exponents overflow
     rows = blocks.reshape(128, -1)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_tensor("t", rows, raw_dtype=kind)

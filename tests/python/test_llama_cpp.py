@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from measures import PASSAGE, kl_divergence, relative_error
-from tiny_models import RECIPES, reference_logits
+from tiny_models import IN_GGUF, reference_logits
 
 PREFIX = Path(os.environ.get("TIDEPOOL_LLAMA_CPP", Path(__file__).parents[2] / ".llama.cpp")).resolve()
 pytestmark = pytest.mark.skipif(
@@ -29,6 +29,11 @@ CASES = [
     ("qwen3", "Q5_K_M", {"Q5_K", "Q6_K"}),
     ("qwen35-ratio2", "Q5_K_M", {"Q5_K", "Q6_K"}),
     ("qwen35-ratio3-multimodal", "Q4_K_M", {"Q4_K", "Q6_K"}),
+    ("qwen2", "Q2_K", {"Q2_K", "Q3_K"}),
+    ("qwen3", "IQ4_XS", {"IQ4_XS"}),
+    ("smollm3", "IQ4_NL", {"IQ4_NL"}),
+    ("qwen3moe", "MXFP4_MOE", {"MXFP4"}),
+    ("qwen35moe", "Q4_K_M", {"Q4_K", "Q6_K"}),
 ]
 
 
@@ -82,7 +87,7 @@ def quantise(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", IN_GGUF)
 def test_llama_cpp_reads_the_converters_files_as_transformers_reads_the_folders(tiny_model, name, tmp_path):
     model = tiny_model(name)
     tokens, logits = exact_logits(model.gguf, tmp_path)

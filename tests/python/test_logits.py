@@ -7,7 +7,7 @@ import transformers
 
 import gguf_converter
 from measures import PASSAGE, kl_divergence, relative_error
-from tiny_models import RECIPES, TOKENS, reference_logits
+from tiny_models import IN_GGUF, RECIPES, TOKENS, reference_logits
 
 # Bounds on relative_error, at the worst token. Rounding to a format with unit roundoff u disturbs a vector by about
 # 0.4 u of its length, n such roundings add up to 0.4 u sqrt(n), and the worst token has up to three times the typical
@@ -24,8 +24,9 @@ def tolerance(tidepool):
     return GPU_TOLERANCE if tidepool.on_gpu else CPU_TOLERANCE
 
 
-@pytest.mark.parametrize("layout", ["folder", "gguf"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    ("name", "layout"), [*((name, "folder") for name in RECIPES), *((name, "gguf") for name in IN_GGUF)]
+)
 def test_random_checkpoint(tidepool, tiny_model, name, layout):
     model = tiny_model(name)
     logits = tidepool.logits(getattr(model, layout), TOKENS, PROMPT, *STEPS)

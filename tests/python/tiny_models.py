@@ -21,6 +21,9 @@ VOCABULARY = gguf_file.byte_tokenizer(synth_gguf.TEMPLATE)["tokenizer.ggml.token
 # More than three chunks of keys, and more than the original context of the scaled RoPEs.
 TOKENS = np.random.default_rng(0).integers(0, 256, 210)
 
+# Keys in f16 move a router's logits by a few parts in ten thousand, which must not change its choice.
+LEAST_LEAD = 2e-3
+
 COMMON = {
     "vocab_size": len(VOCABULARY),
     "hidden_size": 256,
@@ -36,6 +39,8 @@ COMMON = {
 SCALED = {"rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 4.0}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
 
 
@@ -60,6 +65,9 @@ class Recipe:
     sharded: bool = False
     old_rope_keys: bool = False  # as transformers 4 wrote them, and most published models have them
     multimodal: bool = False  # with a vision tower and a block for multi-token prediction
+    seed: int = 0  # for a mixture, the first that gives no lead below LEAST_LEAD
+    in_gguf: bool = True  # whether GGUF has the keys to describe it
+    as_in_memory: bool = False  # with the experts stacked, and not as the family's first files had them
 
 
 RECIPES = {
@@ -88,7 +96,18 @@ RECIPES = {
     "qwen35-ratio3-multimodal": Recipe(
         "qwen3_5_text", hybrid(3, num_attention_heads=6, num_key_value_heads=1), multimodal=True
     ),
+    "mistral-window": Recipe("mistral", {"sliding_window": 100}, in_gguf=False),
+    "mixtral": Recipe("mixtral", LOCAL_EXPERTS, seed=1),
+    "granitemoe": Recipe("granitemoe", GRANITE | LOCAL_EXPERTS),
+    "qwen3moe": Recipe("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, seed=1),
+    "qwen3moe-unnormalised-partly-dense": Recipe(
+        "qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, seed=5, in_gguf=False
+    ),
+    "qwen35moe": Recipe(
+        "qwen3_5_moe_text", hybrid(2, shared_expert_intermediate_size=512, **EXPERTS), seed=6, as_in_memory=True
+    ),
 }
+IN_GGUF = [name for name, recipe in RECIPES.items() if recipe.in_gguf]
 
 
 def random_weights(name, shape, is_hybrid):
@@ -111,10 +130,12 @@ def build(recipe):
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
-    torch.manual_seed(0)
+    torch.manual_seed(recipe.seed)
     for name, parameter in model.named_parameters():
         # Values that every 16-bit format holds, so that all files are the same model.
-        parameter.data = random_weights(name, parameter.shape, recipe.model_type == "qwen3_5_text").bfloat16().float()
+        parameter.data = (
+            random_weights(name, parameter.shape, recipe.model_type.startswith("qwen3_5")).bfloat16().float()
+        )
     return model.eval()
 
 
@@ -155,17 +176,41 @@ def reference_logits(model, tokens):
         return model(torch.tensor(np.asarray(tokens, np.int64))[None], use_cache=False).logits[0].numpy()
 
 
+def closest_routing(model, tokens):
+    """The least lead of a chosen expert's logit over that of one left out."""
+    leads = [np.inf]
+
+    def watch(router, inputs, output):
+        ranked = (inputs[0].flatten(end_dim=-2) @ router.weight.T).sort(descending=True).values
+        used = model.config.num_experts_per_tok
+        leads.append((ranked[:, used - 1] - ranked[:, used]).min().item())
+
+    routers = [
+        module
+        for name, module in model.named_modules()
+        if name.endswith((".gate", ".router", ".router.layer")) and hasattr(module, "weight")
+    ]
+    hooks = [router.register_forward_hook(watch) for router in routers]
+    reference_logits(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    return min(leads)
+
+
 class TinyModel:
     def __init__(self, name, directory):
         recipe = RECIPES[name]
         self.model = build(recipe)
         self.logits = reference_logits(self.model, TOKENS)
+        assert closest_routing(self.model, TOKENS) > LEAST_LEAD
         self.folder = directory / "model"
         saved = copy.deepcopy(self.model).to(recipe.dtype)
-        saved.save_pretrained(self.folder, max_shard_size="1MB" if recipe.sharded else "1GB")
+        saved.save_pretrained(
+            self.folder, max_shard_size="1MB" if recipe.sharded else "1GB", save_original_format=not recipe.as_in_memory
+        )
         save_tokenizer(self.folder)
         if recipe.old_rope_keys:
             use_old_rope_keys(self.folder / "config.json")
         if recipe.multimodal:
             add_mtp_block(self.folder / "model.safetensors", self.model.config.text_config)
-        self.gguf = gguf_converter.convert(self.folder, directory / "model.gguf")
+        self.gguf = gguf_converter.convert(self.folder, directory / "model.gguf") if recipe.in_gguf else None

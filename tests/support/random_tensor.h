@@ -69,10 +69,10 @@ class RandomTensor {
       const float sign = (noise.bits() & 1) != 0 ? 1 : -1;
       put(block + offset, float_to_f16(sign * noise.uniform(0.5F, 1.5F) * deviation / spread));
     };
-    const auto shifted = [&](float spread, float shift) {
+    const auto shifted = [&](float spread, float shift, size_t offset = 0) {
       const float factor = noise.uniform(0.5F, 1.5F) * deviation / spread;
-      put(block, float_to_f16(factor));
-      put(block + 2, float_to_f16(factor * shift * noise.uniform(0.9F, 1.1F)));
+      put(block + offset, float_to_f16(factor));
+      put(block + offset + 2, float_to_f16(factor * shift * noise.uniform(0.9F, 1.1F)));
     };
     switch (shape_.type) {
       case TensorType::f32:
@@ -97,6 +97,17 @@ class RandomTensor {
         return shifted(9.2F, -15.5F);
       case TensorType::q4_1:
         return shifted(4.6F, -7.5F);
+      case TensorType::q3_k:
+        return centred(108, 43);
+      case TensorType::q2_k:
+        return shifted(13.9F, 1.5F, 80);
+      case TensorType::iq4_nl:
+        return centred(0, 68);
+      case TensorType::iq4_xs:
+        return centred(0, 1260);
+      case TensorType::mxfp4:
+        return put(block,
+                   static_cast<uint8_t>(128 + std::lround(std::log2(noise.uniform(0.5F, 1.5F) * deviation / 5.9F))));
     }
   }
 

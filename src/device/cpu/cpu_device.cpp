@@ -59,6 +59,7 @@ class CpuDevice final : public Device {
       std::copy_n(args.in + args.indices[row] * width, width, args.out + row * width);
   }
   void matmul(const MatmulArgs& args) override { cpu::matmul(context_, args); }
+  void mix_experts(const ExpertsArgs& args) override { cpu::mix_experts(context_, args); }
   void gated_delta(const DeltaArgs& args) override { cpu::gated_delta(context_, args); }
   void mask_logits(const MaskArgs& args) override { cpu::mask_logits(args); }
   void sample(const SampleArgs& args) override { cpu::sample(context_, args); }
@@ -99,7 +100,8 @@ std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::
 
 size_t workspace_bytes(const OpLimits& limits, int threads) {
   threads = ThreadPool::resolve_size(threads);
-  return std::max(dense_workspace_bytes(limits, threads), attention_workspace_bytes(limits, threads));
+  return std::max(dense_workspace_bytes(limits, threads) + experts_workspace_bytes(limits),
+                  attention_workspace_bytes(limits, threads));
 }
 
 }  // namespace cpu

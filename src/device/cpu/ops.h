@@ -13,11 +13,13 @@ struct Context {
 };
 
 size_t dense_workspace_bytes(const OpLimits& limits, int threads);  // the most that any dense op needs
+size_t experts_workspace_bytes(const OpLimits& limits);             // beside that
 size_t delta_workspace_bytes(const OpLimits& limits, int threads);
 size_t sample_workspace_bytes(const OpLimits& limits, int threads);
 std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source);
 void embed(Context& context, const EmbedArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
+void mix_experts(Context& context, const ExpertsArgs& args);
 void gated_delta(Context& context, const DeltaArgs& args);
 void mask_logits(const MaskArgs& args);
 void sample(Context& context, const SampleArgs& args);

@@ -33,11 +33,11 @@ void pack_strand(const TensorView& tensor, int first_row, std::byte* strand) {
   const BlockLayout layout = block_layout(tensor.type);
   const size_t row_bytes = tensor.row_bytes();
   const size_t halves_start = layout.halves_last ? 4 * layout.words : 0;
-  const size_t words_start = layout.halves_last ? 0 : 2 * layout.halves;
+  const size_t words_start = layout.halves_last ? 0 : layout.half_bytes * layout.halves;
   std::array<const std::byte*, kStrandRows> rows{};
   for (int row = 0; row < kStrandRows; ++row) rows[row] = tensor.row(std::min(first_row + row, tensor.rows - 1));
   for (size_t block = 0; block < row_bytes; block += layout.row_bytes(), strand += layout.bytes()) {
-    interleave<2>(rows, block + halves_start, layout.halves, strand);
+    (layout.half_bytes == 2 ? interleave<2> : interleave<1>)(rows, block + halves_start, layout.halves, strand);
     interleave<4>(rows, block + words_start, layout.words, strand + layout.word_offset(0, 0));
     if (tensor.type != TensorType::q5_0 && tensor.type != TensorType::q5_1) continue;
     for (int row = 0; row < kStrandRows; ++row) spread_fifth_bits(strand + layout.word_offset(0, row));

@@ -16,16 +16,18 @@ inline constexpr int kPanelRows = kStrands * kStrandRows;
 inline constexpr int kGroupColumns = 32;  // columns whose inputs share a scale
 
 // A strand is a run of blocks. Each holds one of the file's blocks from every row: first the 16-bit fields, as
-// [halves][kStrandRows], then the other bytes in their order, as 32-bit [words][kStrandRows].
+// [halves][kStrandRows], then the other bytes in their order, as 32-bit [words][kStrandRows]. MXFP4's one "half" is a
+// byte.
 struct BlockLayout {
   int columns;
   int halves;
   int words;
   bool halves_last = false;  // in the file
+  size_t half_bytes = 2;
 
-  constexpr size_t row_bytes() const { return 2 * halves + 4 * words; }
+  constexpr size_t row_bytes() const { return half_bytes * halves + size_t{4} * words; }
   constexpr size_t bytes() const { return row_bytes() * kStrandRows; }
-  constexpr size_t half_offset(int half, int row) const { return size_t{2} * (half * kStrandRows + row); }
+  constexpr size_t half_offset(int half, int row) const { return half_bytes * (half * kStrandRows + row); }
   constexpr size_t word_offset(int word, int row) const {
     return half_offset(halves, 0) + size_t{4} * (word * kStrandRows + row);
   }
@@ -53,9 +55,18 @@ constexpr BlockLayout block_layout(TensorType type) {
     case q5_1:
       return {32, 2, 5};
     case q4_0:
+    case iq4_nl:
       return {32, 1, 4};
     case q4_1:
       return {32, 2, 4};
+    case q3_k:
+      return {256, 1, 27, true};
+    case q2_k:
+      return {256, 2, 20, true};
+    case iq4_xs:
+      return {256, 2, 33};
+    case mxfp4:
+      return {32, 1, 4, false, 1};
   }
   return {};
 }

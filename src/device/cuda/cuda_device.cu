@@ -88,6 +88,7 @@ class CudaDevice final : public Device {
   void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) override {
     matmul_.feed_forward(context(), gated, down);
   }
+  void mix_experts(const ExpertsArgs& /*args*/) override { fail("experts have no CUDA kernels; use --device cpu"); }
   void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
   void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }

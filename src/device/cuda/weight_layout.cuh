@@ -96,8 +96,9 @@ constexpr WeightLayout layout_of(TensorType type) {
       return {4, 8, Scaling::factor};
     case TensorType::q4_1:
       return {4, 0, Scaling::affine};
+    default:
+      return {};
   }
-  return {};
 }
 
 }  // namespace tidepool::cuda

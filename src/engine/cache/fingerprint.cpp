@@ -50,6 +50,7 @@ void describe_weights(const Model& model, bool indexed, Description& all) {
   all.add_weight(model.embedding);
   for (const Layer& layer : model.layers) {
     Layer::for_each_weight(layer, [&](const auto& weight) { all.add_weight(weight); });
+    if (layer.mixture) all.add(layer.mixture->routing.used, layer.mixture->routing.normalized);
     if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
       const AttentionShape& shape = attention->shape;
       all.add(shape.heads, shape.kv_heads, shape.head_size, shape.window, shape.key_type, shape.value_type);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cpu/isa/simd.h"
+#include "format/tensor.h"
 
 // Exact dot products of bytes. Each lane of codes[i] holds four codes of its own, for the inputs 4 * i to 4 * i + 3.
 namespace tidepool::cpu::TIDEPOOL_ISA {
@@ -10,6 +11,22 @@ inline Ints broadcast_four(const int8_t* inputs) {
   return Ints(_mm256_set1_ps(load<float>(inputs)));  // on Zen 2 the integer form of this load is slower
 #else
   return broadcast(load<int32_t>(inputs));
+#endif
+}
+
+// Each byte of `nibbles`, as an index into the table.
+inline Ints look_up(const NibbleLevels& table, Ints nibbles) {
+#if defined(__AVX2__)
+  const Ints copies = load_quads([&](int /*quad*/) { return table.data(); });
+#if defined(__AVX512F__)
+  return Ints(_mm512_shuffle_epi8(__m512i(copies), __m512i(nibbles)));
+#else
+  return Ints(_mm256_shuffle_epi8(__m256i(copies), __m256i(nibbles)));
+#endif
+#else
+  auto bytes = load<NibbleLevels>(&nibbles);
+  for (int8_t& byte : bytes) byte = table[byte];
+  return load<Ints>(bytes.data());
 #endif
 }
 

@@ -10,6 +10,16 @@ using enum TensorType;
 
 constexpr int kGroupWords = kGroupColumns / 4;
 
+constexpr NibbleLevels raised(NibbleLevels levels, int by) {
+  for (int8_t& level : levels) level = static_cast<int8_t>(level + by);
+  return levels;
+}
+
+// As byte_dot takes them.
+constexpr NibbleLevels kIq4Codes = raised(kIq4Levels, kSignedBytes ? 0 : 128);
+constexpr int kFp4Middle = 12;
+constexpr NibbleLevels kFp4Codes = raised(kFp4Levels, kFp4Middle);
+
 // kGroupColumns weights of kLanes rows: scale * code + offset, with kScales of each.
 template <int kBits, int kScales = 1>
 struct Weights {
@@ -102,6 +112,50 @@ struct Block {
     }
     return weights;
   }
+
+  auto unpack(int group) const requires(kType == q3_k) {
+    Weights<3, 2> weights;
+    for (int i = 0; i < 2; ++i) {
+      const int run = 2 * group + i;
+      const Ints four = bits(24 + run % 8 / 4, run / 8 * 4, 4) | bits(26, run / 4 * 2, 2, 4);
+      weights.scales[i] = half(0) * to_floats((four >> (run % 4 * 8) & 255) - 32);
+      weights.offsets[i] = weights.scales[i] * -4.0F;
+    }
+    for (int i = 0; i < kGroupWords; ++i)
+      weights.codes[i] = bits(8 + group / 4 * kGroupWords + i, group % 4 * 2, 2) | bits(i, group, 1, 2);
+    return weights;
+  }
+
+  auto unpack(int group) const requires(kType == q2_k) {
+    Weights<2, 2> weights;
+    for (int i = 0; i < 2; ++i) {
+      const Ints fields = word(group / 2) >> (group % 2 * 16 + i * 8);
+      weights.scales[i] = half(0) * to_floats(fields & 15);
+      weights.offsets[i] = -half(1) * to_floats(fields >> 4 & 15);
+    }
+    for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = bits(4 + group / 4 * kGroupWords + i, group % 4 * 2, 2);
+    return weights;
+  }
+
+  auto unpack(int group) const requires(kType == iq4_nl || kType == iq4_xs) {
+    Floats scale = half(0);
+    if constexpr (kType == iq4_xs) {
+      const Ints high = load_u16(data + kLayout.half_offset(1, first_row)) >> 2 * group & 3;
+      scale *= to_floats(((word(0) >> 4 * group & 15) | high << 4) - 32);
+    }
+    Weights<8> weights{.scales = {scale}, .offsets = {scale * -128.0F}};
+    const int first = kType == iq4_xs ? 1 + 4 * group : 0;
+    for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = look_up(kIq4Codes, bits(first + i % 4, i / 4 * 4, 4));
+    return weights;
+  }
+
+  // A byte is an f32's exponent. The smallest, which stands for 2^-127, gives zero.
+  auto unpack(int /*group*/) const requires(kType == mxfp4) {
+    const Floats scale = Floats((load_i8(data + kLayout.half_offset(0, first_row)) & 255) << 23) * 0.5F;
+    Weights<5> weights{.scales = {scale}, .offsets = {scale * -float{kFp4Middle}}};
+    for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = look_up(kFp4Codes, bits(i % 4, i / 4 * 4, 4));
+    return weights;
+  }
 };
 
 // One group of kLanes outputs against that group of every row.
@@ -152,7 +206,7 @@ void multiply(const Panel& panel, const Tile& tile, PanelSums& sums) {
 }  // namespace
 
 void multiply_quantised(const Panel& panel, const Tile& tile, PanelSums& sums) {
-  multiply<q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1>(panel, tile, sums);
+  multiply<q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1, q3_k, q2_k, iq4_nl, iq4_xs, mxfp4>(panel, tile, sums);
 }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

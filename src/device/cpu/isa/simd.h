@@ -88,6 +88,11 @@ inline Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
 inline Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }
 #endif
 
+inline Ints load_u16(const void* from) {
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load<Halves>(from), Ints);
+}
+
 inline Floats broadcast_f16(const void* from) {
   using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
   const Halves copies = load<uint16_t>(from) - Halves{};

@@ -1,0 +1,80 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "base/assert.h"
+#include "device/cpu/ops.h"
+
+namespace tidepool::cpu {
+namespace {
+
+struct Share {
+  int row;
+  float weight;
+};
+
+size_t scratch_floats(const ExpertsShape& shape, size_t rows) {
+  return rows * (size_t{2} * shape.hidden + shape.width);
+}
+
+// For each expert, the rows that take it.
+std::vector<std::vector<Share>> route(const ExpertsArgs& args) {
+  const Routing& routing = args.routing;
+  std::vector<std::vector<Share>> shares(routing.logits());
+  std::vector<int> order(routing.experts);
+  for (int row = 0; row < args.rows; ++row) {
+    const float* logits = args.logits + static_cast<size_t>(row) * routing.logits();
+    const auto rank = [&](int expert) { return std::pair(std::isnan(logits[expert]) ? 0 : -logits[expert], expert); };
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::partial_sort(order, order.begin() + routing.used, {}, rank);
+    const auto weight = [&](int expert) { return std::exp(logits[expert] - logits[order.front()]); };
+    float total = 0;
+    for (const int expert : std::span(order).first(routing.normalized ? routing.used : routing.experts))
+      total += weight(expert);
+    for (const int expert : std::span(order).first(routing.used))
+      shares[expert].push_back({row, weight(expert) / total});
+    if (routing.shared) shares.back().push_back({row, 1 / (1 + std::exp(-logits[routing.experts]))});
+  }
+  return shares;
+}
+
+}  // namespace
+
+size_t experts_workspace_bytes(const OpLimits& limits) {
+  return scratch_floats(limits.experts, limits.rows) * sizeof(float);
+}
+
+// Each expert's weights are read once, for all of its rows. A row adds its experts in their order, whatever the batch.
+void mix_experts(Context& context, const ExpertsArgs& args) {
+  ExpertsShape shape{args.experts.front().down->outputs()};
+  for (const ExpertMatrices& expert : args.experts) shape.width = std::max(shape.width, expert.down->inputs());
+  const size_t hidden = shape.hidden;
+
+  // The products work at the start of the workspace, so these lie at its end.
+  const size_t floats = context.workspace.bytes() / sizeof(float);
+  TIDEPOOL_ASSERT(scratch_floats(shape, args.rows) <= floats);
+  float* inputs = context.workspace.data<float>() + floats - scratch_floats(shape, args.rows);
+  float* gathered = inputs + args.rows * hidden;
+  float* inner = gathered + args.rows * hidden;
+  std::copy_n(args.residual, args.rows * hidden, inputs);
+
+  const std::vector<std::vector<Share>> all_shares = route(args);
+  for (size_t expert = 0; expert < all_shares.size(); ++expert) {
+    const std::vector<Share>& shares = all_shares[expert];
+    if (shares.empty()) continue;
+    const auto rows = static_cast<int>(shares.size());
+    for (int i = 0; i < rows; ++i) std::copy_n(inputs + shares[i].row * hidden, hidden, gathered + i * hidden);
+    const auto [gate_up, down] = args.experts[expert];
+    matmul(context,
+           {.matrix = gate_up, .in = gathered, .rows = rows, .norm = args.norm, .epsilon = args.epsilon, .out = inner});
+    matmul(context, {.matrix = down, .in = inner, .rows = rows, .out = gathered});
+    for (int i = 0; i < rows; ++i) {
+      float* sum = args.residual + shares[i].row * hidden;
+      std::transform(sum, sum + hidden, gathered + i * hidden, sum,
+                     [weight = shares[i].weight](float old, float more) { return old + weight * more; });
+    }
+  }
+}
+
+}  // namespace tidepool::cpu
