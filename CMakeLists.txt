@@ -22,6 +22,12 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${TIDEPOOL_WERROR})
 # and results on the CPU must not depend on how rows are batched.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers;-ffp-contract=off;-fno-semantic-interposition>")
 
+# A file here is short and its headers are long, so a target's files are compiled in batches that read the headers once.
+# Names that are private to a file must therefore differ within a target.
+function(compile_in_batches target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+endfunction()
+
 include(cmake/cuda.cmake)
 add_subdirectory(src)
 if(TIDEPOOL_PYTHON)

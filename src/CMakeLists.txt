@@ -18,6 +18,7 @@ function(add_layer name)
     add_library(tidepool_${name} STATIC ${sources})
     target_include_directories(tidepool_${name} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
     target_link_libraries(tidepool_${name} PUBLIC ${ARGN})
+    compile_in_batches(tidepool_${name})
   endif()
 endfunction()
 

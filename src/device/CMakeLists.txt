@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp cpu/*.cpp)
 add_library(tidepool_device STATIC ${sources})
 target_link_libraries(tidepool_device PUBLIC tidepool_format)
+compile_in_batches(tidepool_device)
 
 # cpu/isa is compiled once per instruction set, each time into a namespace of that name. The portable copy comes
 # first, so that it supplies any inline function that the copies share.
@@ -24,6 +25,7 @@ endif()
 if(TIDEPOOL_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp)
   target_sources(tidepool_device PRIVATE ${cuda_sources})
+  set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS TIDEPOOL_CUDA)
   target_link_libraries(tidepool_device PRIVATE CUDA::cudart_static CUDA::cublas)
 endif()

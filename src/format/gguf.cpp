@@ -24,7 +24,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr uint64_t kMaxHeaderBytes = uint64_t{256} << 20;
 constexpr uint64_t kMaxItems = uint64_t{1} << 23;  // keys, array elements and tensors together
 constexpr uint32_t kMaxDimensions = 4;
-constexpr int kMaxNesting = 4;
+constexpr int kMaxArrayDepth = 4;
 
 enum class ValueType : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
 
@@ -139,7 +139,7 @@ class Reader {
   }
 
   json read_array(int depth) {
-    if (depth >= kMaxNesting) fail_corrupt(path_, "its arrays nest too deeply");
+    if (depth >= kMaxArrayDepth) fail_corrupt(path_, "its arrays nest too deeply");
     const auto type = read<ValueType>();
     json::array_t values;
     for (uint64_t left = read_count(); left > 0; --left) values.push_back(read_value(type, depth + 1));

@@ -12,11 +12,11 @@ namespace {
 constexpr size_t kMaxTextBytes = size_t{128} << 20;
 constexpr int kMaxNesting = 64;
 
-bool nests_too_deeply(std::string_view json) {
+bool nests_too_deeply(std::string_view text) {
   int depth = 0;
   bool in_string = false;
-  for (size_t i = 0; i < json.size() && depth <= kMaxNesting; ++i) {
-    const char c = json[i];
+  for (size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
+    const char c = text[i];
     if (c == '\\') ++i;
     if (c == '"') in_string = !in_string;
     if (!in_string && (c == '[' || c == '{')) ++depth;

@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 // Room for about 200,000 tensors in one file.
-constexpr uint64_t kMaxHeaderBytes = uint64_t{32} << 20;
+constexpr uint64_t kMaxJsonHeaderBytes = uint64_t{32} << 20;
 
 std::vector<uint64_t> read_counts(const fs::path& path, const std::string& tensor, const json& entry, const char* key) {
   const json& list = member(entry, key);
@@ -38,7 +38,7 @@ void read_file(const fs::path& path, Weights& weights) {
   if (bytes.size() < sizeof header_bytes) fail_corrupt(path, "it has no header");
   std::memcpy(&header_bytes, bytes.data(), sizeof header_bytes);
   bytes.remove_prefix(sizeof header_bytes);
-  if (header_bytes > std::min<uint64_t>(bytes.size(), kMaxHeaderBytes))
+  if (header_bytes > std::min<uint64_t>(bytes.size(), kMaxJsonHeaderBytes))
     fail_corrupt(path, fmt::format("it announces a header of {} bytes", header_bytes));
   const json header =
       parse_json_object(bytes.substr(0, header_bytes), "the header of " + printable_path(path), "download it again");

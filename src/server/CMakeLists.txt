@@ -6,5 +6,6 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(tidepool_server STATIC ${sources})
 target_include_directories(tidepool_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(tidepool_server PUBLIC tidepool_engine)
+compile_in_batches(tidepool_server)
 # More would double this layer's compile time, for microseconds a token.
 target_compile_options(tidepool_server PRIVATE -Og)

@@ -10,7 +10,7 @@ namespace {
 
 // The end of a prompt is what the reply stands on, so it is always computed.
 constexpr int kFreshTail = 16;
-constexpr size_t kLongestQuestion = 64;
+constexpr size_t kMaxQuestionTokens = 64;
 constexpr size_t kWorthMoving = 16;  // tokens; fewer would make a reply approximate and no quicker
 
 // Where a job's next `rows` tokens are cached. The margins show the anchors and seams of runs that cross their ends.
@@ -54,7 +54,7 @@ void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& 
 
   // The question is the new text that the prompt ends with.
   const size_t asked =
-      std::min<size_t>(std::find_if(known.rbegin(), known.rend(), is_known) - known.rbegin(), kLongestQuestion);
+      std::min<size_t>(std::find_if(known.rbegin(), known.rend(), is_known) - known.rbegin(), kMaxQuestionTokens);
   job.recomputed =
       cued_passages(prompt.first(prompt.size() - asked), prompt.last(asked), static_cast<size_t>(found) - kept);
   job.recomputed.resize(prompt.size());

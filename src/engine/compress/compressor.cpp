@@ -14,7 +14,7 @@ namespace tidepool {
 namespace {
 
 using Speaker = Compressor::Speaker;
-using Turn = std::span<const Compressor::Text>;
+using Texts = std::span<const Compressor::Text>;
 
 constexpr size_t kRemembered = 4096;  // conversations, and sessions
 // Less would save no time worth having.
@@ -26,8 +26,8 @@ Digest name_after(const Digest& before, std::string_view text) {
   return sha256({std::as_bytes(std::span(before)), std::as_bytes(std::span(text))});
 }
 
-std::vector<Turn> turns_of(Turn conversation) {
-  std::vector<Turn> turns;
+std::vector<Texts> turns_of(Texts conversation) {
+  std::vector<Texts> turns;
   for (auto begin = conversation.begin(); begin != conversation.end();) {
     const auto end = std::ranges::find(begin, conversation.end(), Speaker::model, &Compressor::Text::speaker);
     if (end != begin) turns.emplace_back(begin, end);
@@ -37,9 +37,9 @@ std::vector<Turn> turns_of(Turn conversation) {
 }
 
 // For each turn, a name of the conversation up to its end. Clients respell replies, so those are left out.
-std::vector<Digest> names_of(std::span<const Turn> turns, Digest name) {
+std::vector<Digest> names_of(std::span<const Texts> turns, Digest name) {
   std::vector<Digest> names;
-  for (const Turn turn : turns) {
+  for (const Texts turn : turns) {
     for (const auto& [speaker, content] : turn)
       name = name_after(name_after(name, speaker == Speaker::user ? "u" : "t"), *content);
     names.push_back(name = name_after(name, ""));
@@ -47,7 +47,7 @@ std::vector<Digest> names_of(std::span<const Turn> turns, Digest name) {
   return names;
 }
 
-const std::string* last_users_text(Turn texts) {
+const std::string* last_users_text(Texts texts) {
   const auto found =
       std::find_if(texts.rbegin(), texts.rend(), [](const auto& text) { return text.speaker == Speaker::user; });
   return found != texts.rend() ? found->content : nullptr;
@@ -59,7 +59,7 @@ std::string_view question_in(std::string_view message, size_t known_bytes) {
                          : closing_question(message);
 }
 
-std::string question_of(Turn conversation, size_t known_bytes) {
+std::string question_of(Texts conversation, size_t known_bytes) {
   const std::string* message = last_users_text(conversation);
   if (message == nullptr) return {};
   const std::string_view closing = question_in(*message, known_bytes);
@@ -91,7 +91,7 @@ Compressed Compressor::compress(std::span<const Text> conversation, const Compre
   const Compression mode = request.mode.value_or(settings_.mode);
   if (mode == Compression::off) return {};
   const Stopwatch watch;
-  const std::vector<Turn> turns = turns_of(conversation);
+  const std::vector<Texts> turns = turns_of(conversation);
   const std::string asked = fmt::format("{} {}", name_of(mode), request.keep_ratio.value_or(0));
   const std::vector<Digest> names = names_of(turns, name_after(name_after({}, request.salt), asked));
 
@@ -128,7 +128,7 @@ Compressed Compressor::compress(std::span<const Text> conversation, const Compre
   return total;
 }
 
-std::optional<Compressor::Form> Compressor::shorten(Turn turn, std::string_view question, size_t question_bytes,
+std::optional<Compressor::Form> Compressor::shorten(Texts turn, std::string_view question, size_t question_bytes,
                                                     const CompressionRequest& request) {
   const int least = request.mode.value_or(settings_.mode) == Compression::always ? 0 : settings_.threshold;
   size_t bytes = 0;

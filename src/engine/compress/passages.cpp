@@ -8,7 +8,7 @@ namespace {
 // In bytes.
 constexpr size_t kShortestPassage = 96;
 constexpr size_t kLongestPassage = 352;
-constexpr size_t kLongestQuestion = 4000;
+constexpr size_t kMaxQuestionBytes = 4000;
 constexpr size_t kLongestOpening = 600;
 
 constexpr std::string_view kSpaces = " \t\r\n";
@@ -52,7 +52,7 @@ std::vector<std::string_view> cut_passages(std::string_view text) {
 
 std::string_view closing_question(std::string_view message) {
   const size_t last = message.find_last_not_of(kSpaces);
-  const size_t earliest = message.size() - std::min(message.size(), kLongestQuestion);
+  const size_t earliest = message.size() - std::min(message.size(), kMaxQuestionBytes);
   for (size_t at = last; at != kNowhere && at > earliest; --at) {
     if (starts_blank_line(message.substr(at))) return message.substr(at);
   }

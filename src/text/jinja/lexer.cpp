@@ -12,8 +12,6 @@ namespace {
 
 using Type = Lexeme::Type;
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 bool is_digit(char32_t c) { return c >= '0' && c <= '9'; }
 bool is_name_part(char32_t c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' || is_digit(c); }
 
@@ -38,7 +36,8 @@ class Lexer {
 
  private:
   static size_t find_tag(std::string_view text, size_t from) {
-    for (size_t at = text.find('{', from); at != kNowhere && at + 1 < text.size(); at = text.find('{', at + 1)) {
+    for (size_t at = text.find('{', from); at != std::string_view::npos && at + 1 < text.size();
+         at = text.find('{', at + 1)) {
       if (text[at + 1] == '{' || text[at + 1] == '%' || text[at + 1] == '#') return at;
     }
     return text.size();
@@ -103,7 +102,7 @@ class Lexer {
   void skip_comment() {
     rest_ = skip_sign(rest_);
     const size_t end = rest_.find("#}");
-    if (end == kNowhere) fail_here("a comment is not closed");
+    if (end == std::string_view::npos) fail_here("a comment is not closed");
     const char sign = end > 0 ? rest_[end - 1] : ' ';
     take(end + 2);
     trim_after_tag(sign, true);
@@ -183,7 +182,7 @@ class Lexer {
   void lex_escape(std::string& out) {
     constexpr std::string_view kLetters = "abfnrtv\\'\"";
     constexpr std::string_view kMeanings = "\a\b\f\n\r\t\v\\'\"";
-    if (const size_t letter = kLetters.find(peek()); letter != kNowhere) {
+    if (const size_t letter = kLetters.find(peek()); letter != std::string_view::npos) {
       out += kMeanings[letter];
       take(1);
     } else if (peek() == 'x' || peek() == 'u' || peek() == 'U') {

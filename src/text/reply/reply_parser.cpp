@@ -7,8 +7,6 @@
 namespace tidepool {
 namespace {
 
-using Kind = ReplyPiece::Kind;
-
 // Whether the text is nothing but calls: so far, or to their very end if it is `whole`.
 bool only_calls(std::string_view text, bool whole) {
   for (; !text.empty(); text = after_blanks(text)) {
@@ -94,7 +92,7 @@ bool ReplyParser::read_start() {
 bool ReplyParser::read_reasoning() {
   const std::vector markers = tagged_calls() ? std::vector{kThinkClose, kCallOpen} : std::vector{kThinkClose};
   const MarkerPlace place = find_marker(unread_, markers, whole_);
-  write(Kind::reasoning, std::string_view(unread_).substr(0, place.at));
+  write(ReplyPiece::Kind::reasoning, std::string_view(unread_).substr(0, place.at));
   unread_.erase(0, place.at);
   if (place.marker == kThinkClose) {
     enter(State::answer, kThinkClose.size());
@@ -103,7 +101,7 @@ bool ReplyParser::read_reasoning() {
   } else if (stopped_ && only_calls(unread_, true)) {
     enter(State::answer, 0);
   } else {
-    write(Kind::reasoning, kCallOpen);
+    write(ReplyPiece::Kind::reasoning, kCallOpen);
     unread_.erase(0, kCallOpen.size());
   }
   return true;
@@ -118,7 +116,7 @@ bool ReplyParser::read_answer() {
     }
   }
   const MarkerPlace place = find_marker(unread_, std::span(&kCallOpen, tagged_calls() ? 1 : 0), whole_);
-  write(Kind::answer, std::string_view(unread_).substr(0, place.at));
+  write(ReplyPiece::Kind::answer, std::string_view(unread_).substr(0, place.at));
   unread_.erase(0, place.at);
   if (!place.found() || ended()) return false;
   open_call(kCallOpen.size());
@@ -158,7 +156,7 @@ void ReplyParser::give_up_call() {
   const size_t opening = call_so_far_.starts_with(kCallOpen) ? kCallOpen.size() : 0;
   unread_.insert(0, call_so_far_, opening);
   state_ = State::answer;
-  write(Kind::answer, std::string_view(call_so_far_).substr(0, opening));
+  write(ReplyPiece::Kind::answer, std::string_view(call_so_far_).substr(0, opening));
 }
 
 bool ReplyParser::read_after_call() {
@@ -169,22 +167,22 @@ bool ReplyParser::read_after_call() {
   return true;
 }
 
-void ReplyParser::write(Kind kind, std::string_view text) {
+void ReplyParser::write(ReplyPiece::Kind kind, std::string_view text) {
   if (drops_blanks_) text = after_blanks(text);
   if (text.empty()) return;
   drops_blanks_ = false;
   // Without tools, no markup can follow the answer.
-  const bool holds = kind == Kind::reasoning || !options_.tools.empty();
+  const bool holds = kind == ReplyPiece::Kind::reasoning || !options_.tools.empty();
   const size_t end = holds ? text.find_last_not_of(kBlanks) + 1 : text.size();
   const std::string ready = end > 0 ? std::exchange(blanks_, {}).append(text, 0, end) : std::string();
   blanks_ += text.substr(end);
-  kind == Kind::answer ? write_answer(ready, false) : add_piece(out_, kind, ready);
+  kind == ReplyPiece::Kind::answer ? write_answer(ready, false) : add_piece(out_, kind, ready);
 }
 
 void ReplyParser::write_answer(std::string_view text, bool whole) {
   maybe_stop_ += text;
   const MarkerPlace stop = find_marker(maybe_stop_, options_.stops, whole);
-  add_piece(out_, Kind::answer, std::string_view(maybe_stop_).substr(0, stop.at));
+  add_piece(out_, ReplyPiece::Kind::answer, std::string_view(maybe_stop_).substr(0, stop.at));
   maybe_stop_.erase(0, stop.at);
   if (!stop.found()) return;
   stop_string_ = stop.marker;
