@@ -11,8 +11,6 @@
 namespace tidepool::service {
 namespace {
 
-using Json = nlohmann::json;
-
 constexpr int kUsualReplyTokens = 32768;
 constexpr int kUsualReserve = 4096;
 constexpr int kMostTokens = 1 << 24;
@@ -22,16 +20,16 @@ class Card {
   explicit Card(const std::optional<std::filesystem::path>& path) {
     if (!path) return;
     name_ = printable_path(*path);
-    root_ = Json::parse(read_text_file(*path), nullptr, false);
+    root_ = nlohmann::json::parse(read_text_file(*path), nullptr, false);
     if (!root_.is_object()) fail("the model card {} is not a JSON object; correct it or leave out --model-card", name_);
   }
 
   // Fills an option that is unset.
   template <typename T>
   void fill(std::optional<T>& option, const std::string& pointer, double low = 0, double high = kMostTokens) const {
-    const Json::json_pointer place(pointer);
+    const nlohmann::json::json_pointer place(pointer);
     if (option || !root_.contains(place) || root_[place].is_null()) return;
-    const Json& value = root_[place];
+    const nlohmann::json& value = root_[place];
     if constexpr (std::is_arithmetic_v<T>) {
       if (!value.is_number() || value < low || value > high)
         fail("{} in the model card {} must be a number from {} to {}; correct it", pointer.substr(1), name_, low, high);
@@ -43,7 +41,7 @@ class Card {
 
  private:
   std::string name_;
-  Json root_ = Json::object();
+  nlohmann::json root_ = nlohmann::json::object();
 };
 
 // A hub name lies in the cache as models--org--name/snapshots/hash.
