@@ -33,7 +33,7 @@ CASES = [
     ("qwen3", "IQ4_XS", {"IQ4_XS"}),
     ("smollm3", "IQ4_NL", {"IQ4_NL"}),
     ("qwen3moe", "MXFP4_MOE", {"MXFP4"}),
-    ("qwen35moe", "Q4_K_M", {"Q4_K", "Q6_K"}),
+    ("mixtral", "Q4_K_M", {"Q4_K", "Q6_K"}),
 ]
 
 
