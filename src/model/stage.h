@@ -73,7 +73,7 @@ class Stage {
   Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits, const Progress& progress,
         Stage* target = nullptr);
 
-  static OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& limits);
+  static OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& step);
   // All but the device's workspace.
   static MemoryUse plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits);
 

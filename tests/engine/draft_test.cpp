@@ -103,7 +103,7 @@ TEST_P(Speculation, GuidesAndBatchesChangeNothingEither) {
     Engine engine = drafting(kind);
     Request guided = request(text(500, 1), 60);
     guided.guide = std::make_shared<FewTokens>();
-    const std::vector heard = {submit(engine, guided), submit(engine, request(text(90, 2), 80)),
+    std::vector heard = {submit(engine, guided), submit(engine, request(text(90, 2), 80)),
                                submit(engine, greedy(request(text(520, 1), 33)))};
     drain(engine);
     return heard;
