@@ -104,7 +104,7 @@ TEST_P(Speculation, GuidesAndBatchesChangeNothingEither) {
     Request guided = request(text(500, 1), 60);
     guided.guide = std::make_shared<FewTokens>();
     std::vector heard = {submit(engine, guided), submit(engine, request(text(90, 2), 80)),
-                               submit(engine, greedy(request(text(520, 1), 33)))};
+                         submit(engine, greedy(request(text(520, 1), 33)))};
     drain(engine);
     return heard;
   };
