@@ -28,7 +28,7 @@ int bench_first_token(const Arguments& arguments, const Checkpoint& checkpoint) 
     return request;
   };
   const FirstTokenBenchmark result = run_first_token_benchmark(engine, make_request, arguments.benchmark.repetitions);
-  print(arguments.json ? Lines{first_token_json(engine.plan(), result, engine.device().name())}
+  print(arguments.json ? Lines{first_token_json(engine.plan(), result, engine.device_name())}
                        : describe_first_token(engine.plan(), result));
   return 0;
 }
@@ -42,7 +42,7 @@ int bench_reply(Arguments arguments, const Checkpoint& checkpoint) {
   const Progress progress = progress_for(arguments);
   Engine engine = load(checkpoint, plan_model(checkpoint, arguments.settings, progress), progress);
   const ReplyBenchmark result = run_reply_benchmark(engine, request, arguments.benchmark.repetitions);
-  print(arguments.json ? Lines{reply_benchmark_json(engine.plan(), result, engine.device().name())}
+  print(arguments.json ? Lines{reply_benchmark_json(engine.plan(), result, engine.device_name())}
                        : describe_reply_benchmark(result));
   return 0;
 }
@@ -73,9 +73,9 @@ int bench(const Arguments& arguments) {
   PlannedModel planned = plan_model(checkpoint, settings, progress);
   const double bandwidth = open_device(planned.plan.device)->measure_read_bandwidth();
   Engine engine = load(checkpoint, std::move(planned), progress);
-  log_info("device   {}", engine.device().name());
+  log_info("device   {}", engine.device_name());
   const BenchmarkResult result = run_benchmark(engine, bandwidth, arguments.benchmark, sampling, progress);
-  print(arguments.json ? Lines{benchmark_json(engine.plan(), result, engine.device().name())}
+  print(arguments.json ? Lines{benchmark_json(engine.plan(), result, engine.device_name())}
                        : describe_benchmark(result));
   return 0;
 }

@@ -51,9 +51,10 @@ void announce(const PlannedModel& planned) {
     log_warning("memory allows a window of {} tokens, not the model's {}; --max-ctx {} says what is short", window,
                 trained, trained);
   }
-  if (planned.plan.settings.cache.recompute != Recompute::all && planned.model.recurrent())
+  if (planned.plan.settings.cache.recompute != Recompute::all && planned.model.stateful())
     log_warning(
-        "this model has recurrent layers, so it reuses exact prefixes only; --recompute-strategy has no effect");
+        "this model has recurrent or sliding-window layers, so it reuses exact prefixes only; --recompute-strategy has "
+        "no effect");
   for (const std::string& line : describe_plan(planned.plan)) log_info("{}", line);
 }
 

@@ -14,7 +14,7 @@ int compress(const Arguments& arguments) {
   const Progress progress = progress_for(arguments);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
   const Conversation conversation(arguments, checkpoint);
-  const DeviceOptions device = find_resources(arguments.settings).device;
+  const DeviceOptions device = find_resources(arguments.settings).rooms.front().device;
   Scorer scorer(plan_lone_scorer(checkpoint.path(), arguments.settings, device), device, progress);
   Compressor compressor(arguments.settings.compression, scorer);
   const Request request = conversation.request_for(text, compressor, {.progress = progress});

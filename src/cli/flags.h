@@ -48,18 +48,27 @@ inline std::string listed(std::span<const std::string_view> names) {
   return list;
 }
 
-// Items between commas, sorted and without repeats.
+// Items between commas.
 template <typename T, typename Parse>
-std::optional<std::vector<T>> parse_set(std::string_view text, const Parse& parse) {
-  std::set<T> items;
+std::optional<std::vector<T>> parse_list(std::string_view text, const Parse& parse) {
+  std::vector<T> items;
   for (size_t begin = 0; begin <= text.size();) {
     const size_t end = std::min(text.find(',', begin), text.size());
     const std::optional<T> item = parse(text.substr(begin, end - begin));
     if (!item) return {};
-    items.insert(*item);
+    items.push_back(*item);
     begin = end + 1;
   }
-  return std::vector(items.begin(), items.end());
+  return items;
+}
+
+// The same, sorted and without repeats.
+template <typename T, typename Parse>
+std::optional<std::vector<T>> parse_set(std::string_view text, const Parse& parse) {
+  const std::optional<std::vector<T>> items = parse_list<T>(text, parse);
+  if (!items) return {};
+  const std::set<T> distinct(items->begin(), items->end());
+  return std::vector(distinct.begin(), distinct.end());
 }
 
 inline std::optional<std::vector<int>> parse_token_set(std::string_view text) {

@@ -90,6 +90,13 @@ std::string inspect_json(const Model& model, const Plan& plan) {
   Json types = Json::object();
   for (const TypeShare& share : tensor_type_shares(model))
     types[std::string(share.type)] = {{"tensors", share.tensors}, {"bytes", share.bytes}};
+  Json parts = Json::array();
+  for (const ModelPart& part : plan.parts) {
+    parts.push_back({{"device", spelling_of(name_of(part.device))},
+                     {"layers", part.layers.end - part.layers.first},
+                     {"drafter", part.has_drafter},
+                     {"memory", memory_json(part.memory)}});
+  }
   return dump({{"family", model.family},
                {"layers", model.layers.size()},
                {"hidden_size", model.hidden},
@@ -97,6 +104,7 @@ std::string inspect_json(const Model& model, const Plan& plan) {
                {"trained_context", model.trained_context},
                {"tensor_types", types},
                {"device", plan.device.kind == DeviceKind::cuda ? "cuda" : "cpu"},
+               {"parts", parts},
                {"step_tokens", plan.limits.kv.step_rows},
                {"memory", memory_json(plan.memory)},
                {"kv", kv_json(plan, {}, !plan.limits.kv.partial() && !plan.limits.kv.prefill.approximate())}});

@@ -22,7 +22,16 @@ std::string describe_mixer(const Layer& layer) {
 std::string describe_mixture(const Layer& layer) {
   if (!layer.mixture) return "";
   const Routing& routing = layer.mixture->routing;
-  return fmt::format("; {} of {} experts{}", routing.used, routing.experts, routing.shared ? " and a shared one" : "");
+  return fmt::format("; {} of {} experts{}", routing.used, routing.experts,
+                     routing.shared != SharedExpert::none ? " and a shared one" : "");
+}
+
+std::string describe_part(const ModelPart& part) {
+  const auto [first, end] = part.layers;
+  const std::string layers = end > first ? fmt::format("layers {} to {}", first, end - 1) : "";
+  return fmt::format("{:8} {}{}{}, in {}", spelling_of(name_of(part.device)), layers,
+                     part.has_drafter && end > first ? " and " : "", part.has_drafter ? "the drafter" : "",
+                     format_memory_size(part.memory.device_bytes()));
 }
 
 std::string describe_speed(const Speed& speed) {
@@ -49,7 +58,8 @@ std::vector<TypeShare> tensor_type_shares(const Model& model) {
   for (const TypeInfo& info : tensor_types()) {
     TypeShare share{info.name};
     for (const auto& [name, tensor] : model.checkpoint.tensors()) {
-      if (tensor.type == info.type) share = {info.name, share.tensors + 1, share.bytes + tensor.bytes()};
+      if (tensor.type == info.type)
+        share = {tensor.awq != nullptr ? "AWQ" : info.name, share.tensors + 1, share.bytes + tensor.bytes()};
     }
     if (share.tensors > 0) shares.push_back(share);
   }
@@ -84,8 +94,13 @@ Lines describe_plan(const Plan& plan) {
                   format_memory_size(memory.weights_bytes), format_memory_size(memory.pool_bytes),
                   format_memory_size(memory.index_bytes), format_memory_size(memory.state_bytes),
                   format_memory_size(memory.scratch_bytes), format_memory_size(memory.device_bytes()),
-                  plan.device.kind == DeviceKind::cuda ? "GPU" : "CPU", format_memory_size(memory.host_bytes)),
+                  plan.parts.size() > 1                  ? "devices"
+                  : plan.device.kind == DeviceKind::cuda ? "GPU"
+                                                         : "CPU",
+                  format_memory_size(memory.host_bytes)),
   };
+  for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
+    lines.push_back(describe_part(part));
   if (kv.sequences > 1 || kv.live_tokens > kv.context)
     lines.push_back(
         fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));

@@ -85,7 +85,7 @@ int run(const Arguments& arguments) {
 
   announce(planned);
   Engine engine(std::move(planned.model), conversation.tokenizer(), planned.plan, progress_for(arguments));
-  log_info("device   {}", engine.device().name());
+  log_info("device   {}", engine.device_name());
   std::optional<Compressor> compressor;
   if (compresses) compressor.emplace(engine);
   if (!once) {
@@ -93,7 +93,7 @@ int run(const Arguments& arguments) {
     return 0;
   }
   if (compresses) first = conversation.request_for(text, *compressor, {.progress = progress_for(arguments)});
-  if (engine.runner().recurrent() && arguments.settings.cache.folder && !first.compressed.any())
+  if (engine.runner().stateful() && arguments.settings.cache.folder && !first.compressed.any())
     conversation.mark_files(text, file_ends, first);
   return answer(arguments, engine, conversation.tokenizer(), std::move(first)).finish == Finish::cancelled
              ? kInterruptedStatus

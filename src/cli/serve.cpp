@@ -99,7 +99,7 @@ void serve_proxy(const Arguments& arguments) {
 
   settings.scorer = settings.scorer.value_or(arguments.model);
   Checkpoint::open(*settings.scorer, progress_for(arguments));  // any download shows its progress
-  const DeviceOptions device = find_resources(settings).device;
+  const DeviceOptions device = find_resources(settings).rooms.front().device;
   const ScorerPlan plan = plan_lone_scorer({}, settings, device);
   log_info("scorer   {}, compression {}, in {}", printable_path(plan.model), name_of(settings.compression.mode),
            format_memory_size(plan.memory.device_bytes()));

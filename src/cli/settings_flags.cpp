@@ -6,17 +6,32 @@
 namespace tidepool::cli {
 namespace {
 
-bool store_device(std::string_view text, Settings& settings) {
-  if (text == "auto" || text == "cpu") {
-    settings.device = text == "cpu" ? std::optional(DeviceKind::cpu) : std::nullopt;
-    return true;
-  }
+std::optional<DeviceName> parse_device(std::string_view text) {
+  if (text == "cpu") return DeviceName{};
   const std::optional<int> ordinal = text == "cuda"              ? 0
                                      : text.starts_with("cuda:") ? parse_number(text.substr(5), 0, 255)
                                                                  : std::nullopt;
-  settings.device = DeviceKind::cuda;
-  settings.gpu_ordinal = ordinal.value_or(0);
-  return ordinal.has_value();
+  return ordinal ? std::optional(DeviceName{DeviceKind::cuda, *ordinal}) : std::nullopt;
+}
+
+bool store_device(std::string_view text, Settings& settings) {
+  const std::optional<DeviceName> name = parse_device(text);
+  settings.device = name ? std::optional(name->kind) : std::nullopt;
+  settings.gpu_ordinal = name ? name->ordinal : 0;
+  return name || text == "auto";
+}
+
+void add_split_flags(Flags& flags, SplitSettings& split) {
+  flags.parsed("--target-devices", split.devices, "NAME[,NAME...]", "Cut the layers among these, in place of --device",
+               "devices such as cuda:0,cuda:1 or cuda:0,cpu",
+               [](std::string_view text) { return parse_list<DeviceName>(text, parse_device); });
+  flags.parsed("--target-layer-split", split.shares, "X[,X...]",
+               "Their shares (default: GPUs by memory, the CPU what is left)", "positive numbers such as 3,1",
+               [](std::string_view text) {
+                 return parse_list<float>(text, [](std::string_view item) { return parse_number(item, 1e-6F, 1e9F); });
+               });
+  flags.parsed("--draft-device", split.drafter, "NAME", "For a small model that drafts (default: the first device)",
+               "cpu or cuda:N", parse_device);
 }
 
 }  // namespace
@@ -25,6 +40,7 @@ void add_settings(CLI::App& command, Settings& settings) {
   Flags memory(command, "Device and memory");
   memory.custom("--device", "NAME", "auto, cpu or cuda:N; auto takes the GPU when there is one", "auto, cpu or cuda:N",
                 [&settings](const std::string& text) { return store_device(text, settings); });
+  add_split_flags(memory, settings.split);
   memory.number("--threads", settings.threads, 1, 1024, "CPU threads (default: one per core)");
   memory.size("--gpu-memory", settings.gpu_memory, "Cap on GPU memory, such as 24G");
   memory.size("--host-memory", settings.host_memory,

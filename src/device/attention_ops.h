@@ -51,14 +51,16 @@ struct Projections {
   constexpr int row_size(const AttentionShape& s) const { return values_offset(s) + s.kv_heads * s.head_size; }
 };
 
-// Normalises each query and key head, applies RoPE and the rotation, and stores keys, values and index codes.
+// Normalises each query and key head, applies RoPE and the rotation, and stores keys, values and index codes. With
+// no query heads or no KV heads in the shape, the projections lack those.
 struct AppendArgs {
   KvLayer kv;
   Batch batch;
   Projections projections;
-  const float* query_norm = nullptr;  // [head_size] RMS norm weights; both or neither
+  const float* query_norm = nullptr;  // [head_size] RMS norm weights, for all heads that there are or for none
   const float* key_norm = nullptr;
   float epsilon = 0;
+  bool norms_values = false;  // per head, without weights
   Rope rope;
   // [kv_heads][head_size] or null: taken from every key after RoPE, which changes no softmax.
   const float* key_offset = nullptr;

@@ -41,6 +41,8 @@ struct Row {
 struct AcceptedPath {
   Span span;
   uint64_t rows;  // bit i: the span's row i
+
+  constexpr bool in_place() const { return (rows & (rows + 1)) == 0; }  // as a chain would have stored them
 };
 
 // All of one sequence's prompt rows in a step. Their positions ascend from `start` to `end` - 1, perhaps with gaps.

@@ -14,11 +14,21 @@ namespace tidepool {
 inline constexpr int kMaxMatrixParts = 4;
 inline constexpr int kMatrixColumnMultiple = 32;
 
+enum class Activation : uint8_t { silu, gelu, softplus };
+
+// SiLU, and GELU in its tanh form, are both x * sigmoid(this). `Values` is float or a vector of floats.
+template <typename Values>
+constexpr Values sigmoid_argument(Activation activation, Values x) {
+  return activation == Activation::silu ? x : x * (1.5957691F + 0.07135482F * x * x);
+}
+
 // Weights that share an input, each of any type and any number of rows. Their outputs lie side by side; or, if gated,
-// there are two of one shape and the output is silu(first) * second.
+// there are two of one shape and the output is activation(first) * second.
 struct MatrixSource {
   std::vector<TensorView> parts;
   bool gated = false;
+  Activation activation = Activation::silu;  // or gelu
+  bool lookup_only = false;                  // an embedding that no product reads
 
   int inputs() const { return parts.front().columns; }
   int rows() const {

@@ -13,6 +13,7 @@
 #include "device/draft_ops.h"
 #include "device/expert_ops.h"
 #include "device/reuse_ops.h"
+#include "device/row_ops.h"
 #include "device/sparse_ops.h"
 
 namespace tidepool {
@@ -73,6 +74,11 @@ class Device {
   virtual void gated_delta(const DeltaArgs& args) = 0;
   virtual void mask_logits(const MaskArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+
+  virtual void normalize(const NormArgs& args) = 0;
+  virtual void gate(const GateArgs& args) = 0;
+  virtual void cap(const CapArgs& args) = 0;
+  virtual void resize_rows(const ResizeArgs& args) = 0;
 
   virtual void append(const AppendArgs& args) = 0;
   virtual void choose_pages(const ChooseArgs& args) = 0;

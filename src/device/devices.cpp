@@ -1,5 +1,8 @@
 #include "device/devices.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cuda/cuda_device.h"
@@ -30,8 +33,23 @@ std::unique_ptr<Device> open_device(const DeviceOptions& options) {
 
 bool has_kernels(DeviceKind kind, TensorType type) {
   using enum TensorType;
-  return kind == DeviceKind::cpu ||
-         !(type == q2_k || type == q3_k || type == iq4_nl || type == iq4_xs || type == mxfp4);
+  constexpr std::array kOnGpus = {f32, f16, bf16, q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1};
+  return kind == DeviceKind::cpu || std::ranges::count(kOnGpus, type) > 0;
+}
+
+void check_kernels(DeviceKind kind, const OpLimits& limits) {
+  if (kind == DeviceKind::cpu) return;
+  if (limits.experts.width > 0) fail("mixtures of experts run only on the CPU; use --device cpu");
+  for (const AttentionShape& shape : limits.attention) {
+    if (shape.head_size > 256) fail("attention heads of {} run only on the CPU; use --device cpu", shape.head_size);
+    if (shape.score_cap > 0) fail("capped attention scores run only on the CPU; use --device cpu");
+  }
+  for (const MatrixSource& matrix : limits.matrices) {
+    for (const TensorView& part : matrix.parts) {
+      if (!has_kernels(kind, part.type))
+        fail("{} weights run only on the CPU; use --device cpu, or a file such as Q4_K_M", type_info(part.type).name);
+    }
+  }
 }
 
 size_t matrix_bytes(DeviceKind kind, const MatrixSource& source) {

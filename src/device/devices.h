@@ -27,6 +27,8 @@ struct DeviceOptions {
 std::unique_ptr<Device> open_device(const DeviceOptions& options);
 
 bool has_kernels(DeviceKind kind, TensorType type);
+// Throws Error if that kind of device could not run these ops.
+void check_kernels(DeviceKind kind, const OpLimits& limits);
 
 // What a device would take, known without opening it.
 size_t matrix_bytes(DeviceKind kind, const MatrixSource& source);

@@ -7,16 +7,24 @@
 // Arguments of the op that stands in for a feed-forward block in a mixture of experts.
 namespace tidepool {
 
-// A row takes the `used` experts with the largest logits, the lowest among equals, weighted by a softmax: over those
-// if `normalized`, and otherwise over all. A shared expert comes last, and every row takes it with weight
-// sigmoid(logit).
+// An expert that every row takes. It comes last.
+enum class SharedExpert : uint8_t {
+  none,
+  gated,  // with weight sigmoid(a logit of its own)
+  whole,
+};
+
+// An expert's score is exp(logit), or sigmoid(logit). A row takes the `used` ones that score highest, the lowest among
+// equals. Each has the weight of its share of the scores: of those experts if `normalized`, and otherwise of all.
 struct Routing {
   int experts = 0;
   int used = 0;
   bool normalized = true;
-  bool shared = false;
+  SharedExpert shared = SharedExpert::none;
+  bool sigmoid = false;
 
-  constexpr int logits() const { return experts + (shared ? 1 : 0); }
+  constexpr int logits() const { return experts + (shared == SharedExpert::gated ? 1 : 0); }
+  constexpr int all_experts() const { return experts + (shared != SharedExpert::none ? 1 : 0); }
 };
 
 struct ExpertMatrices {
@@ -24,15 +32,18 @@ struct ExpertMatrices {
   const Matrix* down;
 };
 
-// residual += the weighted sum of down(gate_up(norm(residual))) over each row's experts.
+// out += the weighted sum of down(gate_up(norm(in))) over each row's experts.
 struct ExpertsArgs {
   Routing routing;
-  std::span<const ExpertMatrices> experts;  // on the host; one for each logit
+  std::span<const ExpertMatrices> experts;  // [routing.all_experts()], on the host
   const float* logits = nullptr;            // [rows][routing.logits()]
+  const float* biases = nullptr;            // [routing.experts] or null: added to sigmoid scores, for the choice alone
+  const float* scales = nullptr;            // the same shape: they multiply the weights
+  const float* in = nullptr;                // [rows][hidden]
   int rows = 0;
   const float* norm = nullptr;
   float epsilon = 0;
-  float* residual = nullptr;  // [rows][hidden]
+  float* out = nullptr;  // the same shape; it may be `in`
 };
 
 // For sizing a workspace.

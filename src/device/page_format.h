@@ -120,11 +120,12 @@ struct Plane {
 struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
-  int head_size = 0;  // 64, 128 or 256
+  int head_size = 0;  // 64, 128, 256 or 512
   int window = 0;     // a row sees this many positions, its own included; 0 for all
   KvType key_type = KvType::q8_0;
   KvType value_type = KvType::q8_0;
-  int index_bits = 1;  // per dimension of a key: 1, 2 or 4, making at most kMaxCodeBits
+  int index_bits = 1;   // per dimension of a key: 1, 2 or 4, making at most kMaxCodeBits unless it is 1
+  float score_cap = 0;  // unless 0, a score s becomes score_cap * tanh(s / score_cap)
 
   constexpr int group() const { return heads / kv_heads; }
   constexpr int first_visible(int position) const {

@@ -23,12 +23,12 @@ size_t weight_bytes_per_step(const Model& model) {
     for (const Linear* linear : {&layer.mixer_in, &layer.mixer_out, &layer.gate_up, &layer.down})
       bytes += linear->source.bytes();
     if (!layer.mixture) continue;
-    const auto& [routing, router, experts] = *layer.mixture;
+    const Mixture& mixture = *layer.mixture;
     const auto bytes_of = [](const Expert& expert) {
       return expert.gate_up.source.bytes() + expert.down.source.bytes();
     };
-    bytes += router.source.bytes() + routing.used * bytes_of(experts.front()) +
-             (routing.shared ? bytes_of(experts.back()) : 0);
+    bytes += mixture.router.source.bytes() + mixture.routing.used * bytes_of(mixture.experts.front()) +
+             (mixture.routing.shared != SharedExpert::none ? bytes_of(mixture.experts.back()) : 0);
   }
   return bytes;
 }

@@ -1,7 +1,6 @@
 #include "engine/engine.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/error.h"
@@ -11,8 +10,11 @@
 namespace tidepool {
 namespace {
 
-Runner load_runner(Model model, Device& device, const Plan& plan, const Progress& progress) {
-  const std::array placements = {Runner::Placement{&device, static_cast<int>(model.layers.size())}};
+Runner load_runner(Model model, std::vector<std::unique_ptr<Device>>& devices, const Plan& plan,
+                   const Progress& progress) {
+  std::vector<Runner::Placement> placements;
+  for (const ModelPart& part : plan.parts)
+    placements.push_back({devices.emplace_back(open_device(part.device)).get(), part.layers.end});
   return {std::move(model), placements, plan.limits, progress};
 }
 
@@ -42,11 +44,16 @@ void check_prompt(const Model& model, const Plan& plan, std::span<const Token> p
 Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress)
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
-      device_(open_device(plan.device)),
-      runner_(load_runner(std::move(model), *device_, plan, progress)),
+      runner_(load_runner(std::move(model), devices_, plan, progress)),
       scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
                                                         : nullptr),
       scheduler_(std::make_unique<Scheduler>(runner_, plan_, tokenizer_, scorer_.get())) {}
+
+std::string Engine::device_name() const {
+  std::string names;
+  for (const auto& device : devices_) names += (names.empty() ? "" : " + ") + device->name();
+  return names;
+}
 
 Engine::~Engine() {
   try {

@@ -60,7 +60,7 @@ class Engine {
   void set_budget(int budget);
 
   const Plan& plan() const { return plan_; }
-  Device& device() { return *device_; }
+  std::string device_name() const;
   Runner& runner() { return runner_; }
 
  private:
@@ -68,7 +68,7 @@ class Engine {
 
   Plan plan_;
   Tokenizer tokenizer_;
-  std::unique_ptr<Device> device_;
+  std::vector<std::unique_ptr<Device>> devices_;  // one for each part of the plan
   Runner runner_;
   std::unique_ptr<Scorer> scorer_;
   std::unique_ptr<Scheduler> scheduler_;

@@ -110,7 +110,7 @@ EngineThread::EngineThread(Model model, Tokenizer tokenizer, const Plan& plan, c
   shared_->thread = std::thread([&, &shared = *shared_, done = std::move(loading)]() mutable {
     try {
       shared.engine.emplace(std::move(model), std::move(tokenizer), plan, progress);
-      shared.device_name = shared.engine->device().name();
+      shared.device_name = shared.engine->device_name();
       shared.status = shared.engine->status();
     } catch (...) {
       return done.set_exception(std::current_exception());

@@ -26,7 +26,7 @@ struct Job {
   int sequence = -1;
   int held = 0;  // the leading tokens, which have keys and values
   Exactness exactness;
-  std::vector<int> save_points;  // where it is yet to save recurrent state, ascending
+  std::vector<int> save_points;  // where it is yet to save its state, ascending
   std::vector<bool> recomputed;  // under cacheblend, the prompt's tokens that are never taken as moved text
   int pinned_tokens = 0;
   int sparse_end = 0;    // as in PrefillConfig

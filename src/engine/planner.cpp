@@ -23,9 +23,6 @@ constexpr int kMinStep = 256;
 constexpr size_t kUsualSavedStates = 8;
 constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
 constexpr size_t kMaxSavedStates = 256;
-// Kernels and graphs load on first use, after free memory was measured.
-constexpr size_t kLateDriverBytes = size_t{256} << 20;
-constexpr size_t kTypicalContextBytes = size_t{640} << 20;
 
 // The largest multiple of kGranule in [low, high] that passes, where all below a passing one pass too.
 template <typename Test>
@@ -43,12 +40,25 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
   return best;
 }
 
+bool on_gpu(const ModelPart& part) { return part.device.kind == DeviceKind::cuda; }
+
+// What the parts of a plan take of one device. The CPU's share includes what any device pages out.
+MemoryUse use_of(const Plan& plan, const DeviceRoom& room) {
+  MemoryUse use;
+  for (const ModelPart& part : plan.parts) {
+    if (name_of(part.device) == name_of(room.device)) use += part.memory;
+  }
+  use.host_bytes = room.device.kind == DeviceKind::cpu ? plan.memory.host_bytes : 0;
+  return use;
+}
+
 class Planner {
  public:
-  Planner(const Model& model, const Settings& settings, const Resources& resources)
+  Planner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers)
       : model_(model),
         settings_(settings),
         resources_(resources),
+        parts_(divide_layers(model, settings.split, resources.rooms, cpu_layers)),
         sequences_(settings.sequences()),
         draft_width_(draft_width(model, settings.draft)) {}
 
@@ -60,7 +70,7 @@ class Planner {
     for (const int step : steps()) {
       plan = with_pool(context, choose_pool(context, step), step);
       const bool pool_wants_room = settings_.pool.kind != PoolRequest::Kind::tokens && plan.limits.kv.paged();
-      if (fits_device(plan) && !(pool_wants_room && plan.memory.scratch_bytes > room_beside_weights(plan) / 3)) break;
+      if (fits_device(plan) && !(pool_wants_room && crowds_pool(plan))) break;
     }
     return fits(plan) ? plan : unpaged(context, kMinStep).value_or(plan);
   }
@@ -87,6 +97,7 @@ class Planner {
     return with_saved_states(plan, states);
   }
 
+  bool fits_device(const Plan& plan) const { return overfull_room(plan) == nullptr; }
   bool fits(const Plan& plan) const { return fits_device(plan) && host_kv_bytes(plan) <= resources_.host_kv_bytes; }
 
   std::optional<int> largest_window(int limit) const {
@@ -95,20 +106,24 @@ class Planner {
 
   [[noreturn]] void refuse(const Plan& plan) const {
     const int context = plan.limits.kv.context;
-    if (fits_device(plan)) {
+    const DeviceRoom* room = overfull_room(plan);
+    if (room == nullptr) {
       const size_t needed = host_kv_bytes(plan);
       fail("keys and values for {} tokens need {} of host memory and {} is allowed; {}, or {}", context,
            format_memory_size(needed), format_memory_size(resources_.host_kv_bytes), way_to_need_less(plan),
            needed <= resources_.uncapped_host_bytes ? "raise --host-memory" : "free some memory");
     }
-    const size_t needed = plan.memory.device_bytes();
-    const std::string_view more = !on_gpu()                                    ? "free some memory"
-                                  : needed <= resources_.uncapped_device_bytes ? "raise --gpu-memory"
-                                                                               : "use --device cpu";
-    fail("a window of {} tokens needs {} of {} memory, {} of it for weights, and {} is available; {}, or {}", context,
-         format_memory_size(needed + resources_.context_bytes), on_gpu() ? "GPU" : "host",
-         format_memory_size(plan.memory.weights_bytes),
-         format_memory_size(resources_.device_bytes + resources_.context_bytes), way_to_need_less(plan), more);
+    const MemoryUse use = use_of(plan, *room);
+    const bool gpu = room->device.kind == DeviceKind::cuda;
+    const std::string_view more = !gpu                                         ? "free some memory"
+                                  : use.device_bytes() <= room->uncapped_bytes ? "raise --gpu-memory"
+                                  : parts_.size() > 1                          ? "give it fewer layers"
+                                                                               : "use --target-devices cuda:0,cpu";
+    fail("a window of {} tokens needs {} of {} memory{}, {} of it for weights, and {} is available; {}, or {}", context,
+         format_memory_size(use.device_bytes() + room->context_bytes), gpu ? "GPU" : "host",
+         gpu && parts_.size() > 1 ? " on " + spelling_of(name_of(room->device)) : "",
+         format_memory_size(use.weights_bytes), format_memory_size(room->bytes + room->context_bytes),
+         way_to_need_less(plan), more);
   }
 
  private:
@@ -129,7 +144,8 @@ class Planner {
 
   // Longest first.
   std::vector<int> steps() const {
-    std::vector<int> result = {settings_.step_tokens.value_or(on_gpu() ? kGpuStep : kCpuStep)};
+    std::vector<int> result = {
+        settings_.step_tokens.value_or(std::ranges::all_of(parts_, on_gpu) ? kGpuStep : kCpuStep)};
     while (!settings_.step_tokens && result.back() > kMinStep) result.push_back(result.back() / 2);
     return result;
   }
@@ -143,18 +159,27 @@ class Planner {
     return {};
   }
 
-  bool on_gpu() const { return resources_.device.kind == DeviceKind::cuda; }
-
-  bool fits_device(const Plan& plan) const {
-    return plan.memory.device_bytes() + (on_gpu() ? 0 : plan.memory.host_bytes) <= resources_.device_bytes;
+  // Null if the plan fits them all, perhaps with room for its pool once more.
+  const DeviceRoom* overfull_room(const Plan& plan, bool spare_pool = false) const {
+    for (const DeviceRoom& room : resources_.rooms) {
+      const MemoryUse use = use_of(plan, room);
+      if (use.device_bytes() + (spare_pool ? use.pool_bytes : use.host_bytes) > room.bytes) return &room;
+    }
+    return nullptr;
   }
 
-  size_t host_kv_bytes(const Plan& plan) const {
-    return plan.memory.host_bytes + (on_gpu() ? 0 : plan.memory.pool_bytes);
+  static size_t host_kv_bytes(const Plan& plan) {
+    size_t bytes = plan.memory.host_bytes;
+    for (const ModelPart& part : plan.parts) bytes += on_gpu(part) ? 0 : part.memory.pool_bytes;
+    return bytes;
   }
 
-  size_t room_beside_weights(const Plan& plan) const {
-    return resources_.device_bytes - std::min(resources_.device_bytes, plan.memory.weights_bytes);
+  // Whether scratch takes over a third of what the weights leave of some device.
+  bool crowds_pool(const Plan& plan) const {
+    return std::ranges::any_of(resources_.rooms, [&](const DeviceRoom& room) {
+      const MemoryUse use = use_of(plan, room);
+      return use.scratch_bytes > (room.bytes - std::min(room.bytes, use.weights_bytes)) / 3;
+    });
   }
 
   int least_live(int context) const { return std::max(context, settings_.live_tokens.value_or(0)); }
@@ -177,14 +202,20 @@ class Planner {
                       .prefill = make_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
     return measured({.kv = kv,
                      .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
-                     .saved_states = model_.recurrent() ? 1 : 0,
-                     .moves_text = settings_.cache.recompute != Recompute::all && !model_.recurrent(),
+                     .saved_states = model_.stateful() ? 1 : 0,
+                     .moves_text = settings_.cache.recompute != Recompute::all && !model_.stateful(),
                      .accepts_drafts = draft_width_ > 0});
   }
 
   Plan measured(const StepLimits& limits) const {
-    return {settings_, resources_.device, limits, Runner::plan_memory(resources_.device, model_, limits),
-            {},        draft_width_};
+    Plan plan{.settings = settings_,
+              .device = parts_.front().device,
+              .parts = parts_,
+              .limits = limits,
+              .draft_width = draft_width_};
+    for (ModelPart& part : plan.parts)
+      plan.memory += part.memory = Runner::plan_memory(part.device, model_, part.layers, part.has_drafter, limits);
+    return plan;
   }
 
   Plan with_saved_states(Plan plan, int states) const {
@@ -194,7 +225,7 @@ class Planner {
 
   // A quarter of the chunks' memory, or enough for a conversation on each sequence.
   int usual_saved_states(const Plan& plan) const {
-    if (!model_.recurrent()) return 0;
+    if (!model_.stateful()) return 0;
     const MemoryUse memory = with_saved_states(plan, 0).memory;
     const size_t least = std::max(kUsualSavedStates, kStatesPerSequence * sequences_);
     const size_t chunks = plan.limits.kv.paged() ? memory.host_bytes : memory.pool_bytes;
@@ -213,28 +244,41 @@ class Planner {
       case PoolRequest::Kind::tokens:
         return std::max(kMinPool, round_up(settings_.pool.tokens, kGranule));
       case PoolRequest::Kind::automatic:
-        return largest(kMaxAutomaticPool, [&](const Plan& plan) {
-          return plan.memory.device_bytes() + plan.memory.pool_bytes <= resources_.device_bytes;
-        });
+        return largest(kMaxAutomaticPool, [&](const Plan& plan) { return overfull_room(plan, true) == nullptr; });
       case PoolRequest::Kind::largest:
         break;
     }
     // On the CPU a pool is a second copy, so paging would save nothing.
     const int live = least_live(context);
-    if (!on_gpu() || fits_device(with_pool(context, live, step))) return live;
+    if (std::ranges::none_of(parts_, on_gpu) || fits_device(with_pool(context, live, step))) return live;
     return largest(live - 1, [&](const Plan& plan) { return fits_device(plan); });
   }
 
   const Model& model_;
   const Settings& settings_;
   const Resources& resources_;
+  std::vector<ModelPart> parts_;
   int sequences_;
   int draft_width_;
 };
 
+// The CPU is the slowest, so beside GPUs it gets the fewest layers that let them hold the rest.
+Planner planner_for(const Model& model, const Settings& settings, const Resources& resources, int window) {
+  const std::vector<DeviceName>& devices = settings.split.devices;
+  const auto cpus = std::ranges::count(devices, DeviceKind::cpu, &DeviceName::kind);
+  int layers = 1;
+  for (;
+       cpus > 0 && cpus < std::ssize(devices) && settings.split.shares.empty() && layers + 1 < std::ssize(model.layers);
+       ++layers) {
+    const Planner planner(model, settings, resources, layers);
+    if (planner.fits_device(planner.for_window(window))) break;
+  }
+  return {model, settings, resources, layers};
+}
+
 Plan plan_target(const Model& model, const Settings& settings, const Resources& resources) {
-  const Planner planner(model, settings, resources);
   const int longest = std::min(model.trained_context, settings.live_tokens.value_or(kMaxLiveTokens));
+  const Planner planner = planner_for(model, settings, resources, settings.context.value_or(longest));
   Plan plan = planner.for_window(settings.context.value_or(longest));
   if (!planner.fits(plan)) {
     if (settings.context) planner.refuse(plan);
@@ -249,15 +293,17 @@ Plan plan_target(const Model& model, const Settings& settings, const Resources& 
 Plan plan_with_scorer(const Model& model, const Settings& settings, Resources resources) {
   Plan alone = plan_target(model, settings, resources);
   const auto scorer_for = [&](const Plan& target, bool for_policy) {
-    return plan_scorer(model.checkpoint.path(), settings, resources.device, for_policy ? settings.sequences() : 0,
+    return plan_scorer(model.checkpoint.path(), settings, target.device, for_policy ? settings.sequences() : 0,
                        target.live_tokens());
   };
   const bool for_policy = settings.policy == Policy::drafter;
   const ScorerPlan most = scorer_for(alone, for_policy);
-  resources.device_bytes -= std::min(resources.device_bytes, most.memory.device_bytes());
+  size_t& room = resources.rooms.front().bytes;
+  room -= std::min(room, most.memory.device_bytes());
   resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.memory.host_bytes);
-  const Planner beside(model, settings, resources);
-  const size_t freed = Stage::plan_memory(resources.device.kind, model, all_layers(model), alone.limits).weights_bytes;
+  const Planner beside = planner_for(model, settings, resources, alone.limits.kv.context);
+  const size_t freed =
+      Stage::plan_memory(alone.device.kind, model, alone.parts.front().layers, alone.limits).weights_bytes;
   if (!for_policy && most.memory.device_bytes() <= freed && !beside.fits(beside.for_window(alone.limits.kv.context))) {
     alone.scorer.emplace(most).parks_target = true;
     return alone;
@@ -297,28 +343,19 @@ Recall Plan::drafting_recall() const {
 }
 
 Resources find_resources(const Settings& settings) {
-  const bool any_gpu = settings.device != DeviceKind::cpu && gpu_count() > 0;
-  const size_t host = available_host_memory();
-  Resources resources{.device = {.kind = settings.device.value_or(any_gpu ? DeviceKind::cuda : DeviceKind::cpu),
-                                 .ordinal = settings.gpu_ordinal,
-                                 .threads = settings.threads},
-                      .device_bytes = host,
-                      .host_kv_bytes = std::min(host, settings.host_memory.value_or(host / 2))};
-  if (settings.pinned_memory) resources.device.max_pinned_bytes = *settings.pinned_memory;
-  resources.uncapped_host_bytes = host;
-  if (resources.device.kind == DeviceKind::cpu) {
-    if (settings.gpu_memory && !settings.device)
+  std::vector<DeviceName> names = settings.split.devices;
+  if (names.empty()) {
+    const DeviceKind kind = settings.device ? *settings.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+    names.push_back({kind, kind == DeviceKind::cuda ? settings.gpu_ordinal : 0});
+    if (kind == DeviceKind::cpu && settings.gpu_memory && !settings.device)
       log_warning("there is no GPU, so --gpu-memory does not apply; inspect --device cuda:0 plans for one");
-    return resources;
   }
-
-  const bool imagined = settings.gpu_memory && !any_gpu;
-  const GpuMemory gpu = imagined ? GpuMemory{SIZE_MAX / 2, kTypicalContextBytes} : gpu_memory(settings.gpu_ordinal);
-  resources.uncapped_device_bytes = gpu.free_bytes - std::min(gpu.free_bytes, kLateDriverBytes);
-  const size_t whole =
-      std::min(resources.uncapped_device_bytes + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
-  resources.context_bytes = std::min(whole, gpu.context_bytes);
-  resources.device_bytes = whole - resources.context_bytes;
+  if (settings.split.drafter) names.push_back(*settings.split.drafter);
+  const size_t host = available_host_memory();
+  Resources resources{{}, std::min(host, settings.host_memory.value_or(host / 2)), host};
+  for (auto name = names.begin(); name != names.end(); ++name) {
+    if (std::find(names.begin(), name, *name) == name) resources.rooms.push_back(find_room(*name, settings));
+  }
   return resources;
 }
 

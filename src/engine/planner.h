@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "engine/placement.h"
 #include "engine/recall_plan.h"
 #include "engine/scorer/scorer_plan.h"
 #include "engine/settings.h"
@@ -12,14 +13,9 @@ namespace tidepool {
 
 // The memory that a plan may use.
 struct Resources {
-  DeviceOptions device;
-  size_t device_bytes = 0;  // on the CPU, all of the host memory that is available
+  std::vector<DeviceRoom> rooms;  // each device once, that of the first layers first
   size_t host_kv_bytes = 0;
-  size_t context_bytes = 0;  // what the GPU's driver takes beside device_bytes
-
-  // The same two if the user's caps were lifted.
-  size_t uncapped_device_bytes = SIZE_MAX;
-  size_t uncapped_host_bytes = SIZE_MAX;
+  size_t uncapped_host_bytes = SIZE_MAX;  // the same if the user's cap were lifted
 };
 
 // Looks at this machine. Under a gpu_memory cap, a plan can be made for a GPU that is not there.
@@ -27,9 +23,10 @@ Resources find_resources(const Settings& settings);
 
 struct Plan {
   Settings settings;
-  DeviceOptions device;
+  DeviceOptions device;  // of the first part, and of the scorer
+  std::vector<ModelPart> parts;
   StepLimits limits;
-  MemoryUse memory;  // with the scorer's
+  MemoryUse memory;  // of all parts, with the scorer's
   std::optional<ScorerPlan> scorer;
   int draft_width = 0;  // the most tokens drafted in a step
 
@@ -41,8 +38,8 @@ struct Plan {
   Recall drafting_recall() const;
 };
 
-// Chooses the window, the pool, the step size and the live tokens. If nothing fits, the Error names the flag that would
-// help.
+// Chooses the place of each layer, the window, the pool, the step size and the live tokens. If nothing fits, the Error
+// names the flag that would help.
 Plan make_plan(const Model& model, const Settings& settings, const Resources& resources);
 
 }  // namespace tidepool

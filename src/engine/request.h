@@ -70,7 +70,7 @@ struct Reply {
 
 struct Request {
   std::vector<Token> prompt;
-  // How much of the prompt the next one is expected to repeat. A recurrent model always saves its state there.
+  // How much of the prompt the next one is expected to repeat. A stateful model always saves its state there.
   int stable_tokens = 0;
   int system_tokens = 0;          // at its start; Settings::pin keeps them attended
   std::optional<int> max_tokens;  // unset: until the window is full. 0 only reads the prompt into the cache.
@@ -81,7 +81,7 @@ struct Request {
   std::function<void(Token)> on_token;
   std::function<bool()> cancelled;
 
-  // Where messages and files begin or end, ascending. A recurrent model saves its state at some of them.
+  // Where messages and files begin or end, ascending. A stateful model saves its state at some of them.
   std::vector<int> borders;
   std::string cache_salt;      // requests with different salts share nothing
   bool read_cache = true;      // false computes the whole prompt afresh

@@ -19,7 +19,7 @@ Scheduler::Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenize
     : runner_(runner),
       plan_(plan),
       cache_(runner, plan),
-      planner_(plan.limits.kv.step_rows, runner.recurrent()),
+      planner_(plan.limits.kv.step_rows, runner.stateful()),
       stepper_(runner, plan, tokenizer, cache_, scorer) {
   for (int sequence = plan.limits.kv.sequences - 1; sequence >= 0; --sequence) free_sequences_.push_back(sequence);
 }

@@ -112,10 +112,25 @@ struct DraftSettings {
   bool makes_trees() const { return tree || tree_tokens; }
 };
 
+struct DeviceName {
+  DeviceKind kind = DeviceKind::cpu;
+  int ordinal = 0;
+
+  bool operator==(const DeviceName&) const = default;
+};
+
+// A model's layers over several devices.
+struct SplitSettings {
+  std::vector<DeviceName> devices;  // in the order of the layers; they replace Settings::device
+  std::vector<float> shares;        // one for each, or none
+  std::optional<DeviceName> drafter;
+};
+
 // What the user asks for. The planner fills in whatever is unset.
 struct Settings {
   std::optional<DeviceKind> device;  // unset takes the GPU when there is one
   int gpu_ordinal = 0;
+  SplitSettings split;
   int threads = 0;
   std::optional<size_t> gpu_memory;
   std::optional<size_t> host_memory;  // for keys and values

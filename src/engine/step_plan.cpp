@@ -29,7 +29,7 @@ bool StepPlanner::follows_another(Job& job, std::span<Job* const> running) const
     std::vector<int>& points = other->save_points;
     const auto next = std::ranges::upper_bound(points, shared);
     const bool saved_nearby = next != points.begin() && shared - *std::prev(next) < kChunkTokens;
-    if (recurrent_ && !saved_nearby) points.insert(next, shared);
+    if (stateful_ && !saved_nearby) points.insert(next, shared);
     return true;
   }
   return false;

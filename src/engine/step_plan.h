@@ -16,7 +16,7 @@ struct Turn {
 // Chooses the rows of each step, in numbers alone. Every job that writes gets a row; prompts share what is left.
 class StepPlanner {
  public:
-  StepPlanner(int step_rows, bool recurrent) : step_rows_(step_rows), recurrent_(recurrent) {}
+  StepPlanner(int step_rows, bool stateful) : step_rows_(step_rows), stateful_(stateful) {}
 
   // `running` is in order of arrival. Those that write come first in the result, which is never empty.
   std::vector<Turn> plan(std::span<Job* const> running);
@@ -27,7 +27,7 @@ class StepPlanner {
   bool follows_another(Job& job, std::span<Job* const> running) const;
 
   int step_rows_;
-  bool recurrent_;
+  bool stateful_;
   bool last_read_long_prompt_ = false;
   double seconds_owed_to_writers_ = 0;
 };

@@ -208,7 +208,7 @@ void Stepper::advance(Job& job, int rows) {
   const bool saves = !job.save_points.empty() && job.save_points.front() == job.held;
   if (saves) job.save_points.erase(job.save_points.begin());
   // Others may be waiting for the whole prompt, as when a request has several choices.
-  if (saves || (was_reading && !job.reading() && !runner_.recurrent())) {
+  if (saves || (was_reading && !job.reading() && !runner_.stateful())) {
     cache_.enter_all(job);
   } else if (job.held / kChunkTokens > (job.held - rows) / kChunkTokens) {
     cache_.enter_full_chunks(job);

@@ -60,6 +60,7 @@ struct Checkpoint::Contents {
     } else {
       metadata = read_config(path);
       read_safetensors(path, weights);
+      if (!member(metadata, "quantization_config").is_null()) join_awq_tensors(path, weights);
     }
   }
 

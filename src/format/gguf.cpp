@@ -29,21 +29,14 @@ constexpr int kMaxArrayDepth = 4;
 enum class ValueType : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
 
 std::string foreign_type_name(uint32_t id) {
-  constexpr std::array<std::pair<uint32_t, const char*>, 18> kNames = {{
+  constexpr std::array<std::pair<uint32_t, const char*>, 11> kNames = {{
       {9, "Q8_1"},
       {15, "Q8_K"},
-      {16, "IQ2_XXS"},
-      {17, "IQ2_XS"},
-      {18, "IQ3_XXS"},
-      {19, "IQ1_S"},
-      {21, "IQ3_S"},
-      {22, "IQ2_S"},
       {24, "I8"},
       {25, "I16"},
       {26, "I32"},
       {27, "I64"},
       {28, "F64"},
-      {29, "IQ1_M"},
       {34, "TQ1_0"},
       {35, "TQ2_0"},
       {40, "NVFP4"},

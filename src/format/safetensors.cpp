@@ -25,6 +25,7 @@ std::vector<uint64_t> read_counts(const fs::path& path, const std::string& tenso
 }
 
 TensorType supported_type(const fs::path& path, const std::string& tensor, const std::string& dtype) {
+  if (dtype == "I32" && (tensor.ends_with(".qweight") || tensor.ends_with(".qzeros"))) return TensorType::f32;  // words
   for (const TypeInfo& info : tensor_types()) {
     if (info.block_values == 1 && info.name == dtype) return info.type;
   }
@@ -68,11 +69,8 @@ json read_config(const fs::path& folder) {
       if (!value.is_null()) config[key] = value;
     }
   }
-  if (const json& quantization = member(config, "quantization_config"); !quantization.is_null()) {
-    const std::string method = string_member(quantization, "quant_method");
-    fail("{} has a quantization_config ({}), which is not supported; use the original checkpoint or a GGUF file",
-         printable_path(folder / kConfigName), method.empty() ? "no method named" : printable(method));
-  }
+  if (const json& quantization = member(config, "quantization_config"); !quantization.is_null())
+    check_quantization(folder / kConfigName, quantization);
   return config;
 }
 

@@ -7,11 +7,13 @@
 
 #include "base/assert.h"
 #include "base/half.h"
+#include "format/awq.h"
+#include "format/lattice.h"
 
 namespace tidepool {
 namespace {
 
-constexpr std::array<TypeInfo, 16> kTypes = {{
+constexpr std::array<TypeInfo, 23> kTypes = {{
     {TensorType::f32, "F32", 1, 4},
     {TensorType::f16, "F16", 1, 2},
     {TensorType::bf16, "BF16", 1, 2},
@@ -28,6 +30,13 @@ constexpr std::array<TypeInfo, 16> kTypes = {{
     {TensorType::iq4_nl, "IQ4_NL", 32, 18},
     {TensorType::iq4_xs, "IQ4_XS", 256, 136},
     {TensorType::mxfp4, "MXFP4", 32, 17},
+    {TensorType::iq3_s, "IQ3_S", 256, 110},
+    {TensorType::iq3_xxs, "IQ3_XXS", 256, 98},
+    {TensorType::iq2_s, "IQ2_S", 256, 82},
+    {TensorType::iq2_xs, "IQ2_XS", 256, 74},
+    {TensorType::iq2_xxs, "IQ2_XXS", 256, 66},
+    {TensorType::iq1_m, "IQ1_M", 256, 56},
+    {TensorType::iq1_s, "IQ1_S", 256, 50},
 }};
 
 template <typename T>
@@ -151,13 +160,18 @@ void dequantize(TensorType type, const std::byte* blocks, std::span<float> out) 
   const TypeInfo& info = type_info(type);
   const auto* block = reinterpret_cast<const uint8_t*>(blocks);
   for (size_t first = 0; first < out.size(); first += info.block_values, block += info.block_bytes) {
-    for (int i = 0; i < info.block_values; ++i) out[first + i] = block_value(type, block, i);
+    if (is_lattice(type)) {
+      dequantize_lattice(type, reinterpret_cast<const std::byte*>(block), &out[first]);
+    } else {
+      for (int i = 0; i < info.block_values; ++i) out[first + i] = block_value(type, block, i);
+    }
   }
 }
 
 std::vector<float> dequantize(const TensorView& tensor) {
   std::vector<float> values(static_cast<size_t>(tensor.rows) * tensor.columns);
-  dequantize(tensor.type, tensor.data, values);
+  std::vector<std::byte> storage;
+  dequantize(tensor.type, in_blocks(tensor, storage).data, values);
   return values;
 }
 

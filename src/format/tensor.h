@@ -23,8 +23,15 @@ enum class TensorType : uint8_t {
   q4_k = 12,
   q5_k = 13,
   q6_k = 14,
+  iq2_xxs = 16,
+  iq2_xs = 17,
+  iq3_xxs = 18,
+  iq1_s = 19,
   iq4_nl = 20,
+  iq3_s = 21,
+  iq2_s = 22,
   iq4_xs = 23,
+  iq1_m = 29,
   bf16 = 30,
   mxfp4 = 39,
 };
@@ -44,6 +51,8 @@ struct TypeInfo {
 std::span<const TypeInfo> tensor_types();
 const TypeInfo& type_info(TensorType type);
 
+struct AwqWeights;
+
 // A row-major tensor in memory that someone else owns. Dimensions of one are dropped, the fastest of the rest makes
 // the columns and the others the rows. Blocks run along a row. The data may be unaligned.
 struct TensorView {
@@ -51,10 +60,16 @@ struct TensorView {
   int rows = 0;
   int columns = 0;
   const std::byte* data = nullptr;
+  // In place of `data`: the blocks are yet to be made from these weights' rows, by in_blocks().
+  const AwqWeights* awq = nullptr;
+  int first_awq_row = 0;
 
   size_t row_bytes() const;
   size_t bytes() const { return row_bytes() * rows; }
   const std::byte* row(int index) const { return data + row_bytes() * index; }
+  TensorView slice(int first_row, int count) const {
+    return {type, count, columns, awq == nullptr ? row(first_row) : nullptr, awq, first_awq_row + first_row};
+  }
 };
 
 // The plain definition of each type, against which the kernels are tested. Fills `out` from whole blocks.

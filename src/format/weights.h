@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/mapped_file.h"
+#include "format/awq.h"
 #include "format/checkpoint.h"
 
 // What the readers of GGUF and safetensors share.
@@ -15,6 +17,7 @@ namespace tidepool {
 struct Weights {
   Checkpoint::Tensors tensors;
   std::vector<MappedFile> files;  // that the tensors point into
+  std::deque<AwqWeights> awq;     // likewise
 };
 
 // A tensor as a header lists it. Nothing but the type has been checked.

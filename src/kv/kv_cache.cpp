@@ -7,15 +7,6 @@
 #include "device/transfer.h"
 
 namespace tidepool {
-namespace {
-
-size_t chunk_bytes(std::span<const AttentionShape> layers) {
-  size_t bytes = 0;
-  for (const AttentionShape& shape : layers) bytes += shape.chunk_bytes();
-  return bytes;
-}
-
-}  // namespace
 
 KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
@@ -166,7 +157,7 @@ void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float
   const Batch& batch = stored.batch;
   const PageChoice choice = batch.generated_rows > 0 ? scratch_->choice : PageChoice();
   if (choice.capacity > 0) {
-    device_.choose_pages({stored.kv, batch, recalls_[recall_], stored.queries, stored.key_magnitudes, choice,
+    device_.choose_pages({stored.kv, batch, recalls_[recall_], stored.queries, scratch_->key_magnitudes, choice,
                           ranks_.chunk_scores(), model_layer});
     device_.fetch_pages({stored.kv, batch, pool_.layer(index), choice});
   }
@@ -189,8 +180,8 @@ bool KvCache::streams_drafts(std::span<const Row> rows, std::span<const Span> sp
 }
 
 void KvCache::accept(const AcceptedPath& path) {
-  const bool in_place = (path.rows & (path.rows + 1)) == 0;
-  for (int index = 0; index < std::ssize(layers_) && !in_place; ++index) device_.accept_rows({layer(index), path});
+  for (int index = 0; index < std::ssize(layers_) && !path.in_place(); ++index)
+    device_.accept_rows({layer(index), path});
 }
 
 void KvCache::rescore(int sequence, int length) {

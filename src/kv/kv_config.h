@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/arithmetic.h"
 #include "device/sparse_ops.h"
@@ -37,6 +38,12 @@ struct PrefillConfig {
     return approximate() && prompt_tokens - kExactTail > exact_tokens ? prompt_tokens - kExactTail : 0;
   }
 };
+
+inline size_t chunk_bytes(std::span<const AttentionShape> layers) {
+  size_t bytes = 0;
+  for (const AttentionShape& shape : layers) bytes += shape.chunk_bytes();
+  return bytes;
+}
 
 // What a cache is built for. The planner chooses it, and it never changes afterwards.
 struct KvConfig {
@@ -77,7 +84,7 @@ struct MemoryUse {
   size_t weights_bytes = 0;
   size_t pool_bytes = 0;     // keys and values
   size_t index_bytes = 0;    // key codes, and the tables that locate pages
-  size_t state_bytes = 0;    // of recurrent layers
+  size_t state_bytes = 0;    // of recurrent and sliding-window layers
   size_t scratch_bytes = 0;  // activations, staging, and the chunks being written
   size_t host_bytes = 0;     // chunks and saved states in host memory, at the most
 

@@ -45,18 +45,18 @@ std::vector<Guess> DraftRunner::guess_block(int sequence, int length, Token anch
   return {guesses.begin() + kTopTokens, guesses.end()};
 }
 
-// The rows that this stores are overwritten later. Recurrent state could not be, so such a model runs the whole chain
+// The rows that this stores are overwritten later. Other state could not be, so such a model runs the whole chain
 // so far as a draft each time.
 std::vector<Token> DraftRunner::guess_chain(int sequence, int length, Token anchor,
                                             std::span<const SampleRow> samples) {
   catch_up(sequence);
   std::vector<Token> chain = {known(anchor)};
-  const bool recurrent = model_.recurrent();
+  const bool stateful = model_.stateful();
   for (int step = 0; step < std::ssize(samples); ++step) {
-    const int first = recurrent ? 0 : step;
+    const int first = stateful ? 0 : step;
     StepInput input{
         .output_rows = {step - first}, .samples = samples.subspan(step, 1), .continues = step > 0 && model_.bridge};
-    input.batch.add(recurrent ? SpanKind::draft : SpanKind::reply, sequence, length + first,
+    input.batch.add(stateful ? SpanKind::draft : SpanKind::reply, sequence, length + first,
                     std::span(chain).subspan(first));
     run(input);
     chain.push_back(stage_.read_samples(1).front());

@@ -29,6 +29,7 @@ Model borrowing_from(const Model& target, const Checkpoint& checkpoint, const Re
   Model model{checkpoint,        std::move(family),      target.hidden,
               target.vocabulary, target.trained_context, read_epsilon(reader)};
   model.embedding_scale = target.embedding_scale;
+  model.logit_cap = target.logit_cap;
   model.bridge.emplace();
   return model;
 }
@@ -36,6 +37,7 @@ Model borrowing_from(const Model& target, const Checkpoint& checkpoint, const Re
 // A matrix over several concatenated inputs, as a matrix for each. They lie in the bridge's storage.
 std::vector<Linear> cut_by_columns(const Reader& reader, const TensorView& whole, int columns, Bridge& bridge) {
   if (columns % type_info(whole.type).block_values != 0) reader.refuse("its blocks of weights span two inputs");
+  if (whole.awq != nullptr) reader.refuse("a drafter's projection of its target cannot be AWQ");
   const auto storage = std::make_shared<std::vector<std::byte>>(whole.bytes());
   std::vector<Linear> parts;
   std::byte* next = storage->data();
@@ -242,7 +244,8 @@ Model read_any(const Checkpoint& checkpoint, const Model& target, const DrafterR
   if (reader.is_gguf() && !reader.has_tensor({"blk.0.attn_norm.weight", ""})) return read_head(checkpoint, target);
 
   Model model = read_model(checkpoint, {});
-  if (model.recurrent() && !target.recurrent()) {
+  model.rings &= target.stateful();
+  if (model.stateful() && !target.stateful()) {
     fail(
         "the drafter {} has recurrent layers and {} has none, so it could not follow its cache; choose a drafter "
         "without them",

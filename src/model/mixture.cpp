@@ -29,6 +29,7 @@ constexpr std::array kSpellings = {
              {"block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3", "block_sparse_moe.experts.{}.w2"}},
     Spelling{"block_sparse_moe.router.layer", "block_sparse_moe.input_linear.weight",
              "block_sparse_moe.output_linear.weight"},
+    Spelling{"router.proj", "experts.gate_up_proj", "experts.down_proj"},
 };
 
 class ExpertReader {
@@ -71,7 +72,7 @@ class ExpertReader {
                       reader_.is_gguf() ? name.gguf : name.huggingface, all.rows, all.columns, int64_t{count} * rows,
                       columns, kMatrixColumnMultiple));
     }
-    return {all.type, rows, columns, all.row(index * rows)};
+    return all.slice(index * rows, rows);
   }
 
   const Reader& reader_;
@@ -82,31 +83,38 @@ class ExpertReader {
 };
 
 void add_shared_expert(const Reader& reader, int hidden, Mixture& mixture) {
-  const int width = reader.tensor({"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"}).rows;
-  mixture.experts.push_back({reader.linear(hidden, {{{"ffn_gate_shexp", "mlp.shared_expert.gate_proj"}, width},
-                                                    {{"ffn_up_shexp", "mlp.shared_expert.up_proj"}, width}}),
-                             reader.linear(width, {{{"ffn_down_shexp", "mlp.shared_expert.down_proj"}, hidden}})});
-  const Linear gate = reader.linear(hidden, {{{"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}, 1}});
-  mixture.router.source.parts.push_back(gate.source.parts.front());
-  mixture.routing.shared = true;
+  const std::string module =
+      reader.has_module({"", "mlp.shared_experts.up_proj"}) ? "mlp.shared_experts" : "mlp.shared_expert";
+  const std::string gate = module + ".gate_proj";
+  if (!reader.has_module({"ffn_gate_shexp", gate})) return;
+  const int width = reader.weight({"ffn_gate_shexp", gate}).rows;
+  mixture.experts.push_back(
+      {reader.linear(hidden, {{{"ffn_gate_shexp", gate}, width}, {{"ffn_up_shexp", module + ".up_proj"}, width}}),
+       reader.linear(width, {{{"ffn_down_shexp", module + ".down_proj"}, hidden}})});
+  mixture.routing.shared = SharedExpert::whole;
+  if (const Name logit{"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}; reader.has_module(logit)) {
+    mixture.router.source.parts.push_back(reader.linear(hidden, {{logit, 1}}).source.parts.front());
+    mixture.routing.shared = SharedExpert::gated;
+  }
 }
 
-Mixture read_spelled(const Reader& reader, int hidden, const Spelling& spelling, int count) {
+Mixture read_spelled(const Reader& reader, int hidden, Activation activation, const Spelling& spelling, int count) {
   Mixture mixture{{.experts = count,
-                   .used = reader.positive_count({"expert_used_count", "num_experts_per_tok"}),
+                   .used = reader.positive_count({"expert_used_count", "num_experts_per_tok"},
+                                                 reader.find_count({"", "top_k_experts"})),
                    .normalized = reader.find_count({"", "norm_topk_prob"}) != 0}};
   if (count > kMaxExperts || mixture.routing.used > count)
     reader.refuse(fmt::format("it uses {} of {} experts, which is out of range", mixture.routing.used, count));
   if (reader.has_tensor({"", "shared_mlp.input_linear.weight"}))
-    reader.refuse("a shared expert without a gate is not supported");
+    reader.refuse("Granite's shared expert is not supported");
   mixture.router = reader.linear(hidden, {{{"ffn_gate_inp", spelling.router}, count}});
   const ExpertReader experts(reader, spelling, hidden, count);
   for (int index = 0; index < count; ++index) mixture.experts.push_back(experts.read(index));
-  if (reader.has_tensor({"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"}))
-    add_shared_expert(reader, hidden, mixture);
+  add_shared_expert(reader, hidden, mixture);
   bool biased = !mixture.router.bias.values.empty();
   for (Expert& expert : mixture.experts) {
     expert.gate_up.source.gated = true;
+    expert.gate_up.source.activation = activation;
     biased |= !expert.gate_up.bias.values.empty() || !expert.down.bias.values.empty();
   }
   if (biased) reader.refuse("experts with biases are not supported");
@@ -115,11 +123,10 @@ Mixture read_spelled(const Reader& reader, int hidden, const Spelling& spelling,
 
 }  // namespace
 
-std::optional<Mixture> read_mixture(const Reader& reader, int hidden) {
+std::optional<Mixture> read_mixture(const Reader& reader, int hidden, Activation activation) {
   for (const Spelling& spelling : kSpellings) {
-    const std::string weight = fmt::format("{}.weight", spelling.router);
-    if (const Name router{"ffn_gate_inp.weight", weight}; reader.has_tensor(router))
-      return read_spelled(reader, hidden, spelling, reader.tensor(router).rows);
+    if (const Name router{"ffn_gate_inp", spelling.router}; reader.has_module(router))
+      return read_spelled(reader, hidden, activation, spelling, reader.weight(router).rows);
   }
   return {};
 }

@@ -15,8 +15,9 @@ Reader::Reader(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
   const auto found = metadata.find(is_gguf() ? "general.architecture" : "model_type");
   if (found == metadata.end() || !found->is_string()) refuse("it names no architecture");
   architecture_ = found->get<std::string>();
-  text_prefix_ =
-      checkpoint.tensors().contains("model.language_model.embed_tokens.weight") ? "model.language_model." : "model.";
+  for (const std::string prefix : {"model.language_model.", "language_model.model."}) {
+    if (checkpoint.tensors().contains(prefix + "embed_tokens.weight")) text_prefix_ = prefix;
+  }
 }
 
 Reader Reader::layer(int index) const {
@@ -37,6 +38,14 @@ Reader Reader::with_settings(const json& settings) const {
   all.update(settings, true);
   reader.changed_settings_ = std::make_shared<const json>(std::move(all));
   return reader;
+}
+
+Reader Reader::with_defaults(const json& settings) const {
+  json missing = json::object();
+  for (const auto& [key, value] : settings.items()) {
+    if (!checkpoint_.metadata().contains(key)) missing[key] = value;
+  }
+  return with_settings(missing);
 }
 
 void Reader::refuse(std::string_view problem) const {
@@ -101,9 +110,16 @@ int Reader::positive_count(Name name, std::optional<int> fallback) const {
   return count;
 }
 
+float Reader::positive_number(Name name, double fallback) const {
+  const double number = find_number(name).value_or(fallback);
+  if (number <= 1e-6 || number >= 1e6) refuse(setting_name(name) + " is out of range");
+  return static_cast<float>(number);
+}
+
 std::string Reader::tensor_name(Name name) const {
   if (is_gguf()) return layer_ < 0 ? std::string(name.gguf) : fmt::format("blk.{}.{}", layer_, name.gguf);
-  if (name.huggingface.starts_with("lm_head")) return std::string(name.huggingface);
+  if (name.huggingface.starts_with("lm_head"))
+    return fmt::format("{}{}", text_prefix_.starts_with("language_model.") ? "language_model." : "", name.huggingface);
   return layer_ < 0 ? fmt::format("{}{}", text_prefix_, name.huggingface)
                     : fmt::format("{}layers.{}.{}", text_prefix_, layer_, name.huggingface);
 }
@@ -134,6 +150,12 @@ Constants<float> Reader::norm(Name name, int size, bool stored_less_one) const {
   }
   return weights;
 }
+
+Constants<float> Reader::norm_bias(Name name, int size) const { return {values(tensor_name(name) + ".bias", size)}; }
+
+bool Reader::has_module(Name name) const { return checkpoint_.tensors().contains(tensor_name(name) + ".weight"); }
+
+const TensorView& Reader::weight(Name module) const { return named_tensor(tensor_name(module) + ".weight"); }
 
 Linear Reader::linear(int inputs, std::initializer_list<Part> parts) const {
   Linear linear;

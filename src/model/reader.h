@@ -29,6 +29,8 @@ class Reader {
   Reader under(std::string prefix) const;
   // These then stand in for the file's own, by their whole names.
   Reader with_settings(const nlohmann::json& settings) const;
+  // These then stand in for those that the file lacks.
+  Reader with_defaults(const nlohmann::json& settings) const;
   int layer_index() const { return layer_; }
 
   bool is_gguf() const { return checkpoint_.layout() == Checkpoint::Layout::gguf; }
@@ -42,6 +44,7 @@ class Reader {
   std::optional<std::string> find_text(Name name) const;
   std::vector<int> find_counts(Name name) const;  // empty if the list is missing
   int positive_count(Name name, std::optional<int> fallback = {}) const;
+  float positive_number(Name name, double fallback) const;
   int trained_context() const { return positive_count({"context_length", "max_position_embeddings"}); }
 
   // Tensors, by their whole names.
@@ -54,9 +57,12 @@ class Reader {
     Name name;
     int rows;
   };
+  bool has_module(Name name) const;
+  const TensorView& weight(Name module) const;
   Linear linear(int inputs, std::initializer_list<Part> parts) const;
   // Hugging Face files of some families store a norm's weights less one; GGUF files never do.
   Constants<float> norm(Name name, int size, bool stored_less_one = false) const;
+  Constants<float> norm_bias(Name name, int size) const;
 
   [[noreturn]] void refuse(std::string_view problem) const;
 
@@ -68,7 +74,7 @@ class Reader {
 
   const Checkpoint& checkpoint_;
   std::string architecture_;
-  std::string text_prefix_;  // of Hugging Face tensors
+  std::string text_prefix_ = "model.";  // of Hugging Face tensors
   std::shared_ptr<const nlohmann::json> changed_settings_;
   int layer_ = -1;
 };

@@ -12,10 +12,10 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// transformers has kept these in rope_parameters, in rope_scaling and at the root.
+// transformers has kept these in all of these places.
 template <typename T>
 std::optional<T> find_setting(const Reader& model, std::optional<T> (Reader::*find)(Name) const, Name name) {
-  for (const std::string_view parent : {"rope_parameters.", "rope_scaling.", ""}) {
+  for (const std::string_view parent : {"rope_parameters.full_attention.", "rope_parameters.", "rope_scaling.", ""}) {
     if (auto value = (model.*find)({name.gguf, fmt::format("{}{}", parent, name.huggingface)})) return value;
   }
   return {};
@@ -61,40 +61,82 @@ void scale_yarn(const Reader& model, double base, double factor, RopeSpec& rope)
       static_cast<float>(positive(model, {"", "attention_factor"}, 1 + 0.1 * std::log(std::max(factor, 1.0))));
 }
 
-}  // namespace
+// There are factors for short texts too. Switching to those would make a token's keys depend on how its text goes on.
+void scale_longrope(const Reader& model, RopeSpec& rope) {
+  std::vector<double>& turns = rope.turns.values;
+  if (!find_setting(model.layer(0), &Reader::find_number, {"", "long_factor"}))
+    model.refuse("its longrope has no factors");
+  for (int j = 0; j < std::ssize(turns); ++j) turns[j] /= positive(model.layer(j), {"", "long_factor"}, 1);
+  const double context = std::max(original_context(model), 2.0);
+  const double factor = std::max(positive(model, {"", "factor"}, model.trained_context() / context), 1.0);
+  rope.magnitude = static_cast<float>(
+      positive(model, {"", "attention_factor"}, std::sqrt(1 + std::log(factor) / std::log(context))));
+}
 
-RopeSpec read_rope(const Reader& model, int head_size) {
-  const double share = std::min(1.0, positive(model, {"", "partial_rotary_factor"}, 1));
-  const int dimensions = model.positive_count({"rope.dimension_count", ""}, static_cast<int>(share * head_size));
+RopeSpec unscaled_rope(const Reader& model, int head_size, int dimensions, double base) {
   if (dimensions % 2 != 0 || dimensions > head_size) {
     model.refuse(fmt::format("RoPE over {} dimensions does not suit heads of {}", dimensions, head_size));
   }
-  const double base = positive(model, {"rope.freq_base", "rope_theta"}, 10000);
   RopeSpec rope;
-  std::vector<double>& turns = rope.turns.values;
-  for (int j = 0; j < dimensions; j += 2) turns.push_back(std::pow(base, -static_cast<double>(j) / dimensions) / kTurn);
+  for (int j = 0; j < dimensions; j += 2)
+    rope.turns.values.push_back(std::pow(base, -static_cast<double>(j) / dimensions) / kTurn);
+  return rope;
+}
 
+// GGUF stores the kinds of scaling that it has no keys for as divisors.
+void apply_divisors(const Reader& model, RopeSpec& rope) {
+  const Reader whole = model.layer(-1);
+  for (const Name name : {Name{"rope_freqs.weight"}, Name{"rope_factors_long.weight"}}) {
+    if (!whole.has_tensor(name)) continue;
+    const std::vector<float> divisors = whole.constants(name, rope.turns.values.size()).values;
+    for (size_t j = 0; j < divisors.size(); ++j) rope.turns.values[j] /= divisors[j];
+  }
+  if (whole.has_tensor({"rope_factors_long.weight"}))
+    rope.magnitude = model.positive_number({"rope.scaling.attn_factor"}, 1);
+}
+
+}  // namespace
+
+RopeSpec read_rope(const Reader& model, int head_size) {
   std::optional<std::string> kind = find_setting(model, &Reader::find_text, {"rope.scaling.type", "rope_type"});
   if (!kind) kind = model.find_text({"", "rope_scaling.type"});
+  const auto turning = static_cast<int>(std::min(1.0, positive(model, {"", "partial_rotary_factor"}, 1)) * head_size);
+  const int dimensions =
+      model.positive_count({"rope.dimension_count", ""}, kind == "proportional" ? head_size : turning);
+  const double base = positive(model, {"rope.freq_base", "rope_theta"}, 10000);
+  RopeSpec rope = unscaled_rope(model, head_size, dimensions, base);
+  std::vector<double>& turns = rope.turns.values;
   if (kind && kind != "default" && kind != "none") {
     const double factor = positive(model, {"rope.scaling.factor", "factor"}, 1);
     if (kind == "llama3") {
       scale_llama3(model, factor, turns);
     } else if (kind == "yarn") {
       scale_yarn(model, base, factor, rope);
-    } else if (kind == "linear") {
+    } else if (kind == "longrope") {
+      scale_longrope(model, rope);
+    } else if (kind == "linear" || kind == "proportional") {
       for (double& rate : turns) rate /= factor;
+      if (kind == "proportional") std::fill(turns.begin() + turning / 2, turns.end(), 0);
     } else {
-      model.refuse(fmt::format("its RoPE scaling is {}, and only linear, llama3 and yarn are supported", *kind));
+      model.refuse(fmt::format(
+          "its RoPE scaling is {}, and only linear, llama3, longrope, proportional and yarn are supported", *kind));
     }
   }
-  // GGUF stores Llama 3's scaling as divisors.
-  const Reader whole = model.layer(-1);
-  if (const Name name{"rope_freqs.weight", ""}; whole.has_tensor(name)) {
-    const std::vector<float> divisors = whole.constants(name, turns.size()).values;
-    for (size_t j = 0; j < turns.size(); ++j) turns[j] /= divisors[j];
-  }
+  apply_divisors(model, rope);
   return rope;
+}
+
+// The inner names are Ollama's, and those of Gemma 3's first files.
+RopeSpec read_sliding_rope(const Reader& model, int head_size) {
+  const auto kind = model.find_text({"", "rope_parameters.sliding_attention.rope_type"});
+  if (kind && kind != "default") model.refuse("scaled RoPE in sliding-window layers is not supported");
+  const double share = std::min(1.0, positive(model, {"", "sliding_attention.partial_rotary_factor"}, 1));
+  const int dimensions =
+      model.positive_count({"rope.dimension_count_swa"},
+                           model.positive_count({"rope.swa.dimension_count"}, static_cast<int>(share * head_size)));
+  const double base = positive(model, {"rope.freq_base_swa", "sliding_attention.rope_theta"},
+                               positive(model, {"rope.swa.freq_base", "rope_local_base_freq"}, 10000));
+  return unscaled_rope(model, head_size, dimensions, base);
 }
 
 std::vector<float> mean_after_rope(const RopeSpec& rope, std::span<const float> heads, int head_size, int positions) {

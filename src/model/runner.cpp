@@ -10,9 +10,9 @@ namespace tidepool {
 namespace {
 
 // A drafter shares its target's workspace.
-OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& limits) {
+OpLimits op_limits(const Model& model, LayerRange range, bool with_drafter, const StepLimits& limits) {
   OpLimits all = Stage::op_limits(model, range, limits);
-  if (!model.drafter) return all;
+  if (!with_drafter) return all;
   const OpLimits own =
       Stage::op_limits(*model.drafter, all_layers(*model.drafter), DraftRunner::limits_for(*model.drafter, limits));
   all.rows = std::max(all.rows, own.rows);
@@ -21,6 +21,7 @@ OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& limit
   all.matrices.insert(all.matrices.end(), own.matrices.begin(), own.matrices.end());
   all.attention.insert(all.attention.end(), own.attention.begin(), own.attention.end());
   all.delta.insert(all.delta.end(), own.delta.begin(), own.delta.end());
+  all.experts = {std::max(all.experts.hidden, own.experts.hidden), std::max(all.experts.width, own.experts.width)};
   return all;
 }
 
@@ -28,19 +29,23 @@ OpLimits op_limits(const Model& model, LayerRange range, const StepLimits& limit
 
 Runner::Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress)
     : model_(std::move(model)), limits_(limits), lengths_(limits.kv.sequences) {
+  const Placement* of_drafter = nullptr;
+  if (model_.drafter)
+    of_drafter = placements.size() > 1 && placements.back().end == placements.rbegin()[1].end ? &placements.back()
+                                                                                              : placements.data();
   int first = 0;
   for (const Placement& placement : placements) {
-    TIDEPOOL_ASSERT(placement.end > first);
-    stages_.push_back(
-        std::make_unique<Stage>(*placement.device, model_, LayerRange{first, placement.end}, limits, progress));
-    holders_.push_back(stages_.back().get());
-    placement.device->reserve(op_limits(model_, {first, placement.end}, limits));
-    first = placement.end;
+    const LayerRange range{std::exchange(first, placement.end), placement.end};
+    if (range.end > range.first)
+      holders_.push_back(
+          stages_.emplace_back(std::make_unique<Stage>(*placement.device, model_, range, limits, progress)).get());
+    placement.device->reserve(op_limits(model_, range, &placement == of_drafter, limits));
   }
-  TIDEPOOL_ASSERT(first == std::ssize(model_.layers) && (stages_.size() == 1 || !model_.drafter));
-  if (model_.drafter) {
-    drafter_ = std::make_unique<DraftRunner>(*placements.front().device, *model_.drafter, *stages_.front(), kv_, limits,
-                                             progress);
+  TIDEPOOL_ASSERT(first == std::ssize(model_.layers));
+  if (of_drafter != nullptr) {
+    TIDEPOOL_ASSERT(placements.size() == 1 || !model_.drafter->bridge);
+    drafter_ =
+        std::make_unique<DraftRunner>(*of_drafter->device, *model_.drafter, *stages_.front(), kv_, limits, progress);
     holders_.push_back(&drafter_->stage());
   }
   for (Stage* holder : holders_) {
@@ -48,11 +53,12 @@ Runner::Runner(Model model, std::span<const Placement> placements, const StepLim
   }
 }
 
-MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, const StepLimits& limits) {
-  MemoryUse use = Stage::plan_memory(device.kind, model, all_layers(model), limits);
-  if (const Model* drafter = model.drafter.get())
+MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, LayerRange range, bool with_drafter,
+                              const StepLimits& limits) {
+  MemoryUse use = range.end > range.first ? Stage::plan_memory(device.kind, model, range, limits) : MemoryUse();
+  if (const Model* drafter = model.drafter.get(); with_drafter)
     use += Stage::plan_memory(device.kind, *drafter, all_layers(*drafter), DraftRunner::limits_for(*drafter, limits));
-  use.scratch_bytes += workspace_bytes(device, op_limits(model, all_layers(model), limits));
+  use.scratch_bytes += workspace_bytes(device, op_limits(model, range, with_drafter, limits));
   return use;
 }
 
@@ -161,7 +167,7 @@ void Runner::load_weights() {
 }
 
 void Runner::synchronize() {
-  for (const auto& stage : stages_) stage->synchronize();
+  for (Stage* holder : holders_) holder->synchronize();
 }
 
 Snapshot Runner::snapshot(int sequence) {
@@ -172,7 +178,7 @@ Snapshot Runner::snapshot(int sequence) {
 }
 
 void Runner::rewind(int sequence, const Snapshot& to) {
-  TIDEPOOL_ASSERT(to.length <= lengths_[sequence] && (to.length == 0 || !to.states.empty() || !recurrent()));
+  TIDEPOOL_ASSERT(to.length <= lengths_[sequence] && (to.length == 0 || !to.states.empty() || !stateful()));
   if (drafter_) drafter_->forget(sequence, to.length);
   keep(sequence, to.length);
   for (size_t i = 0; i < holders_.size(); ++i) {
@@ -181,7 +187,7 @@ void Runner::rewind(int sequence, const Snapshot& to) {
 }
 
 void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot) {
-  TIDEPOOL_ASSERT(std::ssize(chunks) == ceil_div(length, kChunkTokens) && (slot || length == 0 || !recurrent()));
+  TIDEPOOL_ASSERT(std::ssize(chunks) == ceil_div(length, kChunkTokens) && (slot || length == 0 || !stateful()));
   rewind(sequence, {});
   kv_.attach(sequence, chunks);
   lengths_[sequence] = length;

@@ -31,8 +31,8 @@ struct Snapshot {
 // A model, loaded over one device or several, and the sequences that it holds.
 class Runner {
  public:
-  // Layers from the end of the previous placement up to `end`. Each placement needs a Device of its own, and a
-  // model with a drafter has only one.
+  // Layers from the end of the previous placement up to `end`. Each placement needs a Device of its own. A drafter
+  // runs on the first, or on a last one that has no layers. If it has a bridge, there is only one.
   struct Placement {
     Device* device;
     int end;
@@ -42,8 +42,9 @@ class Runner {
   Runner(const Runner&) = delete;  // the stages refer to model_
   Runner& operator=(const Runner&) = delete;
 
-  // On one device, with the drafter.
-  static MemoryUse plan_memory(const DeviceOptions& device, const Model& model, const StepLimits& limits);
+  // Of one placement.
+  static MemoryUse plan_memory(const DeviceOptions& device, const Model& model, LayerRange range, bool with_drafter,
+                               const StepLimits& limits);
 
   const Model& model() const { return model_; }
   const StepLimits& limits() const { return limits_; }
@@ -84,12 +85,12 @@ class Runner {
   void free_weights();
   void load_weights();
 
-  // A model with recurrent layers can go back only to the start or to a snapshot; others to any {length}.
-  bool recurrent() const { return model_.recurrent(); }
+  // A stateful model can go back only to the start or to a snapshot; others to any {length}.
+  bool stateful() const { return model_.stateful(); }
   Snapshot snapshot(int sequence);
   void rewind(int sequence, const Snapshot& to);
 
-  // The prefix cache's way of doing so. A sequence takes up chunks that it retains and, in a recurrent model, the state
+  // The prefix cache's way of doing so. A sequence takes up chunks that it retains and, in a stateful model, the state
   // that was saved in a slot.
   KvGroup& kv() { return kv_; }
   void resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot);

@@ -16,23 +16,11 @@ BatchBuilder as_seeing_one_another(const Span& span) {
   return builder;
 }
 
-MatmulArgs added_projection(const Linear& linear, const float* in, int rows, float* residual) {
-  return {.matrix = linear.loaded.get(),
-          .in = in,
-          .rows = rows,
-          .bias = linear.bias.data(),
-          .accumulate = true,
-          .out = residual};
-}
-
 }  // namespace
 
 void Stage::forward(const StepInput& input, Stage* previous) {
-  if (previous != nullptr) {
-    const size_t floats = input.batch.rows().size() * model_.hidden;
-    const std::vector<float> residual = download(previous->device_, previous->activations_->residual, floats);
-    device_.copy(activations_->residual, residual.data(), floats * sizeof(float));
-  }
+  if (previous != nullptr) receive(*previous, input.batch.rows().size());
+  if (ring_) ring_->open(input.batch.spans());
   const Uploaded step = upload_input(input);
   const std::optional<int> variant = cache_ ? cache_->replay_variant() : 0;
   if (step.attending.prompts.empty() && variant) {
@@ -40,11 +28,24 @@ void Stage::forward(const StepInput& input, Stage* previous) {
   } else {
     enqueue(step);
   }
+  for (const Span& span : input.batch.spans()) {
+    if (ring_ && span.kind != SpanKind::draft) ring_->close(span.sequence, span.start + span.rows);
+  }
   if (activations_->predicted != nullptr) {
     const size_t width = model_.hidden;
     device_.copy(activations_->predicted + input.batch.spans().front().sequence * width, activations_->residual,
                  width * sizeof(float));
   }
+}
+
+void Stage::receive(Stage& previous, size_t rows) {
+  const auto take = [&](float* to, const float* from, size_t width) {
+    const std::vector<float> values = download(previous.device_, from, rows * width);
+    device_.copy(to, values.data(), values.size() * sizeof(float));
+  };
+  take(activations_->residual, previous.activations_->residual, model_.hidden);
+  if (model_.token_inputs)
+    take(activations_->token_inputs, previous.activations_->token_inputs, model_.token_inputs->table.source.inputs());
 }
 
 // These settle the address of every input and the size of every op.
@@ -102,79 +103,25 @@ void Stage::enqueue(const Uploaded& step) {
                           (continues ? model_ : target_->model_).output_norm.data(), activations_->residual);
   } else if (range_.first == 0) {
     embed(batch, activations_->residual);
+    if (model_.token_inputs) embed_for_layers(batch);
   }
   for (int index = range_.first; index < range_.end; ++index) {
     mix(index, step);
     if (const auto layers = step.input.weighed_layers) weigh_tokens(index, *layers, batch.prompts.front());
     if (tap != nullptr && std::ranges::binary_search(tap->layers, index)) {
-      const size_t width = model_.layers[index].mixer_in.source.outputs();
+      const AttentionMixer& attention = *model_.layers[index].attention();
+      const size_t width = Projections{.gated = attention.gated}.row_size(attention.shape);
       tap->read(index, download(device_, activations_->projected, batch.row_count * width));
       if (index == tap->layers.back()) return;
     }
     const bool last = index + 1 == std::ssize(model_.layers);
     const bool captured = follower_ != nullptr && follower_->captures(index);
-    if (!last || captured) feed_forward(model_.layers[index], activations_->residual, batch.row_count);
+    // Those two read more of each row than its residual stream.
+    const bool all_rows = !last || captured || model_.layers[index].parallel || model_.layers[index].token_gate;
+    if (all_rows) feed_forward(index, activations_->residual, batch.row_count);
     if (captured) follower_->follow(index, batch);
-    if (last) finish(step, captured);
+    if (last) finish(step, all_rows);
   }
-}
-
-void Stage::embed(const Batch& batch, float* out) {
-  device_.embed(
-      {(model_.bridge ? target_->model_ : model_).embedding.loaded.get(), batch, out, model_.embedding_scale});
-}
-
-AppendArgs Stage::append_args(const AttentionMixer& attention, const Batch& batch) const {
-  const RopeSpec& rope = attention.rope;
-  return {.batch = batch,
-          .projections = {activations_->projected, attention.gated},
-          .query_norm = attention.query_norm.data(),
-          .key_norm = attention.key_norm.data(),
-          .epsilon = model_.epsilon,
-          .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent, rope.magnitude},
-          .key_offset = attention.key_offset.data(),
-          .score_scale = attention.score_scale,
-          .queries = activations_->queries};
-}
-
-void Stage::mix(int index, const Uploaded& step) {
-  const Batch& batch = step.batch;
-  const Layer& layer = model_.layers[index];
-  const int state = state_index_[index - range_.first];
-  project(layer.mixer_in, activations_->residual, batch.row_count, layer.mixer_norm, activations_->projected);
-  if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
-    AppendArgs append = append_args(*attention, batch);
-    cache_->store_rows(state, append);
-    append.batch = attention->sees_block ? step.block : step.attending;
-    cache_->attend(index, state, append, activations_->mixed);
-  } else {
-    const auto& delta = std::get<DeltaMixer>(layer.mixer);
-    device_.gated_delta({.shape = delta.shape,
-                         .batch = batch,
-                         .in = activations_->projected,
-                         .conv = delta.conv.data(),
-                         .decay = delta.decay.data(),
-                         .dt_bias = delta.dt_bias.data(),
-                         .norm = delta.norm.data(),
-                         .epsilon = model_.epsilon,
-                         .state = states_[state].data<float>(),
-                         .out = activations_->mixed,
-                         .journal = activations_->journals[state]});
-  }
-  device_.matmul(added_projection(layer.mixer_out, activations_->mixed, batch.row_count, activations_->residual));
-}
-
-void Stage::feed_forward(const Layer& layer, float* residual, int rows) {
-  if (const std::optional<Mixture>& mixture = layer.mixture) {
-    std::vector<ExpertMatrices> experts;
-    for (const Expert& expert : mixture->experts)
-      experts.push_back({expert.gate_up.loaded.get(), expert.down.loaded.get()});
-    project(mixture->router, residual, rows, layer.ffn_norm, activations_->projected);
-    return device_.mix_experts(
-        {mixture->routing, experts, activations_->projected, rows, layer.ffn_norm.data(), model_.epsilon, residual});
-  }
-  device_.feed_forward(projection(layer.gate_up, residual, rows, layer.ffn_norm, activations_->projected),
-                       added_projection(layer.down, activations_->projected, rows, residual));
 }
 
 // After the last mixer, only the rows that yield logits matter.
@@ -185,23 +132,15 @@ void Stage::finish(const Uploaded& step, bool fed_forward) {
     device_.gather({residual, step.output_rows, step.outputs, model_.hidden, activations_->selected});
     residual = activations_->selected;
   }
-  if (!fed_forward) feed_forward(model_.layers.back(), residual, step.outputs);
-  project((model_.bridge ? target_->model_ : model_).head, residual, step.outputs, model_.output_norm,
-          activations_->logits);
+  if (!fed_forward) feed_forward(range_.end - 1, residual, step.outputs);
+  device_.matmul(block_input((model_.bridge ? target_->model_ : model_).head, residual, step.outputs,
+                             model_.output_norm, model_.output_norm_bias, activations_->logits));
+  if (model_.logit_cap > 0) device_.cap({activations_->logits, step.outputs, model_.vocabulary, model_.logit_cap});
   if (step.input.guesses)
     device_.top_tokens({activations_->logits, step.outputs, model_.vocabulary, activations_->guesses});
   if (step.samples == nullptr) return;
   device_.sample(
       {activations_->logits, step.outputs, model_.vocabulary, step.samples, step.edits, activations_->samples});
-}
-
-MatmulArgs Stage::projection(const Linear& linear, const float* in, int rows, const Constants<float>& norm,
-                             float* out) const {
-  return {linear.loaded.get(), in, rows, norm.data(), model_.epsilon, linear.bias.data(), false, out};
-}
-
-void Stage::project(const Linear& linear, const float* in, int rows, const Constants<float>& norm, float* out) {
-  device_.matmul(projection(linear, in, rows, norm, out));
 }
 
 void Stage::sample(int first_row, std::span<const SampleRow> samples, std::span<const LogitEdit> edits,

@@ -9,6 +9,7 @@
 #include "device/carver.h"
 #include "device/devices.h"
 #include "kv/kv_cache.h"
+#include "kv/window_ring.h"
 #include "model/model.h"
 
 namespace tidepool {
@@ -105,7 +106,7 @@ class Stage {
   // Drops keys and values from `length` on.
   void keep(int sequence, int length);
 
-  // Recurrent state. Restoring an empty one starts the sequence afresh.
+  // Recurrent state and rings. Restoring an empty one starts the sequence afresh.
   std::vector<float> save_state(int sequence);
   void restore_state(int sequence, std::span<const float> saved);
 
@@ -133,6 +134,11 @@ class Stage {
     uint32_t* mask;                // one row's
     std::vector<float*> journals;  // per recurrent layer, as in DeltaArgs
 
+    // In the families that need them.
+    float* branch;        // [rows][a block's result before its norm, a gate, or projections with narrow heads]
+    float* normed;        // [rows][hidden]: what a LayerNorm gives, or the sum of experts beside a dense block
+    float* token_inputs;  // [rows][layers][width]
+
     // In a drafter with a bridge.
     float* features;   // [rows][hidden]
     float* bridged;    // the same: what goes into a prediction head's projections
@@ -159,10 +165,20 @@ class Stage {
   Uploaded upload_input(const StepInput& input);
   uint64_t replay_key(const Uploaded& step, int variant) const;
   void enqueue(const Uploaded& step);
-  void mix(int index, const Uploaded& step);
-  AppendArgs append_args(const AttentionMixer& attention, const Batch& batch) const;
-  void feed_forward(const Layer& layer, float* residual, int rows);
+  void receive(Stage& previous, size_t rows);
   void embed(const Batch& batch, float* out);
+  void embed_for_layers(const Batch& batch);
+  void mix(int index, const Uploaded& step);
+  const float* attend(int index, const Uploaded& step);
+  const float* recur(int index, const Batch& batch);
+  AppendArgs append_args(const AttentionMixer& attention, const Batch& batch) const;
+  void feed_forward(int index, float* residual, int rows);
+  void mix_experts(const Layer& layer, const float* in, int rows, float* out);
+  void gate_token_input(int index, int rows);
+  MatmulArgs block_input(const Linear& linear, const float* in, int rows, const Constants<float>& norm,
+                         const Constants<float>& norm_bias, float* out);
+  MatmulArgs block_output(const Layer& layer, const Linear& linear, const float* in, int rows, float* residual) const;
+  void add_normed(const float* in, int rows, const Constants<float>& norm, float* out, float scale = 1);
   void weigh_tokens(int index, LayerRange layers, const Span& span);
   void finish(const Uploaded& step, bool fed_forward);
   bool captures(int target_layer) const;
@@ -178,8 +194,10 @@ class Stage {
   Stage* target_;              // of a drafter
   Stage* follower_ = nullptr;  // a drafter that reads this stage's residual stream
   std::optional<KvCache> cache_;
-  std::vector<Buffer> states_;    // [sequences][floats] per recurrent layer; then what a prediction head carries
-  std::vector<int> state_index_;  // per layer of the range: its place in cache_ or states_
+  std::optional<WindowRing> ring_;
+  // [sequences][floats] per recurrent layer; then the rings, or what a prediction head carries
+  std::vector<Buffer> states_;
+  std::vector<int> state_index_;  // per layer of the range: its place in cache_, ring_ or states_
   int sequences_;
   std::optional<HostTier> saved_states_;
   Carved<Activations> activations_;

@@ -9,6 +9,7 @@ namespace tidepool {
 
 void Stage::accept(const AcceptedPath& path) {
   if (cache_) cache_->accept(path);
+  if (ring_) ring_->accept(path);
   DeltaShape shape;  // which all recurrent layers share
   std::vector<AcceptDeltaArgs::Layer> layers;
   for (int index = range_.first; index < range_.end; ++index) {

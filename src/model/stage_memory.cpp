@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 
-#include "base/error.h"
 #include "device/transfer.h"
+#include "format/awq.h"
 #include "model/stage.h"
 
 // What a stage holds: planning it and taking it, side by side so that they agree.
@@ -16,7 +16,9 @@ struct Overloaded : Cases... {
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-bool is_last(const Model& model, LayerRange range) { return range.end == std::ssize(model.layers); }
+bool is_last(const Model& model, LayerRange range) {
+  return range.end == std::ssize(model.layers) && range.end > range.first;
+}
 
 bool shares_embedding(const Model& model, LayerRange range) {
   return range.first == 0 && is_last(model, range) && model.tied();
@@ -26,9 +28,11 @@ template <typename Self, typename Visit>
 void for_each_weight(Self& model, LayerRange range, const Visit& visit) {
   if (model.bridge) Bridge::for_each_weight(*model.bridge, visit);
   if (range.first == 0 && !model.bridge) visit(model.embedding);
+  if (auto& inputs = model.token_inputs; inputs && range.first == 0)
+    visit_present(visit, inputs->table, inputs->projection, inputs->norm);
   for (int index = range.first; index < range.end; ++index) Layer::for_each_weight(model.layers[index], visit);
   if (!is_last(model, range)) return;
-  visit(model.output_norm);
+  visit_present(visit, model.output_norm, model.output_norm_bias);
   if (!model.bridge && !shares_embedding(model, range)) visit(model.head);
 }
 
@@ -37,23 +41,60 @@ size_t bytes_of(const Constants<T>& constants) {
   return constants.values.size() * sizeof(T);
 }
 
-// Per sequence, in the order of Stage::states_.
-std::vector<size_t> state_floats(const Model& model, const OpLimits& ops) {
-  std::vector<size_t> floats;
-  for (const DeltaShape& shape : ops.delta) floats.push_back(shape.state_floats());
-  if (model.bridge && model.bridge->predicts_next()) floats.push_back(model.hidden);
-  return floats;
-}
+// What a range's layers keep for each sequence.
+struct Holdings {
+  Holdings(const Model& model, LayerRange range, const KvConfig& config) {
+    const auto add = [&](auto& list, const auto& entry) {
+      places.push_back(static_cast<int>(list.size()));
+      list.push_back(entry);
+    };
+    for (int index = range.first; index < range.end; ++index) {
+      const AttentionMixer* attention = model.layers[index].attention();
+      if (attention == nullptr) {
+        add(state_floats, std::get<DeltaMixer>(model.layers[index].mixer).shape.state_floats());
+      } else if (attention->kv_layer) {
+        places.push_back(places.at(*attention->kv_layer - range.first));
+      } else {
+        add(model.in_ring(*attention) ? in_ring : in_chunks, attention->shape);
+      }
+    }
+    if (!in_ring.empty()) state_floats.push_back(WindowRing::ring_bytes(in_ring, config) / sizeof(float));
+    if (model.bridge && model.bridge->predicts_next()) state_floats.push_back(model.hidden);
+  }
 
-void check_kernels(DeviceKind device, const OpLimits& ops) {
-  if (device == DeviceKind::cuda && ops.experts.width > 0)
-    fail("mixtures of experts run only on the CPU; use --device cpu");
-  for (const MatrixSource& matrix : ops.matrices) {
-    for (const TensorView& part : matrix.parts) {
-      if (!has_kernels(device, part.type))
-        fail("{} weights run only on the CPU; use --device cpu, or a file such as Q4_K_M", type_info(part.type).name);
+  std::vector<AttentionShape> in_chunks;
+  std::vector<AttentionShape> in_ring;
+  std::vector<size_t> state_floats;  // in the order of Stage::states_
+  std::vector<int> places;           // as Stage::state_index_
+};
+
+// The longest rows that some layers leave in each of the activations.
+struct Widths {
+  void add(const Layer& layer, int hidden) {
+    const auto outputs = [](const Linear& linear) { return linear.present() ? linear.source.outputs() : 0; };
+    projected = std::max({projected, outputs(layer.mixer_in), outputs(layer.gate_up),
+                          layer.mixture ? outputs(layer.mixture->router) : 0});
+    mixed = std::max(mixed, layer.mixer_out.source.inputs());
+    if (layer.output_norms) branch = std::max(branch, hidden);
+    if (layer.mixer_norm_bias.present() || (layer.mixture && layer.gate_up.present())) normed = hidden;
+    if (const AttentionMixer* attention = layer.attention()) {
+      projected = std::max(projected, Projections{.gated = attention->gated}.row_size(attention->shape));
+      mixed = std::max(mixed, attention->shape.heads * attention->shape.head_size);
+      branch =
+          std::max({branch, outputs(attention->output_gate), attention->narrow_head > 0 ? outputs(layer.mixer_in) : 0});
     }
   }
+
+  int projected = 0;
+  int mixed = 0;
+  int branch = 0;
+  int normed = 0;
+};
+
+std::unique_ptr<Matrix> load_matrix(Device& device, MatrixSource source) {
+  std::array<std::vector<std::byte>, kMaxMatrixParts> storage;
+  for (size_t i = 0; i < source.parts.size(); ++i) source.parts[i] = in_blocks(source.parts[i], storage[i]);
+  return device.load_matrix(source);
 }
 
 }  // namespace
@@ -89,7 +130,7 @@ void Stage::load_weights(const Progress& progress) {
 
   const auto load_constants = [&](auto& constants) { constants.loaded = upload(device_, constants.values); };
   const auto load_linear = [&](Linear& linear) {
-    linear.loaded = device_.load_matrix(linear.source);
+    linear.loaded = load_matrix(device_, linear.source);
     load_constants(linear.bias);
     done += linear.source.bytes();
     if (progress) progress(target_ != nullptr ? "loading the drafter" : "loading weights", done, total);
@@ -106,13 +147,11 @@ void Stage::free_weights() {
 }
 
 Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits) {
-  int projected_width = 0;
-  int mixed_width = 0;
+  const int token_input_width = model.token_inputs ? model.token_inputs->table.source.inputs() : 0;
+  Widths widths{.projected = token_input_width};
   for (int index = range.first; index < range.end; ++index) {
     const Layer& layer = model.layers[index];
-    const Linear& first_of_ffn = layer.mixture ? layer.mixture->router : layer.gate_up;
-    projected_width = std::max({projected_width, layer.mixer_in.source.outputs(), first_of_ffn.source.outputs()});
-    mixed_width = std::max(mixed_width, layer.mixer_out.source.inputs());
+    widths.add(layer, model.hidden);
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
       journals.push_back(
           carver.take<float>(limits.accepts_drafts ? limits.kv.generated_rows * delta->shape.journal_floats() : 0));
@@ -130,9 +169,12 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
   input = carver.take<std::byte>((step_rows + kMaxDraftRows) * sizeof(Row) + spans * sizeof(Span) +
                                  limits.output_rows * per_output);
   residual = carver.take<float>(rows * model.hidden);
-  projected = carver.take<float>(std::max(rows * projected_width, followed));
-  queries = carver.take<float>(rows * mixed_width);
-  mixed = carver.take<float>(rows * mixed_width);
+  projected = carver.take<float>(std::max(rows * widths.projected, followed));
+  queries = carver.take<float>(rows * widths.mixed);
+  mixed = carver.take<float>(rows * widths.mixed);
+  branch = carver.take<float>(rows * widths.branch);
+  normed = carver.take<float>(rows * widths.normed);
+  token_inputs = carver.take<float>(rows * token_input_width);
   selected = carver.take<float>(outputs * model.hidden);
   logits = carver.take<float>(outputs * model.vocabulary);
   samples = carver.take<Token>(outputs);
@@ -147,16 +189,17 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
 }
 
 MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits) {
-  const OpLimits ops = op_limits(model, range, limits);
-  check_kernels(device, ops);
+  check_kernels(device, op_limits(model, range, limits));
+  const Holdings held(model, range, limits.kv);
   MemoryUse use;
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) {
                                use.weights_bytes += matrix_bytes(device, linear.source) + bytes_of(linear.bias);
                              },
                              [&](const auto& constants) { use.weights_bytes += bytes_of(constants); }});
-  if (!ops.attention.empty()) KvCache::add_memory(ops.attention, limits.kv, use);
-  for (const size_t floats : state_floats(model, ops)) use.state_bytes += floats * sizeof(float) * limits.kv.sequences;
+  if (!held.in_chunks.empty()) KvCache::add_memory(held.in_chunks, limits.kv, use);
+  if (!held.in_ring.empty()) WindowRing::add_memory(held.in_ring, limits.kv, use);
+  for (const size_t floats : held.state_floats) use.state_bytes += floats * sizeof(float) * limits.kv.sequences;
   use.host_bytes += use.state_bytes / limits.kv.sequences * limits.saved_states;
   use.scratch_bytes += Carved<Activations>::bytes(model, range, limits);
   return use;
@@ -170,18 +213,17 @@ Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& l
       target_(target),
       sequences_(limits.kv.sequences),
       activations_(device, model, range, limits) {
-  const OpLimits ops = op_limits(model, range, limits);
+  const Holdings held(model, range, limits.kv);
   load_weights(progress);
   if (model.bridge) target->follower_ = this;
-  if (!ops.attention.empty()) cache_.emplace(device, ops.attention, limits.kv);
-  for (const size_t floats : state_floats(model, ops)) {
+  if (!held.in_chunks.empty()) cache_.emplace(device, held.in_chunks, limits.kv);
+  for (const size_t floats : held.state_floats) {
     const Buffer& state = states_.emplace_back(device.allocate(floats * sizeof(float) * sequences_));
     device.fill(state.data(), 0, state.bytes());
   }
   if (!states_.empty() && limits.saved_states > 0) saved_states_.emplace(device, limits.saved_states, state_bytes());
-  std::array<int, std::variant_size_v<decltype(Layer::mixer)>> seen{};
-  for (int index = range.first; index < range.end; ++index)
-    state_index_.push_back(seen[model.layers[index].mixer.index()]++);
+  if (!held.in_ring.empty()) ring_.emplace(device, held.in_ring, limits.kv, states_.back().data());
+  state_index_ = held.places;
 }
 
 std::vector<float> Stage::save_state(int sequence) {

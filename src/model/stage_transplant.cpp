@@ -16,6 +16,7 @@ void Stage::transplant(const StepInput& input, std::span<const MovedToken> moved
   const Batch batch = upload_input(shifted).batch;
   for (int index = range_.first; index < range_.end; ++index) {
     const auto& attention = std::get<AttentionMixer>(model_.layers[index].mixer);
+    if (attention.kv_layer) continue;
     const RopeSpec& rope = attention.rope;
     const int layer = state_index_[index - range_.first];
     device_.read_rows({cache_->layer(layer), activations_->sources, batch.row_count, attention.key_offset.data(),
@@ -31,8 +32,9 @@ void Stage::transplant(const StepInput& input, std::span<const MovedToken> moved
 void Stage::weigh_tokens(int index, LayerRange layers, const Span& span) {
   const int tokens = span.start + span.rows;
   if (index == range_.first) device_.fill(activations_->token_weights, 0, tokens * sizeof(float));
-  if (index < layers.first || index >= layers.end ||
-      !std::holds_alternative<AttentionMixer>(model_.layers[index].mixer))
+  const AttentionMixer* attention = model_.layers[index].attention();
+  if (index < layers.first || index >= layers.end || attention == nullptr || model_.in_ring(*attention) ||
+      attention->kv_layer)
     return;
   device_.weigh_tokens({cache_->layer(state_index_[index - range_.first]), span.sequence, tokens, span.rows,
                         activations_->queries, activations_->token_weights});

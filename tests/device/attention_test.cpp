@@ -167,8 +167,8 @@ TEST_P(Attention, AppendStoresKeysValuesAndSigns) {
 TEST_P(Attention, TakesEveryPairOfTypes) {
   for (int pair = 0; pair < kKvTypes * kKvTypes; ++pair) {
     SCOPED_TRACE(pair);
-    const AttentionShape shape{
-        3, 1, kHeadSizes[pair % 3], 0, kTypes[pair / kKvTypes].type, kTypes[pair % kKvTypes].type};
+    const int size = !on_gpu() && pair / kKvTypes == pair % kKvTypes ? 512 : kHeadSizes[pair % 3];
+    const AttentionShape shape{3, 1, size, 0, kTypes[pair / kKvTypes].type, kTypes[pair % kKvTypes].type};
     AttentionRig rig(device(), {.shape = shape, .context = 128, .rows = 32, .gated = pair % 5 < 3});
     rig.write_history(0, 75);
     for (const SpanKind kind : {reply, prompt}) {

@@ -30,7 +30,7 @@ struct Problem {
     const auto tensor = [&](int rows, int columns) {
       return tensors.emplace_back(type, rows, columns, noise.bits()).view();
     };
-    for (int expert = 0; expert < routing.logits(); ++expert) {
+    for (int expert = 0; expert < routing.all_experts(); ++expert) {
       const int width = expert < routing.experts ? kWidth : kSharedWidth;
       sources.push_back({.parts = {tensor(width, kHidden), tensor(width, kHidden)}, .gated = true});
       sources.push_back({.parts = {tensor(kHidden, width)}});
@@ -39,22 +39,29 @@ struct Problem {
     norm = noise.bells(kHidden, 0.3F, 1);
     logits = noise.bells(static_cast<size_t>(kRows) * routing.logits(), 2);
     std::fill_n(logits.begin(), routing.logits(), 500.0F);  // all tied, and too large for a plain exponential
+    if (routing.sigmoid) biases = noise.bells(routing.experts, 0.3F);
+    if (routing.sigmoid) scales = noise.bells(routing.experts, 0.2F, 1);
   }
 
   std::vector<double> shares(int row) const {
     const float* own = logits.data() + static_cast<size_t>(row) * routing.logits();
-    std::vector<double> all(routing.logits());
+    std::vector<double> all(routing.all_experts());
+    const auto score = [&](int expert) {
+      return routing.sigmoid ? 1 / (1 + std::exp(-double{own[expert]})) : std::exp(double{own[expert]});
+    };
+    const auto merit = [&](int expert) { return score(expert) + (biases.empty() ? 0 : biases[expert]); };
     double total = 0;
     for (int expert = 0; expert < routing.experts; ++expert) {
       int ahead = 0;
       for (int other = 0; other < routing.experts; ++other)
-        ahead += own[other] > own[expert] || (own[other] == own[expert] && other < expert) ? 1 : 0;
-      const double weight = std::exp(double{own[expert]});
-      all[expert] = ahead < routing.used ? weight : 0;
-      total += routing.normalized ? all[expert] : weight;
+        ahead += merit(other) > merit(expert) || (merit(other) == merit(expert) && other < expert) ? 1 : 0;
+      all[expert] = ahead < routing.used ? score(expert) : 0;
+      total += routing.normalized ? all[expert] : score(expert);
+      all[expert] *= scales.empty() ? 1 : scales[expert];
     }
     for (double& share : all) share /= total;
-    if (routing.shared) all.back() = 1 / (1 + std::exp(-double{own[routing.experts]}));
+    if (routing.shared == SharedExpert::gated) all.back() = 1 / (1 + std::exp(-double{own[routing.experts]}));
+    if (routing.shared == SharedExpert::whole) all.back() = 1;
     return all;
   }
 
@@ -86,18 +93,24 @@ struct Problem {
     device.reserve({.rows = step,
                     .generated_rows = step,
                     .matrices = sources,
-                    .experts = {kHidden, routing.shared ? kSharedWidth : kWidth}});
+                    .experts = {kHidden, routing.shared != SharedExpert::none ? kSharedWidth : kWidth}});
     const Buffer routed = upload(device, logits);
     const Buffer norms = upload(device, norm);
+    const Buffer choosing = upload(device, biases);
+    const Buffer weighing = upload(device, scales);
     const Buffer stream = upload(device, residual);
     for (int row = 0; row < kRows; row += step) {
+      float* own = stream.data<float>() + static_cast<size_t>(row) * kHidden;
       device.mix_experts({.routing = routing,
                           .experts = experts,
                           .logits = routed.data<float>() + static_cast<size_t>(row) * routing.logits(),
+                          .biases = choosing.data<float>(),
+                          .scales = weighing.data<float>(),
+                          .in = own,
                           .rows = std::min(step, kRows - row),
                           .norm = norms.data<float>(),
                           .epsilon = kEpsilon,
-                          .residual = stream.data<float>() + static_cast<size_t>(row) * kHidden});
+                          .out = own});
     }
     return download(device, stream.data<float>(), residual.size());
   }
@@ -108,6 +121,8 @@ struct Problem {
   std::vector<float> residual;
   std::vector<float> norm;
   std::vector<float> logits;
+  std::vector<float> biases;
+  std::vector<float> scales;
 };
 
 class ExpertsTest : public DeviceTest {
@@ -119,7 +134,8 @@ class ExpertsTest : public DeviceTest {
 };
 
 TEST_P(ExpertsTest, MatchesTheDefinition) {
-  for (const Routing routing : {Routing{8, 2}, Routing{8, 2, false}, Routing{60, 3, true, true}, Routing{3, 3}}) {
+  for (const Routing routing : {Routing{8, 2}, Routing{8, 2, false}, Routing{60, 3, true, SharedExpert::gated},
+                                Routing{3, 3}, Routing{9, 3, true, SharedExpert::whole, true}}) {
     const Problem problem(routing, TensorType::f32);
     const std::vector<float> actual = problem.run(device(), kRows);
     for (int row = 0; row < kRows; ++row) {
@@ -131,7 +147,7 @@ TEST_P(ExpertsTest, MatchesTheDefinition) {
 }
 
 TEST_P(ExpertsTest, ARowDoesNotDependOnItsBatch) {
-  const Problem problem({8, 3, true, true}, TensorType::q8_0);
+  const Problem problem({8, 3, true, SharedExpert::gated}, TensorType::q8_0);
   const std::vector<float> together = problem.run(device(), kRows);
   EXPECT_NE(together, problem.residual);
   EXPECT_EQ(problem.run(device(), 1), together);

@@ -42,6 +42,7 @@ struct Case {
   bool accumulate = false;
   Inputs inputs = Inputs::ordinary;
   float weight_size = 1;
+  Activation activation = Activation::silu;
 };
 
 struct Estimate {
@@ -72,6 +73,7 @@ struct Problem {
                            shape.weight_size);
     for (const RandomTensor& tensor : tensors) source.parts.push_back(tensor.view());
     source.gated = shape.gated;
+    source.activation = shape.activation;
     in = make_inputs(shape, noise);
     if (shape.norm) norm = noise.bells(shape.columns, 0.3F, 1);
     if (shape.bias) bias = noise.bells(source.rows());
@@ -138,9 +140,12 @@ struct Problem {
         Estimate result = row[i];
         if (shape.gated) {
           const Estimate up = row[source.outputs() + i];
-          const double gate = result.value / (1 + std::exp(-result.value));
-          const double steepest_silu = 1.1;
-          result = {gate * up.value, steepest_silu * result.tolerance * (std::abs(up.value) + up.tolerance) +
+          const double x = result.value;
+          const bool silu = shape.activation == Activation::silu;
+          const double gate =
+              silu ? x / (1 + std::exp(-x)) : x / 2 * (1 + std::tanh(0.79788456 * (x + 0.044715 * x * x * x)));
+          const double steepest_slope = silu ? 1.1 : 1.13;
+          result = {gate * up.value, steepest_slope * result.tolerance * (std::abs(up.value) + up.tolerance) +
                                          std::abs(gate) * up.tolerance};
         }
         if (shape.accumulate) result.value += before[out.size()];
@@ -252,6 +257,12 @@ TEST_P(MatmulTest, NormBiasGateAndResidualInEveryCombination) {
       }
     }
   }
+}
+
+TEST_P(MatmulTest, GatesWithGelu) {
+  for (const int rows : {1, 6, 100})
+    check(
+        {.parts = {{f16, 37}, {f16, 37}}, .columns = 256, .rows = rows, .gated = true, .activation = Activation::gelu});
 }
 
 TEST_P(MatmulTest, PartsOfDifferentTypes) {

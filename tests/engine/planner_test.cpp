@@ -12,6 +12,7 @@ using ::testing::HasSubstr;
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kGiB = size_t{1} << 30;
 constexpr int kWindow = 262144;
+constexpr DeviceOptions kGpu{.kind = DeviceKind::cuda};
 
 // The attention layers of Qwen3.6-27B. Planning reads no weights, so there are none.
 Model attention_of_27b(KvType type) {
@@ -33,7 +34,7 @@ Model attention_of_27b(KvType type) {
 
 Settings with_pool(int tokens) { return {.pool = {PoolRequest::Kind::tokens, tokens}}; }
 
-Plan plan(const Settings& settings, const Resources& resources = {{}, 64 * kGiB, 32 * kGiB},
+Plan plan(const Settings& settings, const Resources& resources = {{{{}, 64 * kGiB}}, 32 * kGiB},
           KvType type = KvType::q8_0) {
   return make_plan(attention_of_27b(type), settings, resources);
 }
@@ -56,7 +57,7 @@ TEST(Planner, CountsThePoolTheIndexAndTheHost) {
   EXPECT_EQ(memory.pool_bytes, 136 * kMiB);
   EXPECT_EQ(memory.index_bytes / kMiB, 516U);  // a bit for each key dimension, and the tables
   EXPECT_EQ(memory.host_bytes, 8704 * kMiB);
-  EXPECT_EQ(plan(with_pool(4096), {{}, 64 * kGiB, 32 * kGiB}, KvType::q4_0).memory.pool_bytes, 72 * kMiB);
+  EXPECT_EQ(plan(with_pool(4096), {{{{}, 64 * kGiB}}, 32 * kGiB}, KvType::q4_0).memory.pool_bytes, 72 * kMiB);
 }
 
 TEST(Planner, RoundsThePoolAndDerivesRecallFromIt) {
@@ -73,7 +74,7 @@ TEST(Planner, RoundsThePoolAndDerivesRecallFromIt) {
 TEST(Planner, KeepsWhatTheIndexCapLeavesOutOnTheHost) {
   Settings settings = with_pool(4096);
   settings.index_memory = 160 * kMiB;
-  const MemoryUse memory = plan(settings, {{}, 64 * kGiB, 32 * kGiB}, KvType::q4_0).memory;
+  const MemoryUse memory = plan(settings, {{{{}, 64 * kGiB}}, 32 * kGiB}, KvType::q4_0).memory;
   EXPECT_EQ((memory.pool_bytes + memory.index_bytes) / kMiB, 72U + 160 + 4);
   EXPECT_EQ(memory.host_bytes, (4608 + 512 - 160) * kMiB);
 }
@@ -81,7 +82,7 @@ TEST(Planner, KeepsWhatTheIndexCapLeavesOutOnTheHost) {
 TEST(Planner, SharesThePoolOnlyIfToldHowManyRunAndKeepsLiveTokensWithinTheHost) {
   Settings settings = with_pool(16384);
   settings.default_parallel = 4;
-  const Plan serving = plan(settings, {{}, 64 * kGiB, 20 * kGiB});
+  const Plan serving = plan(settings, {{{{}, 64 * kGiB}}, 20 * kGiB});
   EXPECT_EQ(serving.limits.kv.recall.dense, 16384);
   EXPECT_GT(serving.live_tokens(), 2 * kWindow);
   EXPECT_LE(serving.memory.host_bytes, 20 * kGiB);
@@ -99,7 +100,7 @@ TEST(Planner, OnlyHeadNeedsTheIndex) {
 }
 
 TEST(Planner, ShrinksADefaultWindowButRefusesAnExplicitOneWithOneThatFits) {
-  const Resources small_host{{}, 64 * kGiB, kGiB};
+  const Resources small_host{{{{}, 64 * kGiB}}, kGiB};
   Settings settings = with_pool(4096);
   EXPECT_EQ(plan(settings, small_host).limits.kv.context,
             30720 - 4096);  // 34 KiB a token; on the CPU the pool counts too
@@ -113,12 +114,12 @@ TEST(Planner, ShrinksADefaultWindowButRefusesAnExplicitOneWithOneThatFits) {
 TEST(Planner, RefusesABudgetThatThePoolCannotHold) {
   Settings settings = with_pool(1024);
   settings.budget = 2048;
-  EXPECT_THAT(refusal(settings, {{}, 64 * kGiB, 32 * kGiB}), HasSubstr("--kvflash 2048"));
+  EXPECT_THAT(refusal(settings, {{{{}, 64 * kGiB}}, 32 * kGiB}), HasSubstr("--kvflash 2048"));
 }
 
 TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
   if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
-  const Resources gpu{{.kind = DeviceKind::cuda}, 8 * kGiB, 32 * kGiB};
+  const Resources gpu{{{kGpu, 8 * kGiB}}, 32 * kGiB};
   const Plan largest = plan({}, gpu);
   EXPECT_EQ(largest.limits.kv.context, kWindow);
   EXPECT_TRUE(largest.limits.kv.paged());
@@ -127,17 +128,43 @@ TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
 
   const int pool = suggested(refusal({.context = kWindow, .pool = {PoolRequest::Kind::off}}, gpu), "--kvflash");
   EXPECT_EQ(plan(with_pool(pool), gpu).limits.kv.context, kWindow);
-  EXPECT_THAT(refusal({}, {gpu.device, kGiB, 32 * kGiB}), HasSubstr("smaller model"));
+  EXPECT_THAT(refusal({}, {{{kGpu, kGiB}}, 32 * kGiB}), HasSubstr("smaller model"));
 }
 
 TEST(Planner, PrefersShorterStepsToPaging) {
   if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
-  Resources gpu{{.kind = DeviceKind::cuda}, 64 * kGiB, 32 * kGiB};
-  gpu.device_bytes = plan({}, gpu).memory.device_bytes() - 1;
+  Resources gpu{{{kGpu, 64 * kGiB}}, 32 * kGiB};
+  gpu.rooms[0].bytes = plan({}, gpu).memory.device_bytes() - 1;
   EXPECT_FALSE(plan({}, gpu).limits.kv.paged());
   EXPECT_EQ(plan({}, gpu).limits.kv.step_rows, 2048);
   EXPECT_THAT(refusal({.context = kWindow, .step_tokens = 4096, .pool = {PoolRequest::Kind::off}}, gpu),
               HasSubstr("--step-tokens 3840"));
+}
+
+TEST(Planner, DividesLayersByTheGivenSharesOrByMemory) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  const Resources two{{{kGpu, 24 * kGiB}, {{DeviceKind::cuda, 1}, 8 * kGiB}}, 32 * kGiB};
+  Settings settings{.split = {{{DeviceKind::cuda, 0}, {DeviceKind::cuda, 1}}}};
+  EXPECT_EQ(plan(settings, two).parts[0].layers.end, 12);
+  settings.split.shares = {1, 3};
+  const Plan skewed = plan(settings, two);
+  EXPECT_EQ(skewed.parts[0].layers.end, 4);
+  EXPECT_TRUE(skewed.limits.kv.paged());
+  EXPECT_LE(skewed.parts[1].memory.device_bytes(), 8 * kGiB);
+  EXPECT_THAT(refusal(settings, {{two.rooms[0], {two.rooms[1].device, kGiB}}, 32 * kGiB}), HasSubstr("on cuda:1"));
+  settings.split.shares = {1};
+  EXPECT_THAT(refusal(settings, two), HasSubstr("1 shares for 2 devices"));
+}
+
+TEST(Planner, GivesTheCpuOnlyTheLayersThatAGpuCannotHold) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  const Resources machine{{{kGpu, 2 * kGiB}, {{}, 64 * kGiB}}, 32 * kGiB};
+  Settings settings{.split = {{{DeviceKind::cuda}, {DeviceKind::cpu}}}, .context = 32768};
+  const Plan found = plan(settings, machine);
+  const auto on_card = static_cast<float>(found.parts[0].layers.end);
+  EXPECT_LE(found.parts[0].memory.device_bytes(), 2 * kGiB);
+  settings.split.shares = {on_card + 1, 15 - on_card};
+  EXPECT_THAT(refusal(settings, machine), HasSubstr("on cuda:0"));
 }
 
 }  // namespace

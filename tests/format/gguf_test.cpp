@@ -107,8 +107,8 @@ TEST_F(Gguf, RefusesImpossibleHeaders) {
 }
 
 TEST_F(Gguf, NamesAnUnsupportedTypeAndTheSupportedOnes) {
-  const std::string path = write("m.gguf", gguf({}, {tensor("a", {256}, 21)}));
-  expect_refusal(path, "IQ3_S");
+  const std::string path = write("m.gguf", gguf({}, {tensor("a", {256}, 35)}));
+  expect_refusal(path, "TQ2_0");
   for (const TypeInfo& info : tensor_types()) expect_refusal(path, info.name);
   expect_file_refusal(gguf({}, {tensor("a", {32}, 256)}), "number 256");
 }

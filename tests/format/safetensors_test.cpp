@@ -68,7 +68,11 @@ TEST_F(Folder, RefusesBadConfigs) {
   expect_refusal_of("config.json", "[]", "not a JSON object");
   expect_refusal_of("config.json", "\xff\xfe{", "UTF-16");
   expect_refusal_of("config.json", "{\"a\":" + std::string(100000, '[') + std::string(100000, ']') + '}', "nests");
-  expect_refusal_of("config.json", R"({"quantization_config": {"quant_method": "awq"}})", "quantization_config (awq)");
+  expect_refusal_of("config.json", R"({"quantization_config": {"quant_method": "compressed-tensors"}})",
+                    "(compressed-tensors)");
+  expect_refusal_of("config.json", R"({"quantization_config": {"quant_method": "awq", "version": "GEMV"}})",
+                    "version gemv");
+  expect_refusal_of("config.json", R"({"quantization_config": {"quant_method": "awq", "bits": 8}})", "8 bits");
   remove("config.json");
   expect_refusal(folder(), "config.json");
 }

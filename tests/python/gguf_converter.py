@@ -18,6 +18,8 @@ ARCHITECTURES |= {
     "qwen3_moe": "qwen3moe",
     "qwen3_5_moe_text": "qwen35moe",
 }
+ARCHITECTURES |= {"gemma": "gemma", "gemma2": "gemma2", "gemma3_text": "gemma3", "gemma4_text": "gemma4"}
+ARCHITECTURES |= {"laguna": "laguna", "phi": "phi2", "phi3": "phi3", "stablelm": "stablelm"}
 MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -39,6 +41,32 @@ MODULES = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
     **{f"experts.{part}": f"ffn_{part}_exps" for part in ("gate", "up", "gate_up", "down")},
+    "final_layernorm": "output_norm",
+    "self_attn.qkv_proj": "attn_qkv",
+    "self_attn.dense": "attn_output",
+    "self_attn.g_proj": "attn_gate",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.experts.e_score_correction_bias": "exp_probs_b.bias",
+}
+GEMMA_MODULES = MODULES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
 }
 HYBRID_MODULES = MODULES | {
     "post_attention_layernorm": "post_attention_norm",
@@ -57,8 +85,21 @@ HYBRID_MODULES = MODULES | {
     "mtp.norm": "nextn.shared_head_norm",
 }
 
+FAMILY_MODULES = {"qwen35": HYBRID_MODULES, "qwen35moe": HYBRID_MODULES}
+FAMILY_MODULES |= {"gemma2": GEMMA_MODULES, "gemma3": GEMMA_MODULES, "gemma4": GEMMA_MODULES}
+
+
+def layer_of_kind(config, kind):
+    """The settings of such a layer, where they differ between layers."""
+    return config.per_layer_config[config.layer_types.index(kind)] if config.model_type == "gemma4_text" else config
+
+
+def full_rope(config):
+    return config.rope_parameters.get("full_attention", config.rope_parameters)
+
 
 def head_size(config):
+    config = layer_of_kind(config, "full_attention")
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -110,9 +151,11 @@ def convert_tensor(name, values, architecture, config):
     ).groups()
     if name.startswith("mtp."):
         layer = config.num_hidden_layers
-    module = (HYBRID_MODULES if architecture.startswith("qwen35") else MODULES)[module]
+    module = FAMILY_MODULES.get(architecture, MODULES)[module]
     if architecture in ("llama", "granite", "granitemoe", "smollm3") and module in ("attn_q", "attn_k"):
         values = interleave_halves(values, config)
+    if architecture in ("gemma", "gemma2", "gemma3") and module.endswith("norm"):
+        values = add_one(values, config)
     if module == "ffn_gate_inp_shexp":
         values = values.ravel()
     if architecture.startswith("qwen35"):
@@ -120,34 +163,87 @@ def convert_tensor(name, values, architecture, config):
     return ("" if layer is None else f"blk.{layer}.") + module + suffix, values
 
 
+def sliding_settings(architecture, config):
+    keys = {"attention.sliding_window": config.sliding_window}
+    size = layer_of_kind(config, "sliding_attention").head_dim
+    if rope := config.rope_parameters.get("sliding_attention"):
+        keys |= {"rope.freq_base_swa": float(rope["rope_theta"]), "rope.dimension_count_swa": size}
+    if architecture == "gemma4":
+        owners = config.num_hidden_layers - config.num_kv_shared_layers
+        keys |= {
+            "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+            "attention.key_length_swa": size,
+            "attention.value_length_swa": size,
+            "attention.head_count_kv": [layer_of_kind(config, kind).num_key_value_heads for kind in config.layer_types],
+            "attention.shared_kv_layers": config.num_kv_shared_layers,
+            "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+            "rope.dimension_count": head_size(config),
+            "feed_forward_length": [
+                config.intermediate_size * (2 if config.use_double_wide_mlp and i >= owners else 1)
+                for i in range(config.num_hidden_layers)
+            ],
+        }
+    if architecture == "laguna":
+        keys |= {
+            "attention.head_count": config.num_attention_heads_per_layer,
+            "leading_dense_block_count": config.mlp_layer_types.count("dense"),
+            "expert_weights_scale": config.moe_routed_scaling_factor,
+            "expert_weights_norm": True,
+            "expert_gating_func": 2,
+        }
+    return keys
+
+
+def rope_divisors(config):
+    rope, pairs = full_rope(config), head_size(config) // 2
+    if rope["rope_type"] == "llama3":
+        return {"rope_freqs.weight": slow_llama3(np.ones(pairs), config)}
+    if rope["rope_type"] == "proportional":
+        return {"rope_freqs.weight": np.where(np.arange(pairs) < pairs * rope["partial_rotary_factor"], 1, 1e30)}
+    kinds = ("long", "short") if rope["rope_type"] == "longrope" else ()
+    return {f"rope_factors_{kind}.weight": np.array(rope[f"{kind}_factor"]) for kind in kinds}
+
+
 def settings(architecture, config, mtp_blocks):
-    rope = config.rope_parameters
+    rope = full_rope(config)
     keys = {
         "block_count": config.num_hidden_layers + mtp_blocks,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.head_count_kv": layer_of_kind(config, "full_attention").num_key_value_heads,
         "attention.key_length": head_size(config),
         "attention.value_length": head_size(config),
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(head_size(config) * rope.get("partial_rotary_factor", 1)),
     }
+    if architecture in ("phi2", "stablelm"):
+        keys["attention.layer_norm_epsilon"] = config.layer_norm_eps
+    else:
+        keys["attention.layer_norm_rms_epsilon"] = config.rms_norm_eps
+    for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if getattr(config, cap, None):
+            keys[cap] = getattr(config, cap)
+    if rope["rope_type"] == "longrope":
+        original = rope["original_max_position_embeddings"]
+        gain = 1 + np.log(config.max_position_embeddings / original) / np.log(original)
+        keys |= {"rope.scaling.original_context_length": original, "rope.scaling.attn_factor": float(gain**0.5)}
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        keys |= sliding_settings(architecture, config)
     if rope["rope_type"] == "yarn":
         keys |= {
             "rope.scaling.type": "yarn",
             "rope.scaling.factor": rope["factor"],
             "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
         }
-    if hasattr(config, "moe_intermediate_size"):
+    if getattr(config, "moe_intermediate_size", None):
         keys |= {"expert_count": config.num_experts, "expert_feed_forward_length": config.moe_intermediate_size}
     elif getattr(config, "num_local_experts", 0):
         keys["expert_count"] = config.num_local_experts
     if "expert_count" in keys:
-        keys["expert_used_count"] = config.num_experts_per_tok
-    if architecture == "qwen35moe":
+        keys["expert_used_count"] = getattr(config, "num_experts_per_tok", None) or config.top_k_experts
+    if architecture in ("qwen35moe", "laguna"):
         keys["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
     if architecture.startswith("granite"):
         keys |= {
@@ -198,7 +294,7 @@ def stack_experts(tensors):
             layer, index, part = found.groups()
             stacks.setdefault(f"{layer}.experts.{parts.get(part, part)}.weight", {})[int(index)] = tensors.pop(name)
         elif found := re.fullmatch(
-            r"(.+\.\d+)\.(?:mlp\.experts\.(\w+)_proj|block_sparse_moe\.(\w+_linear)\.weight)", name
+            r"(.+\.\d+)\.(?:(?:mlp\.)?experts\.(\w+)_proj|block_sparse_moe\.(\w+_linear)\.weight)", name
         ):
             layer, part = found[1], found[2] or found[3]
             split = ["gate", "up"] if part == "input_linear" else [parts.get(part, part)]
@@ -223,8 +319,7 @@ def convert(folder, path):
         for name, tensor in tensors.items()
         if "visual." not in name
     )
-    if config.rope_parameters["rope_type"] == "llama3":
-        arrays["rope_freqs.weight"] = slow_llama3(np.ones(head_size(config) // 2), config)
+    arrays |= rope_divisors(config)
     metadata = settings(architecture, config, int("mtp.fc.weight" in tensors)) | vocabulary(folder, config)
     gguf_file.save(path, metadata, arrays)
     return path

@@ -5,6 +5,7 @@ import pytest
 from servers import Server, cached
 
 FAMILIES = ["qwen3", "qwen35-ratio2", "mistral-window", "mixtral", "granitemoe", "qwen3moe", "qwen35moe"]
+FAMILIES += ["gemma2", "gemma4", "gemma4-moe", "gemma4-shared-kv", "laguna", "phi2"]
 PROMPT = "The tide came in, and the tide went out. " * 17
 FEATURES = {
     "short steps": ("--step-tokens", 37, "--threads", 1),
@@ -43,3 +44,30 @@ def test_features_change_speed_only(on_cpu, tiny_model, name, tmp_path):
     restarted = run("--kv-cache-dir", tmp_path)
     assert restarted["tokens"] == plain["tokens"]
     assert restarted["cached_tokens"] > cached(batch)
+
+
+@pytest.mark.parametrize("name", ["qwen35-ratio2", "gemma4-shared-kv", "laguna"])
+def test_placement_changes_speed_only(on_cpu, tiny_model, name, tmp_path):
+    folder = tiny_model(name).folder
+    split = ("--target-devices", "cpu,cpu", "--target-layer-split", "9,1")
+    paged = ("--kvflash", 512, "--kv-cache-dir", tmp_path)
+
+    def run(*flags):
+        return on_cpu.json("run", folder, "--raw", "-p", PROMPT, "--seed", 3, "--max-tokens", 24, *flags)
+
+    assert len(on_cpu.json("inspect", folder, *split)["parts"]) == 2
+    assert run(*split, "--draft", folder, "--draft-fixed")["tokens"] == run()["tokens"]
+    whole, parted, again = run(*paged), run(*paged, *split), run(*paged, *split)
+    assert whole["tokens"] == parted["tokens"] == again["tokens"]
+    assert again["cached_tokens"] > parted["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [("--target-devices", "GPU,cpu"), ("--target-devices", "GPU,GPU"), ("--draft-device", "cpu")], ids=" ".join
+)
+def test_a_cuda_device_beside_another(on_cpu, gpu, recall_model, flags):
+    prompt = "The password is 7f3a91c2. " + "The tide came in. " * 200 + "The password is "
+    placement = [word.replace("GPU", gpu) for word in flags]
+    settings = ("--raw", "--max-tokens", 8, "--temperature", 0, "--kvflash", 512, "--max-ctx", 4096, "--device", gpu)
+    reply = on_cpu.json("run", recall_model, "-p", prompt, "--draft", recall_model, *settings, *placement)
+    assert reply["text"] == "7f3a91c2"

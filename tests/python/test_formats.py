@@ -21,6 +21,8 @@ FACTORS = {
     "IQ4_NL": [0],
     "IQ4_XS": [0],
     "MXFP4": [],
+    **{name: [0] for name in ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S")},
+    "IQ1_M": [],
 }
 
 
@@ -51,7 +53,8 @@ def test_values_equal_the_gguf_packages(gguf, probe, tmp_path, name):
     kind = gguf.GGMLQuantizationType[name]
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     rng = np.random.default_rng(0)
-    blocks = rng.integers(0, 256, (128 * 512 // block_values, block_bytes), np.uint8)
+    columns = 2048 if name.startswith("IQ1") else 512  # enough to meet every point of a codebook
+    blocks = rng.integers(0, 256, (128 * columns // block_values, block_bytes), np.uint8)
     if block_bytes == 2:
         blocks = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)  # every value, subnormals and NaNs too
     for at in FACTORS.get(name, []):
@@ -59,13 +62,15 @@ def test_values_equal_the_gguf_packages(gguf, probe, tmp_path, name):
         blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)
     if name == "MXFP4":
         blocks[:, 0] %= 252  # larger exponents overflow
+    if name == "IQ1_M":
+        blocks[:, 55] &= 0xBF  # or the factor might not be finite
     rows = blocks.reshape(128, -1)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_tensor("t", rows, raw_dtype=kind)
     finish(writer)
 
     report, values = probe(tmp_path / "m.gguf")
-    assert report["tensors"] == {"t": [name, 128, 512]}
+    assert report["tensors"] == {"t": [name, 128, columns]}
     np.testing.assert_array_equal(values, gguf.dequantize(rows, kind).ravel())
 
 

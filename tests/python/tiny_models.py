@@ -43,6 +43,34 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
 
+SLIDING = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {"head_dim": 64, "pad_token_id": None}
+GEMMA4 = GEMMA | SLIDING | {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 96}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 6,
+    "layer_types": SLIDING["layer_types"] * 3,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": len(VOCABULARY),
+}
+LAGUNA = EXPERTS | {
+    "head_dim": 128,
+    "sliding_window": 100,
+    "layer_types": ["full_attention", "sliding_attention"],
+    "num_attention_heads_per_layer": [2, 4],
+    "shared_expert_intermediate_size": 128,
+    "moe_routed_scaling_factor": 2.5,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "yarn", "partial_rotary_factor": 0.5, **SCALED},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
+    },
+}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 128}
+LONGROPE |= {"short_factor": [1.0] * 48, "long_factor": [1 + j / 6 for j in range(48)]}
+
 
 def hybrid(ratio, **settings):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
@@ -106,12 +134,50 @@ RECIPES = {
     "qwen35moe": Recipe(
         "qwen3_5_moe_text", hybrid(2, shared_expert_intermediate_size=512, **EXPERTS), seed=6, as_in_memory=True
     ),
+    "gemma": Recipe("gemma", GEMMA),
+    "gemma2": Recipe(
+        "gemma2",
+        GEMMA | SLIDING | {"query_pre_attn_scalar": 64, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3": Recipe(
+        "gemma3_text", GEMMA | {"num_hidden_layers": 6, "sliding_window": 100, "query_pre_attn_scalar": 64}
+    ),
+    "gemma4": Recipe("gemma4_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4-moe": Recipe("gemma4_text", GEMMA4 | GEMMA4_EXPERTS | {"global_head_dim": 128}),
+    "gemma4-shared-kv": Recipe("gemma4_text", GEMMA4 | GEMMA4_SMALL),
+    "laguna": Recipe("laguna", LAGUNA, seed=1),
+    "laguna-gate-per-value": Recipe(
+        "laguna",
+        LAGUNA | {"gating": "per-element", "moe_router_logit_softcapping": 2.0},
+        seed=1,
+        in_gguf=False,
+        as_in_memory=True,
+    ),
+    "phi2": Recipe("phi", {"hidden_size": 320, "partial_rotary_factor": 0.4}),
+    "phi3": Recipe(
+        "phi3",
+        {
+            "hidden_size": 384,
+            "pad_token_id": None,
+            "original_max_position_embeddings": 128,
+            "rope_parameters": LONGROPE,
+        },
+    ),
+    "stablelm": Recipe("stablelm", {"use_qkv_bias": True}),
+    "stablelm-parallel": Recipe("stablelm", {"use_parallel_residual": True}, in_gguf=False),
 }
 IN_GGUF = [name for name, recipe in RECIPES.items() if recipe.in_gguf]
 
 
-def random_weights(name, shape, is_hybrid):
+def random_weights(name, shape, model_type):
     """Projections keep the size of their input, and no norm is near the identity."""
+    less_one = model_type.startswith("qwen3_5") or model_type in ("gemma", "gemma2", "gemma3_text")
+    if name.endswith("q_norm.weight") and model_type.startswith("gemma4"):
+        return (torch.rand(shape) + 0.5) / shape[0] ** 0.5  # it stands in for the scale of the scores
+    if name.endswith("router.scale"):
+        return (torch.rand(shape) + 0.5) * shape[0] ** 0.5  # which the router divides by
+    if name.endswith("correction_bias"):
+        return torch.randn(shape) / 8
     if name.endswith("A_log"):
         return torch.linspace(-3, 0, shape[0])[torch.randperm(shape[0])]  # memories of one to dozens of tokens
     if name.endswith("dt_bias"):
@@ -119,7 +185,7 @@ def random_weights(name, shape, is_hybrid):
     if name.endswith("bias"):
         return torch.randn(shape) / 2
     if len(shape) == 1:
-        return torch.rand(shape) + (-0.5 if is_hybrid and "linear_attn" not in name else 0.5)
+        return torch.rand(shape) + (-0.5 if less_one and "linear_attn" not in name else 0.5)
     return torch.randn(shape) / shape[-1] ** 0.5
 
 
@@ -129,13 +195,13 @@ def build(recipe):
         config = transformers.Qwen3_5Config(text_config=config.to_dict(), vision_config=VISION)
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        attention = "eager" if recipe.model_type == "gemma2" else None  # the default leaves out the cap on scores
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     torch.manual_seed(recipe.seed)
-    for name, parameter in model.named_parameters():
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *scalars]:
         # Values that every 16-bit format holds, so that all files are the same model.
-        parameter.data = (
-            random_weights(name, parameter.shape, recipe.model_type.startswith("qwen3_5")).bfloat16().float()
-        )
+        parameter.data = random_weights(name, parameter.shape, recipe.model_type).bfloat16().float()
     return model.eval()
 
 
@@ -181,14 +247,17 @@ def closest_routing(model, tokens):
     leads = [np.inf]
 
     def watch(router, inputs, output):
-        ranked = (inputs[0].flatten(end_dim=-2) @ router.weight.T).sort(descending=True).values
-        used = model.config.num_experts_per_tok
+        merits = inputs[0].flatten(end_dim=-2) @ router.weight.T
+        if hasattr(router, "e_score_correction_bias"):
+            merits = 4 * (output[0].sigmoid() + router.e_score_correction_bias)  # a sigmoid's slope is at most 1/4
+        ranked = merits.sort(descending=True).values
+        used = getattr(model.config, "num_experts_per_tok", None) or model.config.top_k_experts
         leads.append((ranked[:, used - 1] - ranked[:, used]).min().item())
 
     routers = [
         module
         for name, module in model.named_modules()
-        if name.endswith((".gate", ".router", ".router.layer")) and hasattr(module, "weight")
+        if name.endswith((".gate", ".router", ".router.layer", ".router.proj")) and hasattr(module, "weight")
     ]
     hooks = [router.register_forward_hook(watch) for router in routers]
     reference_logits(model, tokens)

@@ -63,6 +63,13 @@ class RandomTensor {
     std::memcpy(reinterpret_cast<std::byte*>(words_.data()) + offset, &value, sizeof value);
   }
 
+  // IQ1_M has a nibble of its factor at the top of each of its last four halves.
+  void scatter(size_t block, uint16_t factor) {
+    auto* bytes = reinterpret_cast<uint8_t*>(words_.data()) + block;
+    for (int i = 0; i < 4; ++i)
+      bytes[49 + 2 * i] = static_cast<uint8_t>((bytes[49 + 2 * i] & 15) | factor >> 4 * i << 4);
+  }
+
   void finish(size_t block, float deviation, Noise& noise) {
     // `spread` is the deviation of the integers that the factor multiplies.
     const auto centred = [&](size_t offset, float spread) {
@@ -105,6 +112,17 @@ class RandomTensor {
         return centred(0, 68);
       case TensorType::iq4_xs:
         return centred(0, 1260);
+      case TensorType::iq3_s:
+      case TensorType::iq3_xxs:
+        return centred(0, 150);
+      case TensorType::iq2_s:
+      case TensorType::iq2_xs:
+      case TensorType::iq2_xxs:
+        return centred(0, 55);
+      case TensorType::iq1_s:
+        return centred(0, 7);
+      case TensorType::iq1_m:
+        return scatter(block, float_to_f16(noise.uniform(0.5F, 1.5F) * deviation / 7));
       case TensorType::mxfp4:
         return put(block,
                    static_cast<uint8_t>(128 + std::lround(std::log2(noise.uniform(0.5F, 1.5F) * deviation / 5.9F))));

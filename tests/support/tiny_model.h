@@ -27,6 +27,7 @@ class TinyModel {
     if (recurrent_) model.layers.push_back(delta());
     model.layers.push_back(attention({1, 1, 128, 100, KvType::f16, KvType::q8_0}, false));
     model.layers.push_back(attention({3, 1, 64, 0, KvType::q8_0, KvType::f16}, true));
+    model.rings = recurrent_;
     model.output_norm = norm(kHidden);
     model.head = linear(kHidden, {kVocabulary});
     return model;

@@ -5,7 +5,7 @@
 
 namespace tidepool::cpu {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 inline constexpr int kMaxScales = 2 * kMaxHeadSize / kKvBlock;  // of one token
 inline constexpr int kBlockTokens = 2 * kPageTokens;
 

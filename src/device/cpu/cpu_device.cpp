@@ -64,6 +64,11 @@ class CpuDevice final : public Device {
   void mask_logits(const MaskArgs& args) override { cpu::mask_logits(args); }
   void sample(const SampleArgs& args) override { cpu::sample(context_, args); }
 
+  void normalize(const NormArgs& args) override { cpu::normalize(context_, args); }
+  void gate(const GateArgs& args) override { cpu::gate(context_, args); }
+  void cap(const CapArgs& args) override { cpu::cap(context_, args); }
+  void resize_rows(const ResizeArgs& args) override { cpu::resize_rows(args); }
+
   void append(const AppendArgs& args) override { cpu::append(context_, args); }
   void choose_pages(const ChooseArgs& args) override { cpu::choose_pages(context_, args); }
   void fetch_pages(const FetchArgs& args) override { cpu::fetch_pages(context_, args); }

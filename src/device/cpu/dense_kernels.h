@@ -44,12 +44,13 @@ struct PanelOutput {
   int rows;
   int columns;
   bool accumulate;
+  Activation activation;
 };
 
 TIDEPOOL_DECLARE_KERNEL(void prepare_row(const float* in, const float* norm, float epsilon, const Tile& tile, int row))
 TIDEPOOL_DECLARE_KERNEL(void multiply_floats(const Panel& panel, const Tile& tile, PanelSums& sums))
 TIDEPOOL_DECLARE_KERNEL(void multiply_quantised(const Panel& panel, const Tile& tile, PanelSums& sums))
-// Stores `sums`, or silu(gate) * sums if there is a gate.
+// Stores `sums`, or activation(gate) * sums if there is a gate.
 TIDEPOOL_DECLARE_KERNEL(void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput& output))
 
 // A sequence's DeltaNet state is [value head][strip][key][kStripValues], then the latest inputs as [age][channel].

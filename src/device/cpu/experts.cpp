@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/assert.h"
@@ -18,23 +18,30 @@ size_t scratch_floats(const ExpertsShape& shape, size_t rows) {
   return rows * (size_t{2} * shape.hidden + shape.width);
 }
 
+float sigmoid_of(float logit) { return 1 / (1 + std::exp(-logit)); }
+
 // For each expert, the rows that take it.
 std::vector<std::vector<Share>> route(const ExpertsArgs& args) {
   const Routing& routing = args.routing;
-  std::vector<std::vector<Share>> shares(routing.logits());
-  std::vector<int> order(routing.experts);
+  std::vector<std::vector<Share>> shares(routing.all_experts());
+  std::vector<std::pair<float, int>> order(routing.experts);  // the best first
   for (int row = 0; row < args.rows; ++row) {
     const float* logits = args.logits + static_cast<size_t>(row) * routing.logits();
-    const auto rank = [&](int expert) { return std::pair(std::isnan(logits[expert]) ? 0 : -logits[expert], expert); };
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::partial_sort(order, order.begin() + routing.used, {}, rank);
-    const auto weight = [&](int expert) { return std::exp(logits[expert] - logits[order.front()]); };
+    for (int expert = 0; expert < routing.experts; ++expert) {
+      const float merit = args.biases != nullptr ? sigmoid_of(logits[expert]) + args.biases[expert] : logits[expert];
+      order[expert] = {std::isnan(merit) ? 0 : -merit, expert};
+    }
+    std::ranges::partial_sort(order, order.begin() + routing.used);
+    const auto score = [&](int expert) {
+      return routing.sigmoid ? sigmoid_of(logits[expert]) : std::exp(logits[expert] - logits[order.front().second]);
+    };
     float total = 0;
-    for (const int expert : std::span(order).first(routing.normalized ? routing.used : routing.experts))
-      total += weight(expert);
-    for (const int expert : std::span(order).first(routing.used))
-      shares[expert].push_back({row, weight(expert) / total});
-    if (routing.shared) shares.back().push_back({row, 1 / (1 + std::exp(-logits[routing.experts]))});
+    for (const auto& [rank, expert] : std::span(order).first(routing.normalized ? routing.used : routing.experts))
+      total += score(expert);
+    for (const auto& [rank, expert] : std::span(order).first(routing.used))
+      shares[expert].push_back({row, score(expert) / total * (args.scales != nullptr ? args.scales[expert] : 1)});
+    if (routing.shared != SharedExpert::none)
+      shares.back().push_back({row, routing.shared == SharedExpert::gated ? sigmoid_of(logits[routing.experts]) : 1});
   }
   return shares;
 }
@@ -57,7 +64,7 @@ void mix_experts(Context& context, const ExpertsArgs& args) {
   float* inputs = context.workspace.data<float>() + floats - scratch_floats(shape, args.rows);
   float* gathered = inputs + args.rows * hidden;
   float* inner = gathered + args.rows * hidden;
-  std::copy_n(args.residual, args.rows * hidden, inputs);
+  std::copy_n(args.in, args.rows * hidden, inputs);
 
   const std::vector<std::vector<Share>> all_shares = route(args);
   for (size_t expert = 0; expert < all_shares.size(); ++expert) {
@@ -70,7 +77,7 @@ void mix_experts(Context& context, const ExpertsArgs& args) {
            {.matrix = gate_up, .in = gathered, .rows = rows, .norm = args.norm, .epsilon = args.epsilon, .out = inner});
     matmul(context, {.matrix = down, .in = inner, .rows = rows, .out = gathered});
     for (int i = 0; i < rows; ++i) {
-      float* sum = args.residual + shares[i].row * hidden;
+      float* sum = args.out + shares[i].row * hidden;
       std::transform(sum, sum + hidden, gathered + i * hidden, sum,
                      [weight = shares[i].weight](float old, float more) { return old + weight * more; });
     }

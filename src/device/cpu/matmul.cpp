@@ -24,6 +24,7 @@ struct Slice {
 
 // In the order in which a product reads them: a gate's slice comes just before the one that it gates.
 std::vector<Slice> lay_out_slices(const MatrixSource& source, const Buffer& memory) {
+  if (source.lookup_only) return {};
   std::vector<Slice> slices;
   int part_start = 0;
   for (const TensorView& part : source.parts) {
@@ -149,8 +150,12 @@ class Product {
     if (gated) multiply(slice[0], tile, gate);
     multiply(slice[gated ? 1 : 0], tile, sums);
     const size_t stride = matrix_.outputs();
-    const PanelOutput output{args_.out + first_row * stride + slice->first_row, stride, tile.rows, slice->rows,
-                             args_.accumulate};
+    const PanelOutput output{args_.out + first_row * stride + slice->first_row,
+                             stride,
+                             tile.rows,
+                             slice->rows,
+                             args_.accumulate,
+                             matrix_.source.activation};
     TIDEPOOL_KERNEL(isa_, store_sums)(sums, gated ? &gate : nullptr, output);
   }
 
@@ -163,6 +168,7 @@ class Product {
 }  // namespace
 
 size_t matrix_bytes(const MatrixSource& source) {
+  if (source.lookup_only) return 0;  // its rows are read from the file
   size_t bytes = 0;
   for (const TensorView& part : source.parts)
     bytes += ceil_div(part.rows, kPanelRows) * kStrands * strand_bytes(part.type, part.columns);

@@ -25,6 +25,11 @@ void mask_logits(const MaskArgs& args);
 void sample(Context& context, const SampleArgs& args);
 double measure_read_bandwidth(Context& context);
 
+void normalize(Context& context, const NormArgs& args);
+void gate(Context& context, const GateArgs& args);
+void cap(Context& context, const CapArgs& args);
+void resize_rows(const ResizeArgs& args);
+
 size_t attention_workspace_bytes(const OpLimits& limits, int threads);
 size_t choice_workspace_bytes(const AttentionShape& shape, int context);
 size_t block_workspace_bytes(int context, int threads);

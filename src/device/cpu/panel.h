@@ -67,6 +67,20 @@ constexpr BlockLayout block_layout(TensorType type) {
       return {256, 2, 33};
     case mxfp4:
       return {32, 1, 4, false, 1};
+    case iq3_s:
+      return {256, 1, 27};
+    case iq3_xxs:
+      return {256, 1, 24};
+    case iq2_s:
+      return {256, 1, 20};
+    case iq2_xs:
+      return {256, 1, 18};
+    case iq2_xxs:
+      return {256, 1, 16};
+    case iq1_m:
+      return {256, 0, 14};
+    case iq1_s:
+      return {256, 1, 12};
   }
   return {};
 }

@@ -20,15 +20,19 @@ __device__ float2 cosine_and_sine(const Rope& rope, int pair, int position) {
   return {angle.x * rope.magnitude, angle.y * rope.magnitude};
 }
 
+__device__ float inverse_rms(const AppendArgs& args, const float (&values)[kOctet]) {
+  const int size = args.kv.shape.head_size;
+  float squares = 0;
+#pragma unroll
+  for (const float value : values) squares += value * value;
+  return rsqrtf(sum_over(squares, size) / size + args.epsilon);
+}
+
 // Norm and RoPE. Pairs meet in `exchange`, the head's place in shared memory.
 __device__ void normalize_and_turn(const AppendArgs& args, const float (&weights)[kOctet], const float2* angles,
                                    float* exchange, int dimension, float (&values)[kOctet]) {
   if (args.query_norm != nullptr) {
-    const int size = args.kv.shape.head_size;
-    float squares = 0;
-#pragma unroll
-    for (const float value : values) squares += value * value;
-    const float inverse = rsqrtf(sum_over(squares, size) / size + args.epsilon);
+    const float inverse = inverse_rms(args, values);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] *= inverse * weights[i];
   }
@@ -68,7 +72,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   const int dimension = at % size;
 
   float weights[kOctet] = {};
-  if (args.query_norm != nullptr) load_floats((is_query ? args.query_norm : args.key_norm) + dimension, weights);
+  if (const float* norm = is_query ? args.query_norm : args.key_norm) load_floats(norm + dimension, weights);
   float centre[kOctet] = {};
   if (args.key_offset != nullptr && !is_query) load_floats(args.key_offset + head * size + dimension, centre);
   const RowPlace place = locate_row(args.batch, row);
@@ -88,6 +92,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
     normalize_and_turn(args, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension, values);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] -= centre[i];
+  } else if (args.norms_values) {
+    const float inverse = inverse_rms(args, values);
+#pragma unroll
+    for (float& value : values) value *= inverse;
   }
   if (!is_value || shape.rotates_values()) rotate(size, dimension, is_query ? args.score_scale : 1, values);
   if (is_query) {

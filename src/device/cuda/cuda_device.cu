@@ -93,6 +93,11 @@ class CudaDevice final : public Device {
   void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
 
+  void normalize(const NormArgs& args) override { cuda::normalize(context(), args); }
+  void gate(const GateArgs& args) override { cuda::gate(context(), args); }
+  void cap(const CapArgs& args) override { cuda::cap(context(), args); }
+  void resize_rows(const ResizeArgs& args) override { cuda::resize_rows(context(), args); }
+
   void append(const AppendArgs& args) override { attention().append(args); }
   void choose_pages(const ChooseArgs& args) override { attention().choose_pages(args); }
   void fetch_pages(const FetchArgs& args) override { attention().fetch_pages(args); }

@@ -9,6 +9,11 @@ namespace tidepool::cuda {
 void embed(const Context& context, const EmbedArgs& args);
 void gather(const Context& context, const GatherArgs& args);
 
+void normalize(const Context& context, const NormArgs& args);
+void gate(const Context& context, const GateArgs& args);
+void cap(const Context& context, const CapArgs& args);
+void resize_rows(const Context& context, const ResizeArgs& args);
+
 size_t delta_workspace_bytes(const OpLimits& limits);
 void gated_delta(const Context& context, const DeltaArgs& args);
 

@@ -40,7 +40,8 @@ __global__ void add_bias_kernel(MatmulArgs args, int outputs) {
 }
 
 // `products` is [rows][2][count], for the outputs from `first` on.
-__global__ void gate_kernel(MatmulArgs args, int outputs, int first, int count, const float* products) {
+__global__ void gate_kernel(MatmulArgs args, Activation activation, int outputs, int first, int count,
+                            const float* products) {
   begin_kernel();
   const size_t row = blockIdx.x;
   constexpr int kBatch = 4;  // loads in flight
@@ -57,7 +58,7 @@ __global__ void gate_kernel(MatmulArgs args, int outputs, int first, int count, 
     for (int j = 0; j < kBatch; ++j) {
       const int i = start + j * kFinishThreads;
       float* out = args.out + row * outputs + first + i;
-      if (i < count) *out = silu(gates[j]) * ups[j] + (args.accumulate ? *out : 0);
+      if (i < count) *out = activate(activation, gates[j]) * ups[j] + (args.accumulate ? *out : 0);
     }
   }
 }
@@ -170,7 +171,8 @@ void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const
                             matrix.gated ? slabs.products : args.out + first, CUDA_R_32F,
                             matrix.gated ? weight_rows : matrix.outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
     if (matrix.gated)
-      context.launch(gate_kernel, {args.rows, kFinishThreads}, args, matrix.outputs, first, count, slabs.products);
+      context.launch(gate_kernel, {args.rows, kFinishThreads}, args, matrix.activation, matrix.outputs, first, count,
+                     slabs.products);
   }
   if (args.bias != nullptr && !matrix.gated)
     context.launch(add_bias_kernel, {args.rows, kFinishThreads}, args, matrix.outputs);

@@ -206,7 +206,10 @@ size_t matrix_bytes(const MatrixSource& source) {
 PackedMatrix::PackedMatrix(const Context& context, const MatrixSource& source)
     : Matrix(source),
       storage_(context.allocate(matrix_bytes(source))),
-      parts_{.inputs = source.inputs(), .outputs = source.outputs(), .gated = source.gated} {
+      parts_{.inputs = source.inputs(),
+             .outputs = source.outputs(),
+             .gated = source.gated,
+             .activation = source.activation} {
   TIDEPOOL_ASSERT(source.parts.size() <= kMaxMatrixParts && source.inputs() % kMatrixColumnMultiple == 0);
   const Buffer largest = context.allocate(sizeof(int));
   TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(largest.data(), 0, sizeof(int), context.stream()));

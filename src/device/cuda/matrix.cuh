@@ -25,6 +25,7 @@ struct PackedParts {
   int inputs;
   int outputs;
   bool gated;
+  Activation activation;
   float largest_factor;  // of any group
 
   constexpr int tiles() const {

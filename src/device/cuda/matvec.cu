@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kBandRows / 4 * kFinishRows)
     if (kGated) up.add<kLoads>(from, ups);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) totals[i] = i < count ? earlier[i] + (kGated ? silu(totals[i]) * ups[i] : totals[i]) : 0;
+  for (int i = 0; i < 4; ++i)
+    totals[i] = i < count ? earlier[i] + (kGated ? activate(matrix.activation, totals[i]) * ups[i] : totals[i]) : 0;
   if (kGated && next_inputs != nullptr) {
     if (blockIdx.y * kFinishRows + threadIdx.y < args.rows) hand_over(product.work, row, totals, next_inputs);
     return;

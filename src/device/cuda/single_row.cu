@@ -206,7 +206,8 @@ __global__ void __launch_bounds__(kThreads, 1) single_row_kernel(const __grid_co
              (args.bias == nullptr ? 0 : args.bias[of_team * matrix.outputs + output]);
     };
     const float value = result(0);
-    store_output(args.out + output, matrix.gated ? silu(value) * result(1) : value, args.accumulate);
+    store_output(args.out + output, matrix.gated ? activate(matrix.activation, value) * result(1) : value,
+                 args.accumulate);
   }
 }
 

@@ -56,7 +56,7 @@ void DiskCache::load(const Digest& root, std::span<const Token> tokens, int resu
 
 // Names are all that the folder knows, so each entry is tried by hashing as many of our tokens as it has.
 DiskCache::Found DiskCache::search(const Digest& root, std::span<const Token> tokens, int in_memory, int resumable) {
-  const bool recurrent = runner_.recurrent();
+  const bool stateful = runner_.stateful();
   std::vector<DiskKey> chain;
   Found best;
   size_t best_full_chunks = 0;
@@ -74,10 +74,10 @@ DiskCache::Found DiskCache::search(const Digest& root, std::span<const Token> to
       return found == keys.end() ? std::vector<DiskKey>() : std::vector{*found};
     };
     for (const DiskKey& key : keys) {
-      if (key.end <= resumable || recurrent != (key.part == DiskKey::Part::state)) continue;
+      if (key.end <= resumable || stateful != (key.part == DiskKey::Part::state)) continue;
       std::vector<DiskKey> last = begin < in_memory ? std::vector<DiskKey>() : chunk_to(key.end);
       if (begin >= in_memory && last.empty()) continue;
-      best = {std::move(last), recurrent ? std::optional(key) : std::nullopt};
+      best = {std::move(last), stateful ? std::optional(key) : std::nullopt};
       best_full_chunks = chain.size();
       resumable = key.end;
     }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "format/awq.h"
 
 namespace tidepool {
 namespace {
@@ -20,6 +21,12 @@ class Description {
     (numbers_.push_back(static_cast<double>(numbers)), ...);
   }
 
+  // Leaves the digest as it is if they are all zero.
+  template <typename... Numbers>
+  void add_if_any(Numbers... numbers) {
+    if (((static_cast<double>(numbers) != 0) || ...)) add(numbers...);
+  }
+
   template <typename T>
   void add_weight(const Constants<T>& constants) {
     blocks_.push_back(std::as_bytes(std::span(constants.values)));
@@ -28,8 +35,13 @@ class Description {
   void add_weight(const Linear& linear) {
     for (const TensorView& part : linear.source.parts) {
       add(part.type, part.rows, part.columns);
-      blocks_.emplace_back(part.data, part.bytes());
+      if (part.awq == nullptr) {
+        add_bytes(part);
+      } else {
+        for (const TensorView& stored : {part.awq->codes, part.awq->zeros, part.awq->scales}) add_bytes(stored);
+      }
     }
+    add_if_any(linear.source.activation);
     add_weight(linear.bias);
   }
 
@@ -42,20 +54,33 @@ class Description {
   }
 
  private:
+  void add_bytes(const TensorView& tensor) { blocks_.emplace_back(tensor.data, tensor.bytes()); }
+
   std::vector<double> numbers_;
   std::vector<std::span<const std::byte>> blocks_;
 };
 
 void describe_weights(const Model& model, bool indexed, Description& all) {
   all.add_weight(model.embedding);
+  all.add_if_any(model.rings);
+  if (const auto& inputs = model.token_inputs) {
+    all.add_weight(inputs->table);
+    all.add_weight(inputs->projection);
+    all.add_weight(inputs->norm);
+  }
   for (const Layer& layer : model.layers) {
     Layer::for_each_weight(layer, [&](const auto& weight) { all.add_weight(weight); });
-    if (layer.mixture) all.add(layer.mixture->routing.used, layer.mixture->routing.normalized);
+    if (const auto& mixture = layer.mixture) {
+      all.add(mixture->routing.used, mixture->routing.normalized);
+      all.add_if_any(mixture->routing.sigmoid, mixture->logit_cap);
+    }
+    if (layer.output_norms) all.add(layer.output_norms->scale);
     if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
       const AttentionShape& shape = attention->shape;
       all.add(shape.heads, shape.kv_heads, shape.head_size, shape.window, shape.key_type, shape.value_type);
       all.add(indexed ? shape.index_bits : 0, attention->gated, attention->score_scale, attention->rope.adjacent,
               attention->rope.magnitude);
+      all.add_if_any(shape.score_cap, attention->norms_values, attention->kv_layer.value_or(-1) + 1);
     } else {
       const DeltaShape& shape = std::get<DeltaMixer>(layer.mixer).shape;
       all.add(shape.key_heads, shape.value_heads, shape.tiled);
@@ -74,6 +99,7 @@ Digest fingerprint(const Model& model, const Plan& plan) {
   // Each kind of device lays out recurrent state in its own way.
   all.add(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
   if (kv.prefill.mode == Prefill::sparse) all.add(kv.prefill.mode);  // for its section
+  for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.add(part.device.kind, part.layers.first);
   describe_weights(model, kv.indexed(), all);
   if (const Model* drafter = model.drafter.get()) {
     all.add(drafter->epsilon, drafter->embedding_scale);

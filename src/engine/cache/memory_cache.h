@@ -10,7 +10,7 @@
 
 namespace tidepool {
 
-// Keeps a runner's chunks and recurrent states after their requests have gone, in the room that running ones leave.
+// Keeps a runner's chunks and states after their requests have gone, in the room that running ones leave.
 class MemoryCache {
  public:
   explicit MemoryCache(Runner& runner);

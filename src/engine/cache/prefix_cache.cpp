@@ -51,7 +51,7 @@ PrefixTree::Match PrefixCache::find(const Job& job) {
 }
 
 SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) const {
-  if (!runner_.recurrent()) return nullptr;
+  if (!runner_.stateful()) return nullptr;
   for (; !match.path.empty(); match.path.pop_back()) {
     SavedState* latest = nullptr;
     for (SavedState& state : match.path.back()->states) {
@@ -93,7 +93,7 @@ void PrefixCache::catch_up(Job& job, bool first) {
     }
     job.held = match.length;
   }
-  if (first && runner_.recurrent()) job.save_points = choose_save_points(job.request, job.held, branch, save_interval_);
+  if (first && runner_.stateful()) job.save_points = choose_save_points(job.request, job.held, branch, save_interval_);
   std::erase_if(job.save_points, [&](int point) { return point <= job.held; });
 }
 
@@ -121,7 +121,7 @@ void PrefixCache::enter_full_chunks(const Job& job) { enter(job, reusable_tokens
 void PrefixCache::enter_all(const Job& job) {
   if (DraftRunner* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
   const PrefixTree::Match text = enter(job, reusable_tokens(job));
-  if (runner_.recurrent() && text.length == job.held && job.held > 0) {
+  if (runner_.stateful() && text.length == job.held && job.held > 0) {
     std::vector<SavedState>& states = text.path.back()->states;
     if (std::ranges::count(states, job.held, &SavedState::length) == 0) {
       if (const std::optional<int> slot = memory_.take_slot()) {

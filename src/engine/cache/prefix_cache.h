@@ -22,7 +22,7 @@ class PrefixCache {
   // Of the chunks that it would take over, how many other sequences hold already.
   int shared_chunks(const Job& job);
 
-  // Enters what a job holds: its full chunks, or all of it with its recurrent state.
+  // Enters what a job holds: its full chunks, or all of it with its state.
   void enter_full_chunks(const Job& job);
   void enter_all(const Job& job);
 

@@ -138,7 +138,7 @@ void ChunkScorer::read(Runner& runner, int sequence, const Digest& owner, std::s
   const auto total = static_cast<int>(next.tokens.size());
   int held = open.owner == owner ? shared_prefix(open.segment.tokens, next.tokens) : 0;
   if (held < std::ssize(open.segment.tokens))
-    held = runner.recurrent() ? 0 : std::max(0, std::min(held, total - kQueries)) / kPooled * kPooled;
+    held = runner.stateful() ? 0 : std::max(0, std::min(held, total - kQueries)) / kPooled * kPooled;
   next.layers = std::move(open.segment.layers);
   next.layers.resize(plan_.layers.size());
   for (size_t i = 0; i < next.layers.size(); ++i) {

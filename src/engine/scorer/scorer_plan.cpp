@@ -44,10 +44,12 @@ std::string find_scorer(const fs::path& target) {
       printable_path(folder));
 }
 
+// Those with chunks of their own.
 std::vector<int> attention_layers(const Model& model) {
   std::vector<int> layers;
   for (int index = 0; index < std::ssize(model.layers); ++index) {
-    if (std::holds_alternative<AttentionMixer>(model.layers[index].mixer)) layers.push_back(index);
+    const AttentionMixer* attention = model.layers[index].attention();
+    if (attention != nullptr && !model.in_ring(*attention) && !attention->kv_layer) layers.push_back(index);
   }
   return layers;
 }
@@ -98,7 +100,7 @@ ScorerPlan plan_scorer(const fs::path& target, const Settings& settings, const D
   if (settings.may_compress()) plan_compression(model, device.kind, plan);
   kv.recall.dense = kv.context;
   model.layers.resize(plan.depth);
-  plan.memory += Runner::plan_memory(device, model, plan.limits);
+  plan.memory += Runner::plan_memory(device, model, all_layers(model), false, plan.limits);
   return plan;
 }
 

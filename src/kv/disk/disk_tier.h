@@ -16,7 +16,7 @@ namespace tidepool {
 struct DiskKey {
   enum class Part : uint8_t {
     chunk,  // the keys, values and index codes of up to 64 tokens
-    state,  // recurrent state after them
+    state,  // recurrent state and rings after them
   };
 
   Digest parent{};  // the name of the full chunk before, or of the model and its settings

@@ -71,7 +71,7 @@ std::optional<ShortName> Inventory::last_state_before(const DiskKey& key) const 
 
 bool Inventory::is_needed(const Entry& entry, const std::optional<DiskKey>& incoming) const {
   const ShortName name = shorten(entry.name);
-  // A recurrent model resumes only from a state, so a prefix must not trade its last one for more chunks.
+  // A stateful model resumes only from a state, so a prefix must not trade its last one for more chunks.
   if (entry.part == Part::state)
     return incoming && incoming->part == Part::chunk && last_state_before(*incoming) == name;
   if (incoming && (entry.name == incoming->parent || entry.name == incoming->name)) return true;

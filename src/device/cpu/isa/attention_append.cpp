@@ -71,14 +71,18 @@ void rotate(int size, float scale, float* head) {
   transform_runs(size, head);
 }
 
+float inverse_rms(const float* head, int size, float epsilon) {
+  Floats squares{};
+  for (int i = 0; i < size; i += kLanes) squares = fma(load(head + i), load(head + i), squares);
+  return 1 / sqrtf(reduce_sum(squares) / static_cast<float>(size) + epsilon);
+}
+
 void prepare_head(const AppendArgs& args, const Angles& angles, const float* in, const float* norm, const float* offset,
                   float scale, float* out) {
   const int size = args.kv.shape.head_size;
   std::memcpy(out, in, size * sizeof(float));
   if (norm != nullptr) {
-    Floats squares{};
-    for (int i = 0; i < size; i += kLanes) squares = fma(load(in + i), load(in + i), squares);
-    const float inverse = 1 / sqrtf(reduce_sum(squares) / static_cast<float>(size) + args.epsilon);
+    const float inverse = inverse_rms(in, size, args.epsilon);
     for (int i = 0; i < size; ++i) out[i] *= inverse * norm[i];
   }
   (args.rope.adjacent ? turn_pairs<true> : turn_pairs<false>)(angles, args.rope.dimensions / 2, out);
@@ -221,6 +225,10 @@ void append_row(const AppendArgs& args, int row) {
     store_token(shape.keys(), home, token, key);
     float value[kMaxHeadSize];
     std::memcpy(value, in + layout.values_offset(shape) + head * size, size * sizeof(float));
+    if (args.norms_values) {
+      const float inverse = inverse_rms(value, size, args.epsilon);
+      for (int i = 0; i < size; ++i) value[i] *= inverse;
+    }
     if (shape.rotates_values()) rotate(size, 1, value);
     store_token(shape.values(), home + shape.keys().bytes(), token, value);
     const float magnitude = mean_magnitude(key, size);

@@ -90,6 +90,9 @@ void score_block(const AttentionShape& shape, const TokenBlock& block, const Que
   for (int q = 0; q < count; ++q) rows[q] = {queries[q].values, scores[q]};
   Product<kBlockTokens, kBlockTokens, false>{keys, shape.head_size, kBlockTokens}.run(rows, count);
   for (int t = 0; t < kBlockTokens; t += kLanes) {
+    const float cap = shape.score_cap;
+    for (int q = 0; q < count && cap > 0; ++q)
+      store(scores[q] + t, cap - 2 * cap / (1.0F + exp(load(scores[q] + t) * (2 / cap))));
     const float boost = block.boosts[t / kPageTokens];
     for (int q = 0; q < count && boost != 0; ++q) store(scores[q] + t, load(scores[q] + t) + boost);
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "device/cpu/attention_kernels.h"
@@ -7,11 +8,12 @@ namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
 constexpr int kPageVectors = kPageTokens / kLanes;
-constexpr int kMaxWords = kMaxCodeBits / 32;
+constexpr int kMaxBits = std::max(kMaxCodeBits, kMaxHeadSize);
+constexpr int kMaxWords = kMaxBits / 32;
 
 // A query in int8, ordered to meet (word >> bit) & 0x01010101: codes[32 w + 4 bit + j] is value 32 w + 8 j + bit.
 struct RoundedQuery {
-  int8_t codes[kMaxCodeBits];
+  int8_t codes[kMaxBits];
   float unit;  // the score of one int8 step times one sign
   float total;
 };

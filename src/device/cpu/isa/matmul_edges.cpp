@@ -54,7 +54,10 @@ void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput&
   for (int row = 0; row < output.rows; ++row) {
     for (int first = 0; first < output.columns; first += kLanes) {
       Floats values = load(&sums.rows[row][first]);
-      if (gate != nullptr) values *= silu(load(&gate->rows[row][first]));
+      if (gate != nullptr) {
+        const Floats x = load(&gate->rows[row][first]);
+        values *= x / (1.0F + exp(-sigmoid_argument(output.activation, x)));
+      }
       float* out = output.out + row * output.stride + first;
       if (first + kLanes <= output.columns) {
         store(out, output.accumulate ? load(out) + values : values);

@@ -2,6 +2,7 @@
 // row of the tile there, so one row and many take the same steps in the same order.
 #include "device/cpu/isa/byte_dot.h"
 #include "device/cpu/isa/tile.h"
+#include "format/lattice.h"
 
 namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
@@ -57,6 +58,7 @@ struct Block {
 
   const std::byte* data;
   int first_row;
+  const int32_t* points;  // the codebook, if the type has one
 
   Floats half(int index) const { return load_f16(data + kLayout.half_offset(index, first_row)); }
   Ints word(int index) const { return load<Ints>(data + kLayout.word_offset(index, first_row)); }
@@ -156,6 +158,22 @@ struct Block {
     for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = look_up(kFp4Codes, bits(i % 4, i / 4 * 4, 4));
     return weights;
   }
+
+  auto unpack(int group) const requires(is_lattice(kType)) {
+    const auto block = lattice_block<kType>([this](int index) { return word(index); },
+                                            [this](Ints indices) { return gather(points, indices); });
+    using Lattice = decltype(block);
+    constexpr int kScales = kGroupColumns / Lattice::kScaleValues;
+    const Floats factor = (kType == iq1_m ? high_f16(block.spread_factor() << 16) : half(0)) * Lattice::kUnit;
+    Weights<Lattice::kBits, kScales> weights;
+    for (int i = 0; i < kScales; ++i) {
+      weights.scales[i] = factor * to_floats(block.scale(2 * group + i));
+      weights.offsets[i] = weights.scales[i] * -float{Lattice::kMiddle};
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = block.codes(group * kGroupWords + i);
+    return weights;
+  }
 };
 
 // One group of kLanes outputs against that group of every row.
@@ -180,16 +198,27 @@ template <TensorType kType, bool kOneRow>
   std::memset(sums.rows, 0, rows * sizeof sums.rows[0]);
   const QuantisedGroup* inputs = tile.quantised;
   const QuantisedGroup* end = inputs + rows * tile.groups;
-  for (const std::byte* first_block = panel.data; inputs < end; first_block += kLayout.bytes()) {
-#pragma GCC unroll 8
-    for (int group = 0; group < kGroups; ++group, inputs += rows) {
+  const int32_t* points = is_lattice(kType) ? codebook(kType) : nullptr;
+  const auto add_group = [&](const std::byte* first_block, size_t group) {
 #pragma GCC unroll 1
-      for (int strand = 0; strand < kStrands; ++strand) {
-        const std::byte* block = first_block + strand * stride;
-        prefetch_ahead(block + group * kLayout.bytes() / kGroups, kLayout.bytes() / kGroups);
-        for (int row = 0; row < kStrandRows; row += kLanes)
-          add_products(Block<kType>{block, row}.unpack(group), inputs, rows, &sums.rows[0][strand * kStrandRows + row]);
+    for (int strand = 0; strand < kStrands; ++strand) {
+      const std::byte* block = first_block + strand * stride;
+      prefetch_ahead(block + group * kLayout.bytes() / kGroups, kLayout.bytes() / kGroups);
+      for (int row = 0; row < kStrandRows; row += kLanes) {
+        add_products(Block<kType>{block, row, points}.unpack(static_cast<int>(group % kGroups)), inputs, rows,
+                     &sums.rows[0][strand * kStrandRows + row]);
       }
+    }
+    inputs += rows;
+  };
+  for (const std::byte* first_block = panel.data; inputs < end; first_block += kLayout.bytes()) {
+    if constexpr (is_lattice(kType)) {
+      // Their time goes to the codebook, so unrolling would only cost code.
+#pragma GCC unroll 1
+      for (int group = 0; group < kGroups; ++group) add_group(first_block, group);
+    } else {
+#pragma GCC unroll 8
+      for (int group = 0; group < kGroups; ++group) add_group(first_block, group);
     }
   }
 }
@@ -197,7 +226,7 @@ template <TensorType kType, bool kOneRow>
 template <TensorType kType, TensorType... kOthers>
 void multiply(const Panel& panel, const Tile& tile, PanelSums& sums) {
   if (panel.type == kType) {
-    (tile.rows == 1 ? multiply_rows<kType, true> : multiply_rows<kType, false>)(panel, tile, sums);
+    (tile.rows == 1 ? multiply_rows<kType, !is_lattice(kType)> : multiply_rows<kType, false>)(panel, tile, sums);
   } else if constexpr (sizeof...(kOthers) > 0) {
     multiply<kOthers...>(panel, tile, sums);
   }
@@ -206,7 +235,8 @@ void multiply(const Panel& panel, const Tile& tile, PanelSums& sums) {
 }  // namespace
 
 void multiply_quantised(const Panel& panel, const Tile& tile, PanelSums& sums) {
-  multiply<q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1, q3_k, q2_k, iq4_nl, iq4_xs, mxfp4>(panel, tile, sums);
+  multiply<q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1, q3_k, q2_k, iq4_nl, iq4_xs, mxfp4, iq3_s, iq3_xxs, iq2_s,
+           iq2_xs, iq2_xxs, iq1_m, iq1_s>(panel, tile, sums);
 }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

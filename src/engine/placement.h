@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/settings.h"
+#include "model/stage.h"
+
+// Which device holds which layers.
+namespace tidepool {
+
+struct DeviceRoom {
+  DeviceOptions device;
+  size_t bytes = 0;                  // on the CPU, all of the host memory that is available
+  size_t context_bytes = 0;          // what a GPU's driver takes beside those
+  size_t uncapped_bytes = SIZE_MAX;  // if the user's cap were lifted
+};
+
+DeviceRoom find_room(DeviceName name, const Settings& settings);
+
+// A drafter runs beside the first part, unless there is a last one without layers.
+struct ModelPart {
+  DeviceOptions device;
+  LayerRange layers;
+  bool has_drafter = false;
+  MemoryUse memory;
+};
+
+inline DeviceName name_of(const DeviceOptions& device) { return {device.kind, device.ordinal}; }
+std::string spelling_of(DeviceName name);
+
+// Without shares in the settings, GPUs get layers by their memory, and the CPU gets `cpu_layers` if there are GPUs too:
+// at least one, and fewer than all.
+// `rooms` has each device once, the first part's first. The parts' memory is left to fill in.
+std::vector<ModelPart> divide_layers(const Model& model, const SplitSettings& split, std::span<const DeviceRoom> rooms,
+                                     int cpu_layers);
+
+}  // namespace tidepool
