@@ -17,8 +17,14 @@ using LeadingSpace = TokenizerSpec::LeadingSpace;
 constexpr std::array kStopSpellings = {
     "<|end_of_text|>", "<|eom_id|>",        "<|eot_id|>",   "<|endoftext|>", "<|im_end|>",
     "<|fim_pad|>",     "<|repo_name|>",     "<|file_sep|>", "<eos>",         "<|tool_response>",
-    "<turn|>",         "\u3008|EOS|\u3009", "</assistant>",
+    "<turn|>",         "\u3008|EOS|\u3009", "</assistant>", "<end_of_turn>", "<|end|>",
 };
+
+// The parser of replies must see these, though some files call them control tokens.
+constexpr std::array<std::string_view, 18> kMarkupSpellings = {
+    "<think>",      "</think>",     "<|channel>", "<channel|>",   "[THINK]",     "[/THINK]",
+    "<tool_call>",  "</tool_call>", "<arg_key>",  "</arg_key>",   "<arg_value>", "</arg_value>",
+    "<|tool_call>", "<tool_call|>", "<|\"|>",     "[TOOL_CALLS]", "[CALL_ID]",   "[ARGS]"};
 
 MarkedText repaired(const MarkedText& text) {
   const std::string_view bytes = text.text();
@@ -45,6 +51,9 @@ class Tokenizer::Pipeline {
     for (const TokenizerSpec::Entry& entry : spec_.vocabulary) pieces_.push_back(piece_of(entry, spec_.alphabet));
     for (const char* spelling : kStopSpellings) {
       if (const auto stop = specials_.find(spelling)) spec_.stops.push_back(*stop);
+    }
+    for (const std::string_view spelling : kMarkupSpellings) {
+      if (const auto tag = specials_.find(spelling)) spec_.vocabulary[*tag].kind = TokenizerSpec::Kind::user_defined;
     }
   }
   Pipeline(const Pipeline&) = delete;

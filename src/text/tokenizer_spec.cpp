@@ -26,8 +26,18 @@ std::string word_split(std::string_view letters, std::string_view digits) {
       letters, digits);
 }
 
+// That of Mistral's Tekken and of GPT-4o, in which a capital begins a word.
+std::string cased_split(std::string_view after_word, std::string_view digits) {
+  return fmt::format(R"([^\r\n\p{{L}}\p{{N}}]?{0}*{1}+{2}|[^\r\n\p{{L}}\p{{N}}]?{0}+{1}*{2}|{3})"
+                     R"(| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])", after_word, digits);
+}
+
+// Each match, with what follows it up to the next.
+std::string cut_before(std::string_view pattern) { return fmt::format("(?:{0})(?:(?!{0})(?s:.))*+", pattern); }
+
 [[noreturn]] void fail_unsupported(std::string_view part, std::string_view name) {
-  fail("the tokenizer's {} '{}' is not supported; use a Llama, Mistral, SmolLM or Qwen model", part, printable(name));
+  fail("the tokenizer's {} '{}' is not supported; choose a model of a supported family", part, printable(name));
 }
 
 const json& array_member(const json& object, std::string_view key) {
@@ -89,9 +99,18 @@ void apply_gguf_family(TokenizerSpec& spec, const std::string& name) {
     spec.nfc = true;
   } else if (name == "smaug-bpe" || name == "dbrx") {
     spec.split_patterns = {word_split(R"(\p{L})", R"(\p{N}{1,3})")};
-  } else if (name == "smollm") {
+  } else if (name == "stablelm2") {
+    spec.split_patterns = {word_split(R"(\p{L})", R"(\p{N})")};
+  } else if (name == "laguna") {
+    spec.split_patterns = {cut_before(R"((?:\r?\n)+(?!\r?\n))"), word_split(R"(\p{L})", R"(\p{N})")};
+  } else if (name == "tekken") {
+    spec.split_patterns = {cased_split("", R"(\p{N})")};
+    spec.whole_words = true;
+  } else if (name == "gpt-4o") {
+    spec.split_patterns = {cased_split("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", R"(\p{N}{1,3})")};
+  } else if (name == "smollm" || name == "refact" || name == "starcoder") {
     spec.split_patterns = {R"(\p{N})", kGpt2Split};
-  } else if (name == "gpt-2") {
+  } else if (name == "gpt-2" || name == "phi-2" || name == "olmo") {
     spec.split_patterns = {kGpt2Split};
   } else {
     fail_unsupported("family (tokenizer.ggml.pre)", name);
@@ -102,7 +121,8 @@ TokenizerSpec read_gguf(const json& keys) {
   TokenizerSpec spec;
   const std::string model = string_member(keys, "tokenizer.ggml.model");
   if (model.empty()) fail("the GGUF file holds no tokenizer; convert the model again with its tokenizer files");
-  if (model != "gpt2" && model != "llama") fail_unsupported("model", model);
+  const bool is_gemma4 = model == "gemma4" || string_member(keys, "tokenizer.ggml.pre") == "gemma4";
+  if (model != "gpt2" && model != "llama" && !is_gemma4) fail_unsupported("model", model);
 
   const json& tokens = array_member(keys, "tokenizer.ggml.tokens");
   const auto per_token = [&](std::string_view key) -> const json& {
@@ -117,7 +137,10 @@ TokenizerSpec read_gguf(const json& keys) {
   for (size_t id = 0; id < tokens.size(); ++id)
     spec.vocabulary.push_back({string_of(tokens[id]), gguf_kind(types[id])});
 
-  if (model == "gpt2") {
+  if (is_gemma4) {
+    spec.alphabet = Alphabet::characters;
+    read_merges(spec, array_member(keys, "tokenizer.ggml.merges"));
+  } else if (model == "gpt2") {
     apply_gguf_family(spec, string_member(keys, "tokenizer.ggml.pre"));
     read_merges(spec, array_member(keys, "tokenizer.ggml.merges"));
   } else {
@@ -129,8 +152,15 @@ TokenizerSpec read_gguf(const json& keys) {
     }
   }
 
+  // GGUF cannot say that Phi-3's special tokens take the blanks after them.
+  if (model == "llama" && string_member(keys, "general.architecture") == "phi3") {
+    for (TokenizerSpec::Entry& entry : spec.vocabulary)
+      entry.eats_space_after =
+          entry.is_special() && entry.spelling.starts_with("<|") && entry.spelling != "<|endoftext|>";
+  }
+
   const bool is_llama = model == "llama" || spec.whole_words;
-  if (flag(keys, "tokenizer.ggml.add_bos_token", is_llama)) {
+  if (is_gemma4 || flag(keys, "tokenizer.ggml.add_bos_token", is_llama)) {
     spec.bos_to_add = checked_id(member(keys, "tokenizer.ggml.bos_token_id"), tokens.size(), "BOS");
   }
   for (const char* name : {"eos", "eot", "eom"}) {
@@ -189,6 +219,11 @@ void read_pipeline(TokenizerSpec& spec, const json& file) {
     const bool keeps_matches = member(*step, "behavior") == (flag(*step, "invert") ? "Removed" : "Isolated");
     if (type == "Split" && regex.is_string() && keeps_matches) {
       spec.split_patterns.push_back(string_of(regex));
+    } else if (type == "Split" && regex.is_string() && member(*step, "behavior") == "MergedWithNext" &&
+               !flag(*step, "invert")) {
+      spec.split_patterns.push_back(cut_before(string_of(regex)));
+    } else if (type == "Split" && marks_spaces && member(member(*step, "pattern"), "String") == " ") {
+      continue;  // Gemma's, which finds no spaces left
     } else if (type == "Digits") {
       spec.split_patterns.emplace_back(flag(*step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
     } else if (type == "ByteLevel" && (is_first || !flag(*step, "add_prefix_space"))) {

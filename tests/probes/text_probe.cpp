@@ -30,7 +30,7 @@ Json render(const Json& request) {
   return {{"text", chat_template.render_variables(request.at("variables")).text()}};
 }
 
-// {model, texts?, chats?}
+// {model, texts?, chats?, written?}
 Json use_model(const Json& request) {
   const Checkpoint checkpoint = Checkpoint::open(request.at("model").get<std::string>());
   const Tokenizer tokenizer(checkpoint);
@@ -45,6 +45,7 @@ Json use_model(const Json& request) {
     result["decoded"].push_back(decode(tokenizer, tokens));
     result["parsed"].push_back(tokenizer.encode(text, Specials::parse));
   }
+  if (request.contains("written")) result["written"] = decode(tokenizer, request["written"]);
   const ChatTemplate chat_template(checkpoint);
   for (const Json& chat : request.value("chats", Json::array())) {
     std::vector<ChatMessage> messages;

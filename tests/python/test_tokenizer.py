@@ -45,6 +45,15 @@ SPLITS = {
     "qwen2": CONTRACTIONS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + SPACES,
     "qwen35": CONTRACTIONS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + SPACES,
 }
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED = [rf"[^\r\n\p{{L}}\p{{N}}]?{word}" for word in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*")]
+AFTER_DIGITS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLITS |= {
+    "laguna": SPLITS["qwen2"],
+    "tekken": "|".join([*CASED, r"\p{N}"]) + AFTER_DIGITS,
+    "gpt-4o": "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|".join([*CASED, r"\p{N}{1,3}"]) + AFTER_DIGITS,
+}
+WHOLE_WORDS = ("llama-bpe", "tekken")
 
 
 def random_texts(seed, count):
@@ -97,18 +106,20 @@ def with_specials(tokenizer, adds_bos):
 
 def byte_level(family):
     tokens, merges = trained(byte_level=True)
-    # No merge builds "template": only Llama 3, which looks up whole words, can reach it.
+    # No merge builds "template": only a family that looks up whole words can reach it.
     vocabulary = numbered([*tokens, "template"])
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=family == "llama-bpe"))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=family in WHOLE_WORDS))
     steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=family not in SPLITS)]
     if family in SPLITS:
         steps.insert(0, pre_tokenizers.Split(Regex(SPLITS[family]), "isolated"))
+    if family == "laguna":
+        steps.insert(0, pre_tokenizers.Split(Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next"))
     if family == "smollm":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if family.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
-    return with_specials(tokenizer, adds_bos=family == "llama-bpe")
+    return with_specials(tokenizer, adds_bos=family in WHOLE_WORDS)
 
 
 def sentencepiece():
@@ -122,6 +133,13 @@ def sentencepiece():
     return with_specials(tokenizer, adds_bos=True)
 
 
+def gemma4():
+    reference = sentencepiece()
+    reference.normalizer = normalizers.Replace(" ", "▁")
+    reference.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    return reference
+
+
 def as_folder(tokenizer, tmp_path, **files):
     return write_folder(tmp_path / "model", {"tokenizer.json": tokenizer.to_str(), **files})
 
@@ -131,6 +149,8 @@ def as_gguf(tokenizer, tmp_path, family):
     if family == "llama":
         scores = [-float(index) for index in range(tokenizer.get_vocab_size())]
         keys |= {"ggml.model": "llama", "ggml.scores": scores, "ggml.merges": None}
+    elif family == "gemma4":
+        keys |= {"ggml.model": "gemma4", "ggml.add_bos_token": False}  # which is wrong, but files say it
     else:
         keys |= {"ggml.model": "gpt2", "ggml.pre": family}
     return write_gguf(tmp_path / "model.gguf", keys)
@@ -150,12 +170,13 @@ def assert_same_ids(build_dir, model, reference, texts=TEXTS):
 
 
 @pytest.mark.parametrize("layout", ["folder", "gguf"])
-@pytest.mark.parametrize("family", [*SPLITS, "smollm", "gpt-2", "llama"])
+@pytest.mark.parametrize("family", [*SPLITS, "smollm", "gpt-2", "llama", "gemma4"])
 def test_each_family(build_dir, tmp_path, family, layout):
-    reference = sentencepiece() if family == "llama" else byte_level(family)
+    by_characters = {"llama": sentencepiece, "gemma4": gemma4}
+    reference = by_characters[family]() if family in by_characters else byte_level(family)
     model = as_folder(reference, tmp_path) if layout == "folder" else as_gguf(reference, tmp_path, family)
     answer = assert_same_ids(build_dir, model, reference)
-    if family == "llama":
+    if family in by_characters:
         assert answer["decoded"] == [text.replace("▁", " ") for text in TEXTS]
     else:
         assert answer["decoded"] == [unicodedata.normalize("NFC", t) if reference.normalizer else t for t in TEXTS]
@@ -187,9 +208,10 @@ def test_prefix_space_and_tokens_that_eat_spaces(build_dir, tmp_path):
     assert_same_ids(build_dir, as_folder(reference, tmp_path), reference, texts)
 
 
-def test_long_runs(build_dir, tmp_path):
+@pytest.mark.parametrize("family", ["qwen35", "laguna"])
+def test_long_runs(build_dir, tmp_path, family):
     """Runs this long exceed PCRE2's default stack if a pattern backtracks through them."""
-    reference = byte_level("qwen35")
+    reference = byte_level(family)
     runs = [unit * 30_000 for unit in (" ", "\n", " \n", "e", "=", "\u0323\u0301")]
     assert_same_ids(build_dir, as_folder(reference, tmp_path), reference, [f"a{run}b" for run in runs])
 

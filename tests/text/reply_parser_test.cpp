@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "text/unicode.h"
@@ -18,6 +19,10 @@ const std::vector<Tool> kTools = {{"f", "", R"({"properties": {"s": {"type": "st
 const ReplyParser::Options kJson{Start::either, CallSyntax::tagged_json, kTools};
 const ReplyParser::Options kXml{Start::reasoning, CallSyntax::xml, kTools};
 const ReplyParser::Options kBare{Start::answer, CallSyntax::bare_json, kTools};
+const ReplyParser::Options kArgTags{Start::answer, CallSyntax::arg_tags, kTools};
+const ReplyParser::Options kGemma{.syntax = CallSyntax::gemma, .tools = kTools, .think = kThinkTags[1]};
+const ReplyParser::Options kList{Start::answer, CallSyntax::json_list, kTools};
+const ReplyParser::Options kNamed{.syntax = CallSyntax::named_json, .tools = kTools, .think = kThinkTags[2]};
 
 // As kind[text], for pieces of at most `longest` characters.
 std::string parse_in_pieces(const ReplyParser::Options& options, std::string_view text, bool stopped, size_t longest) {
@@ -103,6 +108,49 @@ TEST(ReplyParser, TypesXmlValuesByTheSchema) {
   EXPECT_EQ(value("n", "many"), R"(call[f]args[{"n": "many"}])");
 }
 
+TEST(ReplyParser, ReadsLagunasCalls) {
+  EXPECT_EQ(parse(kArgTags,
+                  "Look.\n<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>\n7</arg_value> x</arg_value>\n"
+                  "<arg_key>n</arg_key><arg_value>7</arg_value></tool_call>\n<tool_call>g</tool_call>"),
+            R"(say[Look.]call[f]args[{"s": "\n7</arg_value> x", "n": 7}]call[g]args[{}])");
+  EXPECT_EQ(parse(kArgTags, "Write <tool_call> and a name."), "say[Write <tool_call> and a name.]");
+  EXPECT_EQ(parse({.spelled_end = "</assistant>"}, "Yes.</assistant><user>"), "say[Yes.]");
+}
+
+TEST(ReplyParser, ReadsGemmasCalls) {
+  EXPECT_EQ(
+      parse(kGemma,
+            "<|channel>thought\nHm.\n<channel|><|tool_call>call:f{s:<|\"|>a,}\n\"é<|\"|>,n:-1.5,"
+            "o:{<|\"|>k k<|\"|>:[true,None,{}],e:[]}}<tool_call|><|tool_call>call:g{}<tool_call|>"),
+      R"(think[Hm.]call[f]args[{"s": "a,}\n\"é", "n": -1.5, "o": {"k k": [true, null, {}], "e": []}}]call[g]args[{}])");
+  EXPECT_EQ(parse(kGemma, "<|tool_call>call:f{ s: http://x , n:, o:{a:1,<tool_call|>Done."),
+            R"(call[f]args[{"s": "http://x", "n": null, "o": {"a": 1}}]say[Done.])");
+  EXPECT_EQ(parse(kGemma, "<|tool_call>call:f{s:<|\"|>cu"), R"(call[f]args[{"s": "cu"}])");
+}
+
+TEST(ReplyParser, GemmasArgumentsAreJsonWhateverItWrites) {
+  constexpr std::array kWords = {"{", "}", "[", "]", ":", ",", "<|\"|>", "a", "1", " ", "\"", "<"};
+  std::mt19937 random(2);
+  for (int round = 0; round < 1000 && !HasFailure(); ++round) {
+    std::string text = "<|tool_call>call:f{";
+    for (size_t n = random() % 12; n > 0; --n) text += kWords[random() % kWords.size()];
+    parse(kGemma, text);
+    ReplyParser parser(kGemma);
+    ReplyPieces pieces = parser.push(text);
+    for (const ReplyPiece& piece : parser.finish(true)) add_piece(pieces, piece.kind, piece.text);
+    EXPECT_TRUE(nlohmann::json::accept(pieces.at(1).text)) << text << " gave " << pieces[1].text;
+  }
+}
+
+TEST(ReplyParser, ReadsMistralsCalls) {
+  EXPECT_EQ(parse(kList, R"([TOOL_CALLS] [{"name": "f", "arguments": {"n": [1]}, "id": "a1b2c3d4e"}, {"name": "g"}])"),
+            R"(call[f]args[{"n": [1]}]call[g]args[{}])");
+  EXPECT_EQ(
+      parse(kNamed, R"([THINK]Hm.[/THINK]So:[TOOL_CALLS]f[ARGS]{"s": "}"}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{})"),
+      R"(think[Hm.]say[So:]call[f]args[{"s": "}"}]call[g]args[{}])");
+  EXPECT_EQ(parse(kNamed, "Write [TOOL_CALLS] and a name."), "say[Write [TOOL_CALLS] and a name.]");
+}
+
 TEST(ReplyParser, ACallInTheReasoningCountsOnlyIfTheModelStopsThere) {
   const std::string call = "<tool_call>\n<function=f>\n</function>\n</tool_call>";
   EXPECT_EQ(parse(kXml, "I could write " + call + " but no.</think>No."),
@@ -112,33 +160,30 @@ TEST(ReplyParser, ACallInTheReasoningCountsOnlyIfTheModelStopsThere) {
 }
 
 TEST(ReplyParser, AnyJumbleOfMarkupIsParsedAlikeHoweverItIsCut) {
-  constexpr std::array kWords = {"<think>",
-                                 "</think>",
-                                 "<tool_call>",
-                                 "</tool_call>",
-                                 "<function=f>",
-                                 "</function>",
-                                 "<parameter=s>",
-                                 "<parameter=n>",
-                                 "</parameter>",
-                                 "\n",
-                                 " ",
-                                 "{",
-                                 "}",
-                                 "\"",
-                                 "\\",
-                                 "é",
-                                 "7",
-                                 "<",
-                                 "st",
-                                 "op",
-                                 R"({"name": "f")",
-                                 R"(, "arguments": {)"};
+  using Words = std::vector<std::string>;
+  const Words common = {"\n", " ", "{", "}", "\"", "\\", "é", "7", "<", "st", "op"};
+  const Words json = {"<think>", "</think>", "<tool_call>", "</tool_call>", R"({"name": "f")", R"(, "arguments": {)"};
+  const std::vector<std::pair<ReplyParser::Options, Words>> dialects = {
+      {kJson, json},
+      {kBare, json},
+      {kXml,
+       {"</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=s>", "<parameter=n>",
+        "</parameter>"}},
+      {kArgTags,
+       {"</think>", "<tool_call>f\n", "</tool_call>", "<arg_key>s</arg_key>", "<arg_key>", "<arg_value>",
+        "</arg_value>"}},
+      {kGemma,
+       {"<|channel>thought", "<channel|>", "<|tool_call>", "<|tool_call>call:f{", "<tool_call|>", "<|\"|>", ":", ","}},
+      {kList, {"[TOOL_CALLS]", "[TOOL_CALLS][", "]", ",", R"({"name": "f")", R"(, "arguments": {)"}},
+      {kNamed, {"[THINK]", "[/THINK]", "[TOOL_CALLS]", "[TOOL_CALLS]f", "[CALL_ID]", "[ARGS]", "[ARGS]{"}}};
   std::mt19937 random(1);
-  for (int round = 0; round < 3000 && !HasFailure(); ++round) {
+  for (size_t round = 0; round < 4000 && !HasFailure(); ++round) {
+    auto [options, markup] = dialects[round % dialects.size()];
     std::string text;
-    for (size_t n = random() % 14; n > 0; --n) text += kWords[random() % kWords.size()];
-    ReplyParser::Options options = std::array{kJson, kXml, kBare}[round % 3];
+    for (size_t n = random() % 14; n > 0; --n) {
+      const Words& words = random() % 2 == 0 ? common : markup;
+      text += words[random() % words.size()];
+    }
     options.start = static_cast<Start>(1 + random() % 3);
     options.stops = {"stop"};
     parse(options, text, random() % 2 == 0);

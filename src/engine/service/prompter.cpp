@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/digest.h"
 #include "engine/service/messages.h"
 #include "engine/service/refusal.h"
 #include "text/reply/markers.h"
@@ -15,6 +16,23 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr size_t kDeepestArguments = 32;
+constexpr std::string_view kLagunaEnd = "</assistant>";
+
+// What a template writes for a call to probe_call. The first that it shows decides.
+struct SyntaxSign {
+  std::string_view text;
+  CallSyntax syntax;
+};
+
+constexpr std::array kSyntaxSigns = {
+    SyntaxSign{"<function=probe_call>", CallSyntax::xml},
+    SyntaxSign{"<tool_call>probe_call", CallSyntax::arg_tags},
+    SyntaxSign{"call:probe_call{", CallSyntax::gemma},
+    SyntaxSign{"[TOOL_CALLS]probe_call", CallSyntax::named_json},
+    SyntaxSign{kMistralCalls, CallSyntax::json_list},
+    SyntaxSign{kCallTags.open, CallSyntax::tagged_json},
+    SyntaxSign{R"("probe_call", "parameters")", CallSyntax::bare_json},
+};
 
 std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -58,8 +76,8 @@ void describe_tools(const std::vector<Tool>& tools, std::vector<Message>& messag
 void spell_out_calls(Message& message) {
   for (const ToolCall& call : std::exchange(message.calls, {})) {
     add_paragraph(message.content,
-                  fmt::format("{}\n{{\"name\": {}, \"arguments\": {}}}\n{}", kCallOpen, dump(call.name), call.arguments,
-                              kCallClose),
+                  fmt::format("{}\n{{\"name\": {}, \"arguments\": {}}}\n{}", kCallTags.open, dump(call.name),
+                              call.arguments, kCallTags.close),
                   "\n");
   }
 }
@@ -76,6 +94,21 @@ std::vector<Message> with_single_calls(const std::vector<Message>& messages) {
   return result;
 }
 
+// Mistral's templates refuse any id that is not nine letters and digits.
+void shorten_id(std::string& id) {
+  const Digest digest = sha256({std::as_bytes(std::span(id))});
+  id.clear();
+  for (int i = 0; i < 9; ++i) id += static_cast<char>('a' + static_cast<uint8_t>(digest[i]) % 26);
+}
+
+void fold_system_prompt(std::vector<Message>& messages) {
+  if (messages.empty() || messages.front().role != Role::system) return;
+  messages.front().role = Role::user;
+  if (messages.size() < 2 || messages[1].role != Role::user) return;
+  add_paragraph(messages.front().content, messages[1].content);
+  messages.erase(messages.begin() + 1);
+}
+
 }  // namespace
 
 Prompter::Prompter(const Checkpoint& checkpoint, Tokenizer tokenizer,
@@ -88,7 +121,7 @@ Prompter::Prompter(const Checkpoint& checkpoint, Tokenizer tokenizer,
 }
 
 Prompter::Abilities Prompter::probe() {
-  abilities_ = {.shows_tools = true, .shows_calls = true, .shows_results = true};
+  abilities_ = {.shows_system = true, .shows_tools = true, .shows_calls = true, .shows_results = true};
   const auto shows = [&](const Chat& chat, std::string_view text, std::optional<bool> thinking = {}) {
     try {
       return render_messages(chat, chat.messages, true, thinking).text().find(text) != std::string::npos;
@@ -97,22 +130,30 @@ Prompter::Abilities Prompter::probe() {
     }
   };
   const Chat plain{{{Role::system, "Be brief."}, {Role::user, "probe_question"}}};
+  const Chat unguided{{plain.messages.back()}};
+  abilities_.shows_system = shows(plain, "probe_question");
   Chat tools = plain;
   tools.tools = {{"probe_tool", "", R"({"type": "object", "properties": {}})"}};
   Chat called = tools;
-  called.messages.push_back({.role = Role::assistant, .calls = {{"call_00001", "probe_call", R"({"a": 1})"}}});
-  called.messages.push_back({.role = Role::tool, .content = "probe_result", .call_id = "call_00001"});
+  called.messages.push_back({.role = Role::assistant, .calls = {{"call00001", "probe_call", R"({"a": 1})"}}});
+  called.messages.push_back({.role = Role::tool, .content = "probe_result", .call_id = "call00001"});
+  Chat reasoned = called;
+  reasoned.messages[2].reasoning = "Hm.";
 
   Abilities found{.chats = shows(plain, "probe_question"),
+                  .shows_system = abilities_.shows_system,
                   .shows_tools = shows(tools, "probe_tool"),
                   .shows_calls = shows(called, "probe_call"),
                   .shows_results = shows(called, "probe_result"),
-                  .thinks = shows(plain, kThinkOpen, false) || shows(plain, kThinkOpen, true)};
-  if (shows(called, "<function=probe_call>")) {
-    found.syntax = CallSyntax::xml;
-  } else if (found.shows_calls && !shows(called, kCallOpen) && shows(called, R"("probe_call", "parameters")")) {
-    found.syntax = CallSyntax::bare_json;
-  }
+                  .spelled_end = shows(called, kLagunaEnd) ? kLagunaEnd : ""};
+  const auto* think = std::ranges::find_if(kThinkTags, [&](const Tags& tags) {
+    return shows(unguided, tags.open, false) || shows(unguided, tags.open, true) || shows(reasoned, tags.open, true);
+  });
+  found.thinks = think != kThinkTags.end();
+  if (found.thinks) found.think = *think;
+  const auto* sign =
+      std::ranges::find_if(kSyntaxSigns, [&](const SyntaxSign& each) { return shows(called, each.text); });
+  if (found.shows_calls && sign != kSyntaxSigns.end()) found.syntax = sign->syntax;
   return found;
 }
 
@@ -140,9 +181,10 @@ Prompter::Rendered Prompter::render_chat(const Chat& chat) const {
   const std::optional<bool> thinking = begun.empty() ? thinking_for(chat) : false;
   MarkedText text = render_messages(chat, messages, true, thinking);
   const std::string_view end = std::string_view(text.text()).substr(0, text.text().find_last_not_of(kBlanks) + 1);
-  const bool opened = end.ends_with(kThinkOpen) && !text.any_marked(end.size() - kThinkOpen.size(), end.size());
-  const bool closed = end.ends_with(kThinkClose) || !begun.empty();
-  if (opened && thinking == false) text.append(fmt::format("\n{}\n\n", kThinkClose));  // the template has no switch
+  const Tags think = abilities_.think;
+  const bool opened = end.ends_with(think.open) && !text.any_marked(end.size() - think.open.size(), end.size());
+  const bool closed = end.ends_with(think.close) || !begun.empty();
+  if (opened && thinking == false) text.append(fmt::format("\n{}\n\n", think.close));  // the template has no switch
   text.append(begun, true);
   using enum ReplyParser::Start;
   Rendered rendered{tokenize(text), closed || (opened && thinking == false) ? answer : opened ? reasoning : either};
@@ -167,8 +209,13 @@ MarkedText Prompter::render_messages(const Chat& chat, std::vector<Message> mess
   for (size_t i = 0; abilities_.shows_tools && i < chat.tools.size(); ++i)
     variables["tools"][i] = tool_json(chat.tools[i]);
   if (abilities_.syntax == CallSyntax::bare_json) messages = with_single_calls(messages);
+  if (!abilities_.shows_system) fold_system_prompt(messages);
   Json list = Json::array();
   for (Message& message : messages) {
+    if (call_tags(abilities_.syntax).open == kMistralCalls) {
+      shorten_id(message.call_id);
+      for (ToolCall& call : message.calls) shorten_id(call.id);
+    }
     if (!abilities_.shows_calls) spell_out_calls(message);
     if (!abilities_.shows_results && message.role == Role::tool)
       message = {Role::user, fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};

@@ -27,6 +27,8 @@ class Prompter {
   std::optional<Request> read_ahead(const Chat& chat, Message reply) const;
 
   CallSyntax syntax() const { return abilities_.syntax; }
+  Tags think_tags() const { return abilities_.think; }
+  std::string_view spelled_end() const { return abilities_.spelled_end; }
   bool can_think() const { return abilities_.thinks; }
   bool can_chat() const { return abilities_.chats; }
 
@@ -34,11 +36,14 @@ class Prompter {
   // What the template does, found by trying it. What it leaves out is written into the messages' text.
   struct Abilities {
     bool chats = false;
+    bool shows_system = false;
     bool shows_tools = false;
     bool shows_calls = false;
     bool shows_results = false;
     bool thinks = false;
     CallSyntax syntax = CallSyntax::tagged_json;
+    Tags think = kThinkTags.front();
+    std::string_view spelled_end;  // as in ReplyParser
   };
 
   Abilities probe();

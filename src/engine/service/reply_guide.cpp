@@ -17,14 +17,19 @@ void set_bit(std::span<uint32_t> bits, Token token, bool value) {
 
 }  // namespace
 
-ReplyGuide::ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, int thinking_tokens,
+ReplyGuide::ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
                        std::string_view closing_words, const std::optional<GrammarWalk>& grammar)
-    : tokenizer_(std::move(tokenizer)), phase_(start), thinking_left_(thinking_tokens), grammar_(grammar) {
-  if (const std::vector<Token> opening = tokenizer_.encode(kThinkOpen, Specials::parse); opening.size() == 1)
+    : tokenizer_(std::move(tokenizer)),
+      think_(think),
+      phase_(start),
+      thinking_left_(thinking_tokens),
+      grammar_(grammar) {
+  const std::string_view tag = think.open.substr(0, think.open.find_first_of(">]") + 1);  // a word may follow it
+  if (const std::vector<Token> opening = tokenizer_.encode(tag, Specials::parse); opening.size() == 1)
     think_token_ = opening.front();
-  const std::string_view words = closing_words.substr(0, closing_words.find(kThinkClose));
+  const std::string_view words = closing_words.substr(0, closing_words.find(think_.close));
   closing_ =
-      tokenizer_.encode(std::string(words.empty() ? "\n" : "\n\n").append(words).append(kThinkClose), Specials::parse);
+      tokenizer_.encode(std::string(words.empty() ? "\n" : "\n\n").append(words).append(think_.close), Specials::parse);
 }
 
 bool ReplyGuide::restrict(std::span<uint32_t> allowed) {
@@ -50,14 +55,14 @@ void ReplyGuide::accept(Token token) {
   if (phase_ == reasoning) {
     const bool forced = thinking_left_-- <= 0;
     cut_ = cut_ || forced;
-    if (forced ? ++closed_ == closing_.size() : recent_.find(kThinkClose) != std::string::npos) phase_ = answer;
-  } else if (phase_ == either && after_blanks(recent_).starts_with(kThinkOpen)) {
+    if (forced ? ++closed_ == closing_.size() : recent_.find(think_.close) != std::string::npos) phase_ = answer;
+  } else if (phase_ == either && (token == think_token_ || after_blanks(recent_).starts_with(think_.open))) {
     phase_ = reasoning;
   } else {
-    if (!kThinkOpen.starts_with(after_blanks(recent_))) phase_ = answer;
+    if (!think_.open.starts_with(after_blanks(recent_))) phase_ = answer;
     if (grammar_) grammar_->accept(token);
   }
-  if (phase_ != either) recent_.erase(0, recent_.size() - std::min(recent_.size(), kThinkClose.size()));
+  if (phase_ != either) recent_.erase(0, recent_.size() - std::min(recent_.size(), think_.close.size()));
 }
 
 }  // namespace tidepool::service

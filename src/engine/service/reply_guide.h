@@ -14,8 +14,8 @@ namespace tidepool::service {
 // Ends the reasoning when its budget is spent, and holds the answer after it to a grammar.
 class ReplyGuide final : public Guide {
  public:
-  ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, int thinking_tokens, std::string_view closing_words,
-             const std::optional<GrammarWalk>& grammar);
+  ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
+             std::string_view closing_words, const std::optional<GrammarWalk>& grammar);
 
   bool restrict(std::span<uint32_t> allowed) override;
   void accept(Token token) override;
@@ -24,6 +24,7 @@ class ReplyGuide final : public Guide {
 
  private:
   Tokenizer tokenizer_;
+  Tags think_;
   ReplyParser::Start phase_;
   int thinking_left_;
   std::optional<Token> think_token_;

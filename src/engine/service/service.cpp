@@ -54,7 +54,8 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   auto stream = std::make_unique<Stream>(tokenizer_, prompt_size);
   std::vector<Request> choices;
   for (int i = 0; i < query.choices; ++i, ++request.sampling.seed) {
-    const auto guide = grammar || may_think ? std::make_shared<ReplyGuide>(tokenizer_, start, limits.thinking_tokens,
+    const auto guide = grammar || may_think ? std::make_shared<ReplyGuide>(tokenizer_, start, prompter_.think_tags(),
+                                                                           limits.thinking_tokens,
                                                                            options_.closing_words.value_or(""), grammar)
                                             : nullptr;
     stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), guide, waker_,
@@ -131,7 +132,9 @@ std::optional<GrammarWalk> Service::grammar_for(const Query& query) {
 }
 
 ReplyParser::Options Service::parsing_for(const Query& query, ReplyParser::Start start) const {
-  ReplyParser::Options options{.start = start, .syntax = prompter_.syntax(), .stops = query.stops};
+  ReplyParser::Options options{
+      .start = start, .syntax = prompter_.syntax(), .stops = query.stops, .think = prompter_.think_tags()};
+  if (start != ReplyParser::Start::plain) options.spelled_end = prompter_.spelled_end();
   if (const auto* chat = std::get_if<Chat>(&query.prompt); chat != nullptr && chat->tool_choice != ToolChoice::none) {
     options.tools = chat->tools;
     options.one_call = !chat->parallel_calls;

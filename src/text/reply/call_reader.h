@@ -26,7 +26,22 @@ class CallReader {
 };
 
 // The tools must outlive the reader. Bare JSON is a call only if it names one of them.
-std::unique_ptr<CallReader> read_json_call(std::span<const Tool> tools, bool bare);
+std::unique_ptr<CallReader> read_call(CallSyntax syntax, std::span<const Tool> tools);
+
+// What that chooses from.
+std::unique_ptr<CallReader> read_json_call(CallSyntax syntax, std::span<const Tool> tools);
 std::unique_ptr<CallReader> read_xml_call(std::span<const Tool> tools);
+std::unique_ptr<CallReader> read_arg_tags_call(std::span<const Tool> tools);
+std::unique_ptr<CallReader> read_gemma_call();
+
+// What the readers share.
+inline constexpr size_t kLongestName = 256;
+// The size of the name that stands without quotes at the start of `text`.
+size_t name_size(std::string_view text);
+std::string as_json_string(std::string_view text);
+std::string escaped_for_json(std::string_view text);  // without the quotes
+// A value without quotes, as JSON spells it. Templates print earlier calls' values as Python does, and models follow
+// them.
+std::string_view plain_value(std::string_view text);
 
 }  // namespace tidepool

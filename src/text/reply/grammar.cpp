@@ -31,38 +31,56 @@ std::string schema_form(std::string_view schema, std::string_view style = "json"
                      style, style == "json" ? kMostBlanks : 1);
 }
 
+std::string after_pattern(std::string_view pattern, const std::string& rest) {
+  return fmt::format(R"({{"type": "sequence", "elements": [{{"type": "regex", "pattern": {}}}, {}]}})",
+                     literal(pattern), rest);
+}
+
 std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
   const std::string_view schema =
       typed ? std::string_view(tool.parameters) : R"({"type": "object", "additionalProperties": true})";
-  const auto tag = [&](const std::string& begin, std::string_view style, const std::string& end) {
-    return fmt::format(R"({{"type": "tag", "begin": {}, "content": {}, "end": {}}})", literal(begin),
-                       schema_form(schema, style), literal(end));
+  const auto [open, close] = call_tags(syntax);
+  const auto tag = [&](const std::string& begin, const std::string& content, std::string_view end) {
+    return fmt::format(R"({{"type": "tag", "begin": {}, "content": {}, "end": {}}})", literal(begin), content,
+                       literal(end));
   };
-  if (syntax == CallSyntax::xml) {
-    return tag(fmt::format("{}\n{}{}>\n", kCallOpen, kFunctionOpen, tool.name), "qwen_xml",
-               fmt::format("\n</function>\n{}", kCallClose));
+  const std::string& name = tool.name;
+  switch (syntax) {
+    case CallSyntax::xml:
+      return tag(fmt::format("{}\n{}{}>\n", open, kFunctionOpen, name), schema_form(schema, "qwen_xml"),
+                 fmt::format("\n</function>\n{}", close));
+    case CallSyntax::bare_json:
+      return tag(fmt::format(R"({{"name": {}, "parameters": )", literal(name)), schema_form(schema), "}");
+    case CallSyntax::arg_tags:
+      return tag(fmt::format("{}{}", open, name), schema_form(schema, "glm_xml"), close);
+    case CallSyntax::gemma:
+      return tag(fmt::format("{}{}{}", open, kGemmaCall, name), schema_form(schema, "gemma"), close);
+    case CallSyntax::json_list:
+      return tag(fmt::format(R"({}[{{"name": {}, "arguments": )", open, literal(name)), schema_form(schema), "}]");
+    case CallSyntax::named_json:
+      return tag(fmt::format("{}{}", open, name),
+                 after_pattern(R"((\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\])", schema_form(schema)), "");
+    case CallSyntax::tagged_json:
+      break;
   }
-  if (syntax == CallSyntax::bare_json)
-    return tag(fmt::format(R"({{"name": {}, "parameters": )", literal(tool.name)), "json", "}");
-  return tag(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", kCallOpen, literal(tool.name)), "json",
-             fmt::format("}}\n{}", kCallClose));
+  return tag(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", open, literal(name)), schema_form(schema),
+             fmt::format("}}\n{}", close));
 }
 
 std::optional<std::string> whole_form(const AnswerForm& form) {
   using enum AnswerForm::Calls;
   const bool bare = form.syntax == CallSyntax::bare_json;
-  const std::string_view trigger = bare ? R"({"name":)" : kCallOpen;
+  const std::string_view trigger = bare ? R"({"name":)" : call_tags(form.syntax).open;
+  const bool one_call = form.one_call || bare || form.syntax == CallSyntax::json_list;
+  const std::string_view between = trigger == kCallTags.open ? "\n" : "";
   const bool may_call = !form.tools.empty() && form.calls != forbidden;
   std::string tags;
   for (const Tool& tool : form.tools)
     tags += (tags.empty() ? "" : ", ") + call_form(tool, form.syntax, tool.strict || form.calls == required);
   const std::string calls = fmt::format(
-      R"({{"type": "tags_with_separator", "tags": [{}], "separator": "\n", "at_least_one": true, "stop_after_first": {}}})",
-      tags, form.one_call || bare);
-  const auto after_blanks = [](const std::string& rest) {
-    return fmt::format(R"({{"type": "sequence", "elements": [{{"type": "regex", "pattern": "\\n{{0,2}}"}}, {}]}})",
-                       rest);
-  };
+      R"({{"type": "tags_with_separator", "tags": [{}], "separator": {}, "at_least_one": true, "stop_after_first": {}}})",
+      tags, literal(between), one_call);
+  const auto after_blanks = [](const std::string& rest) { return after_pattern(R"(\n{0,2})", rest); };
 
   if (may_call && form.calls == required) return after_blanks(calls);
   if (form.schema && !may_call) return after_blanks(schema_form(*form.schema));
@@ -72,7 +90,7 @@ std::optional<std::string> whole_form(const AnswerForm& form) {
     return fmt::format(R"({{"type": "any_text", "excludes": [{}]}})", literal(trigger));
   if (std::ranges::none_of(form.tools, &Tool::strict)) return {};
   return fmt::format(R"({{"type": "triggered_tags", "triggers": [{}], "tags": [{}], "stop_after_first": {}}})",
-                     literal(trigger), tags, form.one_call || bare);
+                     literal(trigger), tags, one_call);
 }
 
 }  // namespace

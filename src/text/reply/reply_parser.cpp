@@ -5,31 +5,16 @@
 #include "text/reply/markers.h"
 
 namespace tidepool {
-namespace {
-
-// Whether the text is nothing but calls: so far, or to their very end if it is `whole`.
-bool only_calls(std::string_view text, bool whole) {
-  for (; !text.empty(); text = after_blanks(text)) {
-    if (!text.starts_with(kCallOpen)) return !whole && kCallOpen.starts_with(text);
-    text = after_blanks(text.substr(kCallOpen.size()));
-    if (!may_start_with(text, "{") && !may_start_with(text, kFunctionOpen)) return false;
-    const size_t end = text.find(kCallClose);
-    if (text.substr(0, end).find(kThinkClose) != std::string_view::npos) return false;
-    if (end == std::string_view::npos) return !whole;
-    text.remove_prefix(end + kCallClose.size());
-  }
-  return true;
-}
-
-}  // namespace
 
 ReplyParser::ReplyParser(Options options)
     : options_(std::move(options)),
+      call_tags_(call_tags(options_.syntax)),
       state_(options_.start == Start::either      ? State::start
              : options_.start == Start::reasoning ? State::reasoning
                                                   : State::answer),
       drops_blanks_(state_ == State::reasoning),
       may_be_bare_call_(!options_.tools.empty() && options_.syntax == CallSyntax::bare_json) {
+  options_.stops.emplace_back(options_.spelled_end);
   std::erase(options_.stops, "");
 }
 
@@ -60,7 +45,7 @@ void ReplyParser::read_all() {
         more = read_answer();
         break;
       case State::call:
-        more = read_call();
+        more = continue_call();
         break;
       case State::after_call:
         more = read_after_call();
@@ -80,29 +65,50 @@ void ReplyParser::enter(State state, size_t markup_bytes) {
 
 bool ReplyParser::read_start() {
   const std::string_view text = after_blanks(unread_);
-  if (text.starts_with(kThinkOpen)) {
-    enter(State::reasoning, unread_.size() - text.size() + kThinkOpen.size());
-  } else if (whole_ || !kThinkOpen.starts_with(text)) {
+  if (text.starts_with(options_.think.open)) {
+    enter(State::reasoning, unread_.size() - text.size() + options_.think.open.size());
+  } else if (whole_ || !options_.think.open.starts_with(text)) {
     state_ = State::answer;
   }
   return state_ != State::start;
 }
 
+// Whether the text is nothing but calls: so far, or to their very end if it is `whole`.
+bool ReplyParser::only_calls(std::string_view text, bool whole) const {
+  using enum CallSyntax;
+  const CallSyntax syntax = options_.syntax;
+  const std::string_view start = syntax == xml        ? kFunctionOpen
+                                 : syntax == gemma    ? kGemmaCall
+                                 : syntax == arg_tags ? ""
+                                                      : "{";
+  for (; !text.empty(); text = after_blanks(text)) {
+    if (!text.starts_with(call_tags_.open)) return !whole && call_tags_.open.starts_with(text);
+    text = after_blanks(text.substr(call_tags_.open.size()));
+    if (!may_start_with(text, start)) return false;
+    const size_t end = text.find(call_tags_.close);
+    if (text.substr(0, end).find(options_.think.close) != std::string_view::npos) return false;
+    if (end == std::string_view::npos) return !whole;
+    text.remove_prefix(end + call_tags_.close.size());
+  }
+  return true;
+}
+
 // A call that is merely discussed is reasoning. But if the model stops right after calls, it meant them.
 bool ReplyParser::read_reasoning() {
-  const std::vector markers = tagged_calls() ? std::vector{kThinkClose, kCallOpen} : std::vector{kThinkClose};
+  std::vector markers = {options_.think.close};
+  if (tagged_calls() && call_tags_.open != kMistralCalls) markers.push_back(call_tags_.open);
   const MarkerPlace place = find_marker(unread_, markers, whole_);
   write(ReplyPiece::Kind::reasoning, std::string_view(unread_).substr(0, place.at));
   unread_.erase(0, place.at);
-  if (place.marker == kThinkClose) {
-    enter(State::answer, kThinkClose.size());
+  if (place.marker == options_.think.close) {
+    enter(State::answer, options_.think.close.size());
   } else if (!place.found() || (!whole_ && only_calls(unread_, false))) {
     return false;
   } else if (stopped_ && only_calls(unread_, true)) {
     enter(State::answer, 0);
   } else {
-    write(ReplyPiece::Kind::reasoning, kCallOpen);
-    unread_.erase(0, kCallOpen.size());
+    write(ReplyPiece::Kind::reasoning, call_tags_.open);
+    unread_.erase(0, call_tags_.open.size());
   }
   return true;
 }
@@ -115,23 +121,22 @@ bool ReplyParser::read_answer() {
       return true;
     }
   }
-  const MarkerPlace place = find_marker(unread_, std::span(&kCallOpen, tagged_calls() ? 1 : 0), whole_);
+  const MarkerPlace place = find_marker(unread_, std::span(&call_tags_.open, tagged_calls() ? 1 : 0), whole_);
   write(ReplyPiece::Kind::answer, std::string_view(unread_).substr(0, place.at));
   unread_.erase(0, place.at);
   if (!place.found() || ended()) return false;
-  open_call(kCallOpen.size());
+  open_call(call_tags_.open.size());
   return true;
 }
 
 void ReplyParser::open_call(size_t markup_bytes) {
-  call_ = options_.syntax == CallSyntax::xml ? read_xml_call(options_.tools)
-                                             : read_json_call(options_.tools, options_.syntax == CallSyntax::bare_json);
+  call_ = read_call(options_.syntax, options_.tools);
   call_so_far_ = unread_.substr(0, markup_bytes);
   unread_.erase(0, markup_bytes);
   state_ = State::call;
 }
 
-bool ReplyParser::read_call() {
+bool ReplyParser::continue_call() {
   const bool was_named = call_->named();
   ReplyPieces pieces;
   std::string_view rest = unread_;
@@ -153,7 +158,7 @@ bool ReplyParser::read_call() {
 
 // What looked like the opening of a call is text after all, and what follows it is read afresh.
 void ReplyParser::give_up_call() {
-  const size_t opening = call_so_far_.starts_with(kCallOpen) ? kCallOpen.size() : 0;
+  const size_t opening = call_so_far_.starts_with(call_tags_.open) ? call_tags_.open.size() : 0;
   unread_.insert(0, call_so_far_, opening);
   state_ = State::answer;
   write(ReplyPiece::Kind::answer, std::string_view(call_so_far_).substr(0, opening));
@@ -162,8 +167,12 @@ void ReplyParser::give_up_call() {
 bool ReplyParser::read_after_call() {
   // Models sometimes write a brace too many.
   unread_.erase(0, unread_.find_first_not_of(" \t\r\n}"));
-  if (kCallClose.starts_with(unread_) && unread_.size() < kCallClose.size()) return false;
-  enter(State::answer, unread_.starts_with(kCallClose) ? kCallClose.size() : 0);
+  if (unread_.empty() || (call_tags_.close.starts_with(unread_) && unread_ != call_tags_.close)) return false;
+  if (options_.syntax == CallSyntax::json_list && unread_.front() == ',') {
+    open_call(1);
+    return true;
+  }
+  enter(State::answer, unread_.starts_with(call_tags_.close) ? call_tags_.close.size() : 0);
   return true;
 }
 
@@ -185,7 +194,7 @@ void ReplyParser::write_answer(std::string_view text, bool whole) {
   add_piece(out_, ReplyPiece::Kind::answer, std::string_view(maybe_stop_).substr(0, stop.at));
   maybe_stop_.erase(0, stop.at);
   if (!stop.found()) return;
-  stop_string_ = stop.marker;
+  if (stop.marker != options_.spelled_end) stop_string_ = stop.marker;
   state_ = State::ended;
 }
 

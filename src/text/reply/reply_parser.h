@@ -26,6 +26,8 @@ class ReplyParser {
     std::vector<Tool> tools;  // without any, nothing is a call
     bool one_call = false;
     std::vector<std::string> stops;  // sought in the answer alone
+    Tags think = kThinkTags.front();
+    std::string_view spelled_end;  // of the turn, for models that sometimes write that token as text
   };
 
   explicit ReplyParser(Options options);
@@ -50,7 +52,7 @@ class ReplyParser {
   bool read_start();
   bool read_reasoning();
   bool read_answer();
-  bool read_call();
+  bool continue_call();
   bool read_after_call();
 
   void read_all();
@@ -61,7 +63,10 @@ class ReplyParser {
   void write_answer(std::string_view text, bool whole);
   bool tagged_calls() const { return !options_.tools.empty() && options_.syntax != CallSyntax::bare_json; }
 
+  bool only_calls(std::string_view text, bool whole) const;
+
   Options options_;
+  Tags call_tags_;
   State state_;
   std::string unread_;
   bool whole_ = false;  // no more is coming

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -8,17 +9,36 @@
 // The markup in a model's replies.
 namespace tidepool {
 
-inline constexpr std::string_view kThinkOpen = "<think>";
-inline constexpr std::string_view kThinkClose = "</think>";
-inline constexpr std::string_view kCallOpen = "<tool_call>";
-inline constexpr std::string_view kCallClose = "</tool_call>";
-inline constexpr std::string_view kFunctionOpen = "<function=";
+struct Tags {
+  std::string_view open;
+  std::string_view close;
+};
+
+// Around reasoning. The first are the usual ones.
+inline constexpr std::array kThinkTags = {Tags{"<think>", "</think>"}, Tags{"<|channel>thought", "<channel|>"},
+                                          Tags{"[THINK]", "[/THINK]"}};
 
 enum class CallSyntax : uint8_t {
   tagged_json,  // <tool_call>{"name": "f", "arguments": {...}}</tool_call>
   xml,          // <tool_call><function=f><parameter=key>value</parameter></function></tool_call>
   bare_json,    // {"name": "f", "parameters": {...}}, as the whole reply
+  arg_tags,     // <tool_call>f<arg_key>key</arg_key><arg_value>value</arg_value></tool_call>
+  gemma,        // <|tool_call>call:f{key:<|"|>text<|"|>,n:1}<tool_call|>
+  json_list,    // [TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]
+  named_json,   // [TOOL_CALLS]f[ARGS]{...}, perhaps with [CALL_ID]id after the name
 };
+
+inline constexpr Tags kCallTags{"<tool_call>", "</tool_call>"};
+inline constexpr std::string_view kMistralCalls = "[TOOL_CALLS]";
+inline constexpr std::string_view kFunctionOpen = "<function=";
+inline constexpr std::string_view kGemmaCall = "call:";
+inline constexpr std::string_view kGemmaQuote = "<|\"|>";
+
+constexpr Tags call_tags(CallSyntax syntax) {
+  if (syntax == CallSyntax::gemma) return {"<|tool_call>", "<tool_call|>"};
+  if (syntax == CallSyntax::json_list) return {kMistralCalls, "]"};
+  return syntax == CallSyntax::named_json ? Tags{kMistralCalls, ""} : kCallTags;
+}
 
 struct Tool {
   std::string name;
