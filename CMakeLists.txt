@@ -30,6 +30,7 @@ endfunction()
 
 include(cmake/cuda.cmake)
 add_subdirectory(src)
+include(cmake/install.cmake)
 if(TIDEPOOL_PYTHON)
   add_subdirectory(python)
 endif()

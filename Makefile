@@ -1,7 +1,10 @@
 # Each target installs what it needs first.
 #   make run [MODEL=name-or-path] [FILE=document] [PROMPT=question]
 #   make serve [MODEL=name-or-path] [FLAGS=flags of tidepool serve]
-#   make build | test | test-gpu | lint | format | clean
+#   make build | test | test-gpu | test-arm | lint | format | clean
+#   make install [PREFIX=/usr/local] | deb | wheel
+#   make fuzz [SECONDS=600] [PARSERS=gguf template ...]
+#   make sanitize [SANITIZERS=address,undefined or thread]
 
 DEFAULT_FILE := /usr/share/common-licenses/Apache-2.0
 DEFAULT_PROMPT := According to this license, does it let me use the Licensor's trademarks?
@@ -29,13 +32,16 @@ BUILD := build
 VENV := .venv
 LLAMA_CPP := .llama.cpp
 CMAKE_ARGS :=
+PREFIX := /usr/local
+SECONDS := 600
+SANITIZERS := address,undefined
 
 PYTEST := TIDEPOOL_BUILD="$(BUILD)" TIDEPOOL_LLAMA_CPP="$(LLAMA_CPP)" $(VENV)/bin/python -m pytest
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-CXX_FILES = $(shell find src python tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_FILES = $(shell find src include examples python tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 SHELL := bash
-.PHONY: build run serve test test-gpu lint format clean build-all configure-all python-package venv llama-cpp test-packages gpu
+.PHONY: build run serve install deb wheel library test test-gpu test-arm fuzz sanitize lint format clean build-all configure-all python-package venv llama-cpp test-packages gpu
 
 build:
 	@scripts/install-packages.sh build
@@ -49,6 +55,17 @@ run: build
 serve: build
 	@exec $(BUILD)/tidepool serve "$${MODEL/#\~\//$$HOME/}" $(FLAGS)
 
+install: library
+	cmake --install $(BUILD) --component main --strip --prefix "$(PREFIX)"
+
+deb: library
+	@scripts/install-packages.sh deb
+	cd $(BUILD) && cpack
+
+wheel:
+	@scripts/install-packages.sh build wheel
+	python3 -m pip wheel --no-deps --wheel-dir $(BUILD) .
+
 test: python-package llama-cpp
 	$(CTEST) --parallel 2
 	$(PYTEST)
@@ -57,13 +74,33 @@ test-gpu: gpu python-package llama-cpp
 	GTEST_FILTER='*cuda*' $(CTEST)
 	$(PYTEST) -k cuda --require-gpu
 
+test-arm:
+	@scripts/install-packages.sh build arm
+	scripts/test-arm.sh $(BUILD)/arm $(CMAKE_ARGS)
+
+CHECKED = -DTIDEPOOL_TESTS=ON -DTIDEPOOL_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+    "-DCMAKE_CXX_FLAGS=-O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=$(1)"
+WITH_FUZZER := fuzzer-no-link,address,undefined
+
+fuzz: venv
+	@scripts/install-packages.sh fuzz
+	@CXX=clang++ scripts/configure.sh $(BUILD)/fuzz $(call CHECKED,$(WITH_FUZZER))
+	cmake --build $(BUILD)/fuzz --target fuzz_parsers
+	$(VENV)/bin/python tests/fuzz/run.py $(BUILD)/fuzz/fuzz_parsers $(SECONDS) $(PARSERS)
+
+sanitize: test-packages
+	@scripts/configure.sh $(BUILD)/sanitize $(call CHECKED,$(SANITIZERS))
+	cmake --build $(BUILD)/sanitize
+	ctest --test-dir $(BUILD)/sanitize --output-on-failure --parallel 2
+
 lint: configure-all venv
 	@scripts/install-packages.sh lint
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
-	shellcheck scripts/*.sh .ci/run
+	scripts/check-layers.sh
+	shellcheck scripts/*.sh packaging/*.bash .ci/run
 	nice $(VENV)/bin/python scripts/tidy.py $(BUILD)
 
 format: venv
@@ -75,8 +112,11 @@ format: venv
 clean:
 	rm -rf $(BUILD)
 
+library: build
+	cmake --build $(BUILD) --target tidepool_api
+
 test-packages:
-	@scripts/install-packages.sh build test
+	@scripts/install-packages.sh build test deb wheel
 
 configure-all: test-packages
 	@scripts/configure.sh $(BUILD) -DTIDEPOOL_TESTS=ON $(CMAKE_ARGS)

@@ -7,8 +7,8 @@
 #include <future>
 #include <mutex>
 
-#include "base/log.h"
 #include "cli/commands.h"
+#include "cli/program.h"
 #include "server/protocols/common.h"
 #include "server/routes.h"
 #include "text/unicode.h"
@@ -88,14 +88,9 @@ class Events {
 class Core {
  public:
   Core(const std::string& model, std::vector<std::string> flags) {
-    flags.insert(flags.begin(), "serve");
-    flags.insert(flags.end(), {"--", model});
-    const std::optional<cli::Arguments> arguments = cli::parse_arguments(flags);
-    if (!arguments) fail("help is not a setting");
-    if (arguments->serving.upstream.base) fail("only tidepool serve can be a proxy; leave out prefill_upstream_base");
-    set_log_threshold(arguments->quiet ? LogLevel::warning : LogLevel::info);
+    const cli::Arguments arguments = cli::arguments_of_embedder(model, std::move(flags));
     std::atomic<bool> interrupted = false;
-    std::future<void> loading = std::async(std::launch::async, [&] { load(*arguments, interrupted); });
+    std::future<void> loading = std::async(std::launch::async, [&] { load(arguments, interrupted); });
     try {
       wait_until([&] { return loading.wait_for(kSignalInterval) == std::future_status::ready; });
     } catch (const nb::python_error&) {
@@ -148,11 +143,7 @@ class Core {
       if (interrupted) fail("interrupted");
       if (show) show(task, done, total);
     };
-    const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
-    cli::PlannedModel planned = cli::plan_model(checkpoint, arguments.settings);
-    cli::announce(planned);
-    service_ = std::make_shared<Service>(checkpoint, std::move(planned.model), planned.plan, arguments.serving.service,
-                                         progress);
+    service_ = cli::load_service(arguments, progress);
   }
 
   std::mutex mutex_;
@@ -175,6 +166,7 @@ void bind(nb::module_& module) {
   using Release = nb::call_guard<nb::gil_scoped_release>;
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  module.def("run_program", &cli::run_program, Release());
   nb::class_<Events>(module, "Events")
       .def("__iter__", [](nb::handle self) { return self; })
       .def("__next__", &Events::next)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# install-packages.sh build|test|lint|micromamba...
+# install-packages.sh build|test|lint|deb|wheel|fuzz|arm|micromamba...
 # Installs the Debian or Ubuntu packages of these groups. Runs apt only if something is missing, wherever the rest
 # came from.
 set -euo pipefail
@@ -39,13 +39,26 @@ for group in "$@"; do
       program chromium
       program chromium-driver chromedriver
       program iproute2 ip
-      need python3-dev python3-config --includes
       need python3-venv python3 -c 'import ensurepip'
       ;;
     lint)
       program clang-format
       program clang-tidy
       program shellcheck
+      ;;
+    deb)
+      program dpkg-dev dpkg-shlibdeps
+      program file
+      ;;
+    wheel) need python3-dev python3-config --includes ;;
+    arm)
+      program g++-aarch64-linux-gnu aarch64-linux-gnu-g++
+      program mmdebstrap
+      program qemu-user qemu-aarch64
+      ;;
+    fuzz)
+      program clang
+      need libclang-rt-dev clang++ -fsanitize=fuzzer -x c++ -o /dev/null - <<<'extern "C" int LLVMFuzzerTestOneInput() { return 0; }'
       ;;
     micromamba) program micromamba ;;
     *) echo "unknown group '$group'" >&2 && exit 2 ;;

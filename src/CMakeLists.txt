@@ -34,6 +34,17 @@ add_subdirectory(server)
 add_layer(cli tidepool_server CLI11::CLI11 PkgConfig::EDIT)
 # Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.
 target_compile_options(tidepool_cli PRIVATE -O0)
+target_compile_definitions(tidepool_cli PUBLIC TIDEPOOL_VERSION="${PROJECT_VERSION}")
 
 add_executable(tidepool main.cpp)
 target_link_libraries(tidepool PRIVATE tidepool_cli)
+
+# The public C++ API. Nothing else is exported, so a program needs none of the libraries' headers.
+add_library(tidepool_api SHARED api/tidepool.cpp)
+target_include_directories(tidepool_api PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(tidepool_api INTERFACE cxx_std_17)
+target_compile_options(tidepool_api PRIVATE -O0)
+target_link_libraries(tidepool_api PRIVATE tidepool_cli)
+target_link_options(tidepool_api PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(tidepool_api PROPERTIES OUTPUT_NAME tidepool EXPORT_NAME tidepool VERSION ${PROJECT_VERSION}
+                                              SOVERSION 1 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -47,6 +47,8 @@ int await(const std::atomic<int>& value, Ready ready) {
     if (spins >= kSpinsBeforeSleep) value.wait(seen);
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
   }
 }

@@ -4,9 +4,12 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
+#include <map>
 #include <random>
 
 #include "base/error.h"
+#include "cli/completion.h"
+#include "cli/drop_in.h"
 #include "cli/flags.h"
 
 namespace tidepool::cli {
@@ -35,6 +38,37 @@ void add_benchmark(CLI::App& command, BenchmarkRequest& request) {
   flags.tokens("--prompt", request.prompt_tokens, 0, "Prompt tokens to time (default 512)");
   flags.tokens("--decode", request.decode_tokens, 0, "Decode steps to time (default 128)");
   flags.number("--repetitions", request.repetitions, 1, 1000, "Runs of each (default 3)");
+}
+
+std::vector<CommandWords> words_of_commands(const CLI::App& app) {
+  const std::map<std::string, std::vector<std::string>> choices = {{"cache", {"list", "verify", "clear"}},
+                                                                   {"launch", {"claude", "codex", "opencode"}},
+                                                                   {"completion", {"bash", "zsh", "fish"}}};
+  std::vector<CommandWords> all;
+  for (const CLI::App* command : app.get_subcommands({})) {
+    CommandWords& own = all.emplace_back(CommandWords{command->get_name()});
+    if (choices.contains(own.name)) own.words = choices.at(own.name);
+    for (const CLI::Option* option : command->get_options()) {
+      for (const std::string& name : option->get_lnames()) own.words.push_back("--" + name);
+    }
+  }
+  return all;
+}
+
+// Leaves in `words` only what CLI11 is to read.
+void prepare_for_serving(const CLI::App& serve, std::vector<std::string>& words,
+                         std::span<const std::string> environment, Arguments& arguments) {
+  if (const auto own = std::ranges::find(words, "--"); words.front() == "launch" && own != words.end()) {
+    arguments.agent_words.assign(own + 1, words.end());
+    words.erase(own, words.end());
+  }
+  Translation translation = translate_foreign(std::span(words).subspan(1), environment, [&](const std::string& name) {
+    const CLI::Option* option = name.starts_with('-') ? serve.get_option_no_throw(name) : nullptr;
+    return option != nullptr && option->get_items_expected_max() > 0;
+  });
+  words.resize(1);
+  words.insert(words.end(), translation.words.begin(), translation.words.end());
+  arguments.notes = std::move(translation.notes);
 }
 
 }  // namespace
@@ -71,15 +105,18 @@ Settings parse_settings(const std::string& flags, Settings settings) {
   return settings;
 }
 
-std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
+std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::span<const std::string> environment) {
   Arguments arguments;
   arguments.sampling.seed = std::random_device()();
   CLI::App app("Runs a language model over a long context from a small pool of GPU memory.", "tidepool");
+  app.set_version_flag("--version", fmt::format("tidepool {} ({})", TIDEPOOL_VERSION,
+                                                has_cuda_back_end() ? "CUDA and CPU" : "CPU only"));
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
   const auto add_command = [&](Command which, const std::string& name, const std::string& help) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help);
     command.callback([&arguments, which] { arguments.command = which; });
+    if (which == Command::launch) command.add_option("AGENT", arguments.agent, "claude, codex or opencode")->required();
     command.add_option("MODEL", arguments.model, "A GGUF file, a Hugging Face folder, or a hub name org/name[:QUANT]")
         ->required();
     command.add_flag("--json", arguments.json, "Print one JSON object");
@@ -112,9 +149,14 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   add_evaluation(evaluate, arguments);
   add_settings(evaluate, arguments.settings);
   CLI::App& serve = add_command(Command::serve, "serve", "Serve the OpenAI and Anthropic APIs over HTTP");
-  add_serving(serve, arguments.serving);
-  add_sampling(serve, arguments.serving.service.sampling);
-  add_settings(serve, arguments.settings);
+  CLI::App& launch =
+      add_command(Command::launch, "launch", "Serve a model to a coding agent, and start that with what follows --");
+  for (CLI::App* command : {&serve, &launch}) {
+    add_serving(*command, arguments.serving);
+    add_sampling(*command, arguments.serving.service.sampling);
+    add_settings(*command, arguments.settings);
+  }
+  serve.footer("The flags of dflash_server, kvboost-server and llama-server are understood too.");
 
   CLI::App& cache = *app.add_subcommand("cache", "List, verify or clear a --kv-cache-dir");
   cache.callback([&arguments] { arguments.command = Command::cache; });
@@ -122,6 +164,12 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
   cache.add_option("FOLDER,--kv-cache-dir", arguments.settings.cache.folder, "The cache's folder")->required();
   cache.add_flag("--json", arguments.json, "Print one JSON object");
 
+  std::string shell;
+  CLI::App& completion = *app.add_subcommand("completion", "Print a script that completes commands and flags");
+  completion.add_option("SHELL", shell, "bash, zsh or fish")->required();
+
+  const bool serves = !words.empty() && (words.front() == "serve" || words.front() == "launch");
+  if (serves) prepare_for_serving(serve, words, environment, arguments);
   try {
     std::reverse(words.begin(), words.end());  // as CLI11 takes them
     app.parse(words);
@@ -133,12 +181,20 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words) {
          app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ");
   }
   if (app.get_subcommands().empty())
-    fail("no command given; use run, serve, inspect, tokenize, compress, bench, eval or cache, or see tidepool --help");
+    fail(
+        "no command given; use run, serve, launch, inspect, tokenize, compress, bench, eval or cache, or see tidepool "
+        "--help");
+  if (completion.parsed()) {
+    fmt::print("{}", completion_script(shell, words_of_commands(app)));
+    return {};
+  }
+  if (launch.parsed() && launch.count("--port") == 0) arguments.serving.http.port = 0;
   if (arguments.command == Command::compress && compress.count("--prefill-compression") == 0)
     arguments.settings.compression.mode = Compression::always;
-  if (arguments.command == Command::serve) {
+  if (serves) {
     arguments.settings.default_parallel = kServedAtOnce;
-    if (serve.count("--seed") > 0) arguments.serving.service.seed = arguments.serving.service.sampling.seed;
+    if (app.get_subcommands().front()->count("--seed") > 0)
+      arguments.serving.service.seed = arguments.serving.service.sampling.seed;
   }
   return arguments;
 }

@@ -14,7 +14,7 @@
 
 namespace tidepool::cli {
 
-enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress };
+enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress, launch };
 
 struct Input {
   std::vector<std::string> files;
@@ -43,6 +43,9 @@ struct Arguments {
   std::vector<std::string> comparisons;
   Serving serving;
   std::string cache_action;
+  std::string agent;                     // to launch
+  std::vector<std::string> agent_words;  // its own arguments
+  std::vector<std::string> notes;        // on settings that have no effect
 };
 
 // Groups of flags.
@@ -59,7 +62,8 @@ std::optional<float> parse_keep_ratio(std::string_view text);
 // These settings, changed by a line of flags.
 Settings parse_settings(const std::string& flags, Settings settings);
 
-// `words` leaves out the program's name. Returns nothing after printing help, and throws Error on a mistake.
-std::optional<Arguments> parse_arguments(std::vector<std::string> words);
+// `words` leaves out the program's name. Returns nothing after printing help, the version or a completion script, and
+// throws Error on a mistake. `serve` and `launch` also read the entries NAME=VALUE of `environment`.
+std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::span<const std::string> environment = {});
 
 }  // namespace tidepool::cli

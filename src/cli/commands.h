@@ -4,6 +4,8 @@
 
 #include "cli/arguments.h"
 #include "cli/report.h"
+#include "engine/service/service.h"
+#include "server/http/http_server.h"
 
 // Each command returns the exit status.
 namespace tidepool::cli {
@@ -15,6 +17,7 @@ int compress(const Arguments& arguments);
 int bench(const Arguments& arguments);
 int evaluate(const Arguments& arguments);
 int serve(const Arguments& arguments);
+int launch(const Arguments& arguments);
 int cache(const Arguments& arguments);
 
 // Shared by the commands.
@@ -37,5 +40,12 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, 
 
 // Logs the plan, and anything about the window that the user might not expect.
 void announce(const PlannedModel& planned);
+
+// The arguments of `serve` with these flags, for a program that embeds the engine. This sets the log's threshold.
+Arguments arguments_of_embedder(const std::string& model, std::vector<std::string> flags);
+
+// Plans and loads the model of `serve`, and reads what it is to warm.
+std::unique_ptr<service::Service> load_service(const Arguments& arguments, const Progress& progress);
+std::vector<server::Route> all_routes(service::Service& service, const Serving& serving);
 
 }  // namespace tidepool::cli

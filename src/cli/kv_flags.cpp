@@ -17,6 +17,13 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
   Flags kv(command, "Keys and values");
   kv.parsed("--kvflash", settings.pool, "N|auto|off", "Tokens in the pool (default: as much of the window as fits)",
             "a number of tokens, auto or off", parse_pool);
+  // Flags are applied in the order in which they are declared.
+  kv.custom("--kvflash-max-pool", "N", "The most that auto takes (default 16384)", "a number of tokens",
+            [&settings](const std::string& text) {
+              const std::optional<int> most = parse_tokens(text, 1);
+              if (most && settings.pool.kind == PoolRequest::Kind::automatic) settings.pool.tokens = *most;
+              return most.has_value();
+            });
   kv.choice("--kvflash-policy", settings.policy, kPolicyNames, "Which pages a new token attends to");
   kv.tokens("--kvflash-budget", settings.budget, 1,
             "Tokens that it attends to (default: the pool; under head half of it, from 2048 to 8192)");

@@ -53,10 +53,14 @@ std::chrono::milliseconds heartbeat_of(const Serving& serving) {
   return std::chrono::milliseconds(static_cast<int>(1000 * serving.heartbeat_seconds));
 }
 
-// `routes` are those beside the protocols'.
+std::vector<server::Route> with_protocols(std::vector<server::Route> routes, service::Answerer& answerer,
+                                          const Serving& serving) {
+  std::ranges::move(server::protocol_routes(answerer, heartbeat_of(serving)), std::back_inserter(routes));
+  return routes;
+}
+
 void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, service::Answerer& answerer,
-                          std::vector<server::Route> routes) {
-  std::ranges::move(server::protocol_routes(answerer, heartbeat_of(arguments.serving)), std::back_inserter(routes));
+                          std::span<const server::Route> routes) {
   if (!http.loopback() && !arguments.serving.http.access.api_key)
     log_warning("anyone who can reach {} may use this server; set --api-key or TIDEPOOL_API_KEY", http.url());
   const StopOnSignal stopper(http, answerer);
@@ -68,24 +72,9 @@ void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, 
 }
 
 void serve_model(const Arguments& arguments) {
-  std::vector<std::string> warm_texts = arguments.serving.warm;
-  for (std::string& text : warm_texts) {
-    if (text.starts_with('@')) text = read_text_file(text.substr(1));
-  }
   server::HttpServer http(arguments.serving.http);
-
-  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress_for(arguments));
-  PlannedModel planned = plan_model(checkpoint, arguments.settings, progress_for(arguments));
-  // A bad card should show before the plan does.
-  const service::Options options = service::with_defaults(arguments.serving.service, checkpoint);
-  announce(planned);
-  service::Service service(checkpoint, std::move(planned.model), planned.plan, options, progress_for(arguments));
-  log_info("device   {}", service.engine().device_name());
-  for (const std::string& text : warm_texts) warm(service, text);
-
-  std::vector<server::Route> routes = server::token_routes(service, heartbeat_of(arguments.serving));
-  std::ranges::move(server::status_routes(service), std::back_inserter(routes));
-  answer_until_stopped(arguments, http, service, std::move(routes));
+  const std::unique_ptr<service::Service> service = load_service(arguments, progress_for(arguments));
+  answer_until_stopped(arguments, http, *service, all_routes(*service, arguments.serving));
 }
 
 // No target is loaded, so MODEL is the scorer unless another is named.
@@ -105,10 +94,45 @@ void serve_proxy(const Arguments& arguments) {
            format_memory_size(plan.memory.device_bytes()));
   log_info("upstream {}", upstream.base.value_or(""));
   server::Proxy proxy(upstream, settings.compression, plan, device, arguments.serving.service, progress_for(arguments));
-  answer_until_stopped(arguments, http, proxy, server::proxy_status_routes(proxy));
+  answer_until_stopped(arguments, http, proxy,
+                       with_protocols(server::proxy_status_routes(proxy), proxy, arguments.serving));
 }
 
 }  // namespace
+
+Arguments arguments_of_embedder(const std::string& model, std::vector<std::string> flags) {
+  flags.insert(flags.begin(), "serve");
+  flags.insert(flags.end(), {"--", model});
+  std::optional<Arguments> arguments = parse_arguments(std::move(flags));
+  if (!arguments) fail("help is not a setting; leave it out");
+  if (arguments->serving.upstream.base) fail("only tidepool serve can be a proxy; leave out --prefill-upstream-base");
+  set_log_threshold(arguments->quiet ? LogLevel::warning : LogLevel::info);
+  for (const std::string& note : arguments->notes) log_warning("{}", note);
+  return std::move(*arguments);
+}
+
+std::unique_ptr<service::Service> load_service(const Arguments& arguments, const Progress& progress) {
+  std::vector<std::string> warm_texts = arguments.serving.warm;
+  for (std::string& text : warm_texts) {
+    if (text.starts_with('@')) text = read_text_file(text.substr(1));
+  }
+  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
+  PlannedModel planned = plan_model(checkpoint, arguments.settings, progress);
+  // A bad card should show before the plan does.
+  const service::Options options = service::with_defaults(arguments.serving.service, checkpoint);
+  announce(planned);
+  auto service =
+      std::make_unique<service::Service>(checkpoint, std::move(planned.model), planned.plan, options, progress);
+  log_info("device   {}", service->engine().device_name());
+  for (const std::string& text : warm_texts) warm(*service, text);
+  return service;
+}
+
+std::vector<server::Route> all_routes(service::Service& service, const Serving& serving) {
+  std::vector<server::Route> routes = server::token_routes(service, heartbeat_of(serving));
+  std::ranges::move(server::status_routes(service), std::back_inserter(routes));
+  return with_protocols(std::move(routes), service, serving);
+}
 
 int serve(const Arguments& arguments) {
   Arguments complete = arguments;

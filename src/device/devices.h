@@ -13,7 +13,7 @@
 namespace tidepool {
 
 enum class DeviceKind : uint8_t { cpu, cuda };
-enum class CpuIsa : uint8_t { portable, avx2, avx512 };
+enum class CpuIsa : uint8_t { portable, neon, avx2, avx512 };  // NEON with its dot products
 
 struct DeviceOptions {
   DeviceKind kind = DeviceKind::cpu;
@@ -34,7 +34,7 @@ void check_kernels(DeviceKind kind, const OpLimits& limits);
 size_t matrix_bytes(DeviceKind kind, const MatrixSource& source);
 size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits);
 
-CpuIsa best_cpu_isa();
+bool cpu_has(CpuIsa isa);
 
 bool has_cuda_back_end();
 

@@ -244,7 +244,8 @@ class Planner {
       case PoolRequest::Kind::tokens:
         return std::max(kMinPool, round_up(settings_.pool.tokens, kGranule));
       case PoolRequest::Kind::automatic:
-        return largest(kMaxAutomaticPool, [&](const Plan& plan) { return overfull_room(plan, true) == nullptr; });
+        return largest(settings_.pool.tokens > 0 ? settings_.pool.tokens : kMaxAutomaticPool,
+                       [&](const Plan& plan) { return overfull_room(plan, true) == nullptr; });
       case PoolRequest::Kind::largest:
         break;
     }

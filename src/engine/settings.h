@@ -62,7 +62,7 @@ struct CompressionSettings {
 struct PoolRequest {
   enum class Kind : uint8_t {
     largest,    // as much of the window as fits
-    automatic,  // half of the free memory, at most 16,384 tokens
+    automatic,  // half of the free memory, at most `tokens` or else 16,384
     off,        // the whole window, never paged
     tokens,
   };

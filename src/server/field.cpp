@@ -133,8 +133,9 @@ std::optional<std::string> Field::object_text() const {
   return dump(*value_);
 }
 
-std::vector<Field> Field::items() const {
+std::vector<Field> Field::items(size_t most) const {
   if (present() && !is_list()) refuse("must be a list");
+  if (present() && value_->size() > most) refuse(fmt::format("may have at most {} items", most));
   std::vector<Field> result;
   for (size_t i = 0; present() && i < value_->size(); ++i)
     result.push_back({&(*value_)[i], fmt::format("{}[{}]", path_, i)});

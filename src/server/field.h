@@ -45,7 +45,7 @@ class Field {
   std::optional<uint64_t> bits() const;  // any whole number
   std::optional<float> number(float low, float high) const;
   std::optional<std::string> object_text() const;
-  std::vector<Field> items() const;
+  std::vector<Field> items(size_t most = SIZE_MAX) const;
   std::vector<std::string> keys() const;
 
   // As "messages[0].role must be ...".

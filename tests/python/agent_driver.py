@@ -55,7 +55,6 @@ def claude(url):
 
 
 def main(agent, build, model, folder):
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     os.chdir(folder)
     requests, done = [], threading.Event()
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -120,3 +121,12 @@ def scripted_server(build_dir, scripted_model):
             return running.enter_context(Server(Tidepool(build_dir, "cpu"), model, "--threads", 1, *flags))
 
         yield make
+
+
+@pytest.fixture(scope="session")
+def offline():
+    """The start of a command that runs in a network of its own, which has loopback only."""
+    command = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this machine allows no network namespace")
+    return command

@@ -1,6 +1,7 @@
 """The real Codex and Claude Code, and whatever else needs a network that has loopback only."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,15 +10,6 @@ import pytest
 
 COMMAND = "echo tide-$((6 * 7))"
 CALLS = {"codex": ("exec_command", {"cmd": COMMAND}), "claude": ("Bash", {"command": COMMAND})}
-
-
-@pytest.fixture(scope="module")
-def offline():
-    """The start of a command that runs without a network."""
-    command = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
-        pytest.skip("this machine allows no network namespace")
-    return command
 
 
 @pytest.mark.parametrize("agent", CALLS)
@@ -47,3 +39,22 @@ def test_listening_widely_without_a_key_is_warned_of(offline, on_cpu, recall_mod
     assert "0.0.0.0:8000" in server.stdout.readline()
     server.terminate()
     assert ("anyone who can reach" in server.communicate()[1]) == (not key)
+
+
+def test_the_manuals_clients(offline, on_cpu, scripted_model, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    model = scripted_model("<tool_call>", '\n{"name": "City", ', '"arguments": {"name": "Oslo"}}\n', "</tool_call>")
+    script = f"""
+import subprocess
+server = subprocess.Popen({on_cpu.command("serve", model)}, stdout=subprocess.PIPE)
+try:
+    server.stdout.readline()
+    for example in {examples}:
+        exec(example, {{"__name__": "example"}})
+finally:
+    server.terminate()"""
+    result = subprocess.run([*offline, sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Oslo") == len(examples) == 4
+    assert result.stdout.endswith("\nOslo\n")

@@ -64,6 +64,7 @@ def test_a_bad_body_is_refused_in_the_protocols_form(hello, path, body, named):
         ({"stream": 1}, "stream"),
         ({"n": 1000}, "n"),
         ({"stop": [1]}, "stop[0]"),
+        ({"stop": ["a"] * 65}, "stop"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -73,6 +74,21 @@ def test_a_bad_body_is_refused_in_the_protocols_form(hello, path, body, named):
 def test_a_bad_field_is_named(hello, fields, named):
     status, error = hello.call(CHAT, {"messages": HI} | fields)
     assert (status, error["error"]["param"]) == (400, named)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": HI * 32769}, "at most 32768 items"),
+        ({"tools": [{}] * 2049}, "at most 2048 items"),
+        ({"response_format": {"type": "json_object", "schema": {"title": "a" * (513 << 10)}}}, "512 KiB"),
+        ({"messages": [user("a" * (2 << 20))]}, "resulted in 524288 tokens"),
+    ],
+    ids=["messages", "tools", "schema", "text"],
+)
+def test_each_limit_is_named(scripted_server, fields, words):
+    status, error = scripted_server(HELLO).call(CHAT, {"messages": HI} | fields)
+    assert status == 400 and words in error["error"]["message"]
 
 
 def test_unknown_fields_nulls_and_half_an_emoji_are_taken(hello):

@@ -20,8 +20,12 @@ inline std::ostream& operator<<(std::ostream& out, const TestDevice& device) { r
 
 inline auto all_devices() {
   return ::testing::Values(TestDevice{"portable", {.threads = 2, .max_isa = CpuIsa::portable}},
+#if defined(__aarch64__)
+                           TestDevice{"neon", {.threads = 2, .max_isa = CpuIsa::neon}},
+#else
                            TestDevice{"avx2", {.threads = 2, .max_isa = CpuIsa::avx2}},
                            TestDevice{"avx512", {.threads = 2, .max_isa = CpuIsa::avx512}},
+#endif
                            TestDevice{"cuda", {.kind = DeviceKind::cuda}});
 }
 
@@ -30,7 +34,7 @@ class DeviceTest : public ::testing::TestWithParam<TestDevice> {
  protected:
   void SetUp() override {
     if (on_gpu() && gpu_count() == 0) GTEST_SKIP() << "no CUDA device";
-    if (!on_gpu() && GetParam().options.max_isa > best_cpu_isa()) GTEST_SKIP() << "no " << GetParam().name;
+    if (!on_gpu() && !cpu_has(GetParam().options.max_isa)) GTEST_SKIP() << "no " << GetParam().name;
     device_ = open_device(GetParam().options);
   }
 

@@ -1,5 +1,6 @@
 #include "device/cpu/cpu_device.h"
 
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -11,27 +12,34 @@
 
 namespace tidepool {
 
-CpuIsa best_cpu_isa() {
+bool cpu_has(CpuIsa isa) {
 #if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return CpuIsa::portable;
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  return avx512 ? CpuIsa::avx512 : CpuIsa::avx2;
-#else
-  return CpuIsa::portable;
+  if (isa == CpuIsa::avx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (isa == CpuIsa::avx512) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  }
+#elif defined(__aarch64__)
+  if (isa == CpuIsa::neon) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
+  return isa == CpuIsa::portable;
 }
 
 namespace cpu {
 namespace {
 
+CpuIsa best_isa_up_to(CpuIsa isa) {
+  while (!cpu_has(isa)) isa = static_cast<CpuIsa>(static_cast<int>(isa) - 1);
+  return isa;
+}
+
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const DeviceOptions& options)
-      : context_{ThreadPool(options.threads), std::min(options.max_isa, best_cpu_isa()), {}} {}
+      : context_{ThreadPool(options.threads), best_isa_up_to(options.max_isa), {}} {}
 
   std::string name() const override {
-    constexpr std::array kNames = {"portable", "AVX2", "AVX-512"};
+    constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-512"};
     return fmt::format("CPU ({} threads, {})", context_.threads.size(), kNames[static_cast<size_t>(context_.isa)]);
   }
 

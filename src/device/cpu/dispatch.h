@@ -9,6 +9,9 @@
   namespace portable {               \
   __VA_ARGS__;                       \
   }                                  \
+  namespace neon {                   \
+  __VA_ARGS__;                       \
+  }                                  \
   namespace avx2 {                   \
   __VA_ARGS__;                       \
   }                                  \
@@ -20,6 +23,8 @@
 #if defined(__x86_64__)
 #define TIDEPOOL_KERNEL(isa, name) \
   ((isa) == CpuIsa::avx512 ? avx512::name : (isa) == CpuIsa::avx2 ? avx2::name : portable::name)
+#elif defined(__aarch64__)
+#define TIDEPOOL_KERNEL(isa, name) ((isa) == CpuIsa::neon ? neon::name : portable::name)
 #else
 #define TIDEPOOL_KERNEL(isa, name) portable::name
 #endif

@@ -13,8 +13,30 @@ namespace {
 using enum Refusal::Kind;
 
 constexpr int kWorthReadingAhead = 256;  // tokens of a prompt
+// Text far beyond any that could fit is refused by its size, since tokenizing it would take seconds.
+constexpr size_t kUsualTokenBytes = 4;
+constexpr size_t kMostTokenBytes = 16;
+constexpr size_t kAlwaysTokenizedBytes = 1 << 20;
 
 uint64_t random_seed() { return std::random_device()(); }
+
+// The bytes that any template would show.
+size_t text_bytes(const Prompt& prompt) {
+  if (const auto* raw = std::get_if<RawText>(&prompt)) return raw->text.size();
+  size_t bytes = 0;
+  if (const auto* chat = std::get_if<Chat>(&prompt)) {
+    for (const Message& message : chat->messages) bytes += message.content.size();
+  }
+  return bytes;
+}
+
+[[noreturn]] void refuse_as_too_long(size_t tokens, int window) {
+  Refusal refusal(prompt_too_long,
+                  fmt::format("the prompt has {} tokens and the window holds {}, the reply included", tokens, window));
+  refusal.prompt_tokens = static_cast<int>(tokens);
+  refusal.window = window;
+  throw Refusal(refusal);
+}
 
 }  // namespace
 
@@ -33,6 +55,9 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   Query query = asked;
   const Compressed compressed = compress(query);
   query.while_starting = {};
+  if (const size_t bytes = text_bytes(query.prompt);
+      bytes > std::max(kAlwaysTokenizedBytes, kMostTokenBytes * window()))
+    refuse_as_too_long(bytes / kUsualTokenBytes, window());
   auto [request, start] = prompter_.render(query.prompt);
   check(query, request);
   const std::optional<GrammarWalk> grammar = grammar_for(query);
@@ -87,13 +112,7 @@ void Service::clear_cache() {
 }
 
 void Service::check(const Query& query, const Request& request) const {
-  if (std::ssize(request.prompt) >= window()) {
-    Refusal refusal(prompt_too_long, fmt::format("the prompt has {} tokens and the window holds {}, the reply included",
-                                                 request.prompt.size(), window()));
-    refusal.prompt_tokens = static_cast<int>(request.prompt.size());
-    refusal.window = window();
-    throw Refusal(refusal);
-  }
+  if (std::ssize(request.prompt) >= window()) refuse_as_too_long(request.prompt.size(), window());
   if (request.prompt.empty()) throw Refusal(invalid, "the prompt is empty", "prompt");
   const int vocabulary = engine_.model().vocabulary;
   const auto check_token = [&](Token token, const char* field) {

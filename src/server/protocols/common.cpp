@@ -75,10 +75,9 @@ service::Query read_query(const Field& body, const Sampling& defaults) {
 
 std::vector<std::string> read_stops(const Field& stops) {
   std::vector<std::string> result;
-  for (const Field& stop : stops.is_text() ? std::vector{stops} : stops.items()) {
+  for (const Field& stop : stops.is_text() ? std::vector{stops} : stops.items(kMostStops)) {
     result.push_back(stop.text());
-    if (result.size() > kMostStops || result.back().size() > kLongestStop)
-      stops.refuse(fmt::format("may hold at most {} strings of {} bytes", kMostStops, kLongestStop));
+    if (result.back().size() > kLongestStop) stop.refuse(fmt::format("may have at most {} bytes", kLongestStop));
   }
   return result;
 }

@@ -11,6 +11,9 @@
 // What the adapters share. Each turns a body into a Query, and events into its own JSON.
 namespace tidepool::server {
 
+inline constexpr size_t kMostMessages = 32768;
+inline constexpr size_t kMostTools = 2048;
+
 // One request to a route that takes JSON. A Refusal that its handler throws is answered in the route's dialect.
 struct Call {
   service::Answerer& service;

@@ -240,11 +240,11 @@ Query read_openai_options(const Field& body, const Sampling& defaults) {
 
 Chat read_openai_chat(const Field& body) {
   Chat chat{.parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
-  const std::vector<Field> items = body["messages"].required().items();
+  const std::vector<Field> items = body["messages"].required().items(kMostMessages);
   for (const Field& item : items)
     chat.messages.push_back(read_message(item, &item == &items.back() ? Attachments::refuse : Attachments::replace));
   if (body["functions"].present()) body["functions"].refuse("is not supported; send tools");
-  for (const Field& tool : body["tools"].items()) {
+  for (const Field& tool : body["tools"].items(kMostTools)) {
     if (tool["type"].text_or("function") == "function")
       chat.tools.push_back(read_tool(tool["function"].required(), tool["function"]["parameters"]));
   }

@@ -49,7 +49,7 @@ Chat read_chat(const Field& body) {
   const Field choice = body["tool_choice"];
   Chat chat{.messages = {{Role::system, read_text(body["system"], Attachments::replace)}},
             .parallel_calls = choice["disable_parallel_tool_use"].flag() != true};
-  const std::vector<Field> items = body["messages"].required().items();
+  const std::vector<Field> items = body["messages"].required().items(kMostMessages);
   for (const Field& item : items) {
     const Field role = item["role"].required();
     const Field content = item["content"].required();
@@ -66,7 +66,7 @@ Chat read_chat(const Field& body) {
     }
   }
   // Hosted tools have a dated type, and nobody here to run them.
-  for (const Field& tool : body["tools"].items()) {
+  for (const Field& tool : body["tools"].items(kMostTools)) {
     if (tool["type"].text_or("custom") == "custom") chat.tools.push_back(read_tool(tool, tool["input_schema"]));
   }
   if (choice["type"] == "tool") {

@@ -27,7 +27,7 @@ std::string flat_name(const std::string& space, const std::string& name) {
 }
 
 void read_tools(const Field& tools, const std::string& space, Chat& chat, Origins& origins) {
-  for (const Field& item : tools.items()) {
+  for (const Field& item : tools.items(kMostTools)) {
     if (item["type"] == "namespace" && space.empty()) read_tools(item["tools"], item["name"].text(), chat, origins);
     const bool custom = item["type"] == "custom";
     if (!custom && item["type"] != "function") continue;
@@ -81,7 +81,7 @@ Chat read_chat(const Field& body, Origins& origins) {
   Chat chat{.messages = {{Role::system, body["instructions"].text_or("")}},
             .parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
   const Field input = body["input"].required();
-  const std::vector<Field> items = input.is_text() ? std::vector<Field>() : input.items();
+  const std::vector<Field> items = input.is_text() ? std::vector<Field>() : input.items(kMostMessages);
   if (input.is_text()) chat.messages.push_back({Role::user, input.text()});
   for (const Field& item : items)
     read_item(item, &item == &items.back() ? Attachments::refuse : Attachments::replace, chat.messages);

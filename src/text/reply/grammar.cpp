@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kCompilerThreads = 2;
 constexpr int64_t kCacheBytes = int64_t{256} << 20;
+constexpr size_t kMostFormBytes = 512 << 10;
 constexpr int kMostBlanks = 32;  // between two items; a model that may write them for ever sometimes does
 
 // The forms below are XGrammar's structural tags, which are JSON.
@@ -144,6 +145,9 @@ Grammars::~Grammars() = default;
 std::optional<GrammarWalk> Grammars::walk(const AnswerForm& form) {
   const std::optional<std::string> format = whole_form(form);
   if (!format) return {};
+  if (format->size() > kMostFormBytes)
+    fail("the schemas to enforce have over {} KiB together; make them smaller, or fewer tools strict",
+         kMostFormBytes >> 10);
   try {
     const std::string tag = fmt::format(R"({{"type": "structural_tag", "format": {}}})", *format);
     return GrammarWalk(std::make_unique<GrammarWalk::Matcher>(

@@ -23,6 +23,8 @@ inline Ints look_up(const NibbleLevels& table, Ints nibbles) {
 #else
   return Ints(_mm256_shuffle_epi8(__m256i(copies), __m256i(nibbles)));
 #endif
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return Ints(vqtbl1q_s8(vld1q_s8(table.data()), uint8x16_t(nibbles)));
 #else
   auto bytes = load<NibbleLevels>(&nibbles);
   for (int8_t& byte : bytes) byte = table[byte];
@@ -39,6 +41,16 @@ inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
   Ints sum{};
   for (size_t i = 0; i < kCount; ++i)
     sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[i]), __m512i(broadcast_four(inputs + 4 * i))));
+  return sum;
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+inline constexpr bool kSignedBytes = true;
+
+template <int kBits, int kCount>
+inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
+  Ints sum{};
+  for (size_t i = 0; i < kCount; ++i)
+    sum = vdotq_s32(sum, int8x16_t(codes[i]), int8x16_t(broadcast_four(inputs + 4 * i)));
   return sum;
 }
 #else

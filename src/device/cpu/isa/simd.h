@@ -2,6 +2,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 #include <cstdint>
@@ -69,6 +71,11 @@ inline Ints zip_low(Ints a, Ints b) { return Ints(_mm256_unpacklo_epi32(__m256i(
 inline Ints zip_high(Ints a, Ints b) { return Ints(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
 #endif
 #else
+#if defined(__ARM_FEATURE_DOTPROD)
+inline uint16_t to_f16(float value) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0); }
+inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+inline Floats load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+#else
 inline uint16_t to_f16(float value) { return float_to_f16(value); }
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -77,6 +84,7 @@ inline Floats load_f16(const void* from) {
   const Ints halves = __builtin_convertvector(load<Halves>(from), Ints);
   return Floats(Ints(high_f16(halves << 16)) | (((halves & 0x7c00) == 0x7c00) & 0x7f800000));
 }
+#endif
 
 inline Ints load_i8(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));

@@ -1,0 +1,120 @@
+#!/usr/bin/env python3
+"""Measure what ten times the input costs a server, and how soon it refuses what is past its limits.
+
+    scaling.py build/tidepool MODEL
+
+MODEL gives the tokenizer and the chat template. Each figure comes from a fresh server: the best of three requests, and
+the growth of its peak memory.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+COUNT, CHAT = "/v1/messages/count_tokens", "/v1/chat/completions"
+
+
+def says(text: str, role: str = "user") -> Json:
+    return {"role": role, "content": text}
+
+
+def turns(count: int) -> list[Json]:
+    return [says(f"Turn {i}.", "assistant" if i % 2 else "user") for i in range(count | 1)]
+
+
+def schema(properties: int) -> Json:
+    group = {"type": "object", "properties": {f"field_{i}": {"type": "integer"} for i in range(10)}}
+    return {"type": "object", "properties": {f"group_{i}": group | {"title": f"{i}"} for i in range(properties // 10)}}
+
+
+def tools(count: int, properties: int = 10) -> list[Json]:
+    return [{"name": f"tool_{i}", "input_schema": schema(properties)} for i in range(count)]
+
+
+def held_to(properties: int) -> Json:
+    form = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema(properties)}}
+    return {"messages": turns(1), "max_tokens": 1, "response_format": form}
+
+
+# The route, the smaller size, and the body of a size.
+GROWING: dict[str, tuple[str, int, Callable[[int], Json]]] = {
+    "prose": (COUNT, 10_000, lambda n: {"messages": [says("The tide came in, and went out again. " * n)]}),
+    "one word": (COUNT, 100_000, lambda n: {"messages": [says("tide" * n)]}),
+    "spaces": (COUNT, 400_000, lambda n: {"messages": [says("a" + " " * n + "b")]}),
+    "messages": (COUNT, 1_000, lambda n: {"messages": turns(n)}),
+    "tools": (COUNT, 100, lambda n: {"messages": turns(1), "tools": tools(n)}),
+    "a schema to enforce": (CHAT, 200, held_to),
+}
+TOO_MUCH: dict[str, tuple[str, Callable[[], Json | bytes]]] = {
+    "body": (CHAT, lambda: {"messages": [says("a" * (33 << 20))]}),
+    "nesting": (CHAT, lambda: b"[" * (30 << 20)),
+    "values": (CHAT, lambda: {"messages": [0] * 5_000_000}),
+    "prompt of prose": (CHAT, lambda: {"messages": [says("The tide came in. " * 1_700_000)]}),
+    "prompt of one word": (CHAT, lambda: {"messages": [says("tide" * 7_500_000)]}),
+    "messages": (CHAT, lambda: {"messages": turns(500_000)}),
+    "tools": (COUNT, lambda: {"messages": turns(1), "tools": tools(50_000)}),
+    "schema": (CHAT, lambda: held_to(40_000)),
+    "stop strings": (CHAT, lambda: {"messages": turns(1), "stop": ["a"] * 1_000_000}),
+}
+
+
+@contextlib.contextmanager
+def serving(program: str, model: str) -> Iterator[tuple[int, int]]:
+    command = [program, "serve", model, "--port", "0", "--json", "--quiet"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            yield server.pid, int(json.loads(server.stdout.readline())["url"].rsplit(":")[-1])
+        finally:
+            server.kill()
+
+
+def post(port: int, route: str, body: bytes) -> tuple[float, int]:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        began = time.monotonic()
+        with contextlib.suppress(ConnectionError):  # a refusal need not wait for the whole body
+            connection.request("POST", route, body)
+        response = connection.getresponse()
+        response.read()
+        return time.monotonic() - began, response.status
+
+
+def measure(program: str, model: str, route: str, body: Json | bytes, runs: int) -> tuple[float, float, int]:
+    """Seconds, MiB and the status."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    with serving(program, model) as (process, port):
+        post(port, CHAT, json.dumps(held_to(10)).encode())
+        Path(f"/proc/{process}/clear_refs").write_text("5")  # starts the peak afresh
+
+        def peak() -> float:
+            return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+        before = peak()
+        seconds, status = min(post(port, route, data) for _ in range(runs))
+        return seconds, peak() - before, status
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("program")
+    parser.add_argument("model")
+    args = parser.parse_args()
+    for name, (route, size, body) in GROWING.items():
+        runs = 1 if route == CHAT else 3  # a compiled schema is remembered
+        small, large = (measure(args.program, args.model, route, body(n), runs) for n in (size, 10 * size))
+        figures = f"{small[0]:.3f} to {large[0]:.3f} s, {small[1]:.0f} to {large[1]:.0f} MiB"
+        print(f"{name}: {large[0] / small[0]:.1f} times the time ({figures}, status {large[2]})", flush=True)
+    for name, (route, excess) in TOO_MUCH.items():
+        seconds, memory, status = measure(args.program, args.model, route, excess(), 1)
+        print(f"too much {name}: status {status} in {seconds:.2f} s and {memory:.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

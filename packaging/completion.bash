@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+eval "$(tidepool completion bash)"

@@ -1,0 +1,273 @@
+#include "cli/drop_in.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <set>
+
+#include "base/printable.h"
+#include "cli/flags.h"
+#include "device/batch.h"
+
+namespace tidepool::cli {
+namespace {
+
+using Words = std::vector<std::string>;
+using Rewrite = std::function<Words(const std::string& value)>;
+
+// What follows a flag.
+enum class Takes : uint8_t {
+  nothing,
+  value,
+  on_off,  // perhaps on, off or auto
+  number,  // perhaps one
+  points,  // one or more of N:X
+};
+
+struct Foreign {
+  std::string_view names;  // with spaces between. A final * matches any rest.
+  Takes takes;
+  Rewrite rewrite;          // into our own words; or, without one,
+  std::string_view reason;  // why it has no effect
+};
+
+Rewrite as(const char* flag) {
+  return [flag](const std::string& value) { return Words{flag, value}; };
+}
+
+// Zero or less leaves the choice to the program.
+Rewrite as_count(const char* flag, int most = kMaxTokens, int less = 0) {
+  return [=](const std::string& value) {
+    const std::optional<int> count = parse_number(value, INT32_MIN, INT32_MAX);
+    if (!count) return Words{flag, value};
+    return *count > 0 ? Words{flag, std::to_string(std::clamp(*count - less, 1, most))} : Words{};
+  };
+}
+
+// Other values stand for `otherwise` with that value, or for nothing.
+Rewrite one_of(std::map<std::string, Words> known, const char* otherwise = nullptr) {
+  return [table = std::move(known), otherwise](const std::string& value) {
+    return table.contains(value) ? table.at(value) : otherwise != nullptr ? Words{otherwise, value} : Words{};
+  };
+}
+
+Words both_caches(const char* type) { return {"--cache-type-k", type, "--cache-type-v", type}; }
+
+Rewrite unless_zero(Words words) {
+  return [all = std::move(words)](const std::string& value) { return value == "0" ? Words{} : all; };
+}
+
+Rewrite as_device(const char* flag) {
+  return [flag](const std::string& value) {
+    if (value.find("hip") != std::string::npos || value.starts_with("mps"))
+      fail("'{}' is not supported: Tidepool runs on NVIDIA GPUs and on CPUs; name cuda:N or cpu", printable(value));
+    if (value == "auto:0") return std::string_view(flag) == "--device" ? Words{flag, "auto"} : Words{};
+    std::string ours = value;
+    for (size_t at = 0; (at = ours.find("auto:", at)) != std::string::npos;) ours.replace(at, 4, "cuda");
+    return Words{flag, ours};
+  };
+}
+
+Words in_megabytes(const std::string& value) {
+  return {"--kv-cache-budget", parse_number(value, 0, 1 << 20) ? value + "M" : value};
+}
+
+Words in_bytes(const std::string& value) {
+  const std::optional<double> bytes = parse_number(value, 0.0, 1e15);
+  return {"--host-memory", bytes ? fmt::format("{:.0f}", *bytes) : value};
+}
+
+// These two stand for the MODEL argument.
+constexpr const char* kModelWord = "MODEL";
+constexpr const char* kFileWord = "FILE";
+
+const std::vector<Foreign>& foreign_settings() {
+  using enum Takes;
+  constexpr std::string_view kPlanned = "memory is planned at start, and tidepool inspect shows how";
+  constexpr std::string_view kOneCache = "the prefix cache keeps all that fits, in chunks of 64 tokens";
+  constexpr std::string_view kAlways = "that is always so";
+  constexpr std::string_view kKernels = "the kernels are chosen for the device and the model";
+  constexpr std::string_view kOneProcess = "all devices work in one process";
+  constexpr std::string_view kNoSpark = "there is no Spark: all experts stay on their layer's device";
+  constexpr std::string_view kNoStreaming =
+      "there is no layer streaming; --target-devices cuda:0,cpu runs a larger model";
+  constexpr std::string_view kBatching = "requests join the running batch at once";
+  constexpr std::string_view kDrafting = "drafts adapt by themselves and never change a reply";
+  constexpr std::string_view kCalls = "the syntax of calls and reasoning is found from the chat template";
+  static const std::vector<Foreign> kSettings = {
+      // llama-server
+      {"-m --model -hf -hfr --hf-repo", value, as(kModelWord)},
+      {"-hff --hf-file --gguf-file", value, as(kFileWord)},
+      {"-c --ctx-size", value, as_count("--max-ctx")},
+      {"-ngl --n-gpu-layers --gpu-layers", value, one_of({{"0", {"--device", "cpu"}}}), kPlanned},
+      {"-ctk", value, as("--cache-type-k")},
+      {"-ctv", value, as("--cache-type-v")},
+      {"-np --max-batch-size", value, as_count("--parallel", 256)},
+      {"-t", value, as_count("--threads")},
+      {"-a --alias", value, as("--model-name")},
+      {"-n --predict --n-predict", value, as_count("--default-max-tokens")},
+      {"-md --model-draft --speculative-draft-model", value, as("--draft")},
+      {"-fa --flash-attn", on_off, {}, kKernels},
+      {"-b --batch-size -ub --ubatch-size", value, {}, "the planner sizes the steps, or --step-tokens does"},
+      {"--jinja --metrics -cb --cont-batching", nothing, {}, kAlways},
+      {"--no-mmap --mlock", nothing, {}, "weights are copied into the device's own layout"},
+      {"--reasoning-format --tool-call-parser", value, {}, kCalls},
+
+      // dflash_server
+      {"--device --target-device", value, as_device("--device")},
+      {"--target-devices", value, as_device("--target-devices")},
+      {"--draft-device", value, as_device("--draft-device")},
+      {"--chunk --prefill-chunk-size", value, as_count("--step-tokens", 16384)},
+      {"--lazy-draft", nothing, unless_zero({"--draft-residency", "request-scoped"})},
+      {"--verify-width", value, as_count("--draft-max", kMaxDraftDepth - 1, 1)},
+      {"--prefill-curve", points, as("--prefill-curve")},
+      {"--kv-cache-budget", value, in_megabytes},
+      {"--kvflash DFLASH_KVFLASH", value, one_of({{"0", {"--kvflash", "off"}}}, "--kvflash")},
+      {"DFLASH_KVFLASH_POLICY", value, as("--kvflash-policy")},
+      {"DFLASH_KVFLASH_TAU", value, as("--kvflash-tau")},
+      {"DFLASH_KVFLASH_MAX_POOL", value, as("--kvflash-max-pool")},
+      {"DFLASH_KVFLASH_DRAFTER", value, as("--prefill-drafter")},
+      {"DFLASH27B_KV_F16", value, unless_zero(both_caches("f16"))},
+      {"DFLASH27B_KV_Q4", value, unless_zero(both_caches("q4_0"))},
+      {"DFLASH27B_KV_TQ3", value, unless_zero(both_caches("tq3_0"))},
+      {"DFLASH27B_KV_K", value, as("--cache-type-k")},
+      {"DFLASH27B_KV_V", value, as("--cache-type-v")},
+      {"DFLASH27B_FA_WINDOW", value, as("--fa-window")},
+      {"DFLASH27B_DRAFT_SWA", value, as("--draft-swa")},
+      {"DFLASH_FP_*", value, {}, "the scorer's sparse attention has no settings"},
+      {"--no-cors", nothing, {}, "other origins are refused unless --allow-origin names them"},
+      {"--fast-rollback --no-fast-rollback", nothing, {}, kDrafting},
+      {"--prefill-skip-park", nothing, {}, "the model stays loaded whenever the scorer fits beside it"},
+      {"--prefix-cache-slots --prefill-cache-slots --disk-prefix-cache --kv-cache-min-tokens --kv-cache-interval "
+       "--kv-cache-cold-max",
+       value,
+       {},
+       kOneCache},
+      {"--disk-prefix-cache-compress", nothing, {}, "a compressed turn keeps its form, so it is cached like any other"},
+      {"--peer-access", nothing, {}, "only a step's residual stream crosses between devices, through the host"},
+      {"--draft-ipc-* --target-shard-ipc-*", value, {}, kOneProcess},
+      {"--spark --freq", nothing, {}, kNoSpark},
+      {"--spark-vram --spark-slots --collect-routing", value, {}, kNoSpark},
+      {"--adaptive-experts", number, {}, "every row takes all of its experts"},
+      {"--ds4-fused-decode", nothing, {}, "DeepSeek V4 is not supported"},
+      {"--ds4-*", value, {}, "DeepSeek V4 is not supported"},
+
+      // kvboost-server
+      {"--max-cache-bytes", value, in_bytes},
+      {"--kv-cache-bits", value,
+       one_of({{"16", both_caches("f16")}, {"8", both_caches("q8_0")}, {"4", both_caches("q4_0")}}),
+       "it is not 16, 8 or 4"},
+      {"--recompute-strategy", value,
+       one_of({{"none", {"--recompute-strategy", "selective", "--recompute-overlap", "0"}}}, "--recompute-strategy")},
+      {"--backend", value, one_of({{"cpu-paged", {"--device", "cpu"}}}), kKernels},
+      {"--log-level", value, one_of({{"warning", {"--quiet"}}, {"error", {"--quiet"}}}),
+       "--quiet is the only other level"},
+      {"--speculative-gamma", value, as_count("--draft-max", kMaxDraftDepth - 1)},
+      {"--speculative-tree", nothing, {}, "--ddtree grows trees, from a DFlash drafter"},
+      {"--speculative-*", value, {}, kDrafting},
+      {"--dtype --quantization", value, {}, "weights keep the file's types"},
+      {"--chunk-size --block-size --num-blocks", value, {}, kOneCache},
+      {"--sink-tokens --overlap-k", value, {}, "text is always read in its whole context"},
+      {"--workers --batch-window-ms", value, {}, kBatching},
+      {"--use-slow-tokenizer", nothing, {}, "there is one tokenizer"},
+      {"--max-memory --planner-safety-margin", value, {}, "memory is planned at start, within --gpu-memory"},
+      {"--oom-planning --no-oom-planning --release-cache-after-request", nothing, {}, kPlanned},
+      {"--auto-truncate", nothing, {}, "input is never dropped unasked; see --prefill-compression"},
+      {"--awq-streaming", nothing, {}, kNoStreaming},
+      {"--streaming-* --keep-first-k --keep-last-k", value, {}, kNoStreaming},
+      {"--enable-auto-tool-choice", nothing, {}, kAlways},
+      {"--always-warm", value, as("--warm")},
+  };
+  return kSettings;
+}
+
+bool has_name(const Foreign& setting, std::string_view name) {
+  for (std::string_view rest = setting.names; !rest.empty();) {
+    const std::string_view own = rest.substr(0, rest.find(' '));
+    if (own.ends_with('*') ? name.starts_with(own.substr(0, own.size() - 1)) : name == own) return true;
+    rest.remove_prefix(std::min(own.size() + 1, rest.size()));
+  }
+  return false;
+}
+
+// Takes a flag's value from the front of `rest`.
+std::string take_value(const std::string& flag, Takes takes, std::span<const std::string>& rest) {
+  const auto belongs = [takes](const std::string& word) {
+    if (takes == Takes::on_off) return word == "on" || word == "off" || word == "auto";
+    if (takes == Takes::number) return parse_number(word, 0.0, 1.0).has_value();
+    return word.find(':') != std::string::npos && word.find_first_not_of("0123456789Kk.:, ") == std::string::npos;
+  };
+  const bool needed = takes == Takes::value || takes == Takes::points;
+  if (needed && rest.empty()) fail("{} needs a value; see tidepool serve --help", printable(flag));
+  size_t count = needed || (takes != Takes::nothing && !rest.empty() && belongs(rest.front())) ? 1 : 0;
+  while (takes == Takes::points && count < rest.size() && belongs(rest[count])) ++count;
+  std::string value;
+  for (size_t i = 0; i < count; ++i) value += (i > 0 ? "," : "") + rest[i];
+  rest = rest.subspan(count);
+  return value;
+}
+
+class Translator {
+ public:
+  void add(const Foreign& setting, const std::string& name, const std::string& value) {
+    const Words ours = setting.rewrite ? setting.rewrite(value) : Words();
+    if (ours.empty()) {
+      if (!setting.reason.empty() && noted_.insert(name).second)
+        result_.notes.push_back(fmt::format("{} has no effect: {}", printable(name), setting.reason));
+    } else if (ours.front() == kModelWord || ours.front() == kFileWord) {
+      (ours.front() == kModelWord ? model_ : file_) = value;
+    } else {
+      keep(ours);
+    }
+  }
+
+  void keep(std::span<const std::string> words) {
+    result_.words.insert(result_.words.end(), words.begin(), words.end());
+  }
+
+  // `rest` is what follows a lone --, that included.
+  Translation finish(std::span<const std::string> rest) && {
+    if (!file_.empty() && model_.empty()) fail("a GGUF file of a repository is named, and no repository; add --model");
+    if (!file_.empty()) model_ += (std::filesystem::is_directory(model_) ? "/" : ":") + file_;
+    if (!model_.empty()) result_.words.push_back(model_);
+    keep(rest);
+    return std::move(result_);
+  }
+
+ private:
+  Translation result_;
+  std::set<std::string> noted_;
+  std::string model_;
+  std::string file_;
+};
+
+}  // namespace
+
+Translation translate_foreign(std::span<const std::string> words, std::span<const std::string> environment,
+                              const std::function<bool(const std::string&)>& takes_value) {
+  const std::vector<Foreign>& settings = foreign_settings();
+  Translator translator;
+  // Whatever comes later wins: among variables in the order of the table, and flags over them all.
+  for (const Foreign& setting : settings) {
+    for (const std::string& entry : environment) {
+      const std::string name = entry.substr(0, entry.find('='));
+      if (entry.size() > name.size() + 1 && has_name(setting, name))
+        translator.add(setting, name, entry.substr(name.size() + 1));
+    }
+  }
+  while (!words.empty() && words.front() != "--") {
+    const std::string& word = words.front();
+    const std::string name = word.substr(0, word.find('='));
+    const auto setting = std::ranges::find_if(
+        settings, [&](const Foreign& each) { return name.starts_with('-') && has_name(each, name); });
+    const size_t count = setting == settings.end() && name == word && words.size() > 1 && takes_value(name) ? 2 : 1;
+    if (setting == settings.end()) translator.keep(words.first(count));
+    words = words.subspan(count);
+    if (setting != settings.end())
+      translator.add(*setting, name,
+                     name == word ? take_value(name, setting->takes, words) : word.substr(name.size() + 1));
+  }
+  return std::move(translator).finish(words);
+}
+
+}  // namespace tidepool::cli

@@ -1,0 +1,62 @@
+#include "cli/program.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+namespace tidepool::cli {
+namespace {
+
+int dispatch(const Arguments& arguments) {
+  switch (arguments.command) {
+    case Command::run:
+      return run(arguments);
+    case Command::inspect:
+      return inspect(arguments);
+    case Command::tokenize:
+      return tokenize(arguments);
+    case Command::compress:
+      return compress(arguments);
+    case Command::bench:
+      return bench(arguments);
+    case Command::eval:
+      return evaluate(arguments);
+    case Command::serve:
+      return serve(arguments);
+    case Command::launch:
+      return launch(arguments);
+    case Command::cache:
+      return cache(arguments);
+  }
+  return 1;
+}
+
+}  // namespace
+
+int run_program(std::vector<std::string> words) {
+  std::vector<std::string> environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
+  try {
+    const std::optional<Arguments> arguments = parse_arguments(std::move(words), environment);
+    if (!arguments) return 0;
+    if (arguments->quiet) set_log_threshold(LogLevel::warning);
+    for (const std::string& note : arguments->notes) log_warning("{}", note);
+    const int status = dispatch(*arguments);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      fail("cannot write the result; check where standard output goes");
+    return status;
+  } catch (const std::bad_alloc&) {
+    log(LogLevel::error, "out of host memory; lower --max-ctx or free some memory");
+  } catch (const std::exception& error) {
+    log(LogLevel::error, error.what());
+  }
+  return 1;
+}
+
+}  // namespace tidepool::cli
