@@ -36,15 +36,21 @@ add_layer(cli tidepool_server CLI11::CLI11 PkgConfig::EDIT)
 target_compile_options(tidepool_cli PRIVATE -O0)
 target_compile_definitions(tidepool_cli PUBLIC TIDEPOOL_VERSION="${PROJECT_VERSION}")
 
+# Of a template's many copies the linker keeps the first, so the optimised layers must come before that one.
+function(link_all_layers target)
+  target_link_libraries(${target} PRIVATE -Wl,--whole-archive tidepool_text tidepool_engine -Wl,--no-whole-archive
+                                          tidepool_cli)
+endfunction()
+
 add_executable(tidepool main.cpp)
-target_link_libraries(tidepool PRIVATE tidepool_cli)
+link_all_layers(tidepool)
 
 # The public C++ API. Nothing else is exported, so a program needs none of the libraries' headers.
 add_library(tidepool_api SHARED api/tidepool.cpp)
 target_include_directories(tidepool_api PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(tidepool_api INTERFACE cxx_std_17)
-target_compile_options(tidepool_api PRIVATE -O0)
-target_link_libraries(tidepool_api PRIVATE tidepool_cli)
+target_compile_options(tidepool_api PRIVATE -O1)
+link_all_layers(tidepool_api)
 target_link_options(tidepool_api PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(tidepool_api PROPERTIES OUTPUT_NAME tidepool EXPORT_NAME tidepool VERSION ${PROJECT_VERSION}
                                               SOVERSION 1 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

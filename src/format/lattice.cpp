@@ -116,6 +116,13 @@ std::vector<int32_t> grid_points(std::string_view members, int coordinates, std:
   return words;
 }
 
+struct CodebookWords {
+  const int32_t* words;
+
+  int32_t word(ptrdiff_t index) const { return words[index]; }
+  std::array<int32_t, 2> pair(ptrdiff_t index) const { return {words[2 * index], words[2 * index + 1]}; }
+};
+
 template <TensorType kType, TensorType... kOthers>
 void decode_as(TensorType type, const std::byte* data, float* out) {
   if constexpr (sizeof...(kOthers) > 0) {
@@ -127,12 +134,12 @@ void decode_as(TensorType type, const std::byte* data, float* out) {
     std::memcpy(&value, data + (kSpread ? 0 : 2) + 4 * index, sizeof value);
     return value;
   };
-  const auto block = lattice_block<kType>(word, [points = codebook(kType)](int index) { return points[index]; });
+  const auto block = lattice_block<kType>(word, CodebookWords{codebook(kType)});
   uint16_t factor = 0;
   std::memcpy(&factor, data, sizeof factor);
   if (kSpread) factor = static_cast<uint16_t>(block.spread_factor());
   for (int i = 0; i < 256; ++i) {
-    const int code = (block.codes(i / 4) >> i % 4 * 8 & 255) - block.kMiddle;
+    const int code = (block.codes(i / 8)[i / 4 % 2] >> i % 4 * 8 & 255) - block.kMiddle;
     out[i] = f16_to_float(factor) * block.kUnit * static_cast<float>(block.scale(i / 16) * code);
   }
 }

@@ -17,8 +17,8 @@ constexpr bool is_lattice(TensorType type) {
 // The points in order, a byte to a coordinate.
 const int32_t* codebook(TensorType type);
 
-// Decodes one block, or a vector of them. words(i) gives the i-th 32-bit word after the block's f16 factor, and
-// points(i) the i-th word of the codebook. A value is factor * kUnit * scale(run of 16) * (code - kMiddle).
+// Decodes one block, or a vector of them. words(i) gives the i-th 32-bit word after the block's f16 factor;
+// points.word(i) and points.pair(i) read the codebook. A value is factor * kUnit * scale(run of 16) * (code - kMiddle).
 template <TensorType kType, typename Words, typename Points>
 class LatticeBlock {
   using enum TensorType;
@@ -46,30 +46,30 @@ class LatticeBlock {
     if constexpr (kType == iq3_s) return 2 * field(832 + 4 * group, 4) + 1;
   }
 
-  // Those of the values from 4 * quad on, a byte each.
-  auto codes(int quad) const {
-    const int octet = quad / 2;
-    const auto point = points_(codebook_word(quad));
+  // Those of the eight values from 8 * octet on, a byte each, in two words.
+  auto codes(int octet) const {
+    const auto [low, high] = point_words(octet);
     if constexpr (kTernary) {
       // The whole point is shifted by an eighth of a step, up or down.
       const auto down = kType == iq1_s ? field(271 + octet / 4 * 16, 1) : field(259 + 4 * octet, 1);
-      return point + ((down - 1) & 0x02020202);
+      return std::array{low + ((down - 1) & 0x02020202), high + ((down - 1) & 0x02020202)};
     } else {
-      const auto negative = (signs(octet) >> quad % 2 * 4 & 15) * 0x00204081 & 0x01010101;
-      return ((point + 0x40404040) ^ negative * 127) + negative;
+      const auto eight = signs(octet);
+      return std::array{with_signs(low, eight & 15), with_signs(high, eight >> 4)};
     }
   }
 
  private:
   auto field(int first_bit, int bits) const { return words_(first_bit / 32) >> first_bit % 32 & ((1 << bits) - 1); }
 
-  auto codebook_word(int quad) const {
-    if constexpr (kType == iq3_xxs) {
-      return field(8 * quad, 8);
-    } else if constexpr (kType == iq3_s) {
-      return field(8 * quad, 8) | field(512 + quad, 1) << 8;
+  auto point_words(int octet) const {
+    if constexpr (kType == iq3_xxs || kType == iq3_s) {
+      const auto point = [&](int quad) {
+        return points_.word(kType == iq3_s ? field(8 * quad, 8) | field(512 + quad, 1) << 8 : field(8 * quad, 8));
+      };
+      return std::array{point(2 * octet), point(2 * octet + 1)};
     } else {
-      return 2 * point_of_eight(quad / 2) + quad % 2;
+      return points_.pair(point_of_eight(octet));
     }
   }
 
@@ -87,6 +87,13 @@ class LatticeBlock {
     if constexpr (kType == iq2_s) return field(256 + 8 * octet, 8);
     if constexpr (kType == iq3_xxs) return with_parity(field(512 + octet / 4 * 32 + octet % 4 * 7, 7));
     if constexpr (kType == iq3_s) return field(576 + 8 * octet, 8);
+  }
+
+  // Puts each byte's magnitude above the middle, or below it if its bit is set.
+  static auto with_signs(auto magnitudes, auto four) {
+    const auto doubled = four | four << 7;
+    const auto negative = (doubled | doubled << 14) & 0x01010101;
+    return ((magnitudes + 0x40404040) ^ negative * 127) + negative;
   }
 
   // An eighth sign makes the number of negative values even.

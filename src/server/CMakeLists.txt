@@ -9,3 +9,5 @@ target_link_libraries(tidepool_server PUBLIC tidepool_engine)
 compile_in_batches(tidepool_server)
 # More would double this layer's compile time, for microseconds a token.
 target_compile_options(tidepool_server PRIVATE -Og)
+# A body may have megabytes, though.
+set_source_files_properties(field.cpp PROPERTIES COMPILE_OPTIONS -O2)

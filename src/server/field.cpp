@@ -14,7 +14,8 @@ using service::Refusal;
 
 constexpr size_t kDeepest = 64;
 constexpr int kMostKeys = 4096;  // of one object, whose keys are kept in order and so searched one by one
-constexpr int kMostValues = 4 << 20;
+constexpr int kMostValues = 1 << 21;
+constexpr int kMostContainers = 1 << 18;
 
 [[noreturn]] void refuse_body(const std::string& complaint) {
   throw Refusal(Refusal::Kind::invalid, "the body " + complaint);
@@ -33,6 +34,7 @@ unsigned escaped_unit(std::string_view text, size_t at) {
 void scan(std::string& body) {
   std::vector<int> keys = {0};
   int values = 0;
+  int containers = 0;
   bool in_string = false;
   for (size_t at = 0; at < body.size(); ++at) {
     const char c = body[at];
@@ -46,6 +48,8 @@ void scan(std::string& body) {
     } else if (c == '{' || c == '[') {
       keys.push_back(0);
       if (keys.size() > kDeepest + 1) refuse_body(fmt::format("is nested more than {} deep", kDeepest));
+      if (++containers > kMostContainers)
+        refuse_body(fmt::format("has more than {} objects and lists", kMostContainers));
     } else if ((c == '}' || c == ']') && keys.size() > 1) {
       keys.pop_back();
     } else if (c == ':' && ++keys.back() > kMostKeys) {
@@ -64,7 +68,8 @@ Json parse_body(std::string body) {
   if (!is_utf8(body)) refuse_body("is not valid UTF-8");
   scan(body);
   try {
-    Json value = Json::parse(body);
+    // Pointers make a parser of this file's own, which the linker cannot swap for a less optimised one.
+    Json value = Json::parse(body.data(), body.data() + body.size());
     if (!value.is_object()) refuse_body("must be a JSON object");
     return value;
   } catch (const Json::parse_error& error) {

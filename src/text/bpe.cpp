@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
+#include <map>
 #include <queue>
 #include <utility>
 
@@ -71,11 +73,18 @@ class Bpe::Word {
   void merge_into(std::vector<Token>& out) {
     if (symbols_.empty()) return;
     symbols_.back().next = kEnd;
+    reached_rank_ = symbols_.size() > kLongWord ? -INFINITY : INFINITY;
     for (int32_t left = 0; left < std::ssize(symbols_); ++left) propose(left);
-    while (!queue_.empty()) {
-      const Candidate best = queue_.top();
-      queue_.pop();
-      if (pair_at(best.left) == best.pair) apply(best);
+    merge_queued(nullptr);
+    while (!waiting_.empty()) {
+      auto next = waiting_.extract(waiting_.begin());
+      reached_rank_ = next.key();
+      std::ranges::sort(next.mapped(), {}, &Candidate::left);
+      for (const Candidate& candidate : next.mapped()) {
+        merge_queued(&candidate);
+        apply(candidate);
+      }
+      merge_queued(nullptr);
     }
     for (int32_t at = 0; at != kEnd; at = symbols_[at].next) out.push_back(symbols_[at].token);
     symbols_.clear();
@@ -83,6 +92,8 @@ class Bpe::Word {
 
  private:
   static constexpr int32_t kEnd = -1;
+  // A longer word's queue would outgrow the caches, so its candidates wait by rank and are taken from left to right.
+  static constexpr size_t kLongWord = 256;
   static constexpr uint64_t kNoPair = UINT64_MAX;
 
   struct Symbol {
@@ -109,10 +120,22 @@ class Bpe::Word {
 
   void propose(int32_t left) {
     const auto found = merges_.find(pair_at(left));
-    if (found != merges_.end()) queue_.push({found->second, left, found->first});
+    if (found == merges_.end()) return;
+    const Candidate candidate{found->second, left, found->first};
+    candidate.merge.rank > reached_rank_ ? waiting_[candidate.merge.rank].push_back(candidate) : queue_.push(candidate);
+  }
+
+  // Those that come before `rival`, or all.
+  void merge_queued(const Candidate* rival) {
+    while (!queue_.empty() && (rival == nullptr || *rival < queue_.top())) {
+      const Candidate best = queue_.top();
+      queue_.pop();
+      apply(best);
+    }
   }
 
   void apply(const Candidate& candidate) {
+    if (pair_at(candidate.left) != candidate.pair) return;
     Symbol& left = symbols_[candidate.left];
     left.token = candidate.merge.result;
     left.next = std::exchange(symbols_[left.next].next, kEnd);
@@ -123,7 +146,9 @@ class Bpe::Word {
 
   const std::unordered_map<uint64_t, Merge>& merges_;
   std::vector<Symbol> symbols_;
-  std::priority_queue<Candidate> queue_;
+  std::priority_queue<Candidate> queue_;             // up to the rank that has been reached
+  std::map<float, std::vector<Candidate>> waiting_;  // beyond it
+  float reached_rank_ = 0;
 };
 
 Bpe::Bpe(const TokenizerSpec& spec)

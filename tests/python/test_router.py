@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 class Router(Server):
     def __init__(self):
-        (line,) = re.findall(r"^python (-m .*)", (ROOT / "docs/many-servers.md").read_text(), re.MULTILINE)
+        manual = (ROOT / "docs/many-servers.md").read_text().replace("\\\n", "")
+        (line,) = re.findall(r"^python (-m .*)", manual, re.MULTILINE)
         self.process = subprocess.Popen([sys.executable, *line.split(), "--log-level", "error"], stdout=sys.stderr)
         self.port = 8000
 

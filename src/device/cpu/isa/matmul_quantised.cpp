@@ -1,6 +1,7 @@
 // Panels of quantised weights times int8 inputs. A group of weights is unpacked into registers once and meets every
 // row of the tile there, so one row and many take the same steps in the same order.
 #include "device/cpu/isa/byte_dot.h"
+#include "device/cpu/isa/gather.h"
 #include "device/cpu/isa/tile.h"
 #include "format/lattice.h"
 
@@ -160,8 +161,7 @@ struct Block {
   }
 
   auto unpack(int group) const requires(is_lattice(kType)) {
-    const auto block = lattice_block<kType>([this](int index) { return word(index); },
-                                            [this](Ints indices) { return gather(points, indices); });
+    const auto block = lattice_block<kType>([this](int index) { return word(index); }, Gather{points});
     using Lattice = decltype(block);
     constexpr int kScales = kGroupColumns / Lattice::kScaleValues;
     const Floats factor = (kType == iq1_m ? high_f16(block.spread_factor() << 16) : half(0)) * Lattice::kUnit;
@@ -170,8 +170,12 @@ struct Block {
       weights.scales[i] = factor * to_floats(block.scale(2 * group + i));
       weights.offsets[i] = weights.scales[i] * -float{Lattice::kMiddle};
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = block.codes(group * kGroupWords + i);
+#pragma GCC unroll 4
+    for (int i = 0; i < kGroupWords; i += 2) {
+      const auto [low, high] = block.codes(4 * group + i / 2);
+      weights.codes[i] = low;
+      weights.codes[i + 1] = high;
+    }
     return weights;
   }
 };

@@ -96,16 +96,6 @@ inline Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
 inline Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }
 #endif
 
-inline Ints gather(const int32_t* table, Ints indices) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(indices), table, 4));
-#elif defined(__AVX2__)
-  return Ints(_mm256_i32gather_epi32(table, __m256i(indices), 4));
-#else
-  return Ints{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
-#endif
-}
-
 inline Ints load_u16(const void* from) {
   using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
   return __builtin_convertvector(load<Halves>(from), Ints);
