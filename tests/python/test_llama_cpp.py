@@ -32,6 +32,8 @@ CASES = [
     ("qwen2", "Q2_K", {"Q2_K", "Q3_K"}),
     ("qwen3", "IQ4_XS", {"IQ4_XS"}),
     ("smollm3", "IQ4_NL", {"IQ4_NL"}),
+    ("qwen2", "IQ3_XS", {"IQ3_S", "IQ3_XXS"}),
+    ("gemma3", "Q4_K_M", {"Q4_K", "Q6_K"}),
     ("qwen3moe", "MXFP4_MOE", {"MXFP4"}),
     ("mixtral", "Q4_K_M", {"Q4_K", "Q6_K"}),
 ]
@@ -80,7 +82,11 @@ def quantise(tmp_path_factory):
     def run(model, recipe):
         folder = tmp_path_factory.mktemp(recipe)
         path = folder / "model.gguf"
-        llama("llama-quantize", model, path, recipe)
+        importance = ["--imatrix", folder / "importance.gguf"] if recipe[:3] in ("IQ1", "IQ2", "IQ3") else []
+        if importance:
+            (folder / "text").write_text(PASSAGE)
+            llama("llama-imatrix", "-m", model, "-f", folder / "text", "-o", importance[1], "-c", "128", "-t", "1")
+        llama("llama-quantize", *importance, model, path, recipe)
         # From 32 rows on, this build dequantises the weights and calls BLAS. Smaller steps use its quantised kernels.
         return Quantised(path, *llama_logits(path, folder, "--ubatch-size", "16"), exact_logits(path, folder)[1])
 
@@ -109,3 +115,11 @@ def test_quantised_file(tidepool, quantise, tiny_model, name, recipe, types, req
     assert excess.mean() < 3 * excess.std() / len(excess) ** 0.5
     # Small divergences are squared distances, so two results equally near the exact one differ by at most four times.
     assert kl_divergence(ours, case.theirs).mean() < 4 * their_kl.mean() < 0.05
+
+
+def test_a_file_that_llama_cpp_split(on_cpu, tiny_model, tmp_path):
+    whole = tiny_model("qwen2").gguf
+    llama("llama-gguf-split", "--split-max-tensors", "10", whole, tmp_path / "m")
+    parts = sorted(tmp_path.glob("m-*.gguf"))
+    assert len(parts) > 2
+    np.testing.assert_array_equal(on_cpu.logits(parts[0], range(40), 30), on_cpu.logits(whole, range(40), 30))
