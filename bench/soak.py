@@ -9,7 +9,9 @@ not, over more documents than the cache holds. Some hang up early, and some are 
 
 import argparse
 import collections
+import contextlib
 import http.client
+import itertools
 import json
 import random
 import subprocess
@@ -17,6 +19,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,20 +44,29 @@ def text_of(data: Any) -> str:
     return "".join(block.get("text", "") for block in blocks)
 
 
+def make_documents() -> list[tuple[str, dict[str, str]]]:
+    """Each text, with the codes that it holds."""
+    documents = []
+    for seed in itertools.count():
+        facts = recall_gguf.make_facts(4, seed)
+        with contextlib.suppress(ValueError):  # where two codes are too alike
+            documents.append((recall_gguf.haystack(400 + seed * 89 % 1100, facts, [0.1, 0.4, 0.6, 0.9], seed), facts))
+        if len(documents) == DOCUMENTS:
+            break
+    return documents
+
+
+@dataclass
 class Load:
-    def __init__(self, port: int) -> None:
-        self.port = port
-        self.facts = [recall_gguf.make_facts(4, seed) for seed in range(DOCUMENTS)]
-        sizes = random.Random(0).choices(range(400, 1500), k=DOCUMENTS)
-        depths = [0.1, 0.4, 0.6, 0.9]
-        self.texts = [recall_gguf.haystack(sizes[i], self.facts[i], depths, i) for i in range(DOCUMENTS)]
+    documents: list[tuple[str, dict[str, str]]]
+    port: int
 
     def request(self, number: int) -> str:
         """Returns what kind it was. Raises if the reply is wrong."""
         rng = random.Random(number)
-        document = int(DOCUMENTS * rng.random() ** 3)  # a few are popular
-        name, code = rng.choice(sorted(self.facts[document].items()))
-        prompt, wanted = self.texts[document] + recall_gguf.question(name), recall_gguf.answer(code)
+        text, facts = self.documents[int(DOCUMENTS * rng.random() ** 3)]  # a few are popular
+        name, code = rng.choice(sorted(facts.items()))
+        prompt, wanted = text + recall_gguf.question(name), recall_gguf.answer(code)
         kind = rng.choices(["whole", "streamed", "abandoned", "malformed", "too long"], [40, 40, 12, 6, 2])[0]
         route = rng.choice(["completions", "chat/completions", "messages", "responses"])
         prompt *= 6 if kind == "too long" else 1
@@ -95,13 +107,14 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("flags", nargs="*")
     args = parser.parse_intermixed_args()
+    documents = make_documents()
     with tempfile.TemporaryDirectory() as folder:
         recall_gguf.write(f"{folder}/recall.gguf")
         command = [args.program, "serve", f"{folder}/recall.gguf", "--port", "0", "--json", "--quiet"]
         command += ["--kv-cache-dir", f"{folder}/cache", *FLAGS.split(), *args.flags]
         server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         assert server.stdout is not None
-        load = Load(int(json.loads(server.stdout.readline())["url"].rsplit(":")[-1]))
+        load = Load(documents, int(json.loads(server.stdout.readline())["url"].rsplit(":")[-1]))
         kinds: collections.Counter[str] = collections.Counter()
         try:
             with ThreadPoolExecutor(args.clients) as clients:

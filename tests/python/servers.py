@@ -94,7 +94,12 @@ class Server:
     def open(self, path, body=None, headers=None, method=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        connection.request(method or ("GET" if body is None else "POST"), path, data, {"Content-Type": "application/json", **(headers or {})})
+        connection.request(
+            method or ("GET" if body is None else "POST"),
+            path,
+            data,
+            {"Content-Type": "application/json", **(headers or {})},
+        )
         return connection.getresponse()
 
     def call(self, *arguments, **options):
