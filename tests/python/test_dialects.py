@@ -60,11 +60,12 @@ def dialect(request):
 @pytest.fixture
 def server(dialect, scripted_server):
     call, opening, *script = DIALECTS[dialect]
-    return scripted_server(sum(script, ()), template=TEMPLATE.replace("CALL", call).replace("OPENING", opening))
+    template = TEMPLATE.replace("CALL", call).replace("OPENING", opening)
+    return scripted_server(sum(script, ()), template=template, more_tags=("<|channel>",))
 
 
 def ask(server, messages=HI, tools=(WEATHER,), **fields):
-    request = {"messages": messages, "tools": tools, "reasoning_effort": "low", "max_tokens": 400, **fields}
+    request = {"messages": messages, "tools": tools, "reasoning_effort": "low", "max_tokens": 400, "seed": 1, **fields}
     return server.json("/v1/chat/completions", request)["choices"][0]["message"]
 
 

@@ -40,7 +40,7 @@ def dflash():
     drafter = train_drafter.Drafter(config)
     torch.manual_seed(1)
     for name, parameter in drafter.named_parameters():
-        parameter.data = random_weights(name, parameter.shape, False).bfloat16().float()
+        parameter.data = random_weights(name, parameter.shape, "dflash").bfloat16().float()
     return drafter
 
 

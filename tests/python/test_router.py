@@ -36,9 +36,10 @@ class Router(Server):
 
 def scenario(build, model, folder):
     """Runs in a network of its own, where the manual's ports are free."""
-    start = lambda port: Server(
-        Tidepool(Path(build), "cpu"), model, "--port", port, "--kv-cache-dir", folder, "--threads", 1
-    )  # noqa: E731
+
+    def start(port):
+        return Server(Tidepool(Path(build), "cpu"), model, "--port", port, "--kv-cache-dir", folder, "--threads", 1)
+
     with start(8001) as one, start(8002) as other, Router() as router:
         eventually(lambda: router.healthy() == 2)
         servers, conversations = [one, other], {name: [user(f"{name} " * 300)] for name in "abcdef"}
