@@ -3,7 +3,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <initializer_list>
 #include <span>
 
@@ -13,13 +12,5 @@ using Digest = std::array<uint8_t, 32>;
 
 // SHA-256 of the parts, joined.
 Digest sha256(std::initializer_list<std::span<const std::byte>> parts);
-
-struct DigestHash {
-  size_t operator()(const Digest& digest) const {
-    size_t hash = 0;
-    std::memcpy(&hash, digest.data(), sizeof hash);
-    return hash;
-  }
-};
 
 }  // namespace tidepool

@@ -10,6 +10,7 @@ constexpr float bf16_to_float(uint16_t bits) { return std::bit_cast<float>(uint3
 
 constexpr uint16_t float_to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
+  if ((bits & 0x7fffffff) > 0x7f800000) return 0x7fff;  // rounding could carry a NaN into zero
   return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 

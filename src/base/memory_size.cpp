@@ -8,13 +8,16 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <cstdint>
 #include <fstream>
+
+#include "base/control_group.h"
 
 namespace tidepool {
 namespace {
 
 // The number after `key` in a file of "key number" lines, or the file's first if the key is empty.
-std::optional<size_t> read_number(const char* path, std::string_view key = {}) {
+std::optional<size_t> read_number(const std::filesystem::path& path, std::string_view key = {}) {
   std::ifstream file(path);
   for (std::string word; !key.empty() && file >> word && word != key;) {
   }
@@ -48,13 +51,14 @@ std::string format_memory_size(size_t bytes) {
   return fmt::format("{:.{}f} {}", value, unit > 0 && value < 100 ? 1 : 0, kUnits[unit]);
 }
 
-size_t available_host_memory() {
+size_t available_host_memory(const std::filesystem::path& system) {
   const auto free_kib = static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE) / 1024);
-  const size_t available = read_number("/proc/meminfo", "MemAvailable:").value_or(free_kib) * 1024;
-  const std::optional<size_t> limit = read_number("/sys/fs/cgroup/memory.max");
-  if (!limit) return available;
-  const size_t used = read_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0);
-  return std::min(available, *limit - std::min(*limit, used));
+  size_t available = read_number(system / "proc/meminfo", "MemAvailable:").value_or(free_kib) * 1024;
+  for (const std::filesystem::path& group : control_groups(system)) {
+    const size_t limit = read_number(group / "memory.max").value_or(SIZE_MAX);
+    available = std::min(available, limit - std::min(limit, read_number(group / "memory.stat", "anon").value_or(0)));
+  }
+  return available;
 }
 
 }  // namespace tidepool

@@ -12,6 +12,9 @@
 #include <thread>
 #include <vector>
 
+#include "base/control_group.h"
+#include "base/error.h"
+
 namespace tidepool {
 namespace {
 
@@ -32,10 +35,13 @@ int physical_cores() {
 
 // A container may see every core of its host and be allowed the time of only a few.
 int cores_within_quota(int cores) {
-  int64_t quota = 0;
-  int64_t period = 0;
-  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;
-  return quota > 0 && period > 0 ? static_cast<int>(std::clamp<int64_t>(quota / period, 1, cores)) : cores;
+  for (const std::filesystem::path& group : control_groups()) {
+    int64_t quota = 0;
+    int64_t period = 0;
+    std::ifstream(group / "cpu.max") >> quota >> period;
+    if (quota > 0 && period > 0) cores = static_cast<int>(std::clamp<int64_t>(quota / period, 1, cores));
+  }
+  return cores;
 }
 
 // Returns the atomic's value once it satisfies `ready`.
@@ -64,6 +70,11 @@ struct ThreadPool::Shared {
   void (*call)(const void*, int, int) = nullptr;
   std::vector<std::jthread> workers;
 
+  ~Shared() {
+    unclaimed = -1;
+    unclaimed.notify_all();
+  }
+
   void work(int thread) {
     int left = unclaimed.load(std::memory_order_relaxed);
     while (left > 0) {
@@ -77,17 +88,18 @@ struct ThreadPool::Shared {
 
 ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>()) {
   threads = resolve_size(threads);
-  for (int thread = 1; thread < threads; ++thread) {
-    shared_->workers.emplace_back([&shared = *shared_, thread] {
-      while (await(shared.unclaimed, [](int left) { return left != 0; }) > 0) shared.work(thread);
-    });
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      shared_->workers.emplace_back([&shared = *shared_, thread] {
+        while (await(shared.unclaimed, [](int left) { return left != 0; }) > 0) shared.work(thread);
+      });
+    }
+  } catch (const std::system_error& error) {
+    fail("only {} of {} threads could start ({}); lower --threads", size(), threads, error.what());
   }
 }
 
-ThreadPool::~ThreadPool() {
-  shared_->unclaimed = -1;
-  shared_->unclaimed.notify_all();
-}
+ThreadPool::~ThreadPool() = default;
 
 int ThreadPool::resolve_size(int threads) { return threads == 0 ? cores_within_quota(physical_cores()) : threads; }
 

@@ -20,10 +20,6 @@ Runner load_runner(Model model, std::vector<std::unique_ptr<Device>>& devices, c
 
 }  // namespace
 
-int shared_prefix(std::span<const Token> a, std::span<const Token> b) {
-  return static_cast<int>(std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin());
-}
-
 void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt) {
   if (prompt.empty()) fail("the prompt is empty; give some text with -p or -f");
   if (const int window = plan.limits.kv.context; std::ssize(prompt) >= window) {
@@ -66,7 +62,7 @@ Engine::~Engine() {
 Reply Engine::generate(const Request& request) {
   check_prompt(runner_.model(), plan_, request.prompt);
   const std::shared_ptr<Job> job = scheduler_->submit(request);
-  scheduler_->keep_last(plan_.limits.kv.sequences == 1);
+  scheduler_->keep_last(true);
   while (!job->finish) step();
   scheduler_->keep_last(false);
   if (job->error) std::rethrow_exception(job->error);

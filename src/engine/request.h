@@ -99,7 +99,4 @@ struct Request {
   std::function<void(const Reply&)> on_finish;                  // once and last, however it ends
 };
 
-// How many tokens the two begin with in common.
-int shared_prefix(std::span<const Token> a, std::span<const Token> b);
-
 }  // namespace tidepool

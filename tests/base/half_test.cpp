@@ -21,5 +21,10 @@ TEST(Half, EveryFiniteValueConvertsExactlyAndMidpointsRoundToEven) {
   EXPECT_EQ(f16_to_float(float_to_f16(1e9F)), INFINITY);
 }
 
+TEST(Half, NoNanBecomesANumberInBf16) {
+  for (const uint32_t bits : {0x7fffffffU, 0xffffffffU, 0x7f800001U})
+    EXPECT_TRUE(std::isnan(bf16_to_float(float_to_bf16(std::bit_cast<float>(bits)))));
+}
+
 }  // namespace
 }  // namespace tidepool
