@@ -1,19 +1,14 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/report.h"
+#include "format/json_file.h"
+#include "server/routes.h"
 
 namespace tidepool::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
-Json memory_json(const MemoryUse& memory) {
-  return {{"weights_bytes", memory.weights_bytes}, {"pool_bytes", memory.pool_bytes},
-          {"index_bytes", memory.index_bytes},     {"state_bytes", memory.state_bytes},
-          {"scratch_bytes", memory.scratch_bytes}, {"host_bytes", memory.host_bytes}};
-}
+using server::memory_json;
 
 Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
   return {{"policy", name_of(plan.settings.policy)},

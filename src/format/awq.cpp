@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/arithmetic.h"
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/half.h"
 #include "base/printable.h"
@@ -57,8 +58,7 @@ void check_quantization(const std::filesystem::path& config_path, const nlohmann
   };
   const std::string method = string_member(quantization, "quant_method");
   if (method != "awq") refuse(method.empty() ? "no method named" : method);
-  std::string version = string_member(quantization, "version");
-  std::ranges::transform(version, version.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  const std::string version = ascii_lower(string_member(quantization, "version"));
   if (!version.empty() && version != "gemm") refuse("awq, version " + version);
   if (const nlohmann::json& bits = member(quantization, "bits"); !bits.is_null() && bits != 4)
     refuse(fmt::format("awq, {} bits", bits.dump()));

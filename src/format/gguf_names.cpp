@@ -6,6 +6,7 @@
 #include <cctype>
 #include <optional>
 
+#include "base/ascii.h"
 #include "base/printable.h"
 
 namespace tidepool {
@@ -28,16 +29,10 @@ std::optional<SplitName> parse_split_name(const std::string& name) {
   return SplitName{name.substr(0, at), std::stoi(name.substr(at + 1, 5)), std::stoi(name.substr(at + 10, 5))};
 }
 
-std::string lower(std::string_view text) {
-  std::string out(text);
-  for (char& c : out) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return out;
-}
-
 // An underscore joins words, so that Q6_K does not name a Q6_K_L file.
 bool has_words(std::string_view name, std::string_view words) {
   const auto delimited = [](std::string_view text) {
-    std::string out = '-' + lower(text) + '-';
+    std::string out = '-' + ascii_lower(text) + '-';
     std::replace_if(
         out.begin(), out.end(), [](char c) { return c == '.' || c == '/'; }, '-');
     return out;
@@ -59,10 +54,10 @@ std::vector<std::string> gguf_parts(const std::string& first) {
 std::vector<std::string> gguf_models(const std::vector<std::string>& names) {
   std::vector<std::string> models;
   for (const std::string& name : names) {
-    const std::string file = lower(name.substr(name.rfind('/') + 1));
+    const std::string file = ascii_lower(name.substr(name.rfind('/') + 1));
     const auto split = parse_split_name(name);
     const bool companion =
-        file.find("mmproj") != std::string::npos || file.starts_with("imatrix") || file.ends_with("imatrix.gguf");
+        file.find("mmproj") != std::string::npos || file.starts_with("imatrix") || file.ends_with(".imatrix.gguf");
     if (file.ends_with(kExtension) && !companion && (!split || split->number == 1)) models.push_back(name);
   }
   std::sort(models.begin(), models.end());
@@ -73,7 +68,7 @@ std::vector<std::string> gguf_models_named(const std::vector<std::string>& model
   std::vector<std::string> plain;
   std::vector<std::string> dynamic;  // UD-Q4_K_M is another recipe than Q4_K_M, and stands in only for want of it
   for (const std::string& name : models) {
-    if (lower(name) == lower(quant)) return {name};
+    if (ascii_lower(name) == ascii_lower(quant)) return {name};
     if (has_words(name, quant)) (has_words(name, "ud") ? dynamic : plain).push_back(name);
   }
   return plain.empty() ? dynamic : plain;

@@ -79,4 +79,8 @@ std::string string_member(const nlohmann::json& value, std::string_view key) {
   return found.is_string() ? found.get<std::string>() : std::string();
 }
 
+std::string dump(const nlohmann::ordered_json& value) {
+  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 }  // namespace tidepool

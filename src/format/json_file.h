@@ -26,4 +26,7 @@ const nlohmann::json& member(const nlohmann::json& value, std::string_view key);
 // Empty if the member is not a string.
 std::string string_member(const nlohmann::json& value, std::string_view key);
 
+// On one line, with U+FFFD for bytes that are not UTF-8.
+std::string dump(const nlohmann::ordered_json& value);
+
 }  // namespace tidepool

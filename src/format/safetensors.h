@@ -15,7 +15,7 @@ inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kSafetensorsName = "model.safetensors";
 inline constexpr std::string_view kShardIndexName = "model.safetensors.index.json";
 
-// config.json with text_config laid over the root. Refuses quantised checkpoints.
+// config.json with text_config laid over the root. Refuses quantised checkpoints other than AWQ.
 nlohmann::json read_config(const std::filesystem::path& folder);
 
 // The files that the folder's index lists, except those that hold only towers.

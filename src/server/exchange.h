@@ -18,7 +18,6 @@ class Exchange {
  public:
   virtual ~Exchange() = default;
 
-  virtual const std::string& path() const = 0;
   virtual const std::map<std::string, std::string>& query() const = 0;
   virtual const std::string& body() const = 0;
 
@@ -43,8 +42,5 @@ struct Route {
   std::function<void(Exchange&)> handle;
   bool needs_key = true;
 };
-
-// The JSON of an error with this HTTP status.
-std::string error_body(Dialect dialect, int status, std::string_view message);
 
 }  // namespace tidepool::server

@@ -62,8 +62,6 @@ void scan(std::string& body) {
 
 }  // namespace
 
-std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
 Json parse_body(std::string body) {
   if (!is_utf8(body)) refuse_body("is not valid UTF-8");
   scan(body);

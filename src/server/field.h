@@ -7,11 +7,11 @@
 #include <string_view>
 #include <vector>
 
+#include "format/json_file.h"
+
 namespace tidepool::server {
 
 using Json = nlohmann::ordered_json;
-
-std::string dump(const Json& value);
 
 // A request's body, which must be an object of modest depth and breadth. Throws Refusal.
 Json parse_body(std::string body);

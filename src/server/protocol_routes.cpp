@@ -1,53 +1,10 @@
-#include <array>
-
-#include "server/protocols/common.h"
+#include "server/protocols/reply_writer.h"
 #include "server/routes.h"
-#include "text/text_stream.h"
 
 namespace tidepool::server {
 namespace {
 
 using namespace service;
-
-const char* error_type(Dialect dialect, int status) {
-  switch (status) {
-    case 401:
-      return "authentication_error";
-    case 403:
-      return "permission_error";
-    case 404:
-      return "not_found_error";
-    case 413:
-      return dialect == Dialect::anthropic ? "request_too_large" : "invalid_request_error";
-    case 429:
-      return "rate_limit_error";
-    default:
-      return status < 500 ? "invalid_request_error" : dialect == Dialect::anthropic ? "api_error" : "server_error";
-  }
-}
-
-Json error_json(Dialect dialect, int status, std::string_view message, const Json& field = {}, const Json& code = {}) {
-  const char* type = error_type(dialect, status);
-  if (dialect == Dialect::anthropic) return {{"type", "error"}, {"error", {{"type", type}, {"message", message}}}};
-  return {{"error", {{"message", message}, {"type", type}, {"param", field}, {"code", code}}}};
-}
-
-// Clients compact their history only on these very words.
-Json overflow_json(Dialect dialect, const Refusal& refusal) {
-  const int most = refusal.window - 1;
-  const std::string message =
-      dialect == Dialect::anthropic
-          ? fmt::format("prompt is too long: {} tokens > {} maximum", refusal.prompt_tokens, most)
-          : fmt::format(
-                "This model's maximum context length is {} tokens. However, your messages resulted in {} tokens.", most,
-                refusal.prompt_tokens);
-  return error_json(dialect, 400, message, "messages", "context_length_exceeded");
-}
-
-int status_of(const Refusal& refusal) {
-  constexpr std::array kStatuses = {400, 400, 429, 503, 500, 502, 504};  // by Refusal::Kind
-  return kStatuses[static_cast<size_t>(refusal.kind)];
-}
 
 void tokenize(const Service& service, const Call& call) {
   const Field& body = call.body;
@@ -116,16 +73,6 @@ Route json_route(Answerer& service, std::chrono::milliseconds heartbeat, const c
 }
 
 }  // namespace
-
-std::string error_body(Dialect dialect, int status, std::string_view message) {
-  return dump(error_json(dialect, status, message));
-}
-
-std::string refusal_body(Dialect dialect, const Refusal& refusal) {
-  if (refusal.kind == Refusal::Kind::prompt_too_long) return dump(overflow_json(dialect, refusal));
-  return dump(
-      error_json(dialect, status_of(refusal), refusal.what(), refusal.field.empty() ? Json() : Json(refusal.field)));
-}
 
 std::vector<Route> protocol_routes(Answerer& service, std::chrono::milliseconds heartbeat) {
   return {json_route(service, heartbeat, "/v1/chat/completions", Dialect::openai, chat_completions),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <nlohmann/json_fwd.hpp>
 #include <vector>
 
 #include "engine/service/service.h"
@@ -21,5 +22,7 @@ std::vector<Route> proxy_status_routes(const service::Answerer& proxy);
 // The JSON of /props and of /v1/stats.
 std::string props_text(service::Service& service);
 std::string stats_text(service::Service& service);
+// The part that the command line's reports share.
+nlohmann::ordered_json memory_json(const MemoryUse& memory);
 
 }  // namespace tidepool::server

@@ -15,12 +15,6 @@ constexpr std::string_view kStatusPage =
 
 constexpr size_t kMapCells = 256;
 
-Json memory_json(const MemoryUse& memory) {
-  return {{"weights_bytes", memory.weights_bytes}, {"pool_bytes", memory.pool_bytes},
-          {"index_bytes", memory.index_bytes},     {"state_bytes", memory.state_bytes},
-          {"scratch_bytes", memory.scratch_bytes}, {"host_bytes", memory.host_bytes}};
-}
-
 // It has the keys of both OpenAI's entry and Anthropic's.
 Json model_json(const service::Answerer& service, int64_t started) {
   Json entry = {{"id", service.model_name()},
@@ -218,6 +212,12 @@ Route json_route(const char* path, std::function<Json(const Exchange&)> describe
 }
 
 }  // namespace
+
+Json memory_json(const MemoryUse& memory) {
+  return {{"weights_bytes", memory.weights_bytes}, {"pool_bytes", memory.pool_bytes},
+          {"index_bytes", memory.index_bytes},     {"state_bytes", memory.state_bytes},
+          {"scratch_bytes", memory.scratch_bytes}, {"host_bytes", memory.host_bytes}};
+}
 
 std::string props_text(Service& service) { return dump(props_json(service)); }
 std::string stats_text(Service& service) { return dump(stats_json(service.engine().status())); }

@@ -123,6 +123,7 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, const std::optional<std
     for (const char* name : {"bos", "eos", "unk", "pad"}) define(name, configured_token(config, name));
     source = checkpoint.sidecar_text("chat_template.jinja");
     if (source.empty()) source = default_template(member(config, "chat_template"));
+    if (source.empty()) source = string_member(checkpoint.sidecar_json("chat_template.json"), "chat_template");
   }
   contents_ = std::make_shared<Contents>(other_source.value_or(source), std::move(constants));
 }

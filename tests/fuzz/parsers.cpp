@@ -147,7 +147,6 @@ class OneRequest final : public server::Exchange {
  public:
   explicit OneRequest(std::string_view body) : body_(body) {}
 
-  const std::string& path() const override { return path_; }
   const std::map<std::string, std::string>& query() const override { return query_; }
   const std::string& body() const override { return body_; }
   void send(int status, std::string_view /*type*/, std::string_view body) override {
@@ -161,7 +160,6 @@ class OneRequest final : public server::Exchange {
   void note(std::string_view /*remark*/) override {}
 
  private:
-  std::string path_;
   std::map<std::string, std::string> query_;
   std::string body_;
 };

@@ -253,6 +253,16 @@ def test_templates_in_a_folder(build_dir, tmp_path, entry, file):
     assert ask_model(build_dir, write_folder(tmp_path / "model", files), chats=[CHAT])["prompts"] == [[3, 2, 4]]
 
 
+def test_a_template_that_only_the_processor_has(build_dir, tmp_path):
+    config = {"bos_token": "<s>", "eos_token": "</s>"}
+    files = {
+        "tokenizer.json": TOKENIZER,
+        "tokenizer_config.json": config,
+        "chat_template.json": {"chat_template": TEMPLATE},
+    }
+    assert ask_model(build_dir, write_folder(tmp_path / "model", files), chats=[CHAT])["prompts"] == [[3, 2, 4]]
+
+
 def test_templates_in_a_gguf(build_dir, tmp_path):
     keys = gguf_vocabulary(TOKENIZER) | {"ggml.model": "gpt2", "ggml.pre": "llama-bpe"}
     keys |= {"ggml.bos_token_id": 3, "ggml.eos_token_id": 4}

@@ -146,6 +146,7 @@ def test_only_what_users_and_tools_said_is_shortened(mock, mocked):
     [
         ((401, f"wrong key {KEY[:-2]}", False), 502, "this proxy's key"),
         ((400, json.dumps({"error": {"message": f"no such field, {KEY}"}}), False), 400, "no such field"),
+        ((400, "max_tokens is too large: 900. The maximum context length is 1000", False), 400, "max_tokens is too"),
         ((429, json.dumps({"error": "slow down"}), False), 429, "slow down"),
         ((503, "<h1>\x1b down", False), 502, "down"),
         ((200, "{}", False), 502, "not a stream"),

@@ -1,5 +1,6 @@
 """What surrounds the protocols: guards, limits, bad clients, and stopping."""
 
+import contextlib
 import itertools
 import json
 import signal
@@ -57,6 +58,7 @@ def test_a_bad_body_is_refused_in_the_protocols_form(hello, path, body, named):
     [
         ({"messages": "Hi"}, "messages"),
         ({"messages": []}, "messages"),
+        ({"tools": [{"type": "function", "function": {"name": "get weather"}}]}, "tools[0].function.name"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
         ({"messages": [user(5)]}, "messages[0].content"),
         ({"max_tokens": -1}, "max_tokens"),
@@ -125,6 +127,16 @@ def test_a_stalled_client_is_told_so_while_others_are_served(hello):
         assert content(hello.chat()) == HELLO_TEXT
         answer = stalled.makefile("rb").read()
     assert answer.startswith(b"HTTP/1.1 408") and b'{"type":"error"' in answer
+
+
+def test_a_connection_too_many_hears_why_though_it_is_still_sending(scripted_server):
+    server = scripted_server(HELLO, "--client-timeout", 120)
+    with contextlib.ExitStack() as idle:
+        for _ in range(512):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
+        status, error = server.call(CHAT, {"messages": [user("x" * (16 << 20))]})
+    assert status == 503 and "512 connections" in error["error"]["message"]
+    eventually(lambda: server.call("/health")[0] == 200)
 
 
 def test_foreign_hosts_and_origins_need_leave(hello, on_cpu, scripted_model):

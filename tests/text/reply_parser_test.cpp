@@ -72,6 +72,23 @@ TEST(ReplyParser, StopsAtTheEarliestStopStringOfTheAnswer) {
   EXPECT_EQ(parse({.stops = {"éx", ""}}, "caféé"), "say[caféé]");
 }
 
+TEST(ReplyParser, KeepsAStringThatIsSpelledLikeAConstantOfPython) {
+  const std::vector<Tool> tools = {
+      {"météo", "", R"({"properties": {"e": {"type": "string", "enum": ["None", "Low"]}}})"}};
+  EXPECT_EQ(parse({Start::answer, CallSyntax::arg_tags, tools},
+                  "<tool_call>météo<arg_key>e</arg_key><arg_value>None</arg_value></tool_call>"),
+            R"(call[météo]args[{"e": "None"}])");
+}
+
+TEST(ReplyParser, FindsATypeAmongReferencesThatRunInCircles) {
+  nlohmann::json schema = {{"properties", {{"x", {{"anyOf", {{{"type", "string"}}}}}}}}};
+  for (int i = 0; i < 500; ++i) schema["properties"]["x"]["anyOf"].push_back({{"$ref", "#/properties/x"}});
+  const std::vector<Tool> tools = {{"f", "", schema.dump()}};
+  EXPECT_EQ(parse({Start::answer, CallSyntax::arg_tags, tools},
+                  "<tool_call>f<arg_key>x</arg_key><arg_value>12</arg_value></tool_call>"),
+            R"(call[f]args[{"x": "12"}])");
+}
+
 TEST(ReplyParser, ReadsCallsInJson) {
   EXPECT_EQ(parse(kJson,
                   "Look.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"}</tool_call>\\\"\"}}\n</tool_call>\n"

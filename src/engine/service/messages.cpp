@@ -1,6 +1,7 @@
 #include "engine/service/messages.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 namespace tidepool::service {
 namespace {
@@ -39,6 +40,22 @@ std::vector<Message> tidy(const std::vector<Message>& messages) {
     }
   }
   return result;
+}
+
+nlohmann::ordered_json message_json(const Message& message) {
+  nlohmann::ordered_json result = {{"role", name_of(message.role)}, {"content", message.content}};
+  if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;
+  if (message.role == Role::tool) result["tool_call_id"] = message.call_id;
+  for (const auto& [id, name, arguments] : message.calls)
+    result["tool_calls"].push_back(
+        {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
+  return result;
+}
+
+nlohmann::ordered_json tool_json(const Tool& tool) {
+  const auto parameters = nlohmann::ordered_json::parse(tool.parameters);
+  return {{"type", "function"},
+          {"function", {{"name", tool.name}, {"description", tool.description}, {"parameters", parameters}}}};
 }
 
 }  // namespace tidepool::service

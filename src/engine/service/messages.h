@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,5 +18,9 @@ void add_paragraph(std::string& text, std::string_view more, std::string_view ga
 
 // Templates take one system message, first. A later one stays where it is, on the user's side. Billing lines go.
 std::vector<Message> tidy(const std::vector<Message>& messages);
+
+// As OpenAI's chat protocol has them.
+nlohmann::ordered_json message_json(const Message& message);
+nlohmann::ordered_json tool_json(const Tool& tool);
 
 }  // namespace tidepool::service

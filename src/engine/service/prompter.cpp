@@ -7,6 +7,7 @@
 #include "base/digest.h"
 #include "engine/service/messages.h"
 #include "engine/service/refusal.h"
+#include "format/json_file.h"
 #include "text/reply/markers.h"
 #include "text/text_file.h"
 
@@ -34,8 +35,6 @@ constexpr std::array kSyntaxSigns = {
     SyntaxSign{R"("probe_call", "parameters")", CallSyntax::bare_json},
 };
 
-std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
 // A call that was cut short comes back with every later turn, so it must not be refused.
 Json arguments_of(const ToolCall& call) {
   bool too_deep = false;
@@ -47,21 +46,11 @@ Json arguments_of(const ToolCall& call) {
   return after_blanks(call.arguments).empty() ? Json::object() : Json{{"unparsed", call.arguments}};
 }
 
-Json tool_json(const Tool& tool) {
-  return {{"type", "function"},
-          {"function",
-           {{"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}}}};
-}
-
-Json message_json(const Message& message) {
-  Json result = {{"role", name_of(message.role)}, {"content", message.content}};
-  if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;
-  if (message.role == Role::tool) result["tool_call_id"] = message.call_id;
-  for (const ToolCall& call : message.calls) {
-    result["tool_calls"].push_back({{"id", call.id},
-                                    {"type", "function"},
-                                    {"function", {{"name", call.name}, {"arguments", arguments_of(call)}}}});
-  }
+// Templates take a call's arguments as an object.
+Json for_template(const Message& message) {
+  Json result = message_json(message);
+  for (size_t i = 0; i < message.calls.size(); ++i)
+    result["tool_calls"][i]["function"]["arguments"] = arguments_of(message.calls[i]);
   return result;
 }
 
@@ -219,7 +208,7 @@ MarkedText Prompter::render_messages(const Chat& chat, std::vector<Message> mess
     if (!abilities_.shows_calls) spell_out_calls(message);
     if (!abilities_.shows_results && message.role == Role::tool)
       message = {Role::user, fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};
-    list.push_back(message_json(message));
+    list.push_back(for_template(message));
   }
   variables["messages"] = std::move(list);
   try {

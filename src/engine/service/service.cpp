@@ -90,7 +90,9 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   for (Request& choice : choices) engine_.submit(std::move(choice));
   if (chat != nullptr && query.choices == 1 && prompt_size >= kWorthReadingAhead &&
       !engine_.plan().settings.cache.reuse_replies)
-    stream->on_complete_reply([this, query](Message reply) { read_ahead(query, std::move(reply)); });
+    stream->on_complete_reply([this, query, system_tokens = request.system_tokens](Message reply) {
+      read_ahead(query, system_tokens, std::move(reply));
+    });
   return stream;
 }
 
@@ -171,9 +173,10 @@ void Service::take_places(int choices) {
 }
 
 // The reply's own keys may be inexact, and the client will send it back without its reasoning or spelled otherwise.
-void Service::read_ahead(const Query& query, Message reply) {
+void Service::read_ahead(const Query& query, int system_tokens, Message reply) {
   std::optional<Request> request = prompter_.read_ahead(std::get<Chat>(query.prompt), std::move(reply));
   if (!accepting() || !request || std::ssize(request->prompt) >= window()) return;
+  request->system_tokens = system_tokens;
   request->cache_salt = query.cache_salt;
   request->exact_only = query.exact_only;
   request->exact_prefill = query.exact_prefill;

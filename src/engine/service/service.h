@@ -14,7 +14,7 @@
 namespace tidepool::service {
 
 // A loaded model that takes text and streams events. Any number of threads may call it; each does its own rendering
-// and tokenizing, so nothing here waits for the device.
+// and tokenizing, and waits for the device only to compress or to clear the cache.
 class Service final : public Answerer {
  public:
   Service(const Checkpoint& checkpoint, Model model, const Plan& plan, const Options& options,
@@ -46,7 +46,7 @@ class Service final : public Answerer {
   std::optional<GrammarWalk> grammar_for(const Query& query);
   ReplyParser::Options parsing_for(const Query& query, ReplyParser::Start start) const;
   void take_places(int choices);
-  void read_ahead(const Query& query, Message reply);
+  void read_ahead(const Query& query, int system_tokens, Message reply);
 
   Options options_;
   Tokenizer tokenizer_;

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <exception>
 
+#include "base/ascii.h"
 #include "base/printable.h"
 
 namespace tidepool {
@@ -41,8 +42,7 @@ struct Transfer {
     if (line.starts_with("HTTP/")) response.headers.clear();  // those were a proxy's
     const size_t colon = line.find(':');
     if (colon == std::string_view::npos) return;
-    std::string name(line.substr(0, colon));
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+    const std::string name = ascii_lower(line.substr(0, colon));
     std::string value(line.substr(colon + 1));
     value.erase(value.find_last_not_of(" \t\r\n") + 1);
     response.headers[name] = value.erase(0, value.find_first_not_of(" \t"));

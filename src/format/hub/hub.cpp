@@ -22,8 +22,8 @@ using Names = std::vector<std::string>;
 using Obtain = std::function<void(const std::string& file)>;
 
 constexpr std::string_view kDefaultQuant = "Q4_K_M";
-constexpr std::array kOptionalSidecars = {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-                                          "chat_template.jinja", "chat_template.json"};
+constexpr std::array kOptionalSidecars = {"generation_config.json", "tokenizer_config.json", "chat_template.jinja",
+                                          "chat_template.json"};
 
 bool has(const Names& files, std::string_view name) {
   return std::find(files.begin(), files.end(), name) != files.end();

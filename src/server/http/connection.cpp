@@ -9,6 +9,7 @@
 #include "base/memory_size.h"
 #include "base/printable.h"
 #include "base/stopwatch.h"
+#include "server/errors.h"
 
 namespace tidepool::server {
 namespace {
@@ -67,7 +68,6 @@ class HttpExchange final : public Exchange {
     send(rejection.status, "application/json", error_body(dialect, rejection.status, rejection.message));
   }
 
-  const std::string& path() const override { return path_; }
   const std::map<std::string, std::string>& query() const override { return query_; }
   const std::string& body() const override { return parser_.get().body(); }
   bool client_gone() override { return site_.aborted || socket_.gone(); }

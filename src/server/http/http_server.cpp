@@ -10,6 +10,9 @@
 
 namespace tidepool::server {
 
+// Threads that see a refusal through to a client that is still sending.
+constexpr int kMostRefusals = 64;
+
 HttpServer::HttpServer(HttpOptions options)
     : options_(std::move(options)), listener_(options_.host, options_.port), stopping_(eventfd(0, EFD_CLOEXEC)) {
   options_.access.hosts.push_back(options_.host);
@@ -23,9 +26,13 @@ void HttpServer::run(std::span<const Route> routes) {
     connections.remove_if(
         [](const auto& each) { return each.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
     try {
-      if (std::ssize(connections) < options_.max_connections) {
-        connections.push_back(std::async(std::launch::async, [own = socket, &site]() mutable {
-          serve_connection(*std::exchange(own, nullptr), site);
+      if (std::ssize(connections) < options_.max_connections + kMostRefusals) {
+        const bool served = std::ssize(connections) < options_.max_connections;
+        connections.push_back(std::async(std::launch::async, [own = socket, served, &site]() mutable {
+          const std::shared_ptr<Socket> held = std::move(own);  // closes with the thread, not with its future
+          if (served) return serve_connection(*held, site);
+          refuse_connection(*held, site);
+          held->finish();
         }));
         continue;
       }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
-#include <utility>
 
 #include "base/printable.h"
+#include "text/reply/call_reader.h"
 
 namespace tidepool::server {
 namespace {
@@ -14,7 +14,6 @@ using service::ToolChoice;
 constexpr size_t kMostStops = 64;
 constexpr size_t kLongestStop = 1024;
 constexpr size_t kLongestToolName = 200;
-constexpr std::chrono::milliseconds kWatchInterval{5};  // for a closed connection, while no token comes
 
 void read_logit_bias(const Field& biases, Sampling& sampling) {
   for (const std::string& key : biases.keys()) {
@@ -38,13 +37,6 @@ void read_prefill(const Field& body, service::Query& query) {
   const Field extra = body["extra_body"];
   const Field session = extra.is_object() ? body["session_id"] | extra["session_id"] : body["session_id"];
   if (session.is_text()) query.session = session.text();
-}
-
-std::string summary_of(const service::Finished& finished) {
-  const Reply& reply = finished.reply;
-  return fmt::format("{} prompt tokens, {} cached; {} written at {:.1f} tok/s{}", reply.prompt_tokens,
-                     reply.cached_tokens, finished.written_tokens, reply.decode_tokens_per_second(),
-                     reply.exact() ? "" : "; approximate");
 }
 
 }  // namespace
@@ -89,11 +81,15 @@ std::optional<std::string> read_format(const Field& format, const Field& schema)
   return schema.object_text().value_or(R"({"type": "object", "additionalProperties": true})");
 }
 
+const std::string& read_tool_name(const Field& field) {
+  const std::string& name = field.text();
+  if (name.empty() || name.size() > kLongestToolName || name_size(name) != name.size())
+    field.refuse(fmt::format("must be 1 to {} bytes of letters, digits and _-.:/", kLongestToolName));
+  return name;
+}
+
 Tool read_tool(const Field& tool, const Field& parameters) {
-  const std::string& name = tool["name"].text();
-  if (name.empty() || name.size() > kLongestToolName || name.find_first_of("\r\n<>\"\\") != std::string::npos)
-    tool["name"].refuse(fmt::format("must be 1 to {} bytes on one line, without quotes or brackets", kLongestToolName));
-  return {name, tool["description"].text_or(""),
+  return {read_tool_name(tool["name"]), tool["description"].text_or(""),
           parameters.object_text().value_or(R"({"type": "object", "properties": {}})"),
           tool["strict"].flag().value_or(false)};
 }
@@ -153,81 +149,6 @@ void add_part(const Field& part, Attachments attachments, std::string& text) {
     text += fmt::format("[{} omitted: this model reads only text]",
                         type.find("image") != std::string::npos ? "image" : "attachment");
   }
-}
-
-void ReplyWriter::relay(std::vector<service::Query> queries) {
-  try {
-    std::vector<std::unique_ptr<service::EventSource>> sources;
-    for (service::Query& query : queries) {
-      query.while_starting = [this] { watch_client(); };
-      sources.push_back(call_.service.start(query));
-    }
-    relay_events(sources, queries.front().choices);
-  } catch (const ClientLeft&) {
-    call_.exchange.note("the client left");
-  } catch (const service::Refusal& refusal) {
-    if (!streams_ || !(opened_ || belongs_in_stream(refusal))) throw;
-    open();
-    fail_stream(refusal);
-  }
-}
-
-void ReplyWriter::relay_events(std::span<const std::unique_ptr<service::EventSource>> sources, int choices_each) {
-  open();
-  for (size_t i = 0; i < sources.size(); ++i) {
-    while (!sources[i]->ended()) {
-      watch_client();
-      std::optional<service::Event> event = sources[i]->next(kWatchInterval);
-      if (!event) continue;
-      if (const auto* failed = std::get_if<service::Failed>(&event->what)) throw service::Refusal(failed->why);
-      prompt_tokens_ = 0;
-      for (const auto& source : sources) prompt_tokens_ += source->prompt_tokens();
-      event->choice += static_cast<int>(i) * choices_each;
-      const auto* finished = std::get_if<service::Finished>(&event->what);
-      if (finished != nullptr && event->choice == 0) call_.exchange.note(summary_of(*finished));
-      take(*event);
-    }
-  }
-  const Json whole = end();
-  if (!streams_) call_.answer(whole);
-}
-
-void ReplyWriter::open() {
-  if (std::exchange(opened_, true)) return;
-  if (streams_) call_.exchange.begin_events();
-  begin();
-}
-
-// By the clock alone, since an event need not lead to any bytes.
-void ReplyWriter::watch_client() {
-  if (call_.exchange.client_gone()) throw ClientLeft();
-  if (std::chrono::steady_clock::now() - last_sign_of_life_ < call_.heartbeat) return;
-  open();
-  keep_alive();
-  last_sign_of_life_ = std::chrono::steady_clock::now();
-}
-
-void ReplyWriter::send(std::string_view name, const Json& data) const {
-  if (streams_) call_.exchange.send_event(name, dump(data));
-}
-
-void ReplyWriter::add_figures(const Reply& reply, Json& object) const {
-  object["timings"] = {
-      {"queue_ms", 1000 * reply.queue_seconds},     {"prefill_ms", 1000 * reply.prefill_seconds},
-      {"decode_ms", 1000 * reply.decode_seconds},   {"decode_tokens_per_sec", reply.decode_tokens_per_second()},
-      {"tokens_per_step", reply.tokens_per_step()}, {"drafted_tokens", reply.drafted_tokens},
-      {"accepted_tokens", reply.accepted_tokens},   {"compression_ms", 1000 * reply.compressed.seconds}};
-  if (const Compressed& counts = reply.compressed; counts.any())
-    object["compression"] = {{"original_tokens", counts.original_tokens}, {"kept_tokens", counts.kept_tokens}};
-  const Plan* plan = call_.service.plan();
-  if (plan == nullptr) return;
-  object["kv"] = {{"exact", reply.exact()},
-                  {"policy", name_of(plan->settings.policy)},
-                  {"budget_tokens", plan->limits.kv.budget()},
-                  {"partial_tokens", reply.partial_steps},
-                  {"moved_tokens", reply.moved_tokens},
-                  {"reused_tokens", reply.reused_tokens},
-                  {"sparse_tokens", reply.sparse_tokens}};
 }
 
 int64_t unix_time() { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); }

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "engine/service/stream.h"
-#include "server/protocols/common.h"
+#include "server/protocols/reply_writer.h"
 
 // OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
 namespace tidepool::server {

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "engine/service/stream.h"
-#include "server/protocols/common.h"
+#include "server/protocols/reply_writer.h"
 
 // Anthropic's /v1/messages.
 namespace tidepool::server {

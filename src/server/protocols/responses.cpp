@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "engine/service/stream.h"
-#include "server/protocols/common.h"
+#include "server/protocols/reply_writer.h"
 
 // OpenAI's /v1/responses, without stored state.
 namespace tidepool::server {
@@ -28,9 +28,11 @@ std::string flat_name(const std::string& space, const std::string& name) {
 
 void read_tools(const Field& tools, const std::string& space, Chat& chat, Origins& origins) {
   for (const Field& item : tools.items(kMostTools)) {
-    if (item["type"] == "namespace" && space.empty()) read_tools(item["tools"], item["name"].text(), chat, origins);
+    if (item["type"] == "namespace" && space.empty())
+      read_tools(item["tools"], read_tool_name(item["name"]), chat, origins);
     const bool custom = item["type"] == "custom";
     if (!custom && item["type"] != "function") continue;
+    if (chat.tools.size() == kMostTools) item.refuse(fmt::format("is one more than the {} tools allowed", kMostTools));
     Tool& tool = chat.tools.emplace_back(read_tool(item, item["parameters"]));
     origins[tool.name = flat_name(space, tool.name)] = {space, item["name"].text(), custom};
     if (!custom) continue;

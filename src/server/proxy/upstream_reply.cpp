@@ -25,10 +25,12 @@ std::string message_in(const std::string& body) {
   return message.is_text() ? message.text() : body;
 }
 
-// Each server words an overflow in its own way, but all name the window and the prompt's length first.
+// Each server words an overflow in its own way, but all name the window and the prompt's length first. One that
+// blames the reply's length has other numbers, and compacting would not help.
 std::optional<Refusal> overflow_in(const std::string& message) {
   if (message.find("context length") == std::string::npos && message.find("context size") == std::string::npos)
     return {};
+  if (message.find("_tokens") < message.find("context")) return {};
   std::vector<int> numbers;
   for (size_t at = 0; numbers.size() < 2 && (at = message.find_first_of("0123456789", at)) != std::string::npos;)
     at = std::from_chars(&message[at], message.data() + message.size(), numbers.emplace_back()).ptr - message.data();

@@ -18,22 +18,10 @@ void put(Json& object, const char* key, const std::optional<T>& value) {
   object[key] = Json::parse(fmt::format("{}", *value));
 }
 
-Json message_json(const Message& message) {
-  Json result = {{"role", name_of(message.role)}, {"content", message.content}};
-  if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;
-  if (message.role == Role::tool) result["tool_call_id"] = message.call_id;
-  for (const auto& [id, name, arguments] : message.calls)
-    result["tool_calls"].push_back(
-        {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
-  return result;
-}
-
 void add_tools(const Chat& chat, Json& body) {
   for (const Tool& tool : chat.tools) {
-    Json function = {
-        {"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}};
-    if (tool.strict) function["strict"] = true;
-    body["tools"].push_back({{"type", "function"}, {"function", std::move(function)}});
+    Json& entry = body["tools"].emplace_back(tool_json(tool));
+    if (tool.strict) entry["function"]["strict"] = true;
   }
   if (chat.tools.empty()) return;
   if (!chat.parallel_calls) body["parallel_tool_calls"] = false;

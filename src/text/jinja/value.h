@@ -58,7 +58,6 @@ class Value {
   bool is_whole() const { return is(Kind::boolean) || is(Kind::integer); }
   bool is_number() const { return is_whole() || is(Kind::real); }
   bool truthy() const;
-  int depth() const { return depth_; }
 
   // Each fails on another kind, except that a boolean is an integer and both are reals.
   int64_t integer() const;

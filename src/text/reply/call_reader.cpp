@@ -15,9 +15,9 @@ std::unique_ptr<CallReader> read_call(CallSyntax syntax, std::span<const Tool> t
 }
 
 size_t name_size(std::string_view text) {
-  const auto in_name = [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-           std::string_view("_-.:/").find(c) != std::string_view::npos;
+  const auto in_name = [](unsigned char c) {
+    return c >= 0x80 || std::isalnum(c) != 0 ||
+           std::string_view("_-.:/").find(static_cast<char>(c)) != std::string_view::npos;
   };
   return std::ranges::find_if_not(text.substr(0, kLongestName), in_name) - text.begin();
 }

@@ -35,7 +35,7 @@ std::unique_ptr<CallReader> read_arg_tags_call(std::span<const Tool> tools);
 std::unique_ptr<CallReader> read_gemma_call();
 
 // What the readers share.
-inline constexpr size_t kLongestName = 256;
+inline constexpr size_t kLongestName = 512;  // a namespace and a tool's name fit
 // The size of the name that stands without quotes at the start of `text`.
 size_t name_size(std::string_view text);
 std::string as_json_string(std::string_view text);

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/printable.h"
+#include "text/reply/call_reader.h"
 
 namespace tidepool {
 namespace {
@@ -18,15 +19,6 @@ constexpr size_t kMostFormBytes = 512 << 10;
 constexpr int kMostBlanks = 32;  // between two items; a model that may write them for ever sometimes does
 
 // The forms below are XGrammar's structural tags, which are JSON.
-std::string literal(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    const bool plain = c != '"' && c != '\\' && static_cast<unsigned char>(c) >= ' ';
-    quoted += plain ? std::string(1, c) : fmt::format("\\u{:04x}", c);
-  }
-  return quoted + '"';
-}
-
 std::string schema_form(std::string_view schema, std::string_view style = "json") {
   return fmt::format(R"({{"type": "json_schema", "json_schema": {}, "style": "{}", "max_whitespace_cnt": {}}})", schema,
                      style, style == "json" ? kMostBlanks : 1);
@@ -34,7 +26,7 @@ std::string schema_form(std::string_view schema, std::string_view style = "json"
 
 std::string after_pattern(std::string_view pattern, const std::string& rest) {
   return fmt::format(R"({{"type": "sequence", "elements": [{{"type": "regex", "pattern": {}}}, {}]}})",
-                     literal(pattern), rest);
+                     as_json_string(pattern), rest);
 }
 
 std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
@@ -42,8 +34,8 @@ std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
       typed ? std::string_view(tool.parameters) : R"({"type": "object", "additionalProperties": true})";
   const auto [open, close] = call_tags(syntax);
   const auto tag = [&](const std::string& begin, const std::string& content, std::string_view end) {
-    return fmt::format(R"({{"type": "tag", "begin": {}, "content": {}, "end": {}}})", literal(begin), content,
-                       literal(end));
+    return fmt::format(R"({{"type": "tag", "begin": {}, "content": {}, "end": {}}})", as_json_string(begin), content,
+                       as_json_string(end));
   };
   const std::string& name = tool.name;
   switch (syntax) {
@@ -51,20 +43,21 @@ std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
       return tag(fmt::format("{}\n{}{}>\n", open, kFunctionOpen, name), schema_form(schema, "qwen_xml"),
                  fmt::format("\n</function>\n{}", close));
     case CallSyntax::bare_json:
-      return tag(fmt::format(R"({{"name": {}, "parameters": )", literal(name)), schema_form(schema), "}");
+      return tag(fmt::format(R"({{"name": {}, "parameters": )", as_json_string(name)), schema_form(schema), "}");
     case CallSyntax::arg_tags:
       return tag(fmt::format("{}{}", open, name), schema_form(schema, "glm_xml"), close);
     case CallSyntax::gemma:
       return tag(fmt::format("{}{}{}", open, kGemmaCall, name), schema_form(schema, "gemma"), close);
     case CallSyntax::json_list:
-      return tag(fmt::format(R"({}[{{"name": {}, "arguments": )", open, literal(name)), schema_form(schema), "}]");
+      return tag(fmt::format(R"({}[{{"name": {}, "arguments": )", open, as_json_string(name)), schema_form(schema),
+                 "}]");
     case CallSyntax::named_json:
       return tag(fmt::format("{}{}", open, name),
                  after_pattern(R"((\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\])", schema_form(schema)), "");
     case CallSyntax::tagged_json:
       break;
   }
-  return tag(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", open, literal(name)), schema_form(schema),
+  return tag(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", open, as_json_string(name)), schema_form(schema),
              fmt::format("}}\n{}", close));
 }
 
@@ -80,7 +73,7 @@ std::optional<std::string> whole_form(const AnswerForm& form) {
     tags += (tags.empty() ? "" : ", ") + call_form(tool, form.syntax, tool.strict || form.calls == required);
   const std::string calls = fmt::format(
       R"({{"type": "tags_with_separator", "tags": [{}], "separator": {}, "at_least_one": true, "stop_after_first": {}}})",
-      tags, literal(between), one_call);
+      tags, as_json_string(between), one_call);
   const auto after_blanks = [](const std::string& rest) { return after_pattern(R"(\n{0,2})", rest); };
 
   if (may_call && form.calls == required) return after_blanks(calls);
@@ -88,10 +81,10 @@ std::optional<std::string> whole_form(const AnswerForm& form) {
   if (form.schema)
     return after_blanks(fmt::format(R"({{"type": "or", "elements": [{}, {}]}})", calls, schema_form(*form.schema)));
   if (!may_call && !form.tools.empty())
-    return fmt::format(R"({{"type": "any_text", "excludes": [{}]}})", literal(trigger));
+    return fmt::format(R"({{"type": "any_text", "excludes": [{}]}})", as_json_string(trigger));
   if (std::ranges::none_of(form.tools, &Tool::strict)) return {};
   return fmt::format(R"({{"type": "triggered_tags", "triggers": [{}], "tags": [{}], "stop_after_first": {}}})",
-                     literal(trigger), tags, one_call);
+                     as_json_string(trigger), tags, one_call);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "format/json_file.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/markers.h"
 
@@ -19,31 +20,33 @@ using enum ReplyPiece::Kind;
 constexpr const char* kFixedForm = "fixed";
 
 // The JSON types that a schema admits. Empty if it does not say.
-void collect_types(const Json& schema, const Json& root, int depth, std::set<std::string>& types) {
-  constexpr int kDeepest = 8;
-  if (!schema.is_object() || depth > kDeepest) return;
-  const auto member = [&](const char* key) -> const Json& {
-    static const Json kAbsent;
-    return schema.contains(key) ? schema[key] : kAbsent;
-  };
-  for (const Json& type : member("type")) {
-    if (type.is_string()) types.insert(type == "integer" ? "number" : type.get<std::string>());
-  }
-  for (const char* key : {"enum", "const", "pattern", "format"}) {
-    if (schema.contains(key)) types.insert(kFixedForm);
-  }
-  for (const Json& value : member("enum")) types.insert(value.type_name());
-  if (schema.contains("const")) types.insert(schema["const"].type_name());
-  for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-    for (const Json& option : member(key)) collect_types(option, root, depth + 1, types);
-  }
-  if (const Json& reference = member("$ref"); reference.is_string() && reference.get<std::string>().starts_with("#/")) {
-    try {
-      collect_types(root.at(Json::json_pointer(reference.get<std::string>().substr(1))), root, depth + 1, types);
-    } catch (const Json::exception&) {
-      // A reference that leads nowhere says nothing of the type.
+std::set<std::string> types_of(const Json& first, const Json& root) {
+  std::set<std::string> types;
+  std::set<const Json*> seen;  // references may run in circles
+  for (std::vector<const Json*> waiting = {&first}; !waiting.empty();) {
+    const Json& schema = *waiting.back();
+    waiting.pop_back();
+    if (!schema.is_object() || !seen.insert(&schema).second) continue;
+    for (const Json& type : member(schema, "type")) {
+      if (type.is_string()) types.insert(type == "integer" ? "number" : type.get<std::string>());
+    }
+    for (const char* key : {"enum", "const", "pattern", "format"}) {
+      if (schema.contains(key)) types.insert(kFixedForm);
+    }
+    for (const Json& value : member(schema, "enum")) types.insert(value.type_name());
+    if (schema.contains("const")) types.insert(schema["const"].type_name());
+    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+      for (const Json& option : member(schema, key)) waiting.push_back(&option);
+    }
+    if (const std::string reference = string_member(schema, "$ref"); reference.starts_with("#/")) {
+      try {
+        waiting.push_back(&root.at(Json::json_pointer(reference.substr(1))));
+      } catch (const Json::exception&) {
+        // A reference that leads nowhere says nothing of the type.
+      }
     }
   }
+  return types;
 }
 
 // Values are raw text between tags, so their types come from the tool's schema. Strings are passed on as they come.
@@ -88,9 +91,7 @@ class TaggedCall : public CallReader {
   }
 
   void begin_value(const std::string& key, ReplyPieces& out) {
-    types_.clear();
-    if (schema_.contains("properties") && schema_["properties"].contains(key))
-      collect_types(schema_["properties"][key], schema_, 0, types_);
+    types_ = types_of(member(member(schema_, "properties"), key), schema_);
     add_piece(out, arguments,
               fmt::format("{}{}: {}", values_++ > 0 ? ", " : "", as_json_string(key), is_text() ? "\"" : ""));
     at_value_start_ = spelling_.values_on_own_lines;
@@ -136,7 +137,7 @@ class TaggedCall : public CallReader {
     const Json value = Json::parse(bare, nullptr, false);
     const bool fits = !value.is_discarded() && !value.is_string() &&
                       (!types_.contains("string") || types_.contains(value.type_name()));
-    return fits ? std::string(bare) : as_json_string(types_.contains(kFixedForm) ? bare : text);
+    return fits ? std::string(bare) : as_json_string(types_.contains(kFixedForm) ? without_blanks(text) : text);
   }
 
   std::span<const Tool> tools_;

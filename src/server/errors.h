@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "engine/service/refusal.h"
+#include "server/exchange.h"
+
+// Errors as JSON, in the words of each protocol.
+namespace tidepool::server {
+
+int status_of(const service::Refusal& refusal);
+std::string error_body(Dialect dialect, int status, std::string_view message);
+std::string refusal_body(Dialect dialect, const service::Refusal& refusal);
+
+}  // namespace tidepool::server
