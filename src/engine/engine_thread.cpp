@@ -101,7 +101,7 @@ struct EngineThread::Shared {
   std::thread thread;
 };
 
-// A device belongs to the thread that opened it.
+// The model's devices are opened by the thread that uses them.
 EngineThread::EngineThread(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress)
     : shared_(std::make_unique<Shared>()) {
   std::promise<void> loading;

@@ -39,7 +39,6 @@ struct Job {
 
   int prompt_size() const { return reply.prompt_tokens; }
   bool reading() const { return held < prompt_size(); }
-  bool exact() const { return exactness.tokens == held; }
 
   // Runs one of the request's callbacks. If it throws, this job fails and no other does.
   template <typename Call>

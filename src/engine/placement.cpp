@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/memory_size.h"
 
 namespace tidepool {
@@ -74,6 +75,23 @@ DeviceRoom find_room(DeviceName name, const Settings& settings) {
 
 std::string spelling_of(DeviceName name) {
   return name.kind == DeviceKind::cpu ? "cpu" : fmt::format("cuda:{}", name.ordinal);
+}
+
+Resources find_resources(const Settings& settings) {
+  std::vector<DeviceName> names = settings.split.devices;
+  if (names.empty()) {
+    const DeviceKind kind = settings.device ? *settings.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+    names.push_back({kind, kind == DeviceKind::cuda ? settings.gpu_ordinal : 0});
+    if (kind == DeviceKind::cpu && settings.gpu_memory && !settings.device)
+      log_warning("there is no GPU, so --gpu-memory does not apply; inspect --device cuda:0 plans for one");
+  }
+  if (settings.split.drafter) names.push_back(*settings.split.drafter);
+  const size_t host = available_host_memory();
+  Resources resources{{}, std::min(host, settings.host_memory.value_or(host / 2)), host};
+  for (auto name = names.begin(); name != names.end(); ++name) {
+    if (std::find(names.begin(), name, *name) == name) resources.rooms.push_back(find_room(*name, settings));
+  }
+  return resources;
 }
 
 std::vector<ModelPart> divide_layers(const Model& model, const SplitSettings& split, std::span<const DeviceRoom> rooms,

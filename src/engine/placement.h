@@ -7,7 +7,7 @@
 #include "engine/settings.h"
 #include "model/stage.h"
 
-// Which device holds which layers.
+// What the devices have room for, and which holds which layers.
 namespace tidepool {
 
 struct DeviceRoom {
@@ -18,6 +18,16 @@ struct DeviceRoom {
 };
 
 DeviceRoom find_room(DeviceName name, const Settings& settings);
+
+// The memory that a plan may use.
+struct Resources {
+  std::vector<DeviceRoom> rooms;  // each device once, that of the first layers first
+  size_t host_kv_bytes = 0;
+  size_t uncapped_host_bytes = SIZE_MAX;  // the same if the user's cap were lifted
+};
+
+// Looks at this machine. Under a gpu_memory cap, a plan can be made for a GPU that is not there.
+Resources find_resources(const Settings& settings);
 
 // A drafter runs beside the first part, unless there is a last one without layers.
 struct ModelPart {

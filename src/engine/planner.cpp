@@ -139,7 +139,9 @@ class Planner {
     if (kv.live_tokens > kv.context) return "lower --live-tokens";
     const std::optional<int> window = largest_window(kv.context);
     if (!window && sequences_ > 1) return "lower --parallel";
-    return window ? fmt::format("use --max-ctx {}", *window) : "choose a smaller model";
+    if (window) return fmt::format("use --max-ctx {}", *window);
+    const bool one_gpu = plan.parts.size() == 1 && plan.device.kind == DeviceKind::cuda;
+    return one_gpu ? "use --target-devices cuda:0,cpu or a smaller model" : "choose a smaller model";
   }
 
   // Longest first.
@@ -341,23 +343,6 @@ Recall Plan::drafting_recall() const {
   Settings changed = settings;
   changed.policy = Policy::head;
   return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxAutomaticPool, limits.kv.context);
-}
-
-Resources find_resources(const Settings& settings) {
-  std::vector<DeviceName> names = settings.split.devices;
-  if (names.empty()) {
-    const DeviceKind kind = settings.device ? *settings.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
-    names.push_back({kind, kind == DeviceKind::cuda ? settings.gpu_ordinal : 0});
-    if (kind == DeviceKind::cpu && settings.gpu_memory && !settings.device)
-      log_warning("there is no GPU, so --gpu-memory does not apply; inspect --device cuda:0 plans for one");
-  }
-  if (settings.split.drafter) names.push_back(*settings.split.drafter);
-  const size_t host = available_host_memory();
-  Resources resources{{}, std::min(host, settings.host_memory.value_or(host / 2)), host};
-  for (auto name = names.begin(); name != names.end(); ++name) {
-    if (std::find(names.begin(), name, *name) == name) resources.rooms.push_back(find_room(*name, settings));
-  }
-  return resources;
 }
 
 Plan make_plan(const Model& model, const Settings& settings, const Resources& resources) {

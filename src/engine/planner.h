@@ -11,16 +11,6 @@
 
 namespace tidepool {
 
-// The memory that a plan may use.
-struct Resources {
-  std::vector<DeviceRoom> rooms;  // each device once, that of the first layers first
-  size_t host_kv_bytes = 0;
-  size_t uncapped_host_bytes = SIZE_MAX;  // the same if the user's cap were lifted
-};
-
-// Looks at this machine. Under a gpu_memory cap, a plan can be made for a GPU that is not there.
-Resources find_resources(const Settings& settings);
-
 struct Plan {
   Settings settings;
   DeviceOptions device;  // of the first part, and of the scorer

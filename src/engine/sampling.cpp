@@ -9,11 +9,15 @@
 
 namespace tidepool {
 
-Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top) {
-  const float peak = std::ranges::max(logits);
+double log_sum_exp(std::span<const float> logits) {
+  const float peak = *std::max_element(logits.begin(), logits.end());
   double sum = 0;
   for (const float logit : logits) sum += std::exp(logit - peak);
-  const float total = peak + static_cast<float>(std::log(sum));
+  return peak + std::log(sum);
+}
+
+Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top) {
+  const auto total = static_cast<float>(log_sum_exp(logits));
   Logprobs result{{chosen, logits[chosen] - total}};
   for (Token token = 0; top > 0 && token < std::ssize(logits); ++token) {
     const float value = logits[token] - total;

@@ -38,6 +38,7 @@ struct Logprobs {
   std::vector<Logprob> top;  // likeliest first
 };
 
+double log_sum_exp(std::span<const float> logits);
 Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top);
 
 // From generation_config.json or the GGUF metadata. A model that recommends nothing gets moderate settings.

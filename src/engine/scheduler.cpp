@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/error.h"
@@ -135,10 +136,10 @@ bool Scheduler::make_room(std::span<const Turn> turns) {
 }
 
 void Scheduler::set_aside_newest() {
-  std::shared_ptr<Job> job = std::move(running_.back());
-  running_.pop_back();
+  std::shared_ptr<Job> job = running_.back();
   cache_.enter_all(*job);
   release(*job);
+  running_.pop_back();
   Queue& queue = job->request.background ? background_ : waiting_;
   queue.push_front(std::move(job));
 }
@@ -150,13 +151,14 @@ void Scheduler::release(Job& job) {
   job.exactness = {};
 }
 
-// Callbacks may submit, so the queues are settled before any is called.
+// Jobs stay queued while anything may throw, so that abandon() finds them. Callbacks may submit, so the queues are
+// settled before any is called.
 void Scheduler::retire_finished() {
+  const auto has_finished = [](const auto& job) { return job->finish.has_value(); };
+  const std::array queues = {&running_, &waiting_, &background_};
   std::vector<std::shared_ptr<Job>> finished;
-  for (Queue* queue : {&running_, &waiting_, &background_}) {
-    std::ranges::copy_if(*queue, std::back_inserter(finished), [](const auto& job) { return job->finish.has_value(); });
-    std::erase_if(*queue, [](const auto& job) { return job->finish.has_value(); });
-  }
+  for (const Queue* queue : queues) std::ranges::copy_if(*queue, std::back_inserter(finished), has_finished);
+  const bool none_remain = finished.size() == running_.size() + waiting_.size() + background_.size();
   for (const auto& job : finished) {
     if (job->started) {
       update_paging();
@@ -164,12 +166,13 @@ void Scheduler::retire_finished() {
     }
     if (job->sequence < 0) continue;
     cache_.enter_all(*job);
-    if (keeps_last_ && !busy()) {
+    if (keeps_last_ && none_remain) {
       last_ = job;
     } else {
       release(*job);
     }
   }
+  for (Queue* queue : queues) std::erase_if(*queue, has_finished);
   for (const auto& job : finished) report(*job);
   if (DraftRunner* drafter = runner_.drafter();
       drafter != nullptr && !busy() && plan_.settings.draft.residency == Residency::request_scoped)

@@ -18,7 +18,7 @@ class Scheduler {
   // One step of the model, if there is a job.
   void step();
   bool busy() const { return !running_.empty() || !waiting_.empty() || !background_.empty(); }
-  // Ends every job without touching the device. They fail if there is a reason, and are cancelled otherwise.
+  // Ends every job. With a reason they fail, and the device is not touched; otherwise they are cancelled.
   void abandon(const std::optional<std::string>& failure);
 
   // While this is set, a job that finishes keeps its sequence until the next is submitted, and can be forced on.

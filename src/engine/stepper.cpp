@@ -24,6 +24,10 @@ Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, P
 }
 
 int Stepper::run(std::span<const Turn> turns) {
+  for (const Turn& turn : turns) {
+    if (turn.job->reading() && may_move(*turn.job))
+      choose_recomputed(runner_, cache_.memory(), plan_.settings.cache, *turn.job);
+  }
   const std::vector<Draft> drafts = speculator_.draft(turns);
   std::vector<Extension> extensions;
   std::vector<Output> outputs;
@@ -134,14 +138,16 @@ void Stepper::rescore(Job& job) {
   job.next_rescore = job.held + std::max(plan_.settings.rescore_tokens, grown);
 }
 
+bool Stepper::may_move(const Job& job) const {
+  return plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only && !runner_.kv().any_pageable();
+}
+
 void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions) {
   Job& job = *turn.job;
-  const bool may_move = plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only &&
-                        !runner_.kv().store().any_pageable();
   std::vector<Extension> spans =
-      may_move ? reuse_moved_text(runner_, cache_.memory(), plan_.settings.cache, job, turn.rows)
-               : std::vector{
-                     Extension{.sequence = job.sequence, .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
+      may_move(job) ? reuse_moved_text(runner_, cache_.memory(), plan_.settings.cache, job, turn.rows)
+                    : std::vector{Extension{.sequence = job.sequence,
+                                            .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
   int moved = 0;
   int position = job.held;
   const bool sparse = job.held >= plan_.limits.kv.prefill.exact_tokens && job.held < job.sparse_end;
@@ -153,9 +159,10 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
     position += span.skipped + static_cast<int>(span.tokens.size());
   }
   job.exactness.moved |= moved > 0;
-  job.reply.moved_tokens += moved;
+  // A job that was set aside may move the same tokens again.
+  job.reply.moved_tokens = std::min(job.reply.moved_tokens + moved, job.prompt_size() - 1);
   if (job.reply.tokens.empty()) {
-    job.reply.cached_tokens += moved;
+    job.reply.cached_tokens = std::min(job.reply.cached_tokens + moved, job.prompt_size() - 1);
     job.reply.read_tokens += turn.rows - moved;
     job.reply.sparse_tokens += sparse ? turn.rows : 0;
   }

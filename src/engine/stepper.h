@@ -37,6 +37,7 @@ class Stepper {
 
   Extension reply_rows(Job& job, const Draft& draft);
   void count_reply_row(Job& job, int position) const;
+  bool may_move(const Job& job) const;
   void add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions);
   void rescore(Job& job);
   Sampled forward_and_sample(std::span<const Extension> extensions, std::span<const Output> outputs);

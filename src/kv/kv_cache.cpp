@@ -59,7 +59,7 @@ size_t KvCache::table_entry(int sequence, int index) const {
 
 void KvCache::open(std::span<const Span> spans) {
   for (const Span& span : spans) {
-    TIDEPOOL_ASSERT(span.start + span.rows <= config_.context && (config_.pins || span.pinned_tokens == 0));
+    TIDEPOOL_ASSERT(span.start + span.rows <= config_.context);
     Held& held = held_[span.sequence];
     if (const int first = span.start / kChunkTokens; first < held.chunks) make_writable(span.sequence, first);
     while (held.chunks * kChunkTokens < span.start + span.rows) {

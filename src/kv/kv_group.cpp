@@ -1,6 +1,18 @@
 #include "kv/kv_group.h"
 
+#include <algorithm>
+
 namespace tidepool {
+
+bool KvGroup::any_pageable() const {
+  return std::ranges::any_of(caches_, [](const KvCache* cache) { return cache->store().any_pageable(); });
+}
+
+size_t KvGroup::chunk_bytes() const {
+  size_t bytes = 0;
+  for (const KvCache* cache : caches_) bytes += cache->store().chunk_bytes();
+  return bytes;
+}
 
 int KvGroup::chunks_needed(int sequence, int start, int end) const {
   return caches_.front()->chunks_needed(sequence, start, end);

@@ -17,6 +17,8 @@ class KvGroup {
   // As in KvCache.
   const ChunkStore& store() const { return caches_.front()->store(); }
   std::span<const int32_t> chunks(int sequence) const { return caches_.front()->chunks(sequence); }
+  bool any_pageable() const;
+  size_t chunk_bytes() const;
   int chunks_needed(int sequence, int start, int end) const;
   void open(std::span<const Span> spans);
   void attach(int sequence, std::span<const int32_t> chunks);

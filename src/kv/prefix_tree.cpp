@@ -13,14 +13,10 @@ namespace {
 // A text outlasts so many more requests for each doubling of its length, so that side requests go before a long chat.
 constexpr uint64_t kRequestsPerDoubling = 4;
 
-int common_tokens(const PrefixNode& node, std::span<const Token> tokens) {
-  return static_cast<int>(std::ranges::mismatch(node.tokens, tokens).in1 - node.tokens.begin());
-}
-
 // Whether the node can stand for these tokens, which are as exact as that.
 bool covers(const PrefixNode& node, std::span<const Token> tokens, Exactness exactness) {
   const int end = node.begin + static_cast<int>(tokens.size());
-  return common_tokens(node, tokens) == std::ssize(tokens) &&
+  return shared_prefix(node.tokens, tokens) == std::ssize(tokens) &&
          std::min(node.exactness.tokens, end) == std::min(exactness.tokens, end);
 }
 
@@ -48,7 +44,7 @@ PrefixTree::Match PrefixTree::find(const Digest& root_name, std::span<const Toke
     PrefixNode* best = nullptr;
     std::pair<int, int> best_fit;  // tokens, and how far they are exact
     for (PrefixNode* child : node->children) {
-      int common = common_tokens(*child, tokens.subspan(match.length));
+      int common = shared_prefix(child->tokens, tokens.subspan(match.length));
       if (exact_only) common = std::min(common, child->exactness.tokens - child->begin);
       const std::pair fit(common, child->exactness.tokens);
       if (common > 0 && fit > best_fit) std::tie(best, best_fit) = std::pair(child, fit);
@@ -59,6 +55,28 @@ PrefixTree::Match PrefixTree::find(const Digest& root_name, std::span<const Toke
     node = best_fit.first == kChunkTokens ? best : nullptr;
   }
   return match;
+}
+
+// A state within a chunk is kept by just one of the siblings that begin alike up to there.
+SavedState* PrefixTree::cut_to_state(Match& match) {
+  for (; !match.path.empty(); match.path.pop_back()) {
+    const PrefixNode& own = *match.path.back();
+    SavedState* latest = nullptr;
+    for (PrefixNode* sibling : own.parent->children) {
+      for (SavedState& state : sibling->states) {
+        if (state.length > std::min(match.length, own.end()) || (latest != nullptr && state.length <= latest->length))
+          continue;
+        if (!covers(*sibling, std::span(own.tokens).first(state.length - own.begin), own.exactness)) continue;
+        latest = &state;
+        match.path.back() = sibling;
+      }
+    }
+    if (latest == nullptr) continue;
+    match.length = latest->length;
+    return latest;
+  }
+  match.length = 0;
+  return nullptr;
 }
 
 PrefixTree::Match PrefixTree::insert(const Digest& root_name, std::span<const Token> tokens,

@@ -43,7 +43,6 @@ struct PrefixNode {
   bool on_disk = false;
 
   int end() const { return begin + static_cast<int>(tokens.size()); }
-  bool exact() const { return exactness.tokens >= end(); }
 };
 
 // A chunk's name is a hash of its parent's and of its tokens.
@@ -65,6 +64,9 @@ class PrefixTree {
 
   // The longest cached beginning of `tokens`.
   Match find(const Digest& root, std::span<const Token> tokens, bool exact_only);
+
+  // Cuts a match down to its latest saved state, or to nothing.
+  static SavedState* cut_to_state(Match& match);
 
   // Enters a text that lies in `chunks`, as far as it is new. Returns the whole path, in which a node may have another
   // chunk with the same contents. `added` gets the chunks that the tree now refers to.
@@ -92,7 +94,6 @@ class PrefixTree {
 
   PrefixNode* node_of(int chunk);
   const PrefixNode* root(const Digest& name) const;
-  int chunks() const { return static_cast<int>(nodes_.size()); }
   int tokens() const { return tokens_; }
 
  private:

@@ -20,9 +20,8 @@ std::vector<KnownToken> follow(const PrefixNode* node, int offset, std::span<con
       text = text.subspan(1);
     }
     if (offset < kChunkTokens || node->children.empty()) break;
-    node = std::ranges::max(node->children, {}, [&](const PrefixNode* child) {
-      return std::ranges::mismatch(child->tokens, text).in2 - text.begin();
-    });
+    node = std::ranges::max(node->children, {},
+                            [&](const PrefixNode* child) { return shared_prefix(child->tokens, text); });
     offset = 0;
   }
   return run;

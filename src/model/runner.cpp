@@ -70,6 +70,7 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
     input.batch.add(extension.kind, extension.sequence, length + extension.skipped, extension.tokens,
                     extension.parents);
     if (extension.kind != SpanKind::draft) length += extension.skipped + static_cast<int>(extension.tokens.size());
+    TIDEPOOL_ASSERT(limits_.kv.pins || extension.pinned_tokens == 0);
     input.batch.pin_last_span(extension.pinned_tokens);
     if (extension.sparse) input.batch.make_last_span_sparse();
     const Span& span = input.batch.spans().back();
@@ -141,8 +142,11 @@ std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken
     keep(sequence, length(sequence) + rows);
     moved = moved.subspan(rows);
   }
-  std::vector<float> weights = read_and_weigh(sequence, question, {0, static_cast<int>(model_.layers.size())});
-  weights.resize(weights.size() - question.size());
+  std::vector<float> weights;
+  if (!kv_.any_pageable()) {  // these very chunks may have used up what can be pinned
+    weights = read_and_weigh(sequence, question, all_layers(model_));
+    weights.resize(weights.size() - question.size());
+  }
   keep(sequence, start);
   return weights;
 }

@@ -68,7 +68,7 @@ class Runner {
   // last of those tokens, and may skip any of the others.
   void transplant(int sequence, std::span<const MovedToken> moved);
   // The attention that each token would get from `question`, if that followed the sequence and then the moved tokens.
-  // It needs chunks for them all, and leaves the sequence as it was.
+  // It needs chunks for them all, and leaves the sequence as it was. Empty if some home is pageable.
   std::vector<float> weigh_tokens(int sequence, std::span<const MovedToken> moved, std::span<const Token> question);
 
   // Lengthens a sequence by at most kMaxWeighingRows tokens. Returns the attention that they paid to each of its

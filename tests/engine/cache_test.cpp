@@ -95,6 +95,35 @@ TEST_P(Caching, ANewProcessResumesFromTheDisk) {
   }
 }
 
+TEST_P(Caching, WhatTheFolderHasLostIsWrittenAgain) {
+  use_disk();
+  for (const bool loses : {false, true}) {
+    Engine running = engine();
+    ask(running, conversation(4, 0));
+    if (!loses) continue;
+    const std::filesystem::path folder = *settings.cache.folder;
+    std::filesystem::rename(folder / "tidepool-kv", folder / "lost");
+    ask(running, conversation(5));
+  }
+  Engine restarted = engine();
+  EXPECT_GT(ask(restarted, conversation(6)).reply->cached_tokens, 1400);
+}
+
+TEST_P(Caching, QuestionsThatBeginAlikeStillShareTheirSystemPrompt) {
+  Engine warm = engine();
+  const auto asking = [](const Tokens& question) {
+    Request asked = request(joined({text(1000, 1), question}), 5);
+    asked.system_tokens = 1000;
+    return asked;
+  };
+  ask(warm, asking(text(100, 2)));
+  ask(warm, asking(joined({text(5, 3), text(100, 4)})));
+  const Request third = asking(joined({text(5, 3), text(100, 5)}));
+  const Heard heard = ask(warm, third);
+  EXPECT_GE(heard.reply->cached_tokens, 1000);
+  expect_as_if_cold(heard, third);
+}
+
 TEST_P(Caching, AnotherSaltModelTypeOrRopeNeverHits) {
   use_disk();
   const auto cached = [&](const std::function<void(Model&)>& change, const char* salt = "") {
@@ -165,6 +194,19 @@ TEST_P(MovedText, ComputingMoreComesCloser) {
     errors.push_back(divergence(truth, heard));
   }
   EXPECT_LT(errors[1], errors[0] / 2);
+}
+
+TEST_P(MovedText, TwoRequestsAreBlendedInOneStep) {
+  settings.cache.recompute = Recompute::cacheblend;
+  settings.step_tokens = 1024;
+  settings.default_parallel = 2;
+  Engine warm = engine();
+  ask(warm, request(joined({text(10, 9), text(500, 1), text(480, 2)}), 0));
+  const auto shorter = submit(warm, request(joined({text(37, 8), text(480, 2)}), 1));
+  const auto longer = submit(warm, request(joined({text(11, 6), text(480, 2), text(500, 1)}), 1));
+  drain(warm);
+  EXPECT_GT(shorter->reply->moved_tokens, 300);
+  EXPECT_GT(longer->reply->moved_tokens, 600);
 }
 
 TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {

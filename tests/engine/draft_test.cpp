@@ -93,6 +93,18 @@ TEST_P(Speculation, NoDrafterChangesAReply) {
   }
 }
 
+TEST_P(Speculation, APinnedSystemPromptChangesNothingEither) {
+  settings.pin = true;
+  Request asked = request(text(600, 1), 20);
+  asked.system_tokens = 100;
+  Engine plain = drafting({});
+  const Heard wanted = ask(plain, asked);
+  for (const Kind kind : {twin, prediction_head, block}) {
+    Engine engine = drafting(kind);
+    expect_same_reply(ask(engine, asked), wanted);
+  }
+}
+
 TEST_P(Speculation, ATwinIsAlmostAlwaysRightEvenWhenSampling) {
   Engine engine = drafting(twin);
   EXPECT_GT(ask(engine, request(text(100, 1), 141)).reply->tokens_per_step(), on_gpu() ? 6 : 6.99);

@@ -25,7 +25,7 @@ def test_a_policy_that_forgets_scores_worse_than_one_that_recalls(tidepool, smol
 
 
 def test_exact_attention_in_f16_costs_nothing(tidepool, recall_model):
-    types = ("--cache-type-k", "f16", "--cache-type-v", "f16")
+    types = ("--cache-type-k", "f16", "--cache-type-v", "f16", "--parallel", 2)
     report = tidepool.json("eval", recall_model, *SHORT, "--kvflash", 512, "--kvflash-policy", "exact", *types)
     assert report["kl"] < 1e-3 if tidepool.on_gpu else report["kl"] == 0
     assert report["top1_agreement"] == 1

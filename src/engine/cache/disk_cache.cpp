@@ -121,7 +121,20 @@ void DiskCache::read_state(const DiskKey& key, PrefixNode& owner) {
   }
 }
 
+// The folder loses a text from its end, so the first chunk that is still there vouches for those before it.
+void DiskCache::notice_losses(const PrefixTree::Match& text) {
+  for (auto at = text.path.rbegin(); at != text.path.rend(); ++at) {
+    PrefixNode& node = **at;
+    for (SavedState& state : node.states)
+      state.on_disk = state.on_disk && !tier_.lacks(key_of(node, state.length, DiskKey::Part::state));
+    if (!node.on_disk) continue;
+    if (!tier_.lacks(key_of(node, node.exactness.tokens, DiskKey::Part::chunk))) return;
+    node.on_disk = false;
+  }
+}
+
 void DiskCache::remember(const PrefixTree::Match& text) {
+  notice_losses(text);
   std::vector<DiskKey> used;
   for (PrefixNode* node : text.path) {
     if (node->on_disk) used.push_back(key_of(*node, node->exactness.tokens, DiskKey::Part::chunk));

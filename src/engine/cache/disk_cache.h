@@ -36,6 +36,7 @@ class DiskCache {
   Found search(const Digest& root, std::span<const Token> tokens, int in_memory, int resumable);
   std::vector<int32_t> read_chunks(std::span<const DiskKey> keys);
   void read_state(const DiskKey& key, PrefixNode& owner);
+  void notice_losses(const PrefixTree::Match& text);
   void write_chunk(const PrefixNode& node, int end);
 
   Runner& runner_;

@@ -93,12 +93,13 @@ void describe_weights(const Model& model, bool indexed, Description& all) {
 
 }  // namespace
 
-Digest fingerprint(const Model& model, const Plan& plan) {
+Digest fingerprint(const Model& model, const Plan& plan, size_t state_bytes) {
   Description all;
   const KvConfig& kv = plan.limits.kv;
   // Each kind of device lays out recurrent state in its own way.
   all.add(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
   if (kv.prefill.mode == Prefill::sparse) all.add(kv.prefill.mode);  // for its section
+  if (model.rings) all.add(state_bytes);                             // a short window shortens them
   for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.add(part.device.kind, part.layers.first);
   describe_weights(model, kv.indexed(), all);
   if (const Model* drafter = model.drafter.get()) {

@@ -42,9 +42,24 @@ std::vector<MovedToken> sources_of(std::span<const KnownToken> known, const Know
   return moved;
 }
 
-// Marks the share of the whole prompt that cacheblend computes: seams, cued passages, and then the tokens that the
-// prompt's end attends to most while all are stale.
+std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
+  std::vector<Extension> spans;
+  for (size_t begin = 0, done = 0; begin < computed.size(); ++begin) {
+    if (!computed[begin]) continue;
+    size_t end = begin;
+    while (end < computed.size() && computed[end]) ++end;
+    spans.push_back({.sequence = job.sequence,
+                     .tokens = std::span(job.tokens).subspan(job.held + begin, end - begin),
+                     .skipped = static_cast<int>(begin - done)});
+    begin = done = end;
+  }
+  return spans;
+}
+
+}  // namespace
+
 void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job) {
+  if (settings.recompute != Recompute::cacheblend || !job.recomputed.empty()) return;
   const std::span<const Token> prompt = job.request.prompt;
   const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.held, job.prompt_size()));
   const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, job.prompt_size() - job.held);
@@ -76,26 +91,8 @@ void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& 
   for (const int i : std::span(reusable).subspan(kept)) job.recomputed[job.held + i] = true;
 }
 
-std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
-  std::vector<Extension> spans;
-  for (size_t begin = 0, done = 0; begin < computed.size(); ++begin) {
-    if (!computed[begin]) continue;
-    size_t end = begin;
-    while (end < computed.size() && computed[end]) ++end;
-    spans.push_back({.sequence = job.sequence,
-                     .tokens = std::span(job.tokens).subspan(job.held + begin, end - begin),
-                     .skipped = static_cast<int>(begin - done)});
-    begin = done = end;
-  }
-  return spans;
-}
-
-}  // namespace
-
 std::vector<Extension> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
                                         int rows) {
-  if (settings.recompute == Recompute::cacheblend && job.recomputed.empty())
-    choose_recomputed(runner, cache, settings, job);
   const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, rows);
   const std::vector<int> reusable = reusable_tokens(known, settings, job);
   std::vector<bool> computed(rows, true);

@@ -14,7 +14,7 @@ constexpr int kSaveGranule = 4096;
 
 // At this distance, states take a quarter of the memory of the chunks between them.
 int save_interval(Runner& runner) {
-  const size_t tokens = 4 * runner.state_bytes() / runner.kv().store().chunk_bytes() * kChunkTokens;
+  const size_t tokens = 4 * runner.state_bytes() / runner.kv().chunk_bytes() * kChunkTokens;
   return round_up(std::max(1, static_cast<int>(tokens)), kSaveGranule);
 }
 
@@ -24,7 +24,7 @@ PrefixCache::PrefixCache(Runner& runner, const Plan& plan)
     : runner_(runner), plan_(plan), memory_(runner), save_interval_(save_interval(runner)) {
   if (!plan.settings.cache.folder) return;
   disk_.emplace(runner, memory_, plan.settings.cache);
-  fingerprint_ = fingerprint(runner.model(), plan);
+  fingerprint_ = fingerprint(runner.model(), plan, runner.state_bytes());
 }
 
 // An approximate prefill gives other bytes for the same text, so its chunks have a tree of their own.
@@ -51,18 +51,7 @@ PrefixTree::Match PrefixCache::find(const Job& job) {
 }
 
 SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) const {
-  if (!runner_.stateful()) return nullptr;
-  for (; !match.path.empty(); match.path.pop_back()) {
-    SavedState* latest = nullptr;
-    for (SavedState& state : match.path.back()->states) {
-      if (state.length <= match.length && (latest == nullptr || state.length > latest->length)) latest = &state;
-    }
-    if (latest == nullptr) continue;
-    match.length = latest->length;
-    return latest;
-  }
-  match.length = 0;
-  return nullptr;
+  return runner_.stateful() ? PrefixTree::cut_to_state(match) : nullptr;
 }
 
 void PrefixCache::catch_up(Job& job, bool first) {
@@ -141,7 +130,7 @@ void PrefixCache::describe(CacheStatus& status) {
   status.used_tokens = store.used_chunks() * kChunkTokens;
   status.cached_tokens = memory_.tree().tokens();
   status.checkpoints = memory_.saved_states();
-  status.host_bytes = on_host * store.chunk_bytes() + status.checkpoints * runner_.state_bytes();
+  status.host_bytes = on_host * runner_.kv().chunk_bytes() + status.checkpoints * runner_.state_bytes();
   status.disk_bytes = disk_ ? disk_->stored_bytes() : 0;
   status.evictions = memory_.evictions();
 }

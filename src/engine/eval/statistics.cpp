@@ -6,18 +6,13 @@
 
 #include "base/assert.h"
 
+#include "engine/sampling.h"
+
 namespace tidepool::eval {
 namespace {
 
 double mean(std::span<const double> values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
-}
-
-double log_sum_exp(std::span<const float> logits) {
-  const float peak = *std::max_element(logits.begin(), logits.end());
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - peak);
-  return peak + std::log(sum);
 }
 
 }  // namespace

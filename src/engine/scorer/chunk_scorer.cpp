@@ -156,7 +156,6 @@ void ChunkScorer::read(Runner& runner, int sequence, const Digest& owner, std::s
                   [&](int layer, std::span<const float> data) { keep_rows(layer, data, held, open.segment); }};
     runner.forward({&step, 1}, {}, {}, &tap);
     held += rows;
-    tokens_read_ += rows;
   }
 }
 

@@ -20,8 +20,6 @@ class ChunkScorer {
   // A score for each full chunk. `owner` keeps apart those who may not share what has been read.
   std::vector<float> score(int sequence, const Digest& owner, std::span<const Token> tokens);
 
-  uint64_t tokens_read() const { return tokens_read_; }
-
  private:
   struct LayerRows {
     std::vector<float> keys;     // [group of tokens][kv_heads][head_size]: sums
@@ -55,7 +53,6 @@ class ChunkScorer {
   std::vector<Open> open_;          // per sequence
   std::map<Digest, Segment> done_;  // by owner and target tokens
   uint64_t clock_ = 0;
-  uint64_t tokens_read_ = 0;
 };
 
 }  // namespace tidepool

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/printable.h"
 #include "engine/recall_plan.h"
@@ -23,8 +24,7 @@ constexpr size_t kLayers = 4;
 constexpr size_t kShallowModel = 8;  // attention layers
 
 bool looks_like_scorer(const fs::path& file) {
-  std::string name = file.filename();
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  const std::string name = ascii_lower(file.filename().native());
   return name.ends_with(".gguf") && (name.starts_with("qwen3-0.6b") || name.starts_with("scorer"));
 }
 

@@ -100,6 +100,8 @@ DiskTier::~DiskTier() { flush(); }
 
 std::vector<DiskKey> DiskTier::list(const Digest& parent) { return writer_->keeper.list(parent); }
 
+bool DiskTier::lacks(const DiskKey& key) const { return writer_->queued_bytes == 0 && writer_->keeper.lacks(key); }
+
 bool DiskTier::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
   return writer_->keeper.read(key, into);
 }

@@ -7,7 +7,7 @@
 
 #include "kv/disk/disk_tier.h"
 
-// The bytes of one entry: a header and a payload under one checksum. docs/disk-cache.md has the table.
+// The bytes of one entry: a header and a payload under one checksum. docs/caching.md has the table.
 namespace tidepool::disk {
 
 inline constexpr uint32_t kFormatVersion = 1;

@@ -26,10 +26,8 @@ constexpr size_t kParentDigits = 2 * sizeof(ShortName);
 constexpr size_t kNameDigits = 2 * sizeof(Digest);
 
 std::string spell(ShortName parent, const Digest& name, int end, DiskKey::Part part) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string digits;
-  for (const uint8_t byte : name) digits += {kDigits[byte >> 4], kDigits[byte & 15]};
-  return fmt::format("{:016x}-{}-{}.{}", parent, digits, end, part == DiskKey::Part::chunk ? "chunk" : "state");
+  return fmt::format("{:016x}-{:02x}-{}.{}", parent, fmt::join(name, ""), end,
+                     part == DiskKey::Part::chunk ? "chunk" : "state");
 }
 
 // Reads loosely, and then requires the result to be spelled the same.

@@ -22,6 +22,7 @@ class Keeper {
 
   // For any thread.
   std::vector<DiskKey> list(const Digest& parent) const;
+  bool lacks(const DiskKey& key) const { return trusted_ && !find_entry(folder_.path_of(key)); }
   bool read(const DiskKey& key, std::span<const std::span<std::byte>> into);
   size_t stored_bytes() const { return stored_bytes_; }
 
