@@ -30,7 +30,7 @@ void check_heads(const Reader& reader, const AttentionShape& shape, const Attent
   const int size = shape.head_size;
   const bool can_pad = size > 64 && size < 128 && !style.head_norms && !style.gated;
   if (size != 64 && size != 128 && size != 256 && size != 512 && !can_pad) {
-    reader.refuse(fmt::format("its attention heads have size {}, and only 64, 128, 256 and 512 are supported", size));
+    reader.refuse(fmt::format("its attention heads have size {}, and only 64 to 128, 256 and 512 are supported", size));
   }
   if (shape.heads > kMaxHeads || std::min(shape.heads, shape.kv_heads) == 0 || shape.heads % shape.kv_heads != 0 ||
       shape.group() > kMaxGroup) {
@@ -95,19 +95,20 @@ void read_attention(const Reader& reader, int hidden, const AttentionStyle& styl
 
 int read_window(const Reader& reader, int period, bool first_is_full) {
   // GGUF has a flag for each layer, or the period.
-  const int pattern =
-      reader.find_count({"attention.sliding_window_pattern", "sliding_window_pattern"}).value_or(period);
+  constexpr Name kPattern{"attention.sliding_window_pattern", "sliding_window_pattern"};
+  const int pattern = reader.find_count(kPattern).value_or(period);
   const std::optional<std::string> kind = reader.find_text({"", "layer_types"});
   const bool slides = kind          ? kind == "sliding_attention"
                       : pattern > 1 ? (reader.layer_index() + (first_is_full ? 0 : 1)) % pattern != 0
-                                    : pattern == 1;
+                                    : pattern == 1 && reader.is_per_layer(kPattern);
   return slides ? reader.find_count({"attention.sliding_window", "sliding_window"}).value_or(0) : 0;
 }
 
 void read_gated_delta(const Reader& reader, int hidden, Layer& layer) {
-  const DeltaShape shape{.key_heads = reader.positive_count({"ssm.group_count", "linear_num_key_heads"}),
-                         .value_heads = reader.positive_count({"ssm.time_step_rank", "linear_num_value_heads"}),
-                         .tiled = reader.is_gguf() && reader.find_count({"ssm.v_head_reordered", ""}) != 0};
+  const Reader all = reader.layer(-1);  // recurrent layers share one shape
+  const DeltaShape shape{.key_heads = all.positive_count({"ssm.group_count", "linear_num_key_heads"}),
+                         .value_heads = all.positive_count({"ssm.time_step_rank", "linear_num_value_heads"}),
+                         .tiled = reader.is_gguf() && all.find_count({"ssm.v_head_reordered", ""}) != 0};
   if (reader.positive_count({"ssm.state_size", "linear_key_head_dim"}) != DeltaShape::kHeadSize ||
       reader.positive_count({"ssm.conv_kernel", "linear_conv_kernel_dim"}) != DeltaShape::kConvWidth ||
       shape.value_heads > kMaxHeads || shape.value_heads % shape.key_heads != 0 || shape.value_heads % 2 != 0) {

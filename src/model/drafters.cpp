@@ -52,8 +52,9 @@ std::vector<Linear> cut_by_columns(const Reader& reader, const TensorView& whole
 }
 
 // The last two parts of what goes into a layer's attention.
-Linear keys_and_values_of(const Layer& layer) {
+Linear keys_and_values_of(const Reader& reader, const Layer& layer) {
   const std::vector<TensorView>& parts = layer.mixer_in.source.parts;
+  if (parts.size() != 3) reader.refuse("a drafter needs matrices of its own for queries, keys and values, not fused");
   const std::vector<float>& bias = layer.mixer_in.bias.values;
   return {{{parts[1], parts[2]}}, {{bias.begin() + (bias.empty() ? 0 : parts[0].rows), bias.end()}}};
 }
@@ -82,7 +83,7 @@ Model read_head(const Checkpoint& checkpoint, const Model& target) {
   bridge.token_norm = extras.norm({"nextn.enorm", "pre_fc_norm_embedding"}, hidden, true);
   bridge.capture_norm = extras.norm({"nextn.hnorm", "pre_fc_norm_hidden"}, hidden, true);
   bridge.feature_norm.values = layer.mixer_norm.values;
-  bridge.keys_and_values.push_back(keys_and_values_of(layer));
+  bridge.keys_and_values.push_back(keys_and_values_of(block, layer));
   return model;
 }
 
@@ -184,17 +185,9 @@ class DflashReader {
 
   // Shapes outrank the metadata, on which one converter stamped the same sizes for all drafters.
   Reader repaired() const {
-    const Reader first = file_.layer(0);
-    const auto rows = [&](Name name) { return first.tensor(name).rows; };
-    const int size = first.tensor({"attn_q_norm.weight", "self_attn.q_norm.weight"}).columns;
     json settings;
-    settings[file_.setting_name({"attention.key_length", "head_dim"})] = size;
-    settings[file_.setting_name({"attention.head_count", "num_attention_heads"})] =
-        rows({"attn_q.weight", "self_attn.q_proj.weight"}) / size;
-    settings[file_.setting_name({"attention.head_count_kv", "num_key_value_heads"})] =
-        rows({"attn_k.weight", "self_attn.k_proj.weight"}) / size;
     settings[file_.setting_name({"feed_forward_length", "intermediate_size"})] =
-        rows({"ffn_up.weight", "mlp.up_proj.weight"});
+        file_.layer(0).weight({"ffn_up", "mlp.up_proj"}).rows;
     if (const std::optional<double> base = repaired_rope_base()) {
       settings[file_.setting_name({"rope.freq_base", "rope_theta"})] = *base;
       settings["rope_parameters"]["rope_theta"] = *base;
@@ -213,10 +206,10 @@ class DflashReader {
                           own.find_text({"", "layer_types"}) == "sliding_attention";
       int window = slides ? own.find_count({"attention.sliding_window", "sliding_window"}).value_or(0) : 0;
       if (repairs_.window > 0) window = exists(index + 1) ? repairs_.window : 0;
-      Layer& layer =
-          model.layers.emplace_back(read_dense_layer(own, model.hidden, {.head_norms = true, .window = window}));
+      Layer& layer = model.layers.emplace_back(
+          read_dense_layer(own, model.hidden, {.head_norms = true, .window = window, .sized_by_tensors = true}));
       std::get<AttentionMixer>(layer.mixer).sees_block = window == 0 || setting("is_causal") == 0;
-      model.bridge->keys_and_values.push_back(keys_and_values_of(layer));
+      model.bridge->keys_and_values.push_back(keys_and_values_of(own, layer));
     }
   }
 

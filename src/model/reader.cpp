@@ -104,6 +104,8 @@ std::vector<int> Reader::find_counts(Name name) const {
   return counts;
 }
 
+bool Reader::is_per_layer(Name name) const { return find_setting(name) != layer(-1).find_setting(name); }
+
 int Reader::positive_count(Name name, std::optional<int> fallback) const {
   const int count = find_count(name).value_or(fallback.value_or(0));
   if (count == 0) refuse(setting_name(name) + " is missing or zero");

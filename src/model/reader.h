@@ -43,6 +43,7 @@ class Reader {
   std::optional<int> find_count(Name name) const;
   std::optional<std::string> find_text(Name name) const;
   std::vector<int> find_counts(Name name) const;  // empty if the list is missing
+  bool is_per_layer(Name name) const;
   int positive_count(Name name, std::optional<int> fallback = {}) const;
   float positive_number(Name name, double fallback) const;
   int trained_context() const { return positive_count({"context_length", "max_position_embeddings"}); }

@@ -116,7 +116,7 @@ RopeSpec read_rope(const Reader& model, int head_size) {
       scale_longrope(model, rope);
     } else if (kind == "linear" || kind == "proportional") {
       for (double& rate : turns) rate /= factor;
-      if (kind == "proportional") std::fill(turns.begin() + turning / 2, turns.end(), 0);
+      if (kind == "proportional") std::fill(turns.begin() + std::min(turning, dimensions) / 2, turns.end(), 0);
     } else {
       model.refuse(fmt::format(
           "its RoPE scaling is {}, and only linear, llama3, longrope, proportional and yarn are supported", *kind));

@@ -25,6 +25,7 @@ struct StepLimits {
   bool weighs_tokens = false;   // whether a step may, even if no text moves
 };
 
+// Consecutive layers of a model. The first range brings the embedding with it, and the last the head.
 struct LayerRange {
   int first;
   int end;
@@ -63,7 +64,6 @@ struct StepInput {
   bool continues = false;  // a prediction head goes on from its own last step, and not from the target's
 };
 
-// Consecutive layers of a model. The first range brings the embedding with it, and the last the head.
 inline LayerRange all_layers(const Model& model) { return {0, static_cast<int>(model.layers.size())}; }
 
 // A range of layers on one device, with all that they keep for each sequence. This is the forward function.

@@ -54,8 +54,9 @@ void add_experts(const Reader& reader, int hidden, Layer& layer) {
   mixture.dense_output_norm = reader.norm({"post_ffw_norm_1", "post_feedforward_layernorm_1"}, hidden);
 }
 
+// One for all layers.
 int token_input_width(const Reader& reader) {
-  return reader.find_count({"embedding_length_per_layer_input", "hidden_size_per_layer_input"}).value_or(0);
+  return reader.layer(-1).find_count({"embedding_length_per_layer_input", "hidden_size_per_layer_input"}).value_or(0);
 }
 
 }  // namespace
