@@ -139,7 +139,8 @@ struct ChooseArgs {
   const float* queries = nullptr;
   const float* key_magnitudes = nullptr;
   PageChoice choice;  // out: counts, pages and boosts
-  // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index.
+  // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index
+  // and no spread.
   const float* chunk_scores = nullptr;
   int layer = 0;  // of the model
 

@@ -33,8 +33,8 @@ struct OpLimits {
   ExpertsShape experts;
 };
 
-// The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate nothing and read
-// nothing back.
+// The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate nothing. Only
+// sparse prefill and pageable homes make one wait for the device, and such a step cannot be replayed.
 class Device {
  public:
   virtual ~Device() = default;

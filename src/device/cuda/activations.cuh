@@ -6,7 +6,7 @@ namespace tidepool::cuda {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
-// Of a gated matrix.
+// SiLU or GELU only.
 __device__ inline float activate(Activation activation, float x) {
   return x * sigmoid(sigmoid_argument(activation, x));
 }

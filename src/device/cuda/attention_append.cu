@@ -29,9 +29,9 @@ __device__ float inverse_rms(const AppendArgs& args, const float (&values)[kOcte
 }
 
 // Norm and RoPE. Pairs meet in `exchange`, the head's place in shared memory.
-__device__ void normalize_and_turn(const AppendArgs& args, const float (&weights)[kOctet], const float2* angles,
-                                   float* exchange, int dimension, float (&values)[kOctet]) {
-  if (args.query_norm != nullptr) {
+__device__ void normalize_and_turn(const AppendArgs& args, bool norms, const float (&weights)[kOctet],
+                                   const float2* angles, float* exchange, int dimension, float (&values)[kOctet]) {
+  if (norms) {
     const float inverse = inverse_rms(args, values);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] *= inverse * weights[i];
@@ -72,9 +72,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   const int dimension = at % size;
 
   float weights[kOctet] = {};
-  if (const float* norm = is_query ? args.query_norm : args.key_norm) load_floats(norm + dimension, weights);
+  const float* norm = is_query ? args.query_norm : args.key_norm;
+  if (norm != nullptr) load_floats(norm + dimension, weights);
   float centre[kOctet] = {};
-  if (args.key_offset != nullptr && !is_query) load_floats(args.key_offset + head * size + dimension, centre);
+  if (args.key_offset != nullptr && !is_query && head >= 0)
+    load_floats(args.key_offset + head * size + dimension, centre);
   const RowPlace place = locate_row(args.batch, row);
   if (threadIdx.x < args.rope.dimensions / 2)
     angles[threadIdx.x] = cosine_and_sine(args.rope, threadIdx.x, place.position);
@@ -89,7 +91,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   float values[kOctet];
   load_floats(in.data + static_cast<size_t>(row) * in.row_size(shape) + offset + dimension, values);
   if (!is_value) {
-    normalize_and_turn(args, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension, values);
+    normalize_and_turn(args, norm != nullptr, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension,
+                       values);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] -= centre[i];
   } else if (args.norms_values) {

@@ -33,7 +33,6 @@ class Context {
   int ordinal() const { return ordinal_; }
   cudaStream_t stream() const { return stream_; }
   int sm_count() const { return sm_count_; }
-  int capability() const { return capability_; }  // __CUDA_ARCH__ / 10
   bool has_warpgroups() const { return has_warpgroups_; }
   size_t max_shared_bytes() const { return shared_bytes_; }  // per block
 
@@ -45,7 +44,8 @@ class Context {
   void reserve_workspace(size_t bytes);
 
   // From sm_90 on, the kernel may start while earlier ones still run. So every kernel must call
-  // wait_for_earlier_kernels(), and before that read nothing but weights and the batch, which no kernel writes.
+  // wait_for_earlier_kernels(), and before that read nothing but weights, the batch and the chunk tables, which no
+  // kernel writes.
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid, Arguments&&... arguments) const {
     [&](Parameters... values) {

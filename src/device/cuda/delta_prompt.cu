@@ -114,11 +114,7 @@ __device__ void find_decays(const DeltaArgs& args, const Span& span, int head, i
     logs[i] = row < span.rows ? fmaxf(gates.log_keep(in), kLeastLogKeep) : 0;
     shared.rates[first + i] = row < span.rows ? gates.rate(in) : 0;
   }
-  float sum = logs[0] + logs[1];
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const float earlier = shuffle_up(sum, distance);
-    if (lane_index() >= distance) sum += earlier;
-  }
+  const float sum = inclusive_sum(logs[0] + logs[1]);
   const float total = shuffle(sum, kWarpSize - 1);
   for (int i = 0; i < 2; ++i) {
     const float log_kept = i == 0 ? sum - logs[1] : sum;

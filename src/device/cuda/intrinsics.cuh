@@ -206,4 +206,24 @@ __device__ void wait_for_copies() {
 #endif
 }
 
+// Of this lane's value and those of the lanes below.
+template <typename T>
+__device__ T inclusive_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T earlier = shuffle_up(value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// An unsigned key that sorts like the number, with NaN as minus infinity; and the number again.
+__device__ inline uint32_t ordered_key(float number) {
+  const uint32_t bits = __float_as_uint(fmaxf(number, -INFINITY) + 0);  // which also rules out minus zero
+  return (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
+}
+__device__ inline float number_of(uint32_t key) {
+  return __uint_as_float((key & 0x80000000) != 0 ? key & 0x7fffffff : ~key);
+}
+
 }  // namespace tidepool::cuda

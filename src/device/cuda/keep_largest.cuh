@@ -7,15 +7,6 @@ namespace tidepool::cuda {
 
 inline constexpr int kSelectThreads = 1024;
 
-// An unsigned key that sorts like the number, with NaN as minus infinity; and the number again.
-__device__ inline uint32_t ordered_key(float number) {
-  const uint32_t bits = __float_as_uint(fmaxf(number, -INFINITY) + 0);  // which also rules out minus zero
-  return (bits & 0x80000000) != 0 ? ~bits : bits | 0x80000000;
-}
-__device__ inline float number_of(uint32_t key) {
-  return __uint_as_float((key & 0x80000000) != 0 ? key & 0x7fffffff : ~key);
-}
-
 namespace radix {
 
 inline constexpr int kBits = 8;
@@ -27,15 +18,6 @@ struct Cut {
   int wanted;
   int equal;
 };
-
-__device__ inline int inclusive_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = shuffle_up(value, distance);
-    if (lane_index() >= distance) value += earlier;
-  }
-  return value;
-}
 
 // One warp extends the cut by a digit, and empties the histogram for the next.
 __device__ inline void narrow(int* histogram, int shift, Cut& cut) {

@@ -17,6 +17,7 @@ __device__ float row_mean(int width, const Term& term) {
   float sum = 0;
   for (int i = threadIdx.x; i < width; i += kThreads) sum += term(i);
   sum = warp_sum(sum);
+  __syncthreads();  // an earlier call's sums have been read
   if (lane_index() == 0) warp_sums[warp_index()] = sum;
   __syncthreads();
   return warp_sum<kWarps>(warp_sums[lane_index() % kWarps]) / width;

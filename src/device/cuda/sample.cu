@@ -49,13 +49,6 @@ struct Scratch {
   size_t bytes;
 };
 
-// Keys are ordered as their floats are. NaN counts as minus infinity, and the two zeros as one.
-__device__ uint32_t key_of(float value) {
-  const uint32_t bits = __float_as_uint(fmaxf(value, -INFINITY) + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-}
-__device__ float value_of(uint32_t key) { return __uint_as_float(key >> 31 != 0 ? key & 0x7fffffff : ~key); }
-
 // The largest candidate has the largest key and then the lowest token. All are above zero.
 __device__ Wide candidate(uint32_t key, Token token) { return Wide{key} << 32 | ~static_cast<uint32_t>(token); }
 __device__ Token token_of(Wide best) { return static_cast<Token>(~best); }
@@ -69,7 +62,7 @@ __device__ float* row_logits(const SampleArgs& args) {
 // Past the vocabulary the key is 0, which is below that of any float.
 __device__ void load_keys(const SampleArgs& args, uint32_t (&keys)[kThreadTokens]) {
   for (int i = 0; i < kThreadTokens; ++i)
-    keys[i] = own_token(i) < args.vocabulary ? key_of(row_logits(args)[own_token(i)]) : 0;
+    keys[i] = own_token(i) < args.vocabulary ? ordered_key(row_logits(args)[own_token(i)]) : 0;
 }
 
 // Each warp finds it for itself.
@@ -86,7 +79,7 @@ __device__ bool slice_lies_below(const Scratch& scratch, uint32_t key) {
 
 // Relative to the likeliest token's.
 __device__ float probability(uint32_t key, uint32_t top_key, float temperature) {
-  return key == top_key ? 1 : expf((value_of(key) - value_of(top_key)) / temperature);
+  return key == top_key ? 1 : expf((number_of(key) - number_of(top_key)) / temperature);
 }
 
 __device__ Wide block_max(Wide value) {
@@ -136,11 +129,7 @@ __device__ void pick_digit(Search& search, const SampleRow& settings, Cut cut, i
   Wide weights[kThreadBins];
   Wide own = 0;
   for (int i = 0; i < kThreadBins; ++i) own += weights[i] = atomicExch(&search.histogram[top_bin - i], 0);
-  Wide above = own;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const Wide higher = shuffle_up(above, distance);
-    if (lane_index() >= distance) above += higher;
-  }
+  Wide above = inclusive_sum(own);
   if (lane_index() == kWarpSize - 1) warp_totals[warp_index()] = above;
   __syncthreads();
   above -= own;
@@ -214,8 +203,8 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(SampleArgs args, Scratch
   for (int i = 0; i < kThreadTokens; ++i) {
     if (keys[i] < least_key || probability(keys[i], top_key, settings.temperature) < settings.min_p) continue;
     const float noise = -logf(-logf(sampling_uniform(settings.noise_key, own_token(i))));
-    const float score = (value_of(keys[i]) - value_of(top_key)) / settings.temperature + noise;
-    best = max(best, candidate(key_of(score), own_token(i)));
+    const float score = (number_of(keys[i]) - number_of(top_key)) / settings.temperature + noise;
+    best = max(best, candidate(ordered_key(score), own_token(i)));
   }
   best = block_max(best);
   if (threadIdx.x == 0) atomicMax(&search.drawn, best);
