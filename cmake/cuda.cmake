@@ -1,5 +1,6 @@
 # Enables CUDA when a recent nvcc is there, and clears TIDEPOOL_CUDA when it is not.
 if(TIDEPOOL_CUDA)
+  set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin") # where the toolkit puts it
   include(CheckLanguage)
   check_language(CUDA)
 endif()

@@ -9,6 +9,7 @@
 
 #include "cli/commands.h"
 #include "cli/program.h"
+#include "cli/service_loader.h"
 #include "server/protocols/common.h"
 #include "server/routes.h"
 #include "text/unicode.h"
@@ -33,6 +34,14 @@ void wait_until(const Poll& poll) {
   }
 }
 
+// Arguments come as bytes, since a path need not be UTF-8.
+std::vector<std::string> words_of(const std::vector<nb::bytes>& arguments) {
+  std::vector<std::string> words;
+  words.reserve(arguments.size());
+  for (const nb::bytes& word : arguments) words.emplace_back(word.c_str(), word.size());
+  return words;
+}
+
 nb::dict describe(const Finished& finished) {
   constexpr std::array kEndings = {"stop", "stop", "tool_calls", "length", "cancelled"};
   const Reply& reply = finished.reply;
@@ -45,6 +54,7 @@ nb::dict describe(const Finished& finished) {
   fields["original_tokens"] = reply.compressed.original_tokens;
   fields["kept_tokens"] = reply.compressed.kept_tokens;
   fields["seed"] = finished.seed;
+  fields["engine_seconds"] = reply.queue_seconds + reply.prefill_seconds;
   fields["decode_seconds"] = reply.decode_seconds;
   fields["tokens_per_step"] = reply.tokens_per_step();
   fields["logits"] = nb::bytes(finished.first_logits.data(), finished.first_logits.size() * sizeof(float));
@@ -87,8 +97,8 @@ class Events {
 
 class Core {
  public:
-  Core(const std::string& model, std::vector<std::string> flags) {
-    const cli::Arguments arguments = cli::arguments_of_embedder(model, std::move(flags));
+  Core(const nb::bytes& model, const std::vector<nb::bytes>& flags) {
+    const cli::Arguments arguments = cli::arguments_of_embedder({model.c_str(), model.size()}, words_of(flags));
     std::atomic<bool> interrupted = false;
     std::future<void> loading = std::async(std::launch::async, [&] { load(arguments, interrupted); });
     try {
@@ -166,13 +176,17 @@ void bind(nb::module_& module) {
   using Release = nb::call_guard<nb::gil_scoped_release>;
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
-  module.def("run_program", &cli::run_program, Release());
+  module.def("run_program", [](const std::vector<nb::bytes>& given) {
+    std::vector<std::string> words = words_of(given);
+    const nb::gil_scoped_release release;
+    return cli::run_program(std::move(words));
+  });
   nb::class_<Events>(module, "Events")
       .def("__iter__", [](nb::handle self) { return self; })
       .def("__next__", &Events::next)
       .def("close", &Events::close, Release());
   nb::class_<Core>(module, "Core")
-      .def(nb::init<const std::string&, std::vector<std::string>>())
+      .def(nb::init<const nb::bytes&, const std::vector<nb::bytes>&>())
       .def("start", &Core::start, Release())
       .def("tokenize", &Core::tokenize, Release())
       .def(

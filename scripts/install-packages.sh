@@ -39,7 +39,6 @@ for group in "$@"; do
       program chromium
       program chromium-driver chromedriver
       program iproute2 ip
-      need python3-venv python3 -c 'import ensurepip'
       ;;
     lint)
       program clang-format
@@ -50,7 +49,10 @@ for group in "$@"; do
       program dpkg-dev dpkg-shlibdeps
       program file
       ;;
-    wheel) need python3-dev python3-config --includes ;;
+    wheel)
+      need python3-dev python3-config --includes
+      need python3-venv python3 -c 'import ensurepip'
+      ;;
     arm)
       program g++-aarch64-linux-gnu aarch64-linux-gnu-g++
       program mmdebstrap

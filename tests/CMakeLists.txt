@@ -1,18 +1,16 @@
 find_package(GTest REQUIRED)
 
 # A folder of *_test.cpp files becomes the program <folder>_test, linked to the layer of that name.
-foreach(layer base format text device kv model engine server)
+foreach(layer base format text device kv model engine)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  if(sources)
-    add_executable(${layer}_test ${sources})
-    target_include_directories(${layer}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-    target_compile_options(${layer}_test PRIVATE -O0)
-    target_link_libraries(${layer}_test PRIVATE tidepool_${layer} GTest::gmock GTest::gtest_main)
-    if(NOT layer MATCHES "device|model") # whose files give the same names to their own shapes
-      compile_in_batches(${layer}_test)
-    endif()
-    add_test(NAME ${layer} COMMAND ${layer}_test)
+  add_executable(${layer}_test ${sources})
+  target_include_directories(${layer}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_options(${layer}_test PRIVATE -O0)
+  target_link_libraries(${layer}_test PRIVATE tidepool_${layer} GTest::gmock GTest::gtest_main)
+  if(NOT layer MATCHES "device|model") # whose files give the same names to their own shapes
+    compile_in_batches(${layer}_test)
   endif()
+  add_test(NAME ${layer} COMMAND ${layer}_test)
 endforeach()
 find_library(rapidcheck rapidcheck REQUIRED)
 target_link_libraries(model_test PRIVATE ${rapidcheck})

@@ -65,6 +65,7 @@ class Stream:
     def __init__(self, core: _core.Core, request: str) -> None:
         self._began = time.perf_counter()
         self._events = core.start(request)
+        self._start_seconds = time.perf_counter() - self._began
         self.reply = Reply()
 
     def __iter__(self) -> Stream:
@@ -98,8 +99,6 @@ class Stream:
 
     def _take(self, kind: str, value: Any) -> None:
         reply = self.reply
-        if kind != "start" and not reply.first_token_seconds:
-            reply.first_token_seconds = time.perf_counter() - self._began
         if kind == "text":
             reply.text += value
         elif kind == "reasoning":
@@ -110,6 +109,9 @@ class Stream:
             reply.tool_calls[-1].arguments += value
         elif kind == "end":
             reply.first_logits = array("f", value.pop("logits")) or None
+            # The engine's own clock, since events may wait long to be read. It may have begun before start() returned.
+            elapsed = time.perf_counter() - self._began
+            reply.first_token_seconds = min(elapsed, self._start_seconds + value.pop("engine_seconds"))
             vars(reply).update(value)
 
 
@@ -124,7 +126,7 @@ class Model:
                 flags.append(f"{flag}={'on' if value else 'off'}")
             elif value is not None and value is not False:
                 flags.append(flag if value is True else f"{flag}={value}")
-        self._core = _core.Core(os.fspath(model), flags)
+        self._core = _core.Core(os.fsencode(model), [os.fsencode(flag) for flag in flags])
         self._closer = weakref.finalize(self, self._core.close)
 
     def __enter__(self) -> Model:

@@ -1,6 +1,7 @@
 #include "tidepool/tidepool.h"
 
 #include "cli/commands.h"
+#include "cli/service_loader.h"
 #include "server/protocols/common.h"
 
 // Requests go as the bodies of the server's routes do, so that they are read and checked in one place.

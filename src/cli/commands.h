@@ -4,8 +4,6 @@
 
 #include "cli/arguments.h"
 #include "cli/report.h"
-#include "engine/service/service.h"
-#include "server/http/http_server.h"
 
 // Each command returns the exit status.
 namespace tidepool::cli {
@@ -40,12 +38,5 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, 
 
 // Logs the plan, and anything about the window that the user might not expect.
 void announce(const PlannedModel& planned);
-
-// The arguments of `serve` with these flags, for a program that embeds the engine. This sets the log's threshold.
-Arguments arguments_of_embedder(const std::string& model, std::vector<std::string> flags);
-
-// Plans and loads the model of `serve`, and reads what it is to warm.
-std::unique_ptr<service::Service> load_service(const Arguments& arguments, const Progress& progress);
-std::vector<server::Route> all_routes(service::Service& service, const Serving& serving);
 
 }  // namespace tidepool::cli

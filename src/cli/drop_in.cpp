@@ -68,10 +68,6 @@ Rewrite as_device(const char* flag) {
   };
 }
 
-Words in_megabytes(const std::string& value) {
-  return {"--kv-cache-budget", parse_number(value, 0, 1 << 20) ? value + "M" : value};
-}
-
 Words in_bytes(const std::string& value) {
   const std::optional<double> bytes = parse_number(value, 0.0, 1e15);
   return {"--host-memory", bytes ? fmt::format("{:.0f}", *bytes) : value};
@@ -121,7 +117,6 @@ const std::vector<Foreign>& foreign_settings() {
       {"--lazy-draft", nothing, unless_zero({"--draft-residency", "request-scoped"})},
       {"--verify-width", value, as_count("--draft-max", kMaxDraftDepth - 1, 1)},
       {"--prefill-curve", points, as("--prefill-curve")},
-      {"--kv-cache-budget", value, in_megabytes},
       {"--kvflash DFLASH_KVFLASH", value, one_of({{"0", {"--kvflash", "off"}}}, "--kvflash")},
       {"DFLASH_KVFLASH_POLICY", value, as("--kvflash-policy")},
       {"DFLASH_KVFLASH_TAU", value, as("--kvflash-tau")},

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
 #include <functional>
@@ -42,11 +45,7 @@ std::optional<Enum> parse_choice(std::string_view text, std::span<const std::str
   return found == names.end() ? std::nullopt : std::optional(static_cast<Enum>(found - names.begin()));
 }
 
-inline std::string listed(std::span<const std::string_view> names) {
-  std::string list;
-  for (const std::string_view name : names) list += fmt::format("{}{}", list.empty() ? "" : ", ", name);
-  return list;
-}
+inline std::string listed(std::span<const std::string_view> names) { return fmt::format("{}", fmt::join(names, ", ")); }
 
 // Items between commas.
 template <typename T, typename Parse>

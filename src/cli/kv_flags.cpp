@@ -47,7 +47,8 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
               const std::optional<int> window = parse_tokens(text, kMinWindow);
               if (!window) return text == "0";
               for (const char* flag : {"--kvflash-policy", "--kvflash-budget", "--kvflash-dense"}) {
-                if (kv.given(flag)) fail("--fa-window sets {} itself; leave one of them out", flag);
+                if (kv.given(flag))
+                  fail("--fa-window (or DFLASH27B_FA_WINDOW) sets {} itself; leave one of them out", flag);
               }
               settings.policy = Policy::lru;
               settings.budget = kChunkTokens + *window;

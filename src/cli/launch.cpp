@@ -12,6 +12,8 @@
 #include "base/log.h"
 #include "base/printable.h"
 #include "cli/commands.h"
+#include "cli/service_loader.h"
+#include "server/http/http_server.h"
 
 // An agent learns of the server through its arguments and environment alone, so the user's files stay as they are.
 namespace tidepool::cli {
@@ -107,7 +109,6 @@ int launch(const Arguments& arguments) {
       {"claude", for_claude}, {"codex", for_codex}, {"opencode", for_opencode}};
   if (!agents.contains(arguments.agent))
     fail("'{}' cannot be launched; name claude, codex or opencode", printable(arguments.agent));
-  if (arguments.serving.upstream.base) fail("only tidepool serve can be a proxy; leave out --prefill-upstream-base");
   const std::filesystem::path program = find_program(arguments.agent);
 
   // A key of its own keeps the machine's other users out.

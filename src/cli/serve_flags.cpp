@@ -7,8 +7,9 @@ void add_serving(CLI::App& command, Serving& serving) {
   server::HttpOptions& http = serving.http;
   Flags server(command, "Server");
   server.text("--host", http.host, "The address to listen on (default 127.0.0.1)");
-  server.number("--port", http.port, 0, 65535, "0 takes any free one (default 8000)");
-  server.parsed("--api-key", http.access.api_key, "KEY", "What clients must send (default: TIDEPOOL_API_KEY, or none)",
+  server.number("--port", http.port, 0, 65535, "0 takes any free one (default 8000; under launch 0)");
+  server.parsed("--api-key", http.access.api_key, "KEY",
+                "What clients must send (default: TIDEPOOL_API_KEY, or none; launch makes one)",
                 "a key that is not empty",
                 [](const std::string& key) { return key.empty() ? std::nullopt : std::optional(key); });
   server.list("--allow-origin", http.access.origins, "ORIGIN",

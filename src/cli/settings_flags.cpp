@@ -61,7 +61,11 @@ void add_settings(CLI::App& command, Settings& settings) {
   CacheSettings& cache = settings.cache;
   Flags reuse(command, "Reuse of text");
   reuse.text("--kv-cache-dir", cache.folder, "Keep what has been read in this folder, for later processes too");
-  reuse.size("--kv-cache-budget", cache.folder_bytes, "Cap on that folder (default 16G)");
+  reuse.parsed("--kv-cache-budget", cache.folder_bytes, "SIZE", "Cap on that folder (default 16G)",
+               "a size such as 24G or 512M", [](const std::string& text) {
+                 // Lucebox counts megabytes, and nobody means so few bytes.
+                 return parse_memory_size(parse_number(text, 0, 1 << 20) ? text + "M" : text);
+               });
   reuse.toggle("--reuse-replies", cache.reuse_replies, "Keep replies written under partial attention; approximate");
   reuse.choice("--recompute-strategy", cache.recompute, kRecomputeNames, "What to compute again of text that moved");
   reuse.number("--recompute-ratio", cache.recompute_ratio, 0.0F, 1.0F, "The share under cacheblend (default 0.15)");

@@ -45,6 +45,13 @@ def test_chat_streams_and_calls(package, scripted_model):
         )
 
 
+def test_a_path_need_not_be_utf8(package, recall_model, tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.gguf")
+    path.symlink_to(recall_model)
+    with package.load(path, device="cpu") as model:
+        assert model.tokenize("Hi") == list(b"Hi")
+
+
 def test_a_drafter_shows_in_the_reply(package, recall_model):
     name, code = next(iter(FACTS.items()))
     with package.load(recall_model, device="cpu", max_ctx="2K", draft="lookup", draft_fixed=True) as model:
