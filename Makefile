@@ -80,6 +80,7 @@ test-arm:
 
 CHECKED = -DTIDEPOOL_TESTS=ON -DTIDEPOOL_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
     "-DCMAKE_CXX_FLAGS=-O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=$(1)"
+SERVER_TESTS := $(patsubst %,tests/python/test_%.py,anthropic dialects openai proxy reuse server thinking)
 WITH_FUZZER := fuzzer-no-link,address,undefined
 
 fuzz: venv
@@ -88,10 +89,12 @@ fuzz: venv
 	cmake --build $(BUILD)/fuzz --target fuzz_parsers
 	$(VENV)/bin/python tests/fuzz/run.py $(BUILD)/fuzz/fuzz_parsers $(SECONDS) $(PARSERS)
 
-sanitize: test-packages
+# The grammar of sixty tools would take too long here.
+sanitize: venv
 	@scripts/configure.sh $(BUILD)/sanitize $(call CHECKED,$(SANITIZERS))
 	cmake --build $(BUILD)/sanitize
-	ctest --test-dir $(BUILD)/sanitize --output-on-failure --parallel 2
+	ctest --test-dir $(BUILD)/sanitize --output-on-failure --parallel 2 --timeout 7200
+	TIDEPOOL_BUILD=$(BUILD)/sanitize $(VENV)/bin/python -m pytest $(SERVER_TESTS) -k 'not cuda and not sixty'
 
 lint: configure-all venv
 	@scripts/install-packages.sh lint

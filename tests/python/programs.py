@@ -33,8 +33,10 @@ class Tidepool:
 
     def refusal(self, *arguments):
         """The one line that says why, from a run that printed no result and did not crash."""
-        # On the CPU, a huge allocation fails instead of succeeding untouched. CUDA reserves too much for a limit.
-        limit = None if self.on_gpu else lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+        # On the CPU, a huge allocation fails instead of succeeding untouched. CUDA and the sanitizers reserve too much
+        # for a limit.
+        unlimited = self.on_gpu or self.build_dir.name == "sanitize"
+        limit = None if unlimited else lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
         result = self.call(*arguments, preexec_fn=limit)
         lines = result.stderr.splitlines()
         assert (result.returncode, result.stdout, len(lines)) == (1, "", 1), result.stderr
