@@ -173,7 +173,7 @@ def test_a_busy_port_is_reported_at_once(hello, on_cpu):
 def test_a_long_prefill_has_heartbeats_and_a_cancelled_one_keeps_its_progress(hello, path, beat):
     messages = [user(path * (30_000 // len(path)))]
     events = hello.events(path, {"messages": messages, "input": messages})
-    assert [name for name, _ in itertools.islice(events, 5)][2:] == [beat] * 3
+    assert [name for name, _ in itertools.islice(events, 5)].count(beat) >= 3  # some may precede the opening
     (request,) = eventually(lambda: [each for each in hello.stats()["requests"] if each["held_tokens"] > 500])
     events.close()
     hello.settle()
