@@ -79,10 +79,12 @@ class Bpe::Word {
     while (!waiting_.empty()) {
       auto next = waiting_.extract(waiting_.begin());
       reached_rank_ = next.key();
-      std::ranges::sort(next.mapped(), {}, &Candidate::left);
-      for (const Candidate& candidate : next.mapped()) {
-        merge_queued(&candidate);
-        apply(candidate);
+      if (!std::ranges::is_sorted(next.mapped())) std::ranges::sort(next.mapped());
+      for (const int32_t left : next.mapped()) {
+        const Candidate place{{reached_rank_, kNoToken}, left, kNoPair};
+        merge_queued(&place);
+        const auto found = merges_.find(pair_at(left));
+        if (found != merges_.end() && found->second.rank == reached_rank_) apply({found->second, left, found->first});
       }
       merge_queued(nullptr);
     }
@@ -122,7 +124,7 @@ class Bpe::Word {
     const auto found = merges_.find(pair_at(left));
     if (found == merges_.end()) return;
     const Candidate candidate{found->second, left, found->first};
-    candidate.merge.rank > reached_rank_ ? waiting_[candidate.merge.rank].push_back(candidate) : queue_.push(candidate);
+    candidate.merge.rank > reached_rank_ ? waiting_[candidate.merge.rank].push_back(left) : queue_.push(candidate);
   }
 
   // Those that come before `rival`, or all.
@@ -146,8 +148,8 @@ class Bpe::Word {
 
   const std::unordered_map<uint64_t, Merge>& merges_;
   std::vector<Symbol> symbols_;
-  std::priority_queue<Candidate> queue_;             // up to the rank that has been reached
-  std::map<float, std::vector<Candidate>> waiting_;  // beyond it
+  std::priority_queue<Candidate> queue_;           // up to the rank that has been reached
+  std::map<float, std::vector<int32_t>> waiting_;  // the left symbols of those beyond it
   float reached_rank_ = 0;
 };
 
