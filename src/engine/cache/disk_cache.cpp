@@ -123,8 +123,8 @@ void DiskCache::read_state(const DiskKey& key, PrefixNode& owner) {
 
 // The folder loses a text from its end, so the first chunk that is still there vouches for those before it.
 void DiskCache::notice_losses(const PrefixTree::Match& text) {
-  for (auto at = text.path.rbegin(); at != text.path.rend(); ++at) {
-    PrefixNode& node = **at;
+  for (size_t i = text.path.size(); i-- > 0;) {
+    PrefixNode& node = *text.path[i];
     for (SavedState& state : node.states)
       state.on_disk = state.on_disk && !tier_.lacks(key_of(node, state.length, DiskKey::Part::state));
     if (!node.on_disk) continue;
