@@ -15,6 +15,7 @@ Everything after -- starts the server, which must listen on --port. `streams` al
 import argparse
 import http.client
 import json
+import os
 import random
 import statistics
 import string
@@ -156,6 +157,22 @@ def interrupt(server: Server, args: argparse.Namespace) -> None:
     print(f"{len(waits)} short ones meanwhile: median {statistics.median(waits):.3f} s, worst {max(waits):.3f} s")
 
 
+def leave_page_cache(files: list[Path]) -> None:
+    os.sync()
+    for path in files:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def time_cold_read(files: list[Path]) -> str:
+    leave_page_cache(files)
+    began = time.perf_counter()
+    with ThreadPoolExecutor(8) as pool:
+        size = sum(pool.map(lambda path: len(path.read_bytes()), files))
+    seconds = time.perf_counter() - began
+    return f"in {seconds:.2f} s, at {size / seconds / 1e9:.2f} GB/s"
+
+
 def turns(server: Server, args: argparse.Namespace) -> None:
     messages = [user(server.text(args.tokens))]
 
@@ -172,8 +189,12 @@ def turns(server: Server, args: argparse.Namespace) -> None:
         turn("the turn with a long reply", 2000)
         time.sleep(pause)
         turn(f"after it and a pause of {pause} s", 4)
-    if any(word.startswith("--kv-cache-dir") for word in server.command):
+    if "--kv-cache-dir" in server.command:
         server.stop()
+        folder = Path(server.command[server.command.index("--kv-cache-dir") + 1])
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        print(f"the disk reads the cache's {len(files)} files {time_cold_read(files)}")
+        leave_page_cache(files)
         server.start()
         turn("after a restart", 4)
 

@@ -6,7 +6,6 @@ import importlib
 import os
 import time
 import uuid
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -85,8 +84,6 @@ class KVBoost:
         """
         if kv_cache_bits not in KV_TYPES:
             raise ValueError(f"kv_cache_bits must be 16, 8 or 4, not {kv_cache_bits!r}")
-        if streaming_config is not None:
-            warnings.warn("streaming_config is ignored: the weights must fit on the device", stacklevel=2)
         strategy = RecomputeStrategy(recompute_strategy)
         self.tokenizer = tokenizer
         self._recency = settings.get("recency_window_chunks", 8)
@@ -100,6 +97,8 @@ class KVBoost:
             "kv_cache_dir": disk_cache_dir,
             "device": None if device is None or str(device) == "mps" else str(device),
         }
+        if getattr(streaming_config, "residency_mode", "partial_resident") == "partial_resident":
+            mapped |= {name: getattr(streaming_config, name, None) for name in ("keep_first_k", "keep_last_k")}
         own = {name: value for name, value in settings.items() if name not in WITHOUT_EFFECT}
         self.engine = Model(getattr(model, "name_or_path", model), **(mapped | own))
 

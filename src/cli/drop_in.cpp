@@ -73,6 +73,11 @@ Words in_bytes(const std::string& value) {
   return {"--host-memory", bytes ? fmt::format("{:.0f}", *bytes) : value};
 }
 
+Words in_gibibytes(const std::string& value) {
+  const std::optional<double> size = parse_number(value, 0.0, 1e6);
+  return size == 0 ? Words{} : Words{"--gpu-memory", size ? value + "G" : value};
+}
+
 // These two stand for the MODEL argument.
 constexpr const char* kModelWord = "MODEL";
 constexpr const char* kFileWord = "FILE";
@@ -84,9 +89,9 @@ const std::vector<Foreign>& foreign_settings() {
   constexpr std::string_view kAlways = "that is always so";
   constexpr std::string_view kKernels = "the kernels are chosen for the device and the model";
   constexpr std::string_view kOneProcess = "all devices work in one process";
-  constexpr std::string_view kNoSpark = "there is no Spark: all experts stay on their layer's device";
-  constexpr std::string_view kNoStreaming =
-      "there is no layer streaming; --target-devices cuda:0,cpu runs a larger model";
+  constexpr std::string_view kOffload = "weights stay in host memory whenever the GPU, or --gpu-memory, is too small";
+  constexpr std::string_view kSlots =
+      "experts take what the GPU has left, and their counts are kept in the cache folder";
   constexpr std::string_view kBatching = "requests join the running batch at once";
   constexpr std::string_view kDrafting = "drafts adapt by themselves and never change a reply";
   constexpr std::string_view kCalls = "the syntax of calls and reasoning is found from the chat template";
@@ -141,8 +146,10 @@ const std::vector<Foreign>& foreign_settings() {
       {"--disk-prefix-cache-compress", nothing, {}, "a compressed turn keeps its form, so it is cached like any other"},
       {"--peer-access", nothing, {}, "only a step's residual stream crosses between devices, through the host"},
       {"--draft-ipc-* --target-shard-ipc-*", value, {}, kOneProcess},
-      {"--spark --freq", nothing, {}, kNoSpark},
-      {"--spark-vram --spark-slots --collect-routing", value, {}, kNoSpark},
+      {"--spark", nothing, {}, kOffload},
+      {"--spark-vram", value, in_gibibytes},
+      {"--freq", nothing, {}, kSlots},
+      {"--spark-slots --collect-routing", value, {}, kSlots},
       {"--adaptive-experts", number, {}, "every row takes all of its experts"},
       {"--ds4-fused-decode", nothing, {}, "DeepSeek V4 is not supported"},
       {"--ds4-*", value, {}, "DeepSeek V4 is not supported"},
@@ -168,8 +175,8 @@ const std::vector<Foreign>& foreign_settings() {
       {"--max-memory --planner-safety-margin", value, {}, "memory is planned at start, within --gpu-memory"},
       {"--oom-planning --no-oom-planning --release-cache-after-request", nothing, {}, kPlanned},
       {"--auto-truncate", nothing, {}, "input is never dropped unasked; see --prefill-compression"},
-      {"--awq-streaming", nothing, {}, kNoStreaming},
-      {"--streaming-* --keep-first-k --keep-last-k", value, {}, kNoStreaming},
+      {"--awq-streaming", nothing, {}, kOffload},
+      {"--streaming-*", value, {}, kOffload},
       {"--enable-auto-tool-choice", nothing, {}, kAlways},
       {"--always-warm", value, as("--warm")},
   };

@@ -42,6 +42,7 @@ Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResu
               {"decode_share_of_limit", at.decode.median / result.decode_limit},
               {"kv", kv_json(plan, at.paging, at.exact)}};
   all["kv"]["block_density"] = at.block_density;
+  all["expert_miss_share"] = at.paging.expert_miss_share();
   if (at.rounds.median == 0) return all;
   all["tokens_per_step"] = at.tokens_per_step;
   all["round"] = {{"seconds", 1 / at.rounds.median},
@@ -100,6 +101,10 @@ std::string inspect_json(const Model& model, const Plan& plan) {
                {"tensor_types", types},
                {"device", plan.device.kind == DeviceKind::cuda ? "cuda" : "cpu"},
                {"parts", parts},
+               {"offload",
+                {{"host_bytes", plan.memory.host_weights_bytes},
+                 {"expert_slots", plan.limits.offload.expert_slots},
+                 {"streamed_layers", plan.limits.offload.streamed_layers()}}},
                {"step_tokens", plan.limits.kv.step_rows},
                {"memory", memory_json(plan.memory)},
                {"kv", kv_json(plan, {}, !plan.limits.kv.partial() && !plan.limits.kv.prefill.approximate())}});

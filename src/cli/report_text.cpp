@@ -21,7 +21,7 @@ std::string describe_mixer(const Layer& layer) {
 
 std::string describe_mixture(const Layer& layer) {
   if (!layer.mixture) return "";
-  const Routing& routing = layer.mixture->routing;
+  const Routing& routing = layer.mixture->routing();
   return fmt::format("; {} of {} experts{}", routing.used, routing.experts,
                      routing.shared != SharedExpert::none ? " and a shared one" : "");
 }
@@ -32,6 +32,16 @@ std::string describe_part(const ModelPart& part) {
   return fmt::format("{:8} {}{}{}, in {}", spelling_of(name_of(part.device)), layers,
                      part.has_drafter && end > first ? " and " : "", part.has_drafter ? "the drafter" : "",
                      format_memory_size(part.memory.device_bytes()));
+}
+
+std::string describe_offload(const Plan& plan) {
+  const Offload& offload = plan.limits.offload;
+  std::string line = fmt::format("host     {} of weights", format_memory_size(plan.memory.host_weights_bytes));
+  if (offload.embedding) line += "; the embedding";
+  if (offload.expert_slots > 0)
+    line += fmt::format("; the experts, of which the GPU holds {} a layer", offload.expert_slots);
+  if (offload.streamed > 0) line += fmt::format("; {} layers, which cross the bus in every step", offload.streamed);
+  return line;
 }
 
 std::string describe_speed(const Speed& speed) {
@@ -101,6 +111,7 @@ Lines describe_plan(const Plan& plan) {
   };
   for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
     lines.push_back(describe_part(part));
+  if (plan.limits.offload.any()) lines.push_back(describe_offload(plan));
   if (kv.sequences > 1 || kv.live_tokens > kv.context)
     lines.push_back(
         fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
@@ -159,6 +170,9 @@ Lines describe_benchmark(const BenchmarkResult& result) {
     if (at.block_density < 1)
       lines.push_back(
           fmt::format("Up to {}, prefill attended to {:.1f} % of the blocks.", at.depth, 100 * at.block_density));
+    if (at.paging.experts_chosen > 0)
+      lines.push_back(fmt::format("At {}, decoding missed {:.1f} % of its experts.", at.depth,
+                                  100 * at.paging.expert_miss_share()));
     if (at.rounds.median == 0) continue;
     lines.push_back(
         fmt::format("At {}, a round of speculation takes {:.2f} ms, or {:.2f} plain steps, {:.2f} ms of it drafting; "

@@ -45,7 +45,13 @@ void add_settings(CLI::App& command, Settings& settings) {
   memory.size("--gpu-memory", settings.gpu_memory, "Cap on GPU memory, such as 24G");
   memory.size("--host-memory", settings.host_memory,
               "Cap on keys and values in host RAM (default: half of what is free)");
-  memory.size("--pinned-memory", settings.pinned_memory, "Cap on how much of that is pinned; the rest is slower");
+  memory.size("--pinned-memory", settings.pinned_memory,
+              "Cap on pinned host RAM; keys and values beyond it are slower");
+  memory.number("--keep-first-k", settings.keep_first, 0, 4096,
+                "Keep so many first layers on the GPU, and stream those after them (default: the plan streams only "
+                "what it must)");
+  memory.number("--keep-last-k", settings.keep_last, 0, 4096,
+                "The same for the last layers; 4 if only the other is given");
   memory.tokens("--max-ctx", settings.context, 2, "The window (default: the model's own, or the largest that fits)");
   memory.number("--step-tokens", settings.step_tokens, 1, 16384,
                 "Prompt tokens read in one step (default: up to 4096 on a GPU, 256 on the CPU)");

@@ -18,6 +18,10 @@
 
 namespace tidepool {
 
+enum class DeviceKind : uint8_t { cpu, cuda };
+
+inline constexpr int kPrefetchLanes = 2;
+
 // The largest step that a device will be asked to run, from which it sizes its workspace.
 struct OpLimits {
   int rows = 0;
@@ -30,7 +34,7 @@ struct OpLimits {
   std::vector<MatrixSource> matrices;  // shapes and types only
   std::vector<AttentionShape> attention;
   std::vector<DeltaShape> delta;
-  ExpertsShape experts;
+  std::vector<ExpertsShape> experts;
 };
 
 // The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate nothing. Only
@@ -39,6 +43,7 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  virtual DeviceKind kind() const = 0;
   virtual std::string name() const = 0;
 
   // Contents start undefined. Both throw Error when memory runs out.
@@ -46,7 +51,10 @@ class Device {
   // Pinned where that is possible, which is slow, so any thread may call it.
   virtual Buffer allocate_host(size_t bytes) = 0;
 
-  virtual std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) = 0;
+  // If `place` is given, the matrix lies in the matrix_bytes() there, which the caller may move away and back.
+  virtual std::unique_ptr<Matrix> load_matrix(const MatrixSource& source, std::byte* place) = 0;
+  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) { return load_matrix(source, nullptr); }
+  virtual std::unique_ptr<Experts> load_experts(const ExpertsSource& source, const ExpertSlots& slots) = 0;
 
   // Takes the workspace. Call it before the first op.
   virtual void reserve(const OpLimits& limits) = 0;
@@ -55,6 +63,10 @@ class Device {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* to, uint8_t byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // A copy that follows the ops so far and runs beside later ones, until they await its lane. Neither can be replayed.
+  virtual void prefetch(int /*lane*/, void* to, const void* from, size_t bytes) { copy(to, from, bytes); }
+  virtual void await_prefetch(int /*lane*/) {}
 
   // Runs the ops that `enqueue` calls. A device may record them the first time that it meets `key` and replay them
   // afterwards, so one key must always stand for the same calls.

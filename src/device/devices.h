@@ -12,7 +12,6 @@
 // Finding and opening devices.
 namespace tidepool {
 
-enum class DeviceKind : uint8_t { cpu, cuda };
 enum class CpuIsa : uint8_t { portable, neon, avx2, avx512 };  // NEON with its dot products
 
 struct DeviceOptions {
@@ -26,12 +25,10 @@ struct DeviceOptions {
 
 std::unique_ptr<Device> open_device(const DeviceOptions& options);
 
-bool has_kernels(DeviceKind kind, TensorType type);
-// Throws Error if that kind of device could not run these ops.
-void check_kernels(DeviceKind kind, const OpLimits& limits);
-
 // What a device would take, known without opening it.
 size_t matrix_bytes(DeviceKind kind, const MatrixSource& source);
+size_t experts_bytes(DeviceKind kind, const ExpertsShape& shape);
+size_t experts_host_bytes(DeviceKind kind, const ExpertsShape& shape);
 size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits);
 
 bool cpu_has(CpuIsa isa);

@@ -24,11 +24,9 @@ size_t weight_bytes_per_step(const Model& model) {
       bytes += linear->source.bytes();
     if (!layer.mixture) continue;
     const Mixture& mixture = *layer.mixture;
-    const auto bytes_of = [](const Expert& expert) {
-      return expert.gate_up.source.bytes() + expert.down.source.bytes();
-    };
-    bytes += mixture.router.source.bytes() + mixture.routing.used * bytes_of(mixture.experts.front()) +
-             (mixture.routing.shared != SharedExpert::none ? bytes_of(mixture.experts.back()) : 0);
+    const auto& [routing, experts] = mixture.experts.source;
+    bytes += mixture.router.source.bytes() + routing.used * experts.front().bytes() +
+             (routing.shared != SharedExpert::none ? experts.back().bytes() : 0);
   }
   return bytes;
 }

@@ -6,9 +6,18 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/scheduler.h"
+#include "format/hub/settings.h"
 
 namespace tidepool {
 namespace {
+
+std::optional<RoutingProfile> open_profile(Model& model, const Plan& plan) {
+  const std::filesystem::path cache = user_cache_folder();
+  if (plan.limits.offload.expert_slots == 0 || !cache.is_absolute()) return {};
+  const RoutingProfile profile(model, cache / "tidepool" / "routing");
+  profile.read_into(model);
+  return profile;
+}
 
 Runner load_runner(Model model, std::vector<std::unique_ptr<Device>>& devices, const Plan& plan,
                    const Progress& progress) {
@@ -40,6 +49,7 @@ void check_prompt(const Model& model, const Plan& plan, std::span<const Token> p
 Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress)
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
+      profile_(open_profile(model, plan)),
       runner_(load_runner(std::move(model), devices_, plan, progress)),
       scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
                                                         : nullptr),
@@ -54,6 +64,7 @@ std::string Engine::device_name() const {
 Engine::~Engine() {
   try {
     if (DiskCache* disk = scheduler_->cache().disk(); disk != nullptr && !broken_) disk->flush();
+    if (!broken_) save_profile();
   } catch (const std::exception& error) {
     log_warning("the disk cache lacks the newest text: {}", error.what());
   }
@@ -86,6 +97,12 @@ void Engine::unpark() {
   parked_ = false;
 }
 
+void Engine::save_profile() {
+  if (!profile_ || std::exchange(profiled_steps_, scheduler_->steps()) == scheduler_->steps()) return;
+  profile_->write(runner_.model());
+  since_profile_ = {};
+}
+
 void Engine::submit(Request request) {
   check_prompt(runner_.model(), plan_, request.prompt);
   scheduler_->submit(std::move(request));
@@ -94,10 +111,12 @@ void Engine::submit(Request request) {
 // An entry costs about as much as a decode step, so while requests run the disk gets one only now and then.
 void Engine::step() {
   constexpr uint64_t kStepsPerEntry = 16;
+  constexpr double kProfileSeconds = 60;
   if (has_requests()) unpark();
   scheduler_->step();
   DiskCache* disk = scheduler_->cache().disk();
   if (disk != nullptr && (!has_requests() || scheduler_->steps() % kStepsPerEntry == 0)) disk->write_next();
+  if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
 }
 
 bool Engine::has_requests() const { return scheduler_->busy(); }

@@ -8,8 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "base/stopwatch.h"
 #include "engine/planner.h"
 #include "engine/request.h"
+#include "engine/routing_profile.h"
 #include "engine/scorer/scorer.h"
 #include "engine/status.h"
 #include "model/runner.h"
@@ -29,7 +31,7 @@ class Engine {
   Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  // Finishes writing to the disk cache.
+  // Finishes writing to the disk cache, and saves the routing profile.
   ~Engine();
 
   // Steps until this request is answered. What one of its callbacks throws is thrown on.
@@ -65,10 +67,14 @@ class Engine {
 
  private:
   void unpark();
+  void save_profile();
 
   Plan plan_;
   Tokenizer tokenizer_;
   std::vector<std::unique_ptr<Device>> devices_;  // one for each part of the plan
+  std::optional<RoutingProfile> profile_;         // if some experts are on the host
+  Stopwatch since_profile_;
+  uint64_t profiled_steps_ = 0;
   Runner runner_;
   std::unique_ptr<Scorer> scorer_;
   std::unique_ptr<Scheduler> scheduler_;

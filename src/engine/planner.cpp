@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/memory_size.h"
 #include "engine/draft/draft_plan.h"
+#include "engine/offload_plan.h"
 #include "model/runner.h"
 
 namespace tidepool {
@@ -20,6 +21,9 @@ constexpr int kGpuStep = 4096;  // long enough that streaming the history hides 
 constexpr int kCpuStep = 256;
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
+constexpr int kLeastUsefulWindow = 4096;
+constexpr int kOffloadPool = 4096;
+constexpr int kOffloadStep = 2048;  // weights cross the bus once for each
 constexpr size_t kUsualSavedStates = 8;
 constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
 constexpr size_t kMaxSavedStates = 256;
@@ -54,11 +58,13 @@ MemoryUse use_of(const Plan& plan, const DeviceRoom& room) {
 
 class Planner {
  public:
-  Planner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers)
+  Planner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
+          const Offload& offload = {})
       : model_(model),
         settings_(settings),
         resources_(resources),
         parts_(divide_layers(model, settings.split, resources.rooms, cpu_layers)),
+        offload_(offload),
         sequences_(settings.sequences()),
         draft_width_(draft_width(model, settings.draft)) {}
 
@@ -98,7 +104,11 @@ class Planner {
   }
 
   bool fits_device(const Plan& plan) const { return overfull_room(plan) == nullptr; }
-  bool fits(const Plan& plan) const { return fits_device(plan) && host_kv_bytes(plan) <= resources_.host_kv_bytes; }
+  bool fits(const Plan& plan) const { return fits_device(plan) && fits_host(plan); }
+  bool fits_host(const Plan& plan) const {
+    return host_kv_bytes(plan) <= resources_.host_kv_bytes &&
+           host_kv_bytes(plan) + plan.memory.host_weights_bytes <= resources_.uncapped_host_bytes;
+  }
 
   std::optional<int> largest_window(int limit) const {
     return largest_passing(kMinPool, limit, [&](int context) { return fits(for_window(context)); });
@@ -206,7 +216,8 @@ class Planner {
                      .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
                      .saved_states = model_.stateful() ? 1 : 0,
                      .moves_text = settings_.cache.recompute != Recompute::all && !model_.stateful(),
-                     .accepts_drafts = draft_width_ > 0});
+                     .accepts_drafts = draft_width_ > 0,
+                     .offload = offload_});
   }
 
   Plan measured(const StepLimits& limits) const {
@@ -261,6 +272,7 @@ class Planner {
   const Settings& settings_;
   const Resources& resources_;
   std::vector<ModelPart> parts_;
+  Offload offload_;
   int sequences_;
   int draft_width_;
 };
@@ -279,10 +291,52 @@ Planner planner_for(const Model& model, const Settings& settings, const Resource
   return {model, settings, resources, layers};
 }
 
+// A modest pool and step, and a window whose index is small, leave the GPU to the weights. Of those as few as possible
+// stay on the host.
+std::optional<Plan> plan_offload(const Model& model, Settings settings, const Resources& resources, int window) {
+  const PoolRequest::Kind asked = settings.pool.kind;
+  if (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::automatic)
+    settings.pool = {PoolRequest::Kind::tokens, std::max(kOffloadPool, settings.budget.value_or(0))};
+  const std::vector<Offload> ladder = offload_ladder(model, settings);
+  const Planner smallest(model, settings, resources, 0, ladder.back());
+  for (; !settings.context && window > kLeastUsefulWindow; window /= 2) {
+    const Plan plan = smallest.for_window(window);
+    if (smallest.fits_device(plan) && plan.memory.host_bytes <= resources.host_kv_bytes &&
+        plan.memory.index_bytes <= resources.rooms.front().bytes / 16)
+      break;
+  }
+  if (!settings.step_tokens)
+    settings.step_tokens = std::min(kOffloadStep, smallest.for_window(window).limits.kv.step_rows);
+  const auto enough = std::ranges::partition_point(ladder, [&](const Offload& offload) {
+    const Planner planner(model, settings, resources, 0, offload);
+    return !planner.fits_device(planner.for_window(window));
+  });
+  if (enough == ladder.end()) return {};
+  const Planner planner(model, settings, resources, 0, *enough);
+  const Plan plan = planner.for_window(window);
+  return planner.fits(plan) ? std::optional(planner.with_room_to_spare(plan)) : std::nullopt;
+}
+
+// Experts on the host cost little, so they make room for the window. Streaming is so slow that the window gives way.
+bool needs_offload(const Model& model, const Settings& settings, const Planner& planner, const Plan& wanted) {
+  if (wanted.parts.size() > 1 || wanted.device.kind != DeviceKind::cuda) return false;
+  if (settings.keeps_layers()) return true;
+  return !planner.fits_device(wanted) &&
+         (most_experts(model) > 0 ||
+          !planner.fits_device(planner.for_window(std::min(wanted.limits.kv.context, kLeastUsefulWindow))));
+}
+
 Plan plan_target(const Model& model, const Settings& settings, const Resources& resources) {
   const int longest = std::min(model.trained_context, settings.live_tokens.value_or(kMaxLiveTokens));
   const Planner planner = planner_for(model, settings, resources, settings.context.value_or(longest));
   Plan plan = planner.for_window(settings.context.value_or(longest));
+  if (needs_offload(model, settings, planner, plan)) {
+    if (const auto offloaded = plan_offload(model, settings, resources, plan.limits.kv.context)) return *offloaded;
+    if (settings.keeps_layers())
+      fail(
+          "the layers that are to stay on the GPU, or the others in host memory, do not fit; leave out --keep-first-k "
+          "and --keep-last-k");
+  }
   if (!planner.fits(plan)) {
     if (settings.context) planner.refuse(plan);
     plan = planner.for_window(planner.largest_window(longest).value_or(kMinPool));
@@ -307,7 +361,8 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
   const Planner beside = planner_for(model, settings, resources, alone.limits.kv.context);
   const size_t freed =
       Stage::plan_memory(alone.device.kind, model, alone.parts.front().layers, alone.limits).weights_bytes;
-  if (!for_policy && most.memory.device_bytes() <= freed && !beside.fits(beside.for_window(alone.limits.kv.context))) {
+  if (!for_policy && !alone.limits.offload.any() && most.memory.device_bytes() <= freed &&
+      !beside.fits(beside.for_window(alone.limits.kv.context))) {
     alone.scorer.emplace(most).parks_target = true;
     return alone;
   }
@@ -352,6 +407,8 @@ Plan make_plan(const Model& model, const Settings& settings, const Resources& re
   const bool scores = settings.policy == Policy::drafter || settings.may_compress();
   Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
   check_budget(settings, plan);
+  if (settings.keeps_layers() && (plan.parts.size() > 1 || plan.device.kind != DeviceKind::cuda))
+    log_warning("--keep-first-k and --keep-last-k have no effect: layers are streamed only to a single GPU");
   return plan;
 }
 

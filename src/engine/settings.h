@@ -135,6 +135,8 @@ struct Settings {
   std::optional<size_t> gpu_memory;
   std::optional<size_t> host_memory;  // for keys and values
   std::optional<size_t> pinned_memory;
+  std::optional<int> keep_first;  // layers that stay on a GPU, like the next, while all others are streamed
+  std::optional<int> keep_last;
 
   std::optional<int> context;
   std::optional<int> step_tokens;
@@ -161,6 +163,7 @@ struct Settings {
 
   // With a scorer that is named and has no other use, requests may ask for compression though it is off.
   bool may_compress() const { return compression.mode != Compression::off || (scorer && policy != Policy::drafter); }
+  bool keeps_layers() const { return keep_first || keep_last; }
   int sequences() const { return parallel.value_or(default_parallel); }
 };
 

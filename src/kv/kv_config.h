@@ -79,7 +79,7 @@ struct KvConfig {
   int open_chunks() const { return std::min(chunks(), step_rows / kChunkTokens + 2 * sequences); }
 };
 
-// All but the last are on the device.
+// All but the last two are on the device.
 struct MemoryUse {
   size_t weights_bytes = 0;
   size_t pool_bytes = 0;     // keys and values
@@ -87,6 +87,7 @@ struct MemoryUse {
   size_t state_bytes = 0;    // of recurrent and sliding-window layers
   size_t scratch_bytes = 0;  // activations, staging, and the chunks being written
   size_t host_bytes = 0;     // chunks and saved states in host memory, at the most
+  size_t host_weights_bytes = 0;
 
   size_t device_bytes() const { return weights_bytes + pool_bytes + index_bytes + state_bytes + scratch_bytes; }
   MemoryUse& operator+=(const MemoryUse& more) {
@@ -96,6 +97,7 @@ struct MemoryUse {
     state_bytes += more.state_bytes;
     scratch_bytes += more.scratch_bytes;
     host_bytes += more.host_bytes;
+    host_weights_bytes += more.host_weights_bytes;
     return *this;
   }
 };

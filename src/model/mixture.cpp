@@ -32,6 +32,11 @@ constexpr std::array kSpellings = {
     Spelling{"router.proj", "experts.gate_up_proj", "experts.down_proj"},
 };
 
+MatrixSource unbiased(const Reader& reader, const Linear& linear) {
+  if (linear.bias.present()) reader.refuse("experts with biases are not supported");
+  return linear.source;
+}
+
 class ExpertReader {
  public:
   ExpertReader(const Reader& reader, const Spelling& spelling, int hidden, int count)
@@ -43,7 +48,7 @@ class ExpertReader {
     if (width_ == 0) width_ = reader.positive_count({"feed_forward_length", "intermediate_size"});
   }
 
-  Expert read(int index) const {
+  ExpertSource read(int index) const {
     const Name down{"ffn_down_exps.weight", spelling_.stacked_down};
     if (!reader_.is_gguf() && !reader_.has_tensor(down) && !spelling_.single[0].empty()) return read_single(index);
     const Name both{"ffn_gate_up_exps.weight", spelling_.stacked_gate_up};
@@ -53,14 +58,14 @@ class ExpertReader {
                           slice(both, 2 * count_, 2 * index + 1, width_, hidden_)}
             : std::vector{slice({"ffn_gate_exps.weight", ""}, count_, index, width_, hidden_),
                           slice({"ffn_up_exps.weight", ""}, count_, index, width_, hidden_)};
-    return {{{gate_up}}, {{{slice(down, count_, index, hidden_, width_)}}}};
+    return {{gate_up}, {{slice(down, count_, index, hidden_, width_)}}};
   }
 
  private:
-  Expert read_single(int index) const {
+  ExpertSource read_single(int index) const {
     const auto name = [&](size_t which) { return fmt::format(fmt::runtime(spelling_.single[which]), index); };
-    return {reader_.linear(hidden_, {{{"", name(0)}, width_}, {{"", name(1)}, width_}}),
-            reader_.linear(width_, {{{"", name(2)}, hidden_}})};
+    return {unbiased(reader_, reader_.linear(hidden_, {{{"", name(0)}, width_}, {{"", name(1)}, width_}})),
+            unbiased(reader_, reader_.linear(width_, {{{"", name(2)}, hidden_}}))};
   }
 
   // One of `count` matrices that lie one after another.
@@ -88,36 +93,35 @@ void add_shared_expert(const Reader& reader, int hidden, Mixture& mixture) {
   const std::string gate = module + ".gate_proj";
   if (!reader.has_module({"ffn_gate_shexp", gate})) return;
   const int width = reader.weight({"ffn_gate_shexp", gate}).rows;
-  mixture.experts.push_back(
-      {reader.linear(hidden, {{{"ffn_gate_shexp", gate}, width}, {{"ffn_up_shexp", module + ".up_proj"}, width}}),
-       reader.linear(width, {{{"ffn_down_shexp", module + ".down_proj"}, hidden}})});
-  mixture.routing.shared = SharedExpert::whole;
+  const Linear gate_up =
+      reader.linear(hidden, {{{"ffn_gate_shexp", gate}, width}, {{"ffn_up_shexp", module + ".up_proj"}, width}});
+  const Linear down = reader.linear(width, {{{"ffn_down_shexp", module + ".down_proj"}, hidden}});
+  mixture.experts.source.each.push_back({unbiased(reader, gate_up), unbiased(reader, down)});
+  mixture.routing().shared = SharedExpert::whole;
   if (const Name logit{"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}; reader.has_module(logit)) {
     mixture.router.source.parts.push_back(reader.linear(hidden, {{logit, 1}}).source.parts.front());
-    mixture.routing.shared = SharedExpert::gated;
+    mixture.routing().shared = SharedExpert::gated;
   }
 }
 
 Mixture read_spelled(const Reader& reader, int hidden, Activation activation, const Spelling& spelling, int count) {
-  Mixture mixture{{.experts = count,
-                   .used = reader.positive_count({"expert_used_count", "num_experts_per_tok"},
-                                                 reader.find_count({"", "top_k_experts"})),
-                   .normalized = reader.find_count({"", "norm_topk_prob"}) != 0}};
-  if (count > kMaxExperts || mixture.routing.used > count)
-    reader.refuse(fmt::format("it uses {} of {} experts, which is out of range", mixture.routing.used, count));
+  Mixture mixture;
+  mixture.routing() = {.experts = count,
+                       .used = reader.positive_count({"expert_used_count", "num_experts_per_tok"},
+                                                     reader.find_count({"", "top_k_experts"})),
+                       .normalized = reader.find_count({"", "norm_topk_prob"}) != 0};
+  if (count > kMaxExperts || mixture.routing().used > count)
+    reader.refuse(fmt::format("it uses {} of {} experts, which is out of range", mixture.routing().used, count));
   if (reader.has_tensor({"", "shared_mlp.input_linear.weight"}))
     reader.refuse("Granite's shared expert is not supported");
-  mixture.router = reader.linear(hidden, {{{"ffn_gate_inp", spelling.router}, count}});
+  mixture.router.source = unbiased(reader, reader.linear(hidden, {{{"ffn_gate_inp", spelling.router}, count}}));
   const ExpertReader experts(reader, spelling, hidden, count);
-  for (int index = 0; index < count; ++index) mixture.experts.push_back(experts.read(index));
+  for (int index = 0; index < count; ++index) mixture.experts.source.each.push_back(experts.read(index));
   add_shared_expert(reader, hidden, mixture);
-  bool biased = !mixture.router.bias.values.empty();
-  for (Expert& expert : mixture.experts) {
-    expert.gate_up.source.gated = true;
-    expert.gate_up.source.activation = activation;
-    biased |= !expert.gate_up.bias.values.empty() || !expert.down.bias.values.empty();
+  for (ExpertSource& expert : mixture.experts.source.each) {
+    expert.gate_up.gated = true;
+    expert.gate_up.activation = activation;
   }
-  if (biased) reader.refuse("experts with biases are not supported");
   return mixture;
 }
 

@@ -61,15 +61,18 @@ struct DeltaMixer {
   Constants<float> norm;
 };
 
-struct Expert {
-  Linear gate_up;
-  Linear down;
+struct ExpertWeights {
+  ExpertsSource source;
+  std::vector<float> heat;  // as in ExpertSlots
+  std::unique_ptr<const Experts> loaded;
 };
 
 struct Mixture {
-  Routing routing;
+  Routing& routing() { return experts.source.routing; }
+  const Routing& routing() const { return experts.source.routing; }
+
   Linear router;
-  std::vector<Expert> experts;
+  ExpertWeights experts;
   Constants<float> biases;  // as in ExpertsArgs, like the next
   Constants<float> scales;
   float logit_cap = 0;
@@ -120,15 +123,14 @@ struct Layer {
 
   const AttentionMixer* attention() const { return std::get_if<AttentionMixer>(&mixer); }
 
-  // Calls visit(weight) for each Linear and Constants. `Self` is Layer, const or not.
+  // Calls visit(weight) for each Linear, ExpertWeights and Constants. `Self` is Layer, const or not.
   template <typename Self, typename Visit>
   static void for_each_weight(Self& layer, Visit&& visit) {
     const auto each = [&](auto&... weights) { (visit(weights), ...); };
     each(layer.mixer_norm, layer.mixer_in, layer.mixer_out, layer.ffn_norm);
     visit_present(visit, layer.gate_up, layer.down, layer.mixer_norm_bias, layer.ffn_norm_bias);
     if (auto& mixture = layer.mixture) {
-      visit(mixture->router);
-      for (auto& expert : mixture->experts) each(expert.gate_up, expert.down);
+      each(mixture->router, mixture->experts);
       visit_present(visit, mixture->biases, mixture->scales, mixture->router_norm, mixture->input_norm,
                     mixture->output_norm, mixture->dense_output_norm);
     }

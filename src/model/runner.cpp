@@ -21,7 +21,7 @@ OpLimits op_limits(const Model& model, LayerRange range, bool with_drafter, cons
   all.matrices.insert(all.matrices.end(), own.matrices.begin(), own.matrices.end());
   all.attention.insert(all.attention.end(), own.attention.begin(), own.attention.end());
   all.delta.insert(all.delta.end(), own.delta.begin(), own.delta.end());
-  all.experts = {std::max(all.experts.hidden, own.experts.hidden), std::max(all.experts.width, own.experts.width)};
+  all.experts.insert(all.experts.end(), own.experts.begin(), own.experts.end());
   return all;
 }
 

@@ -23,7 +23,7 @@ void Stage::forward(const StepInput& input, Stage* previous) {
   if (ring_) ring_->open(input.batch.spans());
   const Uploaded step = upload_input(input);
   const std::optional<int> variant = cache_ ? cache_->replay_variant() : 0;
-  if (step.attending.prompts.empty() && variant) {
+  if (step.attending.prompts.empty() && variant && !stream_) {
     device_.replay(replay_key(step, *variant), [&] { enqueue(step); });
   } else {
     enqueue(step);
@@ -106,6 +106,7 @@ void Stage::enqueue(const Uploaded& step) {
     if (model_.token_inputs) embed_for_layers(batch);
   }
   for (int index = range_.first; index < range_.end; ++index) {
+    if (stream_) stream_->acquire(index);
     mix(index, step);
     if (const auto layers = step.input.weighed_layers) weigh_tokens(index, *layers, batch.prompts.front());
     if (tap != nullptr && std::ranges::binary_search(tap->layers, index)) {
@@ -121,6 +122,7 @@ void Stage::enqueue(const Uploaded& step) {
     if (all_rows) feed_forward(index, activations_->residual, batch.row_count);
     if (captured) follower_->follow(index, batch);
     if (last) finish(step, all_rows);
+    if (stream_) stream_->release(index);
   }
 }
 
@@ -163,6 +165,16 @@ std::vector<float> Stage::read_logits(int rows, int first_row) {
 }
 
 std::vector<Token> Stage::read_samples(int rows) { return download(device_, activations_->samples, rows); }
+
+PagingStats Stage::read_stats() {
+  PagingStats stats = cache_ ? cache_->read_stats() : PagingStats{};
+  for (const Layer& layer : model_.layers) {
+    if (offload_.expert_slots == 0 || !layer.mixture || !layer.mixture->experts.loaded) continue;
+    const ExpertUse use = layer.mixture->experts.loaded->read_use();
+    stats += {.experts_chosen = use.chosen, .experts_in = use.missed};
+  }
+  return stats;
+}
 
 void Stage::set_recall(const Recall& recall) {
   if (cache_) cache_->set_recall(recall);

@@ -10,7 +10,7 @@
 #include "device/devices.h"
 #include "kv/kv_cache.h"
 #include "kv/window_ring.h"
-#include "model/model.h"
+#include "model/offload.h"
 
 namespace tidepool {
 
@@ -23,6 +23,7 @@ struct StepLimits {
   bool moves_text = false;      // whether transplant() may be called
   bool accepts_drafts = false;  // and accept()
   bool weighs_tokens = false;   // whether a step may, even if no text moves
+  Offload offload;              // only for a stage that has all layers
 };
 
 // Consecutive layers of a model. The first range brings the embedding with it, and the last the head.
@@ -116,7 +117,7 @@ class Stage {
   std::span<std::byte> slot_bytes(int slot);
   size_t state_bytes() const;
 
-  PagingStats read_stats() { return cache_ ? cache_->read_stats() : PagingStats{}; }
+  PagingStats read_stats();
   void synchronize() { device_.synchronize(); }
 
  private:
@@ -191,6 +192,9 @@ class Stage {
   Device& device_;
   Model& model_;
   LayerRange range_;
+  Offload offload_;
+  std::optional<LayerStream> stream_;
+  Buffer embedding_home_;
   Stage* target_;              // of a drafter
   Stage* follower_ = nullptr;  // a drafter that reads this stage's residual stream
   std::optional<KvCache> cache_;

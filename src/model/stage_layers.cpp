@@ -146,13 +146,10 @@ void Stage::feed_forward(int index, float* residual, int rows) {
 void Stage::mix_experts(const Layer& layer, const float* in, int rows, float* out) {
   const Mixture& mixture = layer.mixture.value();
   const bool own_norms = mixture.router_norm.present();
-  std::vector<ExpertMatrices> experts;
-  for (const Expert& expert : mixture.experts)
-    experts.push_back({expert.gate_up.loaded.get(), expert.down.loaded.get()});
   float* logits = activations_->projected;
   project(mixture.router, in, rows, own_norms ? mixture.router_norm : layer.ffn_norm, logits);
-  if (mixture.logit_cap > 0) device_.cap({logits, rows, mixture.routing.logits(), mixture.logit_cap});
-  device_.mix_experts({mixture.routing, experts, logits, mixture.biases.data(), mixture.scales.data(), in, rows,
+  if (mixture.logit_cap > 0) device_.cap({logits, rows, mixture.routing().logits(), mixture.logit_cap});
+  device_.mix_experts({mixture.experts.loaded.get(), logits, mixture.biases.data(), mixture.scales.data(), in, rows,
                        (own_norms ? mixture.input_norm : layer.ffn_norm).data(), model_.epsilon, out});
 }
 

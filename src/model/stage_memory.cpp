@@ -1,8 +1,7 @@
 #include <algorithm>
-#include <array>
 
+#include "base/error.h"
 #include "device/transfer.h"
-#include "format/awq.h"
 #include "model/stage.h"
 
 // What a stage holds: planning it and taking it, side by side so that they agree.
@@ -91,10 +90,10 @@ struct Widths {
   int normed = 0;
 };
 
-std::unique_ptr<Matrix> load_matrix(Device& device, MatrixSource source) {
-  std::array<std::vector<std::byte>, kMaxMatrixParts> storage;
-  for (size_t i = 0; i < source.parts.size(); ++i) source.parts[i] = in_blocks(source.parts[i], storage[i]);
-  return device.load_matrix(source);
+size_t source_bytes(const ExpertWeights& experts) {
+  size_t bytes = 0;
+  for (const ExpertSource& expert : experts.source.each) bytes += expert.bytes();
+  return bytes;
 }
 
 }  // namespace
@@ -109,15 +108,14 @@ OpLimits Stage::op_limits(const Model& model, LayerRange range, const StepLimits
                   .sparse = step.kv.prefill.approximate()};
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) { limits.matrices.push_back(linear.source); },
+                             [&](const ExpertWeights& experts) {
+                               limits.experts.push_back({&experts.source, step.offload.expert_slots});
+                             },
                              [](const auto& /*constants*/) {}});
   for (int index = range.first; index < range.end; ++index) {
     std::visit(Overloaded{[&](const AttentionMixer& mixer) { limits.attention.push_back(mixer.shape); },
                           [&](const DeltaMixer& mixer) { limits.delta.push_back(mixer.shape); }},
                model.layers[index].mixer);
-    if (const std::optional<Mixture>& mixture = model.layers[index].mixture) {
-      for (const Expert& expert : mixture->experts)
-        limits.experts = {model.hidden, std::max(limits.experts.width, expert.down.source.inputs())};
-    }
   }
   return limits;
 }
@@ -125,22 +123,42 @@ OpLimits Stage::op_limits(const Model& model, LayerRange range, const StepLimits
 void Stage::load_weights(const Progress& progress) {
   size_t done = 0;
   size_t total = 0;
-  for_each_weight(model_, range_,
-                  Overloaded{[&](Linear& linear) { total += linear.source.bytes(); }, [](auto& /*constants*/) {}});
+  for_each_weight(
+      model_, range_,
+      Overloaded{[&](Linear& linear) { total += linear.source.bytes(); },
+                 [&](ExpertWeights& experts) { total += source_bytes(experts); }, [](auto& /*constants*/) {}});
+  const auto report = [&](size_t bytes) {
+    if (progress) progress(target_ != nullptr ? "loading the drafter" : "loading weights", done += bytes, total);
+  };
 
+  if (offload_.streamed > 0)
+    stream_.emplace(device_, model_, offload_, [&](const Linear& linear) { report(linear.source.bytes()); });
+  if (offload_.embedding) {
+    embedding_home_ = device_.allocate_host(matrix_bytes(device_.kind(), model_.embedding.source));
+    if (embedding_home_.location() == Location::pageable)
+      fail(
+          "the weights that the GPU cannot hold need pinned memory; raise --pinned-memory, or use --target-devices "
+          "cuda:0,cpu");
+  }
   const auto load_constants = [&](auto& constants) { constants.loaded = upload(device_, constants.values); };
   const auto load_linear = [&](Linear& linear) {
-    linear.loaded = load_matrix(device_, linear.source);
     load_constants(linear.bias);
-    done += linear.source.bytes();
-    if (progress) progress(target_ != nullptr ? "loading the drafter" : "loading weights", done, total);
+    if (linear.loaded) return;  // it is streamed
+    linear.loaded = device_.load_matrix(linear.source, &linear == &model_.embedding ? embedding_home_.data() : nullptr);
+    report(linear.source.bytes());
   };
-  for_each_weight(model_, range_, Overloaded{load_linear, load_constants});
+  const auto load_experts = [&](ExpertWeights& experts) {
+    experts.loaded = device_.load_experts(experts.source, {offload_.expert_slots, experts.heat});
+    report(source_bytes(experts));
+  };
+  for_each_weight(model_, range_, Overloaded{load_linear, load_experts, load_constants});
   if (!model_.bridge && shares_embedding(model_, range_)) model_.head.loaded = model_.embedding.loaded;
 }
 
 void Stage::free_weights() {
   device_.forget_replays();
+  stream_.reset();
+  embedding_home_ = {};
   for_each_weight(model_, range_, [](auto& weight) { weight.loaded = {}; });
   model_.head.loaded = {};
   device_.synchronize();
@@ -189,14 +207,22 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
 }
 
 MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits) {
-  check_kernels(device, op_limits(model, range, limits));
   const Holdings held(model, range, limits.kv);
   MemoryUse use;
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) {
                                use.weights_bytes += matrix_bytes(device, linear.source) + bytes_of(linear.bias);
                              },
+                             [&](const ExpertWeights& experts) {
+                               const ExpertsShape shape{&experts.source, limits.offload.expert_slots};
+                               use.weights_bytes += experts_bytes(device, shape);
+                               use.host_weights_bytes += experts_host_bytes(device, shape);
+                             },
                              [&](const auto& constants) { use.weights_bytes += bytes_of(constants); }});
+  const LayerStream::Bytes streamed = LayerStream::plan_memory(device, model, limits.offload);
+  const size_t moved = streamed.host + (limits.offload.embedding ? matrix_bytes(device, model.embedding.source) : 0);
+  use.weights_bytes = use.weights_bytes + streamed.device - moved;
+  use.host_weights_bytes += moved;
   if (!held.in_chunks.empty()) KvCache::add_memory(held.in_chunks, limits.kv, use);
   if (!held.in_ring.empty()) WindowRing::add_memory(held.in_ring, limits.kv, use);
   for (const size_t floats : held.state_floats) use.state_bytes += floats * sizeof(float) * limits.kv.sequences;
@@ -210,6 +236,7 @@ Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& l
     : device_(device),
       model_(model),
       range_(range),
+      offload_(limits.offload),
       target_(target),
       sequences_(limits.kv.sequences),
       activations_(device, model, range, limits) {

@@ -103,8 +103,9 @@ std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tok
   for (const int token : tokens) {
     const Vector key = stored.key(token);
     for (size_t g = 0; g < scores.size(); ++g) {
-      scores[g].push_back(
-          std::inner_product(key.begin(), key.end(), queries + g * key.size(), page_boosts[token / kPageTokens]));
+      const double score = std::inner_product(key.begin(), key.end(), queries + g * key.size(), 0.0);
+      const double cap = shape.score_cap;
+      scores[g].push_back((cap > 0 ? cap * std::tanh(score / cap) : score) + page_boosts[token / kPageTokens]);
     }
   }
   Vector totals;

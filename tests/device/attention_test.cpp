@@ -15,7 +15,7 @@ using enum KvType;
 using enum SpanKind;
 
 // Between them: each head size, and groups that fill and do not fill tiles.
-const std::array<RigOptions, 8> kLayers = {{
+const std::array<RigOptions, 10> kLayers = {{
     {.shape = {12, 2, 256, 0, q8_0, q8_0}, .gated = true, .norms = true, .rope = {.dimensions = 64}},
     {.shape = {9, 3, 64, 0, f16, q4_0, 4}, .rope = {.dimensions = 64, .adjacent = true}},
     {.shape = {16, 1, 128, 0, q4_0, f16, 2}, .norms = true, .rope = {.dimensions = 128, .magnitude = 1.2F}},
@@ -24,6 +24,8 @@ const std::array<RigOptions, 8> kLayers = {{
     {.shape = {6, 2, 64, 100, q4_0, q8_0}, .rope = {}},
     {.shape = {11, 1, 256, 3, q8_0, f16}},
     {.shape = {3, 1, 128, 0, q5_1, tq3_0}, .gated = true},
+    {.shape = {10, 2, 512, 0, q8_0, f16}, .norms = true, .rope = {.dimensions = 512}},
+    {.shape = {4, 2, 256, 0, q8_0, q8_0, 1, 1.5F}},
 }};
 
 // Deep enough to leave a window of three, and wide enough to cross a page.
@@ -167,7 +169,7 @@ TEST_P(Attention, AppendStoresKeysValuesAndSigns) {
 TEST_P(Attention, TakesEveryPairOfTypes) {
   for (int pair = 0; pair < kKvTypes * kKvTypes; ++pair) {
     SCOPED_TRACE(pair);
-    const int size = !on_gpu() && pair / kKvTypes == pair % kKvTypes ? 512 : kHeadSizes[pair % 3];
+    const int size = pair / kKvTypes == pair % kKvTypes ? 512 : kHeadSizes[pair % 3];
     const AttentionShape shape{3, 1, size, 0, kTypes[pair / kKvTypes].type, kTypes[pair % kKvTypes].type};
     AttentionRig rig(device(), {.shape = shape, .context = 128, .rows = 32, .gated = pair % 5 < 3});
     rig.write_history(0, 75);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <future>
+#include <map>
 #include <numeric>
 #include <vector>
 
@@ -79,10 +80,12 @@ TEST_P(CudaTest, LongRows) {
 
 TEST_P(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) { check_product({{RandomTensor(q8_0, 400003, 160, 1).view()}}); }
 
-TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoes) {
-  for (const TypeInfo& info : types()) {
+TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoesButForSomeScales) {
+  for (const TypeInfo& info : tensor_types()) {
     const TensorView shape{info.type, 1024, 5120};
-    EXPECT_EQ(matrix_bytes(DeviceKind::cuda, {{shape}}), shape.bytes()) << info.name;
+    const std::map<TensorType, size_t> widened = {{q3_k, 114}, {iq4_xs, 138}, {mxfp4, 18}, {iq3_s, 114}, {iq1_m, 58}};
+    const size_t block_bytes = widened.contains(info.type) ? widened.at(info.type) : info.block_bytes;
+    EXPECT_EQ(matrix_bytes(DeviceKind::cuda, {{shape}}), shape.bytes() / info.block_bytes * block_bytes) << info.name;
   }
 }
 

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <numeric>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "device/transfer.h"
 #include "support/devices.h"
 #include "support/random_tensor.h"
@@ -10,10 +12,7 @@
 namespace tidepool::testing {
 namespace {
 
-constexpr int kHidden = 96;
-constexpr int kWidth = 64;
-constexpr int kSharedWidth = 160;
-constexpr int kRows = 37;
+constexpr int kRows = 77;
 constexpr float kEpsilon = 1e-5F;
 
 std::vector<double> multiply(const TensorView& matrix, const std::vector<double>& x) {
@@ -25,18 +24,22 @@ std::vector<double> multiply(const TensorView& matrix, const std::vector<double>
 
 // A layer of random experts with its inputs, and its result in doubles.
 struct Problem {
-  Problem(const Routing& wanted, TensorType type) : routing(wanted) {
+  // The up projections are always Q8_0 if `mixed`.
+  Problem(const Routing& wanted, TensorType type, bool mixed = false) : routing(wanted), source{wanted} {
+    const int block = type_info(type).block_values;
+    hidden = round_up(288, block);
     Noise noise(routing.experts);
-    const auto tensor = [&](int rows, int columns) {
-      return tensors.emplace_back(type, rows, columns, noise.bits()).view();
+    const auto tensor = [&](TensorType of_type, int rows, int columns) {
+      return tensors.emplace_back(of_type, rows, columns, noise.bits()).view();
     };
     for (int expert = 0; expert < routing.all_experts(); ++expert) {
-      const int width = expert < routing.experts ? kWidth : kSharedWidth;
-      sources.push_back({.parts = {tensor(width, kHidden), tensor(width, kHidden)}, .gated = true});
-      sources.push_back({.parts = {tensor(kHidden, width)}});
+      const int width = round_up(expert < routing.experts ? 64 : 288, block);
+      source.each.push_back(
+          {{{tensor(type, width, hidden), tensor(mixed ? TensorType::q8_0 : type, width, hidden)}, true},
+           {{tensor(type, hidden, width)}}});
     }
-    residual = noise.bells(size_t{kRows} * kHidden, 3);
-    norm = noise.bells(kHidden, 0.3F, 1);
+    residual = noise.bells(static_cast<size_t>(kRows) * hidden, 3);
+    norm = noise.bells(hidden, 0.3F, 1);
     logits = noise.bells(static_cast<size_t>(kRows) * routing.logits(), 2);
     std::fill_n(logits.begin(), routing.logits(), 500.0F);  // all tied, and too large for a plain exponential
     if (routing.sigmoid) biases = noise.bells(routing.experts, 0.3F);
@@ -66,43 +69,37 @@ struct Problem {
   }
 
   std::vector<double> expected(int row) const {
-    const auto given = std::span(residual).subspan(static_cast<size_t>(row) * kHidden, kHidden);
+    const auto given = std::span(residual).subspan(static_cast<size_t>(row) * hidden, hidden);
     std::vector<double> sum(given.begin(), given.end());
     double squares = 0;
     for (const double value : sum) squares += value * value;
     std::vector<double> x = sum;
-    for (int i = 0; i < kHidden; ++i) x[i] *= norm[i] / std::sqrt(squares / kHidden + kEpsilon);
-    const MatrixSource* source = sources.data();
+    for (int i = 0; i < hidden; ++i) x[i] *= norm[i] / std::sqrt(squares / hidden + kEpsilon);
+    const ExpertSource* next = source.each.data();
     for (const double share : shares(row)) {
-      std::vector<double> inner = multiply(source->parts[0], x);
-      const std::vector<double> up = multiply(source->parts[1], x);
+      const auto& [gate_up, down] = *next++;
+      if (share == 0) continue;
+      std::vector<double> inner = multiply(gate_up.parts[0], x);
+      const std::vector<double> up = multiply(gate_up.parts[1], x);
       for (size_t i = 0; i < inner.size(); ++i) inner[i] *= up[i] / (1 + std::exp(-inner[i]));
-      const std::vector<double> out = multiply(source[1].parts[0], inner);
-      for (int i = 0; i < kHidden; ++i) sum[i] += share * out[i];
-      source += 2;
+      const std::vector<double> out = multiply(down.parts[0], inner);
+      for (int i = 0; i < hidden; ++i) sum[i] += share * out[i];
     }
     return sum;
   }
 
   // Takes the rows `step` at a time.
-  std::vector<float> run(Device& device, int step) const {
-    std::vector<std::shared_ptr<const Matrix>> matrices;
-    for (const MatrixSource& source : sources) matrices.push_back(device.load_matrix(source));
-    std::vector<ExpertMatrices> experts;
-    for (size_t i = 0; i < matrices.size(); i += 2) experts.push_back({matrices[i].get(), matrices[i + 1].get()});
-    device.reserve({.rows = step,
-                    .generated_rows = step,
-                    .matrices = sources,
-                    .experts = {kHidden, routing.shared != SharedExpert::none ? kSharedWidth : kWidth}});
+  std::vector<float> run(Device& device, int step, const ExpertSlots& slots = {}, ExpertUse* use = nullptr) const {
+    const std::unique_ptr<Experts> experts = device.load_experts(source, slots);
+    device.reserve({.rows = step, .generated_rows = step, .experts = {{&source, slots.count}}});
     const Buffer routed = upload(device, logits);
     const Buffer norms = upload(device, norm);
     const Buffer choosing = upload(device, biases);
     const Buffer weighing = upload(device, scales);
     const Buffer stream = upload(device, residual);
     for (int row = 0; row < kRows; row += step) {
-      float* own = stream.data<float>() + static_cast<size_t>(row) * kHidden;
-      device.mix_experts({.routing = routing,
-                          .experts = experts,
+      float* own = stream.data<float>() + static_cast<size_t>(row) * hidden;
+      device.mix_experts({.experts = experts.get(),
                           .logits = routed.data<float>() + static_cast<size_t>(row) * routing.logits(),
                           .biases = choosing.data<float>(),
                           .scales = weighing.data<float>(),
@@ -112,12 +109,14 @@ struct Problem {
                           .epsilon = kEpsilon,
                           .out = own});
     }
+    if (use != nullptr) *use = experts->read_use();
     return download(device, stream.data<float>(), residual.size());
   }
 
   Routing routing;
   std::deque<RandomTensor> tensors;
-  std::vector<MatrixSource> sources;  // gate_up and down of each expert in turn
+  ExpertsSource source;
+  int hidden;
   std::vector<float> residual;
   std::vector<float> norm;
   std::vector<float> logits;
@@ -127,22 +126,35 @@ struct Problem {
 
 class ExpertsTest : public DeviceTest {
  protected:
-  void SetUp() override {
-    if (on_gpu()) GTEST_SKIP() << "experts have no CUDA kernels";
-    DeviceTest::SetUp();
+  // `rounding` is the relative error of one value. It enters at five places, and six deviations are allowed.
+  void check(const Problem& problem, std::initializer_list<int> steps, double rounding) {
+    std::vector<std::vector<float>> results;
+    for (const int step : steps) results.push_back(problem.run(device(), step));
+    for (int row = 0; row<kRows; row += problem.hidden> 288 ? 19 : 1) {
+      const std::vector<double> expected = problem.expected(row);
+      const size_t first = static_cast<size_t>(row) * problem.hidden;
+      double squares = 0;
+      for (int i = 0; i < problem.hidden; ++i) squares += std::pow(expected[i] - problem.residual[first + i], 2);
+      const double tolerance = 2e-5 + 6 * rounding * std::sqrt(5 * squares / problem.hidden);
+      for (const std::vector<float>& actual : results) {
+        for (int i = 0; i < problem.hidden; ++i)
+          ASSERT_NEAR(actual[first + i], expected[i], tolerance) << problem.routing.experts << " experts, row " << row;
+      }
+    }
   }
 };
 
 TEST_P(ExpertsTest, MatchesTheDefinition) {
   for (const Routing routing : {Routing{8, 2}, Routing{8, 2, false}, Routing{60, 3, true, SharedExpert::gated},
-                                Routing{3, 3}, Routing{9, 3, true, SharedExpert::whole, true}}) {
-    const Problem problem(routing, TensorType::f32);
-    const std::vector<float> actual = problem.run(device(), kRows);
-    for (int row = 0; row < kRows; ++row) {
-      const std::vector<double> expected = problem.expected(row);
-      for (int i = 0; i < kHidden; ++i)
-        ASSERT_NEAR(actual[row * kHidden + i], expected[i], 2e-5) << routing.experts << " experts, row " << row;
-    }
+                                Routing{3, 3}, Routing{41, 20}, Routing{9, 3, true, SharedExpert::whole, true}})
+    check(Problem(routing, TensorType::f32), {1, 6, kRows}, on_gpu() ? 0x1p-12 : 0);
+}
+
+// Against quantised weights the CPU rounds inputs to 127 steps of a block's largest, which is some four deviations.
+TEST_P(ExpertsTest, TakesEveryType) {
+  for (const TypeInfo& info : tensor_types()) {
+    SCOPED_TRACE(info.name);
+    check(Problem({5, 2, true, SharedExpert::gated}, info.type, true), {1, 11, kRows}, on_gpu() ? 0x1p-11 : 0x1p-7);
   }
 }
 
@@ -150,8 +162,36 @@ TEST_P(ExpertsTest, ARowDoesNotDependOnItsBatch) {
   const Problem problem({8, 3, true, SharedExpert::gated}, TensorType::q8_0);
   const std::vector<float> together = problem.run(device(), kRows);
   EXPECT_NE(together, problem.residual);
+  EXPECT_EQ(problem.run(device(), 7), together);
+  if (on_gpu()) return;  // where a lone row is rounded otherwise
   EXPECT_EQ(problem.run(device(), 1), together);
-  EXPECT_EQ(problem.run(device(), 5), together);
+}
+
+TEST_P(ExpertsTest, SlotsChangeNoBit) {
+  const Problem problem({24, 3, true, SharedExpert::gated}, TensorType::q4_0);
+  for (const int step : {1, 3, 30}) {
+    const std::vector<float> resident = problem.run(device(), step);
+    for (const int slots : {1, 10, 23}) EXPECT_EQ(problem.run(device(), step, {slots}), resident) << slots;
+  }
+}
+
+TEST_P(ExpertsTest, HotExpertsKeepTheirSlots) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU holds all experts";
+  // Rows take two of the last six experts in turn, and every tenth row two of the others.
+  Problem problem({24, 2}, TensorType::q4_0);
+  for (int row = 0; row < kRows; ++row) {
+    float* logits = &problem.logits[static_cast<size_t>(row) * 24];
+    std::fill_n(logits + (row % 10 == 9 ? row / 10 * 2 : 18 + row % 3 * 2), 2, 900.0F);
+  }
+  ExpertUse learned;
+  problem.run(device(), 1, {8}, &learned);
+  EXPECT_EQ(learned.chosen, 2 * kRows);
+  EXPECT_GE(learned.missed, 6 + 12);
+  EXPECT_NEAR(std::reduce(learned.heat.begin(), learned.heat.end()), 2 * kRows, 0.5);
+
+  ExpertUse again;
+  problem.run(device(), 1, {8, learned.heat}, &again);
+  EXPECT_LE(again.missed, 14);
 }
 
 TIDEPOOL_ON_ALL_DEVICES(ExpertsTest);

@@ -209,14 +209,14 @@ class MatmulTest : public DeviceTest {
 };
 
 TEST_P(MatmulTest, EveryTypeAtEveryBatchSize) {
-  for (const TypeInfo& info : types()) {
+  for (const TypeInfo& info : tensor_types()) {
     for (const int rows : {1, 2, 7, 8, 9, 17, 33, 200})
       check({.parts = {{info.type, 48}}, .columns = columns_for(info.type, rows == 200 ? 96 : 576), .rows = rows});
   }
 }
 
 TEST_P(MatmulTest, OddShapes) {
-  for (const TypeInfo& info : types()) {
+  for (const TypeInfo& info : tensor_types()) {
     for (const int rows : {1, 5, 19}) {
       check({.parts = {{info.type, 261}}, .columns = columns_for(info.type, 96), .rows = rows});
       check({.parts = {{info.type, 4}}, .columns = columns_for(info.type, 960), .rows = rows});
@@ -226,7 +226,7 @@ TEST_P(MatmulTest, OddShapes) {
 }
 
 TEST_P(MatmulTest, UnusualInputs) {
-  for (const TypeInfo& info : types()) {
+  for (const TypeInfo& info : tensor_types()) {
     for (const int rows : {1, 3, 20}) {
       for (const Inputs inputs : {Inputs::outliers, Inputs::whole, Inputs::largest})
         check({.parts = {{info.type, 19}}, .columns = 512, .rows = rows, .inputs = inputs});
@@ -312,7 +312,7 @@ TEST_P(MatmulTest, ManyOutputs) {
 TEST_P(MatmulTest, CpuBitsDependOnNeitherBatchNorThreads) {
   if (on_gpu()) GTEST_SKIP() << "only the CPU promises equal bits";
   DeviceOptions options = GetParam().options;
-  for (const TypeInfo& info : types()) {
+  for (const TypeInfo& info : tensor_types()) {
     SCOPED_TRACE(info.name);
     const Problem problem(
         {{{info.type, 53}, {info.type, 53}}, columns_for(info.type, 288), 61, true, true, true, true});
@@ -331,7 +331,7 @@ TEST_P(MatmulTest, EmbedReadsRowsOfEveryType) {
   builder.add(SpanKind::reply, 0, 9, std::span(tokens).first(1));
   builder.add(SpanKind::prompt, 1, 0, std::span(tokens).subspan(1));
   const UploadedBatch batch(device(), builder);
-  for (const TypeInfo& info : types()) {
+  for (const TypeInfo& info : tensor_types()) {
     const size_t columns = columns_for(info.type, 576);
     const RandomTensor tensor(info.type, 261, static_cast<int>(columns), 1);
     const MatrixSource source{{tensor.view()}};

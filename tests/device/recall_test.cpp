@@ -64,6 +64,7 @@ TEST_P(Choice, TakesTheBestPages) {
                                       {.heads = 9, .kv_heads = 3, .head_size = 64, .index_bits = 2},
                                       {.heads = 4, .kv_heads = 2, .head_size = 64, .index_bits = 4},
                                       {1, 1, 128},
+                                      {4, 1, 512},
                                       {8, 1, 64}}) {
     SCOPED_TRACE(shape.heads);
     AttentionRig rig(device(), {.shape = shape,
@@ -136,7 +137,7 @@ TEST_P(Choice, DrawnPagesWeighAsMuchAsAllCandidates) {
 TEST_P(Choice, WeighsTokensByTheAttentionOfTheLastRows) {
   constexpr int kTokens = 333;
   constexpr int kRows = 19;
-  for (const AttentionShape& shape : {AttentionShape{14, 2, 256}, {3, 1, 64, 100, KvType::tq3_0}}) {
+  for (const AttentionShape& shape : {AttentionShape{14, 2, 256}, {2, 1, 512}, {3, 1, 64, 100, KvType::tq3_0}}) {
     AttentionRig rig(device(), {.shape = shape});
     rig.write_history(0, kTokens - kRows);
     rig.move_to_host(0, 128);
@@ -188,7 +189,7 @@ TEST_P(Choice, BreaksTiesTowardsLaterPages) {
 }
 
 TEST_P(Choice, ScoresAChunkByTheBestCosineOfItsMeanKey) {
-  constexpr AttentionShape kShape{4, 2, 128};
+  constexpr AttentionShape kShape{4, 2, 512};
   constexpr int kChunks = 3;
   AttentionRig rig(device(), {.shape = kShape});
   const Buffer last_queries = device().allocate(rig.output_size() * sizeof(float));
@@ -208,7 +209,7 @@ TEST_P(Choice, ScoresAChunkByTheBestCosineOfItsMeanKey) {
       for (int token = 0; token < kChunkTokens; ++token)
         std::ranges::transform(sum, stored.key(chunk * kChunkTokens + token), sum.begin(), std::plus());
       const float* query = &queries[static_cast<size_t>(head) * kShape.head_size];
-      const auto dot = [](const auto* a, const auto* b) { return std::inner_product(a, a + 128, b, 0.0); };
+      const auto dot = [](const auto* a, const auto* b) { return std::inner_product(a, a + 512, b, 0.0); };
       best = std::max(best, dot(query, sum.data()) / std::sqrt(dot(query, query) * dot(sum.data(), sum.data())));
     }
     EXPECT_NEAR(download(device(), scores.data<float>() + chunk, 1)[0], 10 + best, 0.01);  // summaries are int8

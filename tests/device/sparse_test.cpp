@@ -19,8 +19,8 @@ constexpr int kStart = 1003;  // not at a chunk's border
 constexpr int kRows = 150;    // a whole query block and a part of one
 constexpr int kRecent = 2;
 
-const std::array<AttentionShape, 3> kShapes = {
-    {{3, 1, 64, 0, f16, q4_0}, {4, 2, 128, 0, q8_0, q8_0}, {2, 1, 256, 0, q5_1, f16}}};
+const std::array<AttentionShape, 4> kShapes = {
+    {{3, 1, 64, 0, f16, q4_0}, {4, 2, 128, 0, q8_0, q8_0}, {2, 1, 256, 0, q5_1, f16}, {2, 1, 512}}};
 
 RigOptions sparse_layer(const AttentionShape& shape, float alpha, float density) {
   return {.shape = shape, .sequences = 3, .context = 1280, .rows = 256, .sparsity = Sparsity{kRecent, alpha, density}};

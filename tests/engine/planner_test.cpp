@@ -128,7 +128,45 @@ TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
 
   const int pool = suggested(refusal({.context = kWindow, .pool = {PoolRequest::Kind::off}}, gpu), "--kvflash");
   EXPECT_EQ(plan(with_pool(pool), gpu).limits.kv.context, kWindow);
-  EXPECT_THAT(refusal({}, {{{kGpu, kGiB}}, 32 * kGiB}), HasSubstr("smaller model"));
+  EXPECT_THAT(refusal({}, {{{kGpu, 256 * kMiB}}, 32 * kGiB}), HasSubstr("smaller model"));
+}
+
+TEST(Planner, StreamsOnlyTheLayersThatAGpuCannotHold) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  EXPECT_FALSE(plan({}, {{{kGpu, 3 * kGiB}}, 32 * kGiB}).limits.offload.any());
+  Resources small{{{kGpu, 2 * kGiB}}, 32 * kGiB};
+  const Plan found = plan({}, small);
+  constexpr size_t kLayerBytes = (14336 + 6144 + 2 * 17408) * size_t{5120} / 256 * 144;
+  EXPECT_LE(found.memory.device_bytes(), 2 * kGiB);
+  EXPECT_GT(found.memory.device_bytes(), 2 * kGiB - kLayerBytes);
+  EXPECT_EQ(found.memory.host_weights_bytes / kLayerBytes, found.limits.offload.streamed);
+  EXPECT_LE(found.memory.index_bytes, 2 * kGiB / 16);
+  EXPECT_EQ(plan({.context = kWindow}, small).limits.kv.context, kWindow);
+
+  EXPECT_THAT(plan({.keep_first = 1, .keep_last = 2}, small).limits.offload.streamed_layers(),
+              ::testing::ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13));
+  EXPECT_THAT(refusal({.keep_first = 10}, small), HasSubstr("--keep-first-k"));
+  small.uncapped_host_bytes = 256 * kMiB;
+  EXPECT_THAT(refusal({}, small), HasSubstr("smaller model"));
+}
+
+TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  Model model = attention_of_27b(KvType::q8_0);
+  const TensorView up{TensorType::q4_k, 512, 5120};
+  const ExpertSource expert{{{up, up}, true}, {{{TensorType::q4_k, 5120, 512}}}};
+  for (Layer& layer : model.layers) {
+    layer.gate_up = {};
+    layer.down = {};
+    layer.mixture = {{{{{TensorType::f32, 256, 5120}}}}, {{{256, 8}, std::vector(256, expert)}}};
+  }
+  const Plan found = make_plan(model, {}, {{{kGpu, 12 * kGiB}}, 32 * kGiB});
+  EXPECT_EQ(found.limits.kv.context, kWindow);
+  EXPECT_EQ(found.limits.offload.streamed, 0);
+  EXPECT_EQ(found.memory.host_weights_bytes, size_t{16} * 256 * expert.bytes());
+  EXPECT_LE(found.memory.device_bytes(), 12 * kGiB);
+  EXPECT_GT(found.memory.device_bytes(), 12 * kGiB - 16 * expert.bytes());
+  EXPECT_FALSE(make_plan(model, {}, {{{kGpu, 24 * kGiB}}, 32 * kGiB}).limits.offload.any());
 }
 
 TEST(Planner, PrefersShorterStepsToPaging) {

@@ -52,6 +52,7 @@ class Session {
     bool two_devices = false;
     bool pageable = false;
     bool pins = false;
+    Offload offload;
   };
 
   Session(DeviceOptions device, const Options& options) {
@@ -61,7 +62,8 @@ class Session {
     if (options.two_devices) placements.push_back({devices_.emplace_back(open_device(device)).get(), 2});
     placements.push_back({devices_.emplace_back(open_device(device)).get(), static_cast<int>(model.layers.size())});
     const KvConfig kv{kContext, options.sequences, kStep, 16, options.pool, options.recall, options.pins};
-    runner_.emplace(std::move(model), placements, StepLimits{kv, kStep});
+    runner_.emplace(std::move(model), placements,
+                    StepLimits{.kv = kv, .output_rows = kStep, .offload = options.offload});
   }
 
   Runner& runner() { return runner_.value(); }
@@ -236,6 +238,27 @@ TEST_P(RunnerTest, LayersMaySitOnSeveralDevices) {
   const Tokens text = Tokens(text_).first(700);
   EXPECT_EQ(session({.pool = 512, .recall = kHead, .two_devices = true}).answer(text, 10),
             session({.pool = 512, .recall = kHead}).answer(text, 10));
+}
+
+TEST_P(RunnerTest, WeightsOnTheHostChangeNoBit) {
+  const Tokens text = Tokens(text_).first(300);
+  const Logits resident = session({}).answer(text, 5);
+  for (const Offload offload : {Offload{.embedding = true}, Offload{.streamed = 4, .end = 4},
+                                Offload{.embedding = true, .streamed = 3, .first = 1, .end = 4}}) {
+    Session streaming = session({.offload = offload});
+    EXPECT_EQ(streaming.answer(text, 5), resident);
+
+    // A step that a tap ends early leaves other layers in the slots.
+    const Tap tap{{2}, [](int /*layer*/, std::span<const float> /*projections*/) {}};
+    streaming.runner().forward(std::array{Extension{.tokens = text.first(3)}}, {}, {}, &tap);
+    streaming.runner().rewind(0, {});
+    EXPECT_EQ(streaming.answer(text, 5), resident);
+
+    streaming.runner().free_weights();
+    streaming.runner().load_weights();
+    streaming.runner().rewind(0, {});
+    EXPECT_EQ(streaming.answer(text, 5), resident);
+  }
 }
 
 TIDEPOOL_ON_ALL_DEVICES(RunnerTest);

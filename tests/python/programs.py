@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 F16_CACHE = ("--cache-type-k", "f16", "--cache-type-v", "f16")
 
@@ -52,8 +51,6 @@ class Tidepool:
             settings = ["--prompt", prompt, "--device", self.device, "--max-ctx", 1024, *F16_CACHE, *flags]
             command = [str(word) for word in (self.build_dir / "engine_probe", model, given, found, *settings)]
             result = subprocess.run(command, capture_output=True, text=True, timeout=600)
-            if self.on_gpu and "run only on the CPU" in result.stderr:
-                pytest.skip(result.stderr.strip())
             assert result.returncode == 0, result.stderr
             return np.fromfile(found, np.float32).reshape(len(tokens), -1)
 

@@ -1,7 +1,13 @@
 """Each kind of model with each feature of the engine. On the CPU none of these may change a bit of the reply."""
 
+import bisect
+import json
+import os
+
 import pytest
 
+import synth_gguf
+from programs import Tidepool
 from servers import Server, cached
 
 FAMILIES = ["qwen3", "qwen35-ratio2", "mistral-window", "mixtral", "granitemoe", "qwen3moe", "qwen35moe"]
@@ -71,3 +77,38 @@ def test_a_cuda_device_beside_another(on_cpu, gpu, recall_model, flags):
     settings = ("--raw", "--max-tokens", 8, "--temperature", 0, "--kvflash", 512, "--max-ctx", 4096, "--device", gpu)
     reply = on_cpu.json("run", recall_model, "-p", prompt, "--draft", recall_model, *settings, *placement)
     assert reply["text"] == "7f3a91c2"
+
+
+def test_a_model_larger_than_its_cuda_device(build_dir, gpu, tmp_path):
+    tidepool = Tidepool(build_dir, gpu)
+    shape = synth_gguf.Shape("qwen35moe", 4, 1024, 256, 4, 2, 256, 4096, 4096, delta_v_heads=16, experts=64)
+    model = tmp_path / "model.gguf"
+    synth_gguf.write(model, list(synth_gguf.tensors(shape, "q4_k_m")), synth_gguf.metadata("small", shape), skew=0.8)
+    common = ("--step-tokens", 256, "--max-ctx", 1024)
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+
+    def run(*flags):
+        words = ("run", model, "--raw", "-p", PROMPT, "--seed", 3, "--max-tokens", 24, "--json", *common, *flags)
+        result = tidepool.call(*words, env=environment)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)["tokens"], result.stderr
+
+    def offload(mebibytes):
+        result = tidepool.call("inspect", model, *common, "--gpu-memory", f"{mebibytes}M", "--json")
+        return json.loads(result.stdout)["offload"] if result.returncode == 0 else {"expert_slots": 1}
+
+    cap = bisect.bisect(range(2048), False, key=lambda size: not 0 < offload(size)["expert_slots"] < 24)
+    assert 24 <= offload(cap)["expert_slots"] < 32
+    resident, _ = run()
+    assert run("--keep-first-k", 0, "--keep-last-k", 0)[0] == resident
+    assert not (tmp_path / "tidepool").exists()
+    assert run("--gpu-memory", f"{cap}M")[0] == resident
+    [profile] = (tmp_path / "tidepool" / "routing").iterdir()
+    learned = sum(json.loads(profile.read_text())["heat"][0])
+    assert run("--gpu-memory", f"{cap}M")[0] == resident
+    assert sum(json.loads(profile.read_text())["heat"][0]) > 1.9 * learned > 0
+
+    profile.write_text("{")
+    tokens, log = run("--gpu-memory", f"{cap}M")
+    assert tokens == resident
+    assert "routing profile" in log

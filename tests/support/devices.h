@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <memory>
 #include <ostream>
 #include <string>
@@ -39,12 +38,6 @@ class DeviceTest : public ::testing::TestWithParam<TestDevice> {
   }
 
   static bool on_gpu() { return GetParam().options.kind == DeviceKind::cuda; }
-  static std::vector<TypeInfo> types() {
-    std::vector<TypeInfo> all;
-    std::ranges::copy_if(tensor_types(), std::back_inserter(all),
-                         [](const TypeInfo& info) { return has_kernels(GetParam().options.kind, info.type); });
-    return all;
-  }
   Device& device() { return *device_; }
 
  private:

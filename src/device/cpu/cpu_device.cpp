@@ -38,6 +38,7 @@ class CpuDevice final : public Device {
   explicit CpuDevice(const DeviceOptions& options)
       : context_{ThreadPool(options.threads), best_isa_up_to(options.max_isa), {}} {}
 
+  DeviceKind kind() const override { return DeviceKind::cpu; }
   std::string name() const override {
     constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-512"};
     return fmt::format("CPU ({} threads, {})", context_.threads.size(), kNames[static_cast<size_t>(context_.isa)]);
@@ -45,8 +46,11 @@ class CpuDevice final : public Device {
 
   Buffer allocate(size_t bytes) override { return cpu::allocate(bytes); }
   Buffer allocate_host(size_t bytes) override { return cpu::allocate(bytes, Location::pinned); }
-  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) override {
-    return cpu::load_matrix(context_, source);
+  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source, std::byte* place) override {
+    return cpu::load_matrix(context_, source, place);
+  }
+  std::unique_ptr<Experts> load_experts(const ExpertsSource& source, const ExpertSlots& /*slots*/) override {
+    return cpu::load_experts(context_, source);
   }
   void reserve(const OpLimits& limits) override {
     context_.workspace = allocate(workspace_bytes(limits, context_.threads.size()));

@@ -14,15 +14,25 @@ struct Share {
   float weight;
 };
 
-size_t scratch_floats(const ExpertsShape& shape, size_t rows) {
-  return rows * (size_t{2} * shape.hidden + shape.width);
-}
+struct PanelExperts final : Experts {
+  PanelExperts(Context& context, const ExpertsSource& source)
+      : routing(source.routing), hidden(source.hidden()), widest(source.widest()) {
+    for (const ExpertSource& expert : source.each)
+      matrices.emplace_back(load_matrix(context, expert.gate_up), load_matrix(context, expert.down));
+  }
+
+  Routing routing;
+  size_t hidden;
+  size_t widest;
+  std::vector<std::pair<std::unique_ptr<Matrix>, std::unique_ptr<Matrix>>> matrices;
+};
+
+size_t scratch_floats(size_t hidden, size_t widest, size_t rows) { return rows * (2 * hidden + widest); }
 
 float sigmoid_of(float logit) { return 1 / (1 + std::exp(-logit)); }
 
 // For each expert, the rows that take it.
-std::vector<std::vector<Share>> route(const ExpertsArgs& args) {
-  const Routing& routing = args.routing;
+std::vector<std::vector<Share>> route(const Routing& routing, const ExpertsArgs& args) {
   std::vector<std::vector<Share>> shares(routing.all_experts());
   std::vector<std::pair<float, int>> order(routing.experts);  // the best first
   for (int row = 0; row < args.rows; ++row) {
@@ -49,33 +59,44 @@ std::vector<std::vector<Share>> route(const ExpertsArgs& args) {
 }  // namespace
 
 size_t experts_workspace_bytes(const OpLimits& limits) {
-  return scratch_floats(limits.experts, limits.rows) * sizeof(float);
+  size_t floats = 0;
+  for (const ExpertsShape& shape : limits.experts)
+    floats = std::max(floats, scratch_floats(shape.source->hidden(), shape.source->widest(), limits.rows));
+  return floats * sizeof(float);
+}
+
+std::unique_ptr<Experts> load_experts(Context& context, const ExpertsSource& source) {
+  return std::make_unique<PanelExperts>(context, source);
 }
 
 // Each expert's weights are read once, for all of its rows. A row adds its experts in their order, whatever the batch.
 void mix_experts(Context& context, const ExpertsArgs& args) {
-  ExpertsShape shape{args.experts.front().down->outputs()};
-  for (const ExpertMatrices& expert : args.experts) shape.width = std::max(shape.width, expert.down->inputs());
-  const size_t hidden = shape.hidden;
+  const auto& experts = static_cast<const PanelExperts&>(*args.experts);
+  const size_t hidden = experts.hidden;
 
   // The products work at the start of the workspace, so these lie at its end.
   const size_t floats = context.workspace.bytes() / sizeof(float);
-  TIDEPOOL_ASSERT(scratch_floats(shape, args.rows) <= floats);
-  float* inputs = context.workspace.data<float>() + floats - scratch_floats(shape, args.rows);
+  const size_t needed = scratch_floats(hidden, experts.widest, args.rows);
+  TIDEPOOL_ASSERT(needed <= floats);
+  float* inputs = context.workspace.data<float>() + floats - needed;
   float* gathered = inputs + args.rows * hidden;
   float* inner = gathered + args.rows * hidden;
   std::copy_n(args.in, args.rows * hidden, inputs);
 
-  const std::vector<std::vector<Share>> all_shares = route(args);
+  const std::vector<std::vector<Share>> all_shares = route(experts.routing, args);
   for (size_t expert = 0; expert < all_shares.size(); ++expert) {
     const std::vector<Share>& shares = all_shares[expert];
     if (shares.empty()) continue;
     const auto rows = static_cast<int>(shares.size());
     for (int i = 0; i < rows; ++i) std::copy_n(inputs + shares[i].row * hidden, hidden, gathered + i * hidden);
-    const auto [gate_up, down] = args.experts[expert];
-    matmul(context,
-           {.matrix = gate_up, .in = gathered, .rows = rows, .norm = args.norm, .epsilon = args.epsilon, .out = inner});
-    matmul(context, {.matrix = down, .in = inner, .rows = rows, .out = gathered});
+    const auto& [gate_up, down] = experts.matrices[expert];
+    matmul(context, {.matrix = gate_up.get(),
+                     .in = gathered,
+                     .rows = rows,
+                     .norm = args.norm,
+                     .epsilon = args.epsilon,
+                     .out = inner});
+    matmul(context, {.matrix = down.get(), .in = inner, .rows = rows, .out = gathered});
     for (int i = 0; i < rows; ++i) {
       float* sum = args.out + shares[i].row * hidden;
       std::transform(sum, sum + hidden, gathered + i * hidden, sum,

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -6,6 +7,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/dense_kernels.h"
 #include "device/cpu/ops.h"
+#include "format/awq.h"
 
 namespace tidepool::cpu {
 namespace {
@@ -23,7 +25,7 @@ struct Slice {
 };
 
 // In the order in which a product reads them: a gate's slice comes just before the one that it gates.
-std::vector<Slice> lay_out_slices(const MatrixSource& source, const Buffer& memory) {
+std::vector<Slice> lay_out_slices(const MatrixSource& source, std::byte* data) {
   if (source.lookup_only) return {};
   std::vector<Slice> slices;
   int part_start = 0;
@@ -33,9 +35,9 @@ std::vector<Slice> lay_out_slices(const MatrixSource& source, const Buffer& memo
     part_start += part.rows;
   }
   std::ranges::stable_sort(slices, {}, [outputs = source.outputs()](const Slice& s) { return s.first_row % outputs; });
-  std::byte* data = memory.data();
+  const size_t strand_stride = matrix_bytes(source) / kStrands;
   for (Slice& slice : slices) {
-    slice.panel = {slice.panel.type, data, memory.bytes() / kStrands};
+    slice.panel = {slice.panel.type, data, strand_stride};
     data += strand_bytes(slice.panel.type, source.inputs());
   }
   return slices;
@@ -59,12 +61,12 @@ struct RowBytes {
 };
 
 struct PanelMatrix final : Matrix {
-  PanelMatrix(ThreadPool& threads, const MatrixSource& weights)
+  PanelMatrix(ThreadPool& threads, const MatrixSource& weights, std::byte* place)
       : Matrix(weights),
         source(weights),
         row_bytes(weights),
-        memory(allocate(matrix_bytes(weights))),
-        slices(lay_out_slices(weights, memory)) {
+        memory(allocate(place == nullptr ? matrix_bytes(weights) : 0)),
+        slices(lay_out_slices(weights, place == nullptr ? memory.data() : place)) {
     const size_t tasks = kTasksPerThread * threads.size();
     threads.for_each(static_cast<int>(tasks), [&](int task, int /*thread*/) {
       for (size_t i = slices.size() * task / tasks; i < slices.size() * (task + 1) / tasks; ++i) pack(slices[i]);
@@ -178,12 +180,19 @@ size_t matrix_bytes(const MatrixSource& source) {
 size_t dense_workspace_bytes(const OpLimits& limits, int threads) {
   size_t bytes = std::max(delta_workspace_bytes(limits, threads), sample_workspace_bytes(limits, threads));
   for (const MatrixSource& source : limits.matrices) bytes = std::max(bytes, Product::input_bytes(source, limits.rows));
+  for (const ExpertsShape& shape : limits.experts) {
+    for (const ExpertSource* expert : {&shape.source->each.front(), &shape.source->each.back()})
+      bytes = std::max(
+          {bytes, Product::input_bytes(expert->gate_up, limits.rows), Product::input_bytes(expert->down, limits.rows)});
+  }
   return bytes;
 }
 
-std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source) {
+std::unique_ptr<Matrix> load_matrix(Context& context, MatrixSource source, std::byte* place) {
   TIDEPOOL_ASSERT(source.inputs() % kGroupColumns == 0);
-  return std::make_unique<PanelMatrix>(context.threads, source);
+  std::array<std::vector<std::byte>, kMaxMatrixParts> storage;
+  for (size_t i = 0; i < source.parts.size(); ++i) source.parts[i] = in_blocks(source.parts[i], storage[i]);
+  return std::make_unique<PanelMatrix>(context.threads, source, place);
 }
 
 void embed(Context& context, const EmbedArgs& args) {

@@ -16,7 +16,8 @@ size_t dense_workspace_bytes(const OpLimits& limits, int threads);  // the most 
 size_t experts_workspace_bytes(const OpLimits& limits);             // beside that
 size_t delta_workspace_bytes(const OpLimits& limits, int threads);
 size_t sample_workspace_bytes(const OpLimits& limits, int threads);
-std::unique_ptr<Matrix> load_matrix(Context& context, const MatrixSource& source);
+std::unique_ptr<Matrix> load_matrix(Context& context, MatrixSource source, std::byte* place = nullptr);
+std::unique_ptr<Experts> load_experts(Context& context, const ExpertsSource& source);
 void embed(Context& context, const EmbedArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
 void mix_experts(Context& context, const ExpertsArgs& args);

@@ -115,20 +115,6 @@ size_t attention_workspace_bytes(const OpLimits& limits) {
   return bytes;
 }
 
-CopyLane::CopyLane() {
-  cudaStream_t stream = nullptr;
-  TIDEPOOL_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  stream_.reset(stream);
-  cudaEvent_t event = nullptr;
-  TIDEPOOL_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  event_.reset(event);
-}
-
-void CopyLane::order(cudaStream_t first, cudaStream_t second) const {
-  TIDEPOOL_CUDA_CHECK(cudaEventRecord(event_.get(), first));
-  TIDEPOOL_CUDA_CHECK(cudaStreamWaitEvent(second, event_.get()));
-}
-
 void Attention::attend(const AttendArgs& args) {
   if (args.batch.generated_rows > 0) attend_generated(args);
   args.batch.for_each_prompt_run([&](const PromptRun& run) { attend_prompt(args, run); });

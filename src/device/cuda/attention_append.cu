@@ -8,7 +8,6 @@ namespace tidepool::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kWarpValues = kWarpSize * kOctet;  // also the largest head
 
 constexpr int warps_for(int heads, int head_size) { return ceil_div(heads * head_size, kWarpValues); }
 
@@ -20,12 +19,14 @@ __device__ float2 cosine_and_sine(const Rope& rope, int pair, int position) {
   return {angle.x * rope.magnitude, angle.y * rope.magnitude};
 }
 
+__device__ void sync_head(int size) { size > kWarpValues ? sync_warp_pair() : sync_warp(); }
+
 __device__ float inverse_rms(const AppendArgs& args, const float (&values)[kOctet]) {
   const int size = args.kv.shape.head_size;
   float squares = 0;
 #pragma unroll
   for (const float value : values) squares += value * value;
-  return rsqrtf(sum_over(squares, size) / size + args.epsilon);
+  return rsqrtf(sum_over_head(squares, size) / size + args.epsilon);
 }
 
 // Norm and RoPE. Pairs meet in `exchange`, the head's place in shared memory.
@@ -38,7 +39,7 @@ __device__ void normalize_and_turn(const AppendArgs& args, bool norms, const flo
   }
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) exchange[dimension + i] = values[i];
-  sync_warp();
+  sync_head(args.kv.shape.head_size);
   const int pairs = args.rope.dimensions / 2;
   const int distance = args.rope.adjacent ? 1 : pairs;
 #pragma unroll
@@ -54,7 +55,7 @@ __device__ void normalize_and_turn(const AppendArgs& args, bool norms, const flo
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArgs args) {
-  __shared__ float2 angles[kWarpValues / 2];
+  __shared__ float2 angles[kWarpValues];
   __shared__ float exchange[kWarps * kWarpValues];
   let_next_kernel_start();
   const AttentionShape& shape = args.kv.shape;
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   float magnitude = 0;
 #pragma unroll
   for (const float value : values) magnitude += fabsf(value);
-  magnitude = sum_over(magnitude, size) / size;
+  magnitude = sum_over_head(magnitude, size) / size;
   if (row < args.batch.generated_rows && args.key_magnitudes != nullptr && dimension == 0)
     args.key_magnitudes[row * shape.kv_heads + head] = magnitude;
   if (args.kv.index == nullptr) return;

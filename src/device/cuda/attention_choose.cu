@@ -15,12 +15,20 @@ constexpr int kThreads = kWarps * kWarpSize;
 __device__ int run_length(int candidates) { return round_up(ceil_div(candidates, kSelectThreads), 4); }
 __device__ int rank_index(int thread, int i) { return (i / 4 * kSelectThreads + thread) * 4 + i % 4; }
 
-// Ranks become unsigned keys. Other pages get zero, up to a multiple of four.
-__device__ void store_rank(const Ranking& ranking, size_t list, Recall::Candidates candidates, int page, float rank) {
-  if (page >= round_up(candidates.end, 4)) return;
+// A ranking thread takes the pages of one chunk.
+__device__ int first_own_page() { return (blockIdx.x * kThreads + threadIdx.x) * kChunkPages; }
+
+// Ranks become unsigned keys. Other pages get zero, up to the end of the chunk.
+template <typename Rank>
+__device__ void store_ranks(const Ranking& ranking, Recall::Candidates candidates, const Rank& rank) {
+  const int first = first_own_page();
+  if (first >= candidates.end) return;
+  const auto key = [&](int i) {
+    return first + i >= candidates.begin && first + i < candidates.end ? ordered_key(rank(i)) : 0;
+  };
   const int run = run_length(candidates.end);
-  ranking.ranks[list * ranking.rank_stride + rank_index(page / run, page % run)] =
-      page >= candidates.begin && page < candidates.end ? ordered_key(rank) : 0;
+  uint32_t* ranks = ranking.ranks + static_cast<size_t>(blockIdx.z * gridDim.y + blockIdx.y) * ranking.rank_stride;
+  *reinterpret_cast<uint4*>(ranks + rank_index(first / run, first % run)) = {key(0), key(1), key(2), key(3)};
 }
 
 __device__ float stored_rank(const uint32_t* ranks, int run, int page) {
@@ -31,26 +39,31 @@ __device__ float luck_of(const ChooseArgs& args, int kv_head, int page) {
   return -logf(page_luck_uniform(args.layer, kv_head, page));
 }
 
-// Grid: (pages / kThreads, kv_heads, rows).
+// Grid: (chunks / kThreads, kv_heads, rows).
 __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, const Ranking ranking) {
   constexpr int kLoads = 4;
   __shared__ __align__(16) float totals[kMaxGroup];
   let_next_kernel_start();
-  const auto [begin, end] = args.candidates(ranking.first_row + blockIdx.z);
-  if (blockIdx.x * kThreads >= end) return wait_for_earlier_kernels();
-  const int candidate = blockIdx.x * kThreads + threadIdx.x;
-  const size_t list = blockIdx.z * gridDim.y + blockIdx.y;
-  const int blocks = min(ceil_div(end, kWarps * kChunkPages), ranking.blocks);
+  const Recall::Candidates candidates = args.candidates(ranking.first_row + blockIdx.z);
+  if (blockIdx.x * kThreads * kChunkPages >= candidates.end) return wait_for_earlier_kernels();
+  const int blocks = min(ceil_div(candidates.end, kWarps * kChunkPages), ranking.blocks);
   const int group = args.kv.shape.group();
-  const float luck = args.recall.spread * kLog2E * luck_of(args, blockIdx.y, candidate);
+  const int first_line = (blockIdx.z * gridDim.y + blockIdx.y) * group;
+  const float* own_masses = ranking.page_masses + (first_own_page() < candidates.end ? first_own_page() : 0);
+  float lucks[kChunkPages];
+#pragma unroll
+  for (int i = 0; i < kChunkPages; ++i)
+    lucks[i] = args.recall.spread * kLog2E * luck_of(args, blockIdx.y, first_own_page() + i);
   wait_for_earlier_kernels();
 
-  LogSum share;
+  LogSum shares[kChunkPages];
   for (int first_head = 0; first_head < group; first_head += kTileHeads) {
-    const size_t tile = list * ranking.tiles + first_head / kTileHeads;
-    float masses[kTileHeads];
-    load_floats(ranking.page_masses + (tile * ranking.pages + min(candidate, end - 1)) * kTileHeads, masses);
-    const float* block_masses = ranking.block_masses + (tile * kTileHeads + warp_index()) * ranking.blocks;
+    float4 masses[kTileHeads];
+#pragma unroll
+    for (int h = 0; h < kTileHeads && first_head + h < group; ++h)
+      masses[h] = *reinterpret_cast<const float4*>(own_masses + (first_line + first_head + h) * ranking.pages);
+    const float* block_masses =
+        ranking.block_masses + (first_line + min(first_head + warp_index(), group - 1)) * ranking.blocks;
     LogSum total;
     for (int first = lane_index(); first < blocks; first += kLoads * kWarpSize) {
       float held[kLoads];
@@ -64,10 +77,13 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
     if (lane_index() == 0) totals[first_head + warp_index()] = logarithm;
     __syncthreads();
 #pragma unroll
-    for (int h = 0; h < kTileHeads; ++h)
-      share.add(first_head + h < group ? masses[h] - totals[first_head + h] : -INFINITY);
+    for (int h = 0; h < kTileHeads && first_head + h < group; ++h) {
+      const float four[] = {masses[h].x, masses[h].y, masses[h].z, masses[h].w};
+#pragma unroll
+      for (int i = 0; i < kChunkPages; ++i) shares[i].add(four[i] - totals[first_head + h]);
+    }
   }
-  store_rank(ranking, list, {begin, end}, candidate, share.logarithm() + luck);
+  store_ranks(ranking, candidates, [&](int i) { return shares[i].logarithm() + lucks[i]; });
 }
 
 // The same grid. It stands in for weighing and ranking where chunks have scores.
@@ -76,10 +92,8 @@ __global__ void __launch_bounds__(kThreads) rank_by_chunks(const ChooseArgs args
   const int row = ranking.first_row + blockIdx.z;
   const Recall::Candidates candidates = args.candidates(row);
   const float* scores = args.chunk_scores + locate_row(args.batch, row).sequence * args.kv.chunks_per_sequence;
-  const int page = blockIdx.x * kThreads + threadIdx.x;
   wait_for_earlier_kernels();
-  const float score = page < candidates.end ? scores[page / kChunkPages] : 0;
-  store_rank(ranking, blockIdx.z * gridDim.y + blockIdx.y, candidates, page, score);
+  store_ranks(ranking, candidates, [&](int /*i*/) { return scores[first_own_page() / kChunkPages]; });
 }
 
 // By a block, for the ranked part of its list.
@@ -168,7 +182,7 @@ void Attention::choose_pages(const ChooseArgs& args) {
   Ranking ranking(carver, shape, limits_);
   for (; ranking.first_row < args.batch.generated_rows; ranking.first_row += Ranking::kRowsAtOnce) {
     const int rows = std::min(args.batch.generated_rows - ranking.first_row, Ranking::kRowsAtOnce);
-    const dim3 every_page(ceil_div(ranking.pages, kThreads), shape.kv_heads, rows);
+    const dim3 every_page(ceil_div(ranking.pages, kThreads * kChunkPages), shape.kv_heads, rows);
     if (ranked && args.chunk_scores != nullptr) {
       context_.launch(rank_by_chunks, {every_page, kThreads}, args, ranking);
     } else if (ranked) {

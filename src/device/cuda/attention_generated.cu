@@ -11,7 +11,7 @@ namespace tidepool::cuda {
 namespace {
 
 constexpr int kTileHeads = 8;
-constexpr int kMaxWarps = 4;
+constexpr int kMaxWarps = 8;
 constexpr int kResidentWarps = 16;
 constexpr int kPadding = 32;            // bytes after each token in shared memory, against bank conflicts
 constexpr int kSharedBytes = 48 << 10;  // so that several blocks share a multiprocessor, and hide each other's loads
@@ -67,7 +67,7 @@ __device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte*
     constexpr Plane kPlane{type(), kSize};
     constexpr int kStep = kWarpSize * sizeof(uint4);
     constexpr int kTokenBytes = kPlane.code_bytes_per_token();
-    static_assert(kStep % kTokenBytes == 0);
+    static_assert(kStep % kTokenBytes == 0 || kTokenBytes % kStep == 0);
     const int own = lane_index() * sizeof(uint4);
     const auto copy_before = [&](int end, int at, std::byte* to) {
       if (at + kStep <= end || at + own < end) copy_async(to, global + own + at);
@@ -114,7 +114,7 @@ template <int kSize, typename Types>
 __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, float boost,
                            const std::byte* keys, const uint4* queries, float* scores) {
   const int g = lane_index() / 4, t = lane_index() % 4;
-  float sums[2][4] = {{boost, boost, boost, boost}};
+  float sums[2][4] = {};
   Types::with(shape.key_type, [&](auto type) {
     const PlaneView plane({type(), kSize}, keys, kPadding);
 #pragma unroll(std::is_same_v <Types, UsualTypes> ? kSize / kKvBlock : 2)
@@ -126,6 +126,11 @@ __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int
       mma(sums[1], {low.z, high.z, low.w, high.w}, query.z, query.w);
     }
   });
+#pragma unroll
+  for (int c = 0; c < 4; ++c) sums[0][c] += sums[1][c];
+  if (shape.score_cap > 0) {
+    for (float& score : sums[0]) score = capped(score, shape.score_cap);
+  }
   const int first_visible = shape.first_visible(row.position);
   const bool sees_all = page * kPageTokens >= first_visible && (page + 1) * kPageTokens <= row.start;
 #pragma unroll
@@ -133,8 +138,8 @@ __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int
     const int token = g + 4 * c;
     const bool seen = sees_all || sees(row, first_visible, page * kPageTokens + token);
     float* out = scores + 2 * t * kPageTokens + token % 4 * 4 + token / 4;
-    out[0] = seen ? sums[0][c] + sums[1][c] : -INFINITY;
-    out[kPageTokens] = seen ? sums[0][c + 1] + sums[1][c + 1] : -INFINITY;
+    out[0] = seen ? sums[0][c] + boost : -INFINITY;
+    out[kPageTokens] = seen ? sums[0][c + 1] + boost : -INFINITY;
   }
 }
 

@@ -15,8 +15,8 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpLines = 16;
-constexpr int kBlockLines = kWarps * kWarpLines;
-static_assert(kQueryBlockRows % kBlockLines == 0);  // so that no block of lines serves two query blocks
+constexpr int kMaxBlockLines = kWarps * kWarpLines;
+static_assert(kQueryBlockRows % kMaxBlockLines == 0);  // so that no block of lines serves two query blocks
 constexpr size_t kExpandedBytes = 32 << 20;
 constexpr int kMaxSplitBlocks = 132;
 constexpr int kMinSplitTokens = 256;
@@ -24,9 +24,13 @@ constexpr int kMinSplitTokens = 256;
 // A line's peak may lag its scores by this much, which spares most rescaling. Weights stay well within f16.
 constexpr float kPeakSlack = 8;
 
+// A warp's registers hold 256 dimensions of its lines, so two warps share those of a larger head.
+constexpr int line_warps(int head_size) { return ceil_div(head_size, 256); }
+constexpr int block_lines(int head_size) { return kMaxBlockLines / line_warps(head_size); }
+
 // A page as uint4s: keys [block][half of the tokens][lane], then values [slice][fragment][lane].
 constexpr int plane_units(int head_size) { return kPageTokens * head_size / kOctet; }
-constexpr int tile_pages(int head_size) { return head_size == 256 ? 2 : 4; }
+constexpr int tile_pages(int head_size) { return std::min(512 / head_size, 4); }
 constexpr int tile_units(int head_size) { return tile_pages(head_size) * 2 * plane_units(head_size); }
 
 struct Workspace {
@@ -36,7 +40,7 @@ struct Workspace {
         std::clamp<int>(kExpandedBytes / sizeof(uint4) / chunk_units, 1, ceil_div(limits.context, kChunkTokens));
     most_splits = ceil_div(wave_chunks * kChunkTokens, kMinSplitTokens);
     const size_t lines = static_cast<size_t>(limits.rows) * shape.heads;
-    const size_t split_lines = std::min<size_t>(lines * most_splits, kMaxSplitBlocks * kBlockLines);
+    const size_t split_lines = std::min<size_t>(lines * most_splits, kMaxSplitBlocks * block_lines(shape.head_size));
     expanded = carver.take<uint4>(wave_chunks * chunk_units);
     staged = carver.take<std::byte>(limits.paged ? wave_chunks * shape.chunk_bytes() : 0);
     weighted = carver.take<float>(split_lines * shape.head_size);
@@ -104,11 +108,13 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// The running softmax of a warp's 16 lines. A lane works on lines g and g + 8, here called 0 and 1.
-template <int kSize>
+// The running softmax of a warp's 16 lines, in its kSize dimensions. A lane works on lines g and g + 8, here called 0
+// and 1.
+template <int kHeadSize>
 struct WarpSoftmax {
-  static constexpr int kPages = tile_pages(kSize);
-  static constexpr int kPlaneUnits = plane_units(kSize);
+  static constexpr int kSize = kHeadSize / line_warps(kHeadSize);
+  static constexpr int kPages = tile_pages(kHeadSize);
+  static constexpr int kPlaneUnits = plane_units(kHeadSize);
   static constexpr int kBlocks = kSize / kKvBlock;
   using Scores = float[2 * kPages][4];  // [i][2 * line + c] is for value_token(i % 2 * 2 + c) of page i / 2
 
@@ -149,6 +155,21 @@ struct WarpSoftmax {
       for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries.blocks[block][0], keys[i].x, keys[i].y);
 #pragma unroll
       for (int i = 0; i < 2 * kPages; ++i) mma(scores[i], queries.blocks[block][1], keys[i].z, keys[i].w);
+    }
+  }
+
+  // By the whole block, where pairs of warps share their lines. The sums meet in the place of the tile's keys.
+  __device__ static void add_partner(uint4* keys, Scores& scores) {
+    auto* sums = reinterpret_cast<float4*>(keys);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2 * kPages; ++i)
+      sums[i * kThreads + threadIdx.x] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2 * kPages; ++i) {
+      const float4 other = sums[i * kThreads + (threadIdx.x ^ kWarpSize)];
+      scores[i][0] += other.x, scores[i][1] += other.y, scores[i][2] += other.z, scores[i][3] += other.w;
     }
   }
 
@@ -207,13 +228,17 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   constexpr int kTileTokens = tile_pages(kSize) * kPageTokens;
   constexpr int kTileUnits = tile_units(kSize);
   constexpr int kChunkTiles = kChunkTokens / kTileTokens;
+  constexpr int kBlockLines = block_lines(kSize);
+  constexpr int kLineWarps = line_warps(kSize);
   extern __shared__ uint4 tiles[];
   wait_for_earlier_kernels();
   const AttentionShape& shape = args.kv.shape;
   const int group = shape.group();
   const int last_line = run.rows * group - 1;
   const int block_line = (gridDim.x - 1 - blockIdx.x) * kBlockLines;  // the longest blocks first
-  const auto line_of = [&](int line) { return block_line + warp_index() * kWarpLines + lane_index() / 4 + 8 * line; };
+  const auto line_of = [&](int line) {
+    return block_line + warp_index() / kLineWarps * kWarpLines + lane_index() / 4 + 8 * line;
+  };
   const auto position_of = [&](int line) {
     return args.batch.rows[run.first_row + min(line, last_line) / group].position;
   };
@@ -255,12 +280,15 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   load_tile(begin);
 
   WarpSoftmax<kSize> warp;
+  const int first_dimension = warp_index() % kLineWarps * (kSize / kLineWarps);
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
-    warp.queries.load(line,
-                      args.queries + (static_cast<size_t>(run.first_row) * shape.heads + head_index(line)) * kSize);
+    warp.queries.load(
+        line,
+        args.queries + (static_cast<size_t>(run.first_row) * shape.heads + head_index(line)) * kSize + first_dimension);
     const size_t at = split_offset + head_index(line);
-    if (!wave.first && line_of(line) <= last_line) warp.resume(line, softmax.weighted + at * kSize, softmax.totals[at]);
+    if (!wave.first && line_of(line) <= last_line)
+      warp.resume(line, softmax.weighted + at * kSize + first_dimension, softmax.totals[at]);
   }
 
   // The two warps of a scheduler start their loads at different times, so that one multiplies meanwhile.
@@ -269,11 +297,17 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   for (int tile = begin; tile < end; ++tile) {
     wait_for_copies<0>();
     __syncthreads();
-    const uint4* own = tiles + (tile & 1) * kTileUnits + lane_index();
+    const uint4* own = tiles + (tile & 1) * kTileUnits + first_dimension * kPageTokens / kOctet + lane_index();
     typename WarpSoftmax<kSize>::Scores scores = {};
     if (loads_first) load_tile(tile + 1);
     warp.score(own, scores);
     if (!loads_first) load_tile(tile + 1);
+    if constexpr (kLineWarps > 1) warp.add_partner(tiles + (tile & 1) * kTileUnits, scores);
+    if (shape.score_cap > 0) {
+#pragma unroll
+      for (int i = 0; i < 8 * tile_pages(kSize); ++i)
+        scores[i / 4][i % 4] = capped(scores[i / 4][i % 4], shape.score_cap);
+    }
     const int first_token = stored_tile(tile) * kTileTokens;
     if (first_token < first_common || first_token + kTileTokens - 1 > first_position) {
 #pragma unroll
@@ -291,9 +325,10 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
     const float sum = warp_sum<4>(warp.sums[line]);
     if (line_of(line) > last_line) continue;
     const size_t at = split_offset + head_index(line);
-    warp.for_each_quad(line, softmax.weighted + at * kSize, [](float4& to, float a, float b, float c, float d) {
-      to = {a, b, c, d};
-    });
+    warp.for_each_quad(line, softmax.weighted + at * kSize + first_dimension,
+                       [](float4& to, float a, float b, float c, float d) {
+                         to = {a, b, c, d};
+                       });
     if (lane_index() % 4 == 0) softmax.totals[at] = {warp.peaks[line], sum};
   }
 }
@@ -370,7 +405,7 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   const std::vector<uint8_t> needed = sparse ? workspace.lists.make(context_, args, run) : std::vector<uint8_t>();
 
   // A run with too few lines to fill the card splits each wave's keys among several blocks.
-  const int line_tiles = ceil_div(run.rows * shape.group(), kBlockLines);
+  const int line_tiles = ceil_div(run.rows * shape.group(), block_lines(shape.head_size));
   const int filling = std::min(context_.sm_count(), kMaxSplitBlocks) / (line_tiles * shape.kv_heads);
   const int useful = std::min((end_chunk - first_chunk) * kChunkTokens / kMinSplitTokens, workspace.most_splits);
   const int splits = std::max(std::min(filling, useful), 1);

@@ -11,6 +11,11 @@ namespace tidepool::cuda {
 
 inline constexpr float kNoScore = -1e30F;  // the peak of an empty softmax; finite, so that differences are too
 
+// As AttentionShape::score_cap.
+__device__ inline float capped(float score, float cap) {
+  return cap * kLog2E * (1 - __fdividef(2, 1 + fast_exp2(fminf(score * __fdividef(2, cap), 64))));
+}
+
 // Keys and queries: of each block of 32 dimensions a lane holds octet t, which feeds two mmas.
 __device__ inline void load_query_octet(const float* query, int block, float (&values)[kOctet]) {
   load_floats(query + lane_index() % 4 * kOctet + block * kKvBlock, values);

@@ -9,7 +9,8 @@ constexpr int kTileHeads = Ranking::kTileHeads;
 constexpr int kWarps = Ranking::kWarps;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kChunksAhead = 3;  // that a warp has asked for
-constexpr int kSharingRows = 12;
+constexpr int kTileLines = 16;   // the rows of an mma; a line is one head of one row
+constexpr int kDraftLines = 9 * kTileLines;
 
 // With g = lane / 4, a lane holds quarter lane % 4 of the codes of page g / 2, for every second token from g % 2.
 // All of a page's scores for one head then end up in two lanes.
@@ -17,16 +18,16 @@ template <int kSize>
 struct ChunkSigns {
   static constexpr int kWords = ceil_div(kSize / 4, 32);
   static constexpr int kTokens = kPageTokens / 2;
-  using Quarter = std::conditional_t<kSize == 256, uint64_t, std::conditional_t<kSize == 128, uint32_t, uint16_t>>;
+  struct alignas(kSize / 32) Quarter {
+    std::conditional_t<kSize == 64, uint16_t, uint32_t> words[kWords];
+  };
 
   __device__ void load(const uint8_t* codes) {
     const auto* own = reinterpret_cast<const Quarter*>(codes) + lane_index() / 8 * kPageTokens * 4 + lane_index() % 8;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) quarters[i] = own[8 * i];
   }
-  __device__ uint32_t word(int token, int w) const {
-    return static_cast<uint32_t>(uint64_t{quarters[token]} >> 32 * w);
-  }
+  __device__ uint32_t word(int token, int w) const { return quarters[token].words[w]; }
 
   Quarter quarters[kTokens];
 };
@@ -35,42 +36,44 @@ struct ChunkSigns {
 template <int kSize>
 using QueryQuarter = uint32_t[8 * ChunkSigns<kSize>::kWords];
 
-// A warp's head of the block's tile, in one row.
+// One line's query, in a warp. The lane holds the values that meet an octet of bits in each 256.
 template <int kSize>
 struct Query {
-  __device__ void load(const ChooseArgs& args, const Ranking& ranking, int row) {
+  static constexpr int kOctets = ceil_div(kSize, kWarpValues);
+
+  __device__ void load(const ChooseArgs& args, int row, int kv_head, int member) {
     const AttentionShape& shape = args.kv.shape;
-    const int kv_head = blockIdx.y / ranking.tiles;
-    const int member = min(static_cast<int>(blockIdx.y) % ranking.tiles * kTileHeads + warp_index(), shape.group() - 1);
     const float* own = args.queries + (row * shape.heads + kv_head * shape.group() + member) * shape.head_size;
-    const int code_bit = lane_index() * kOctet;
     magnitude = first_plane_weight(shape.index_bits) * args.key_magnitudes[row * shape.kv_heads + kv_head];
-    if (code_bit < kSize) load_floats(own + code_bit % shape.head_size, values);
 #pragma unroll
-    for (float& value : values) value *= plane_share(code_bit / shape.head_size);
+    for (int i = 0, code_bit = lane_index() * kOctet; i < kOctets; ++i, code_bit += kWarpValues) {
+      if (code_bit < kSize) load_floats(own + code_bit % shape.head_size, values[i]);
+#pragma unroll
+      for (float& value : values[i]) value *= plane_share(code_bit / shape.head_size);
+    }
   }
 
-  // `unit` is what one of the score adds to a logarithm, where a sign counts as 0 or 1. That they are not -1 and 1 adds
+  // Returns what one of the score adds to a logarithm, where a sign counts as 0 or 1. That they are not -1 and 1 adds
   // a constant to all of a head's scores, which its shares do not notice.
-  __device__ void store(QueryQuarter<kSize> (&quarters)[4], float& unit) const {
+  __device__ float store(QueryQuarter<kSize> (&quarters)[4]) const {
     if constexpr (kSize == 64) quarters[lane_index() / 8][lane_index() % 8] = 0;  // its words are half empty
     sync_warp();
-    const int dimension = lane_index() * kOctet;
     float largest = 0;
 #pragma unroll
-    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    for (int i = 0; i < kOctets * kOctet; ++i) largest = fmaxf(largest, fabsf(values[i / kOctet][i % kOctet]));
     largest = warp_max(largest);
     const float inverse = largest > 0 ? 127 / largest : 0;
-    if (dimension < kSize) {
-      const int bit = dimension % (kSize / 4);
-      auto* bytes = reinterpret_cast<int8_t*>(quarters[dimension / (kSize / 4)]) + bit / 32 * 32 + bit % 32 / 8;
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) bytes[4 * i] = static_cast<int8_t>(__float2int_rn(values[i] * inverse));
+    for (int i = 0, code_bit = lane_index() * kOctet; i < kOctets && code_bit < kSize; ++i, code_bit += kWarpValues) {
+      const int bit = code_bit % (kSize / 4);
+      auto* bytes = reinterpret_cast<int8_t*>(quarters[code_bit / (kSize / 4)]) + bit / 32 * 32 + bit % 32 / 8;
+#pragma unroll
+      for (int j = 0; j < kOctet; ++j) bytes[4 * j] = static_cast<int8_t>(__float2int_rn(values[i][j] * inverse));
     }
-    if (lane_index() == 0) unit = largest / 127 * magnitude * (2 * kLog2E);
+    return largest / 127 * magnitude * (2 * kLog2E);
   }
 
-  float values[kOctet] = {};
+  float values[kOctets][kOctet] = {};
   float magnitude;
 };
 
@@ -148,155 +151,204 @@ __device__ float weigh_page(const ChunkSigns<kSize>& signs, const QueryQuarter<k
   return page_mass(scores, {units.x / 8, units.y / 8});
 }
 
-// The same signs with a byte for each, for many queries.
-template <int kSize>
-struct SpreadSigns {
-  static constexpr int kSteps = 4 * ChunkSigns<kSize>::kWords;
-  static constexpr int kTokens = ChunkSigns<kSize>::kTokens;
-
-  __device__ explicit SpreadSigns(const ChunkSigns<kSize>& signs) {
-#pragma unroll
-    for (int i = 0; i < kTokens / 2 * kSteps * 4; ++i) {
-      const int pair = i / 4 / kSteps, step = i / 4 % kSteps;
-      bytes[pair][step][i % 4] = signs.word(2 * pair + i % 2, step / 4) >> (step % 4 + i % 4 / 2 * 4) & 0x01010101U;
-    }
-  }
-
-  __device__ float weigh_page(const QueryQuarter<kSize>& query, float2 units) const {
-    int sums[kTokens / 2][4] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int word = step / 4 * 8 + step % 4;
-#pragma unroll
-      for (int pair = 0; pair < kTokens / 2; ++pair) mma(sums[pair], bytes[pair][step], query[word], query[word + 4]);
-    }
-    int scores[2][kTokens];
-#pragma unroll
-    for (int i = 0; i < 2 * kTokens; ++i) scores[i % 2][i / 2] = sums[i / 4][i % 4];
-    return page_mass(scores, units);
-  }
-
-  uint32_t bytes[kTokens / 2][kSteps][4];
-};
-
-// Where a block puts the masses of one row, counted from ranking.first_row.
-struct Masses {
-  __device__ Masses(const Ranking& ranking, int row) : ranking(ranking), tile(row * gridDim.y + blockIdx.y) {}
-
-  __device__ float& of_page(int page) const {
-    return ranking.page_masses[(tile * ranking.pages + page) * kTileHeads + own_head()];
-  }
-  // Each warp adds up its head's totals of all lanes.
-  __device__ void sum_up(const float (&totals)[kTileHeads][kWarpSize]) const {
-    const float mass = LogSum{totals[warp_index()][lane_index()], 1}.logarithm_over_warp();
-    if (lane_index() == 0) ranking.block_masses[(tile * kTileHeads + warp_index()) * gridDim.x + blockIdx.x] = mass;
-  }
-
-  const Ranking& ranking;
-  unsigned tile;
-};
+// By a warp, from a total in each lane. `line` is row * heads + head, with rows counted from ranking.first_row.
+__device__ void store_block_mass(const Ranking& ranking, int line, float total) {
+  const float mass = LogSum{total, 1}.logarithm_over_warp();
+  if (lane_index() == 0) ranking.block_masses[line * gridDim.x + blockIdx.x] = mass;
+}
 
 // Grid: (blocks, kv_heads * tiles, rows).
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
     weigh_for_row(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking) {
   __shared__ __align__(16) QueryQuarter<kSize> queries[kTileHeads][4];
   __shared__ __align__(8) float head_units[kTileHeads];
   __shared__ float totals[kTileHeads][kWarpSize];
   let_next_kernel_start();
   const int row = ranking.first_row + blockIdx.z;
+  const int group = args.kv.shape.group();
+  const int kv_head = blockIdx.y / ranking.tiles;
+  const int first_member = blockIdx.y % ranking.tiles * kTileHeads;
+  const int first_line = blockIdx.z * args.kv.shape.heads + kv_head * group + first_member;
   const Recall::Candidates candidates = args.candidates(row);
   const int chunks = ceil_div(candidates.end, kChunkPages);
   if (blockIdx.x * kWarps >= chunks) return wait_for_earlier_kernels();
-  const ChunkReader<kSize> reader(args.kv, locate_row(args.batch, row).sequence, blockIdx.y / ranking.tiles, chunks);
+  const ChunkReader<kSize> reader(args.kv, locate_row(args.batch, row).sequence, kv_head, chunks);
   wait_for_earlier_kernels();
 
   Query<kSize> own;
-  own.load(args, ranking, row);
+  own.load(args, row, kv_head, min(first_member + warp_index(), group - 1));
   ChunkSigns<kSize> next;
   reader.load(0, next);
-  own.store(queries[warp_index()], head_units[warp_index()]);
+  const float unit = own.store(queries[warp_index()]);
+  if (lane_index() == 0) head_units[warp_index()] = unit;
   __syncthreads();
 
   QueryQuarter<kSize> query;
 #pragma unroll
   for (int i = 0; i < sizeof(query) / sizeof(query[0]); ++i) query[i] = queries[lane_index() / 4][lane_index() % 4][i];
   const float2 units = reinterpret_cast<const float2*>(head_units)[lane_index() % 4];
-  const Masses masses(ranking, blockIdx.z);
+  const int first_mass = first_member + own_head() < group ? (first_line + own_head()) * ranking.pages : -1;
   LogSum total;
 #pragma unroll 1
   for (int i = 0; reader.has(i); ++i) {
     const ChunkSigns<kSize> signs = next;
     reader.load(i + 1, next);
     const int page = reader.chunk(i) * kChunkPages + own_page();
-    const float mass = masses.of_page(page) = weigh_page(signs, query, units);
+    const float mass = weigh_page(signs, query, units);
+    if (first_mass >= 0) ranking.page_masses[first_mass + page] = mass;
     if (page >= candidates.begin && page < candidates.end) total.add(mass);
   }
   totals[own_head()][warp_index() * kChunkPages + own_page()] = total.logarithm();
   __syncthreads();
-  masses.sum_up(totals);
+  if (first_member + warp_index() < group)
+    store_block_mass(ranking, first_line + warp_index(), totals[warp_index()][lane_index()]);
+}
+
+// For drafts the operands change places. Lines fill the tiles whatever the group, and with t = lane % 4 a lane gets all
+// of page t's scores for lines g and g + 8.
+template <int kSize>
+struct DraftMemory {
+  static constexpr int kSteps = 4 * ChunkSigns<kSize>::kWords;
+
+  struct alignas(16) Line {
+    float unit;
+    int end;    // of its candidates
+    int index;  // as for store_block_mass()
+  };
+
+  uint4 queries[kDraftLines / kTileLines][kSteps][kWarpSize];
+  Line lines[kDraftLines];
+  float totals[kDraftLines][kWarpSize];
+  QueryQuarter<kSize> rounded[kWarps][4];
+};
+
+using TileScores = int[kPageTokens / 2][4];
+
+// A chunk's signs with a byte for each.
+template <int kSize>
+struct SpreadSigns {
+  static constexpr int kSteps = DraftMemory<kSize>::kSteps;
+  static constexpr int kTokens = ChunkSigns<kSize>::kTokens;
+
+  __device__ explicit SpreadSigns(const ChunkSigns<kSize>& signs) {
+#pragma unroll
+    for (int i = 0; i < kSteps * kTokens * 2; ++i) {
+      const int step = i / 2 / kTokens, token = i / 2 % kTokens;
+      bytes[step][token][i % 2] = computed_here(signs.word(token, step / 4) >> (step % 4 + i % 2 * 4) & 0x01010101U);
+    }
+  }
+
+  __device__ void score(const uint4 (&queries)[kSteps][kWarpSize], TileScores& scores) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 query = queries[step][lane_index()];
+#pragma unroll
+      for (int token = 0; token < kTokens; ++token)
+        mma(scores[token], {query.x, query.y, query.z, query.w}, bytes[step][token][0], bytes[step][token][1]);
+    }
+  }
+
+  uint32_t bytes[kSteps][kTokens][2];
+};
+
+// The lines of `count` rows from `first` on. The last one fills up its tile.
+template <int kSize>
+__device__ void load_lines(const ChooseArgs& args, const Ranking& ranking, int first, int count,
+                           DraftMemory<kSize>& memory) {
+  constexpr int kAtOnce = kDraftLines / kWarps / 2;
+  constexpr int kQuarterWords = sizeof(QueryQuarter<kSize>) / sizeof(uint32_t);
+  const int group = args.kv.shape.group();
+  const int last = count * group - 1;
+  const int end = round_up(last + 1, kTileLines);
+  for (int line = threadIdx.x; line < end; line += kThreads) {
+    const int row = first + min(line, last) / group;
+    memory.lines[line].end = args.candidates(ranking.first_row + row).end;
+    memory.lines[line].index = row * args.kv.shape.heads + blockIdx.y * group + min(line, last) % group;
+  }
+#pragma unroll 1
+  for (int from = warp_index(); from < end; from += kAtOnce * kWarps) {
+    Query<kSize> own[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int line = min(from + i * kWarps, last);
+      own[i].load(args, ranking.first_row + first + line / group, blockIdx.y, line % group);
+    }
+#pragma unroll
+    for (int i = 0, line = from; i < kAtOnce && line < end; ++i, line += kWarps) {
+      memory.lines[line].unit = own[i].store(memory.rounded[warp_index()]);
+      memory.totals[line][lane_index()] = kNoMass;
+      sync_warp();
+      for (int word = lane_index() % 8; word < kQuarterWords; word += 8) {
+        uint4& fragment = memory.queries[line / kTileLines][word / 8 * 4 + word % 4][line % 8 * 4 + lane_index() / 8];
+        reinterpret_cast<uint32_t*>(&fragment)[word % 8 / 4 * 2 + line % kTileLines / 8] =
+            memory.rounded[warp_index()][lane_index() / 8][word];
+      }
+      sync_warp();
+    }
+  }
+  __syncthreads();
+}
+
+template <int kSize>
+__device__ void add_masses(const Ranking& ranking, const TileScores& scores, int tile, int page, int begin,
+                           DraftMemory<kSize>& memory) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int number = tile * kTileLines + side * 8 + lane_index() / 4;
+    const auto line = memory.lines[number];
+    const auto score = [&](int token) { return scores[token / 2][2 * side + token % 2]; };
+    int peak = score(0);
+#pragma unroll
+    for (int token = 1; token < kPageTokens; ++token) peak = max(peak, score(token));
+    const float top = peak * line.unit;
+    float sum = 0;
+#pragma unroll
+    for (int token = 0; token < kPageTokens; ++token) sum += fast_exp2(score(token) * line.unit - top);
+    const float mass = ranking.page_masses[line.index * ranking.pages + page] = top + __log2f(sum);
+    float& stored = memory.totals[number][(warp_index() * kChunkPages + lane_index()) % kWarpSize];
+    LogSum total{stored, 1};
+    total.add(page >= begin && page < line.end ? mass : -INFINITY);
+    stored = total.logarithm();
+  }
 }
 
 // For `count` rows of one sequence, which share the reading and spreading of its signs.
 template <int kSize>
 __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, int first, int count) {
-  constexpr int kFours = sizeof(QueryQuarter<kSize>) / sizeof(uint4);
-  __shared__ __align__(16) QueryQuarter<kSize> rounded[kWarps][4];
-  __shared__ uint4 queries[kSharingRows][kFours][kWarpSize];
-  __shared__ __align__(8) float head_units[kSharingRows][kTileHeads];
-  __shared__ float totals[kSharingRows][kTileHeads][kWarpSize];
-  __shared__ int ends[kSharingRows];
+  extern __shared__ uint4 draft_memory[];
+  auto& memory = *reinterpret_cast<DraftMemory<kSize>*>(draft_memory);
   const int first_row = ranking.first_row + first;
   const Recall::Candidates candidates = args.candidates(first_row + min(lane_index(), count - 1));
-  const int begin = warp_max(static_cast<float>(candidates.begin));  // the same in all rows that have any
-  const int chunks = ceil_div(static_cast<int>(warp_max(static_cast<float>(candidates.end))), kChunkPages);
+  const int begin = warp_max(candidates.begin);  // the same in all rows that have any
+  const int chunks = ceil_div(warp_max(candidates.end), kChunkPages);
   if (blockIdx.x * kWarps >= chunks) return wait_for_earlier_kernels();
-  const ChunkReader<kSize> reader(args.kv, locate_row(args.batch, first_row).sequence, blockIdx.y / ranking.tiles,
-                                  chunks);
+  const ChunkReader<kSize> reader(args.kv, locate_row(args.batch, first_row).sequence, blockIdx.y, chunks);
   wait_for_earlier_kernels();
 
   ChunkSigns<kSize> next;
   reader.load(0, next);
-  if (threadIdx.x < count) ends[threadIdx.x] = candidates.end;
-  Query<kSize> own[kSharingRows];
-#pragma unroll
-  for (int r = 0; r < kSharingRows; ++r) own[r].load(args, ranking, first_row + min(r, count - 1));
-#pragma unroll
-  for (int r = 0; r < kSharingRows; ++r) {
-    own[r].store(rounded[warp_index()], head_units[r][warp_index()]);
-    totals[r][warp_index()][lane_index()] = kNoMass;
-    sync_warp();
-    const auto* fours = reinterpret_cast<const uint4*>(rounded[warp_index()]);
-    if (lane_index() < 4 * kFours)
-      queries[r][lane_index() % kFours][4 * warp_index() + lane_index() / kFours] = fours[lane_index()];
-    sync_warp();
-  }
-  __syncthreads();
-
+  load_lines(args, ranking, first, count, memory);
+  const int lines = count * args.kv.shape.group();
 #pragma unroll 1
   for (int i = 0; reader.has(i); ++i) {
     const SpreadSigns<kSize> signs(next);
     reader.load(i + 1, next);
-    const int page = reader.chunk(i) * kChunkPages + own_page();
-#pragma unroll 2
-    for (int r = 0; r < count; ++r) {
-      __align__(16) QueryQuarter<kSize> query;
-#pragma unroll
-      for (int j = 0; j < kFours; ++j) reinterpret_cast<uint4*>(query)[j] = queries[r][j][lane_index()];
-      const float mass = signs.weigh_page(query, reinterpret_cast<const float2*>(head_units[r])[lane_index() % 4]);
-      Masses(ranking, first + r).of_page(page) = mass;
-      float& stored = totals[r][own_head()][(warp_index() + own_head()) % kWarps * kChunkPages + own_page()];
-      LogSum total{stored, 1};
-      total.add(page >= begin && page < ends[r] ? mass : -INFINITY);
-      stored = total.logarithm();
+#pragma unroll 1
+    for (int tile = 0; tile * kTileLines < lines; ++tile) {
+      TileScores scores = {};
+      signs.score(memory.queries[tile], scores);
+      add_masses(ranking, scores, tile, reader.chunk(i) * kChunkPages + lane_index() % kChunkPages, begin, memory);
     }
   }
   __syncthreads();
-  for (int r = 0; r < count; ++r) Masses(ranking, first + r).sum_up(totals[r]);
+#pragma unroll 6
+  for (int line = warp_index(); line < lines; line += kWarps)
+    store_block_mass(ranking, memory.lines[line].index, memory.totals[line][lane_index()]);
   __syncthreads();
 }
 
-// Grid: (blocks, kv_heads * tiles, groups of rows).
+// Grid: (blocks, kv_heads, groups of rows).
 template <int kSize>
 __global__ void __launch_bounds__(kThreads, 1)
     weigh_for_drafts(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking, int rows) {
@@ -312,18 +364,20 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows) {
-  const int tiles = args.kv.shape.kv_heads * ranking.tiles;
-  with_head_size(args.kv.shape.code_bits(), [&](auto size) {
-    if (args.batch.generated_rows > 2 * args.batch.generated_spans) {
-      // Each block rounds all its rows' queries, so the fewest whole waves of them are best.
-      const int groups = ceil_div(rows, kSharingRows);
-      const int wave = std::max(context.sm_count() / (tiles * groups), 1);
-      ranking.share_among(std::min(round_up(ranking.fewest_blocks(), wave), ranking.blocks));
-      const dim3 blocks(ranking.blocks, tiles, groups);
-      context.launch(weigh_for_drafts<size()>, {blocks, kThreads}, args, ranking, rows);
-    } else {
-      context.launch(weigh_for_row<size()>, {dim3(ranking.blocks, tiles, rows), kThreads}, args, ranking);
+  const AttentionShape& shape = args.kv.shape;
+  with_head_size(shape.code_bits(), [&](auto size) {
+    if constexpr (size() <= kMaxCodeBits) {  // longer codes would not fit the registers when spread
+      if (args.batch.generated_rows > 2 * args.batch.generated_spans) {
+        // Each block rounds all its rows' queries, so the fewest whole waves of them are best.
+        const int groups = ceil_div(rows, kDraftLines / shape.group());
+        const int wave = std::max(context.sm_count() / (shape.kv_heads * groups), 1);
+        ranking.share_among(std::min(round_up(ranking.fewest_blocks(), wave), ranking.blocks));
+        const Grid grid{dim3(ranking.blocks, shape.kv_heads, groups), kThreads, sizeof(DraftMemory<size()>)};
+        return context.launch(weigh_for_drafts<size()>, grid, args, ranking, rows);
+      }
     }
+    const dim3 blocks(ranking.blocks, shape.kv_heads * ranking.tiles, rows);
+    context.launch(weigh_for_row<size()>, {blocks, kThreads}, args, ranking);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <utility>
+#include <vector>
 
 #include "device/buffer.h"
 #include "device/carver.h"
@@ -66,6 +67,15 @@ class Context {
   bool pooled_ = false;
   Buffer workspace_;
 };
+
+// Waits for the device.
+template <typename T>
+std::vector<T> read_back(const Context& context, const T* from, size_t count) {
+  std::vector<T> values(count);
+  TIDEPOOL_CUDA_CHECK(cudaMemcpyAsync(values.data(), from, count * sizeof(T), cudaMemcpyDefault, context.stream()));
+  TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context.stream()));
+  return values;
+}
 
 int device_attribute(cudaDeviceAttr attribute, int ordinal);
 

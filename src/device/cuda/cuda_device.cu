@@ -10,6 +10,7 @@
 #include "device/cuda/context.cuh"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/drafts.cuh"
+#include "device/cuda/experts.cuh"
 #include "device/cuda/host_memory.cuh"
 #include "device/cuda/matmul.cuh"
 #include "device/cuda/matrix.cuh"
@@ -44,6 +45,7 @@ class CudaDevice final : public Device {
       : context_(options.ordinal), host_memory_(options.ordinal, options.max_pinned_bytes) {}
   ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }
 
+  DeviceKind kind() const override { return DeviceKind::cuda; }
   std::string name() const override {
     cudaDeviceProp properties{};
     TIDEPOOL_CUDA_CHECK(cudaGetDeviceProperties(&properties, context_.ordinal()));
@@ -52,8 +54,11 @@ class CudaDevice final : public Device {
 
   Buffer allocate(size_t bytes) override { return context().allocate(bytes); }
   Buffer allocate_host(size_t bytes) override { return host_memory_.allocate(bytes); }
-  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) override {
-    return std::make_unique<PackedMatrix>(context(), source);
+  std::unique_ptr<Matrix> load_matrix(const MatrixSource& source, std::byte* place) override {
+    return std::make_unique<PackedMatrix>(context(), source, place);
+  }
+  std::unique_ptr<Experts> load_experts(const ExpertsSource& source, const ExpertSlots& slots) override {
+    return cuda::load_experts(context(), host_memory_, source, slots);
   }
 
   void reserve(const OpLimits& limits) override {
@@ -72,6 +77,13 @@ class CudaDevice final : public Device {
   }
   void synchronize() override { TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context().stream())); }
 
+  void prefetch(int lane, void* to, const void* from, size_t bytes) override {
+    prefetches_.wait_for(context().stream());
+    TIDEPOOL_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, prefetches_.stream()));
+    prefetched_[lane].record(prefetches_.stream());
+  }
+  void await_prefetch(int lane) override { prefetched_[lane].hold_back(context().stream()); }
+
   void replay(uint64_t key, const std::function<void()>& enqueue) override {
     auto found = graphs_.find(key);
     if (found == graphs_.end()) found = graphs_.emplace(key, capture(context().stream(), enqueue)).first;
@@ -88,7 +100,7 @@ class CudaDevice final : public Device {
   void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) override {
     matmul_.feed_forward(context(), gated, down);
   }
-  void mix_experts(const ExpertsArgs& /*args*/) override { fail("experts have no CUDA kernels; use --device cpu"); }
+  void mix_experts(const ExpertsArgs& args) override { cuda::mix_experts(context(), args); }
   void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
   void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
@@ -130,6 +142,8 @@ class CudaDevice final : public Device {
 
   Context context_;
   HostMemory host_memory_;
+  CopyLane prefetches_;
+  Event prefetched_[kPrefetchLanes];
   Matmul matmul_;
   std::optional<Attention> attention_;
   std::unordered_map<uint64_t, Graph> graphs_;
@@ -163,7 +177,7 @@ std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::
 
 size_t workspace_bytes(const OpLimits& limits) {
   return std::max({matmul_workspace_bytes(limits), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
-                   limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
+                   experts_workspace_bytes(limits), limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
 }
 
 }  // namespace tidepool::cuda

@@ -28,6 +28,8 @@ __device__ T shuffle_up(T value, int distance) {
 }
 __device__ inline unsigned ballot(bool predicate) { return __ballot_sync(kAllLanes, predicate); }
 __device__ inline void sync_warp() { __syncwarp(); }
+// Warps 2i and 2i + 1 wait for each other, in a block of up to eight.
+__device__ inline void sync_warp_pair() { asm volatile("bar.sync %0, 64;" ::"r"(1 + warp_index() / 2) : "memory"); }
 
 // Over each aligned run of kLanes lanes, all of which get the result.
 template <int kLanes = kWarpSize, typename T>
@@ -86,6 +88,12 @@ __device__ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other)
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(other));
   return result;
+}
+
+// Keeps the compiler from working a value out again in a later loop, which it does to save registers.
+__device__ inline uint32_t computed_here(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // sum + shorts . bytes, over four signed 16-bit numbers and four unsigned 8-bit ones.

@@ -10,6 +10,7 @@
 namespace tidepool::cuda {
 
 inline constexpr int kOctet = 8;
+inline constexpr int kWarpValues = kWarpSize * kOctet;  // the largest head takes two warps
 
 // The largest magnitude that is still finite in f16 after its scale has been rounded and applied.
 inline constexpr float kLargestValue = 127 * 512;
@@ -121,6 +122,17 @@ using AllTypes = TypeSet<KvType::q8_0, KvType::q4_0, KvType::f16, KvType::tq3_0,
 __device__ inline float sum_over(float value, int size) {
   for (int mask = size / kOctet / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
   return value;
+}
+
+// The same over a head, in a block of up to eight warps.
+__device__ inline float sum_over_head(float value, int size) {
+  __shared__ float warp_sums[8];
+  value = sum_over(value, min(size, kWarpValues));
+  if (size <= kWarpValues) return value;
+  sync_warp_pair();  // an earlier call's sums have been read
+  if (lane_index() == 0) warp_sums[warp_index()] = value;
+  sync_warp_pair();
+  return value + warp_sums[warp_index() ^ 1];
 }
 
 // The value of largest magnitude, the first of equals, in a block that four neighbouring lanes hold.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <type_traits>
-#include <vector>
 
 #include "base/arithmetic.h"
 #include "device/attention_ops.h"
@@ -50,16 +49,8 @@ template <typename Visit>
 auto with_head_size(int head_size, const Visit& visit) {
   if (head_size == 64) return visit(std::integral_constant<int, 64>{});
   if (head_size == 128) return visit(std::integral_constant<int, 128>{});
-  return visit(std::integral_constant<int, 256>{});
-}
-
-// Waits for the device. Only sparse prompts and the paths for pageable homes do this.
-template <typename T>
-std::vector<T> read_back(const Context& context, const T* from, size_t count) {
-  std::vector<T> values(count);
-  TIDEPOOL_CUDA_CHECK(cudaMemcpyAsync(values.data(), from, count * sizeof(T), cudaMemcpyDefault, context.stream()));
-  TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context.stream()));
-  return values;
+  if (head_size == 256) return visit(std::integral_constant<int, 256>{});
+  return visit(std::integral_constant<int, 512>{});
 }
 
 }  // namespace tidepool::cuda

@@ -119,7 +119,7 @@ size_t matmul_workspace_bytes(const OpLimits& limits) {
   for (const MatrixSource& matrix : limits.matrices) {
     const int rows = round_up(std::min(limits.rows, kMaxMatvecRows), 32);
     const size_t handed_over =
-        matrix.gated ? rows * round_up<size_t>(matrix.outputs(), FewRows::kStageColumns) * sizeof(half) : 0;
+        matrix.gated ? rows * round_up<size_t>(matrix.outputs(), kStageColumns) * sizeof(half) : 0;
     bytes = std::max(bytes, handed_over + FewRows(nullptr, rows, matrix.inputs(), matrix.rows()).bytes);
     if (limits.rows > kMaxMatvecRows)
       bytes = std::max(bytes, Slabs(nullptr, limits.rows, matrix.inputs(), matrix.outputs(), matrix.gated).bytes);

@@ -37,7 +37,7 @@ struct PackedParts {
 
 class PackedMatrix final : public Matrix {
  public:
-  PackedMatrix(const Context& context, const MatrixSource& source);
+  PackedMatrix(const Context& context, const MatrixSource& source, std::byte* place);
 
   const PackedParts& parts() const { return parts_; }
 

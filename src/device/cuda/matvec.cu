@@ -24,7 +24,7 @@ __global__ void __maxnreg__(40) prepare_few_rows(MatmulArgs args, int inputs, Fe
     sync_warp();
     const auto* pairs =
         reinterpret_cast<const uint32_t*>(runs + threadIdx.x / kSliceRuns * kSliceRuns) + run % kSliceRuns;
-    const int entries = work.stages * FewRows::kStageColumns / kRunColumns;
+    const int entries = work.stages * kStageColumns / kRunColumns;
     const int pass = blockIdx.x / work.pass_rows;
     if (run < entries)
       work.inputs[(pass * entries + run) * work.pass_rows + blockIdx.x % work.pass_rows] = {pairs[0], pairs[16],
@@ -67,7 +67,7 @@ struct BandPieces {
 
 // Writes a thread's outputs as the inputs of the next product, for which each band of a gated matrix is a stage.
 __device__ void hand_over(const FewRows& work, int row, const float (&values)[4], uint4* inputs) {
-  static_assert(kBandRows == FewRows::kStageColumns);
+  static_assert(kBandRows == kStageColumns);
   const int column = 4 * threadIdx.x;
   const int stage = row / work.pass_rows * gridDim.x + blockIdx.x;
   const int entry = stage * kStageEntries + column / kSliceColumns * kSliceRuns + column % kGroupColumns / 2;
@@ -147,7 +147,7 @@ void matvec(const Context& context, const MatmulArgs& args, const FewRows& work,
     const WeightLayout layout = layout_of(matrix.parts[i].type);
     product.bands = product.first_bands[i + 1] = product.first_bands[i] + ceil_div(matrix.parts[i].rows, kBandRows);
     product.step_bytes[i] = layout.step_bytes();
-    product.stage_steps[i] = FewRows::kStageColumns / layout.columns();
+    product.stage_steps[i] = kStageColumns / layout.columns();
   }
   product.units = work.passes * product.bands * work.stages;
   product.blocks = std::min<unsigned>(std::min(context.sm_count(), kMaxBlocks), product.units);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cuda/matrix.cuh"
+#include "device/cuda/tile_product.cuh"
 
 namespace tidepool::cuda {
 
@@ -14,13 +15,10 @@ struct FewRows {
 
   int passes;
   int pass_rows;
-  int stages;  // of kStageColumns
-  // [pass][stages * kStageColumns / 8][pass_rows]. Entry i of a slice's 16 holds pair i of each of its four groups.
-  uint4* inputs;
+  int stages;     // of kStageColumns
+  uint4* inputs;  // [pass][stages * kStageEntries][pass_rows]
   float* pieces;  // [blocks + bands][pass_rows][kBandRows]
   size_t bytes;
-
-  static constexpr int kStageColumns = 2 * kSliceColumns;
 };
 
 // The product with a few rows, straight from packed weights, in two parts. A gated matrix's outputs may go to the

@@ -36,9 +36,9 @@ class InputStream {
     return place(taken_++);
   }
 
-  static constexpr int kStageSize = kStageEntries * kMmas * kMmaRows;
-
  private:
+  static constexpr int kStageSize = stage_size(kMmas);
+
   __device__ static uint4* place(unsigned index) {
     extern __shared__ __align__(128) uint4 halves[];
     return halves + index % (2 * kInputBatch) * kStageSize;
@@ -66,54 +66,19 @@ class InputStream {
   unsigned taken_ = 0;
 };
 
-// Adds the product of one step. `inputs` is [entry][kMmas * kMmaRows].
-template <int kMmas, TensorType kType>
-__device__ void multiply_step(const Step<kType>& step, const Gain& gain, const uint4* inputs, float (&sums)[kMmas][4]) {
-  constexpr int kRows = kMmas * kMmaRows;
-  inputs += lane_index() / 8 * kRows + lane_index() % 8;
-#pragma unroll
-  for (int run = 0; run < step.kRuns; ++run) {
-    const uint4 upper = step.shrunk_halves(run, 0, gain);
-    const uint4 lower = step.shrunk_halves(run, 1, gain);
-#pragma unroll
-    for (int i = 0; i < kMmas; ++i) {
-      uint32_t x[4];
-      load_matrices(x, inputs + 4 * run * kRows + i * kMmaRows);
-      mma(sums[i], {upper.x, lower.x, upper.y, lower.y}, x[0], x[1]);
-      mma(sums[i], {upper.z, lower.z, upper.w, lower.w}, x[2], x[3]);
-    }
-  }
-}
-
-template <int kMmas, TensorType kType>
-__device__ void multiply(Step<kType> next, const Gain& gain, const Piece& piece, InputStream<kMmas>& stream,
-                         float (&sums)[kMmas][4]) {
-  constexpr int kStepBytes = layout_of(kType).step_bytes();
-  constexpr int kStageSteps = FewRows::kStageColumns / layout_of(kType).columns();
-  constexpr bool kLoadsAhead = kType != TensorType::f32;  // two steps of those would not fit the registers
-  const std::byte* weights = piece.weights(piece.own_tile());
-  const uint4* inputs = nullptr;
-  if (kLoadsAhead) next.load(weights);
-#pragma unroll 1
-  for (int index = 0; index < piece.steps; ++index, weights += kStepBytes) {
-    inputs = index % kStageSteps == 0 ? stream.next() : inputs + stream.kStageSize / kStageSteps;
-    if (!kLoadsAhead) next.load(weights);
-    const Step<kType> step = next;
-    if (kLoadsAhead && index + 1 < piece.steps) next.load(weights + kStepBytes);
-    multiply_step(step, gain, inputs, sums);
-  }
-}
-
 template <int kMmas>
-__device__ void multiply_directly(const BandProduct& product) {
+__device__ __forceinline__ void multiply_directly(const BandProduct& product) {
   InputStream<kMmas> stream(product, product.first_unit(blockIdx.x), product.first_unit(blockIdx.x + 1));
   wait_for_earlier_kernels();
   stream.start();
-  for_each_piece(product, [&](const Piece& piece) {
-    float sums[kMmas][4] = {};
-    with_step(piece.type, [&](auto step) { multiply(step, product.gain, piece, stream, sums); });
-    store_sums(product, piece, sums);
-  });
+  for_each_piece(
+      product, [&](const Piece& piece) __attribute__((always_inline)) {
+        float sums[kMmas][4] = {};
+        with_step(piece.type, [&](auto step) {
+          multiply_tile(step, product.gain, piece.weights(piece.own_tile()), piece.steps, stream, sums);
+        });
+        store_sums(product, piece, sums);
+      });
 }
 
 }  // namespace tidepool::cuda

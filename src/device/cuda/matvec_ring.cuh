@@ -94,7 +94,7 @@ __device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece,
   // Each reading is cut down to the words that its runs use, which saves registers.
   constexpr int kReadRuns = kLayout.bits >= 16 ? kAtOnce : kLayout.bits == 8 ? 2 : kGroupRuns;
   const int place =
-      step_input_bytes(kRows, FewRows::kStageColumns / kLayout.columns()) + piece.own_tile() * kLayout.step_bytes();
+      step_input_bytes(kRows, kStageColumns / kLayout.columns()) + piece.own_tile() * kLayout.step_bytes();
 #pragma unroll 1
   for (int left = piece.steps; left > 0; --left, ring.advance()) {
     const uint64_t operand = describe_operand(ring.data(), kRows);
@@ -121,16 +121,17 @@ __device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece,
 }
 
 template <int kMmas>
-__device__ void multiply_through_ring(const BandProduct& product) {
+__device__ __forceinline__ void multiply_through_ring(const BandProduct& product) {
   Ring::open();
   const int warp = shuffle(warp_index(), 0);  // tells the compiler that all lanes agree
   if (warp >= kBandTiles) return feed_ring(product, warp > kBandTiles);
   Ring ring(product);
-  for_each_piece(product, [&](const Piece& piece) {
-    float sums[kMmas][4] = {};
-    with_step(piece.type, [&](auto step) { multiply(step, product.gain, piece, ring, sums); });
-    store_sums(product, piece, sums);
-  });
+  for_each_piece(
+      product, [&](const Piece& piece) __attribute__((always_inline)) {
+        float sums[kMmas][4] = {};
+        with_step(piece.type, [&](auto step) { multiply(step, product.gain, piece, ring, sums); });
+        store_sums(product, piece, sums);
+      });
 }
 #endif
 

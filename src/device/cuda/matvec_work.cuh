@@ -1,7 +1,6 @@
 #pragma once
 
 #include "device/cuda/matvec.cuh"
-#include "device/cuda/weight_step.cuh"
 
 // How a product with a few rows is divided. A band is a tile of weights for each warp of a block, which share the
 // inputs. The stages of all bands form one line of units, which is cut evenly among the blocks.
@@ -9,8 +8,6 @@ namespace tidepool::cuda {
 
 inline constexpr int kBandTiles = 16;
 inline constexpr int kBandRows = kBandTiles * kTileRows;
-inline constexpr int kMmaRows = 8;                                // input rows of one mma
-inline constexpr int kStageEntries = FewRows::kStageColumns / 8;  // for each input row
 
 struct BandProduct {
   PackedParts matrix;
@@ -46,7 +43,7 @@ struct Piece {
     const PackedPart& part = product.matrix.parts[index];
     const int first_tile = (band - pass * product.bands - product.first_bands[index]) * kBandTiles;
     stage_steps = product.stage_steps[index];
-    const int tile_steps = ceil_div(product.matrix.inputs * stage_steps, FewRows::kStageColumns);
+    const int tile_steps = ceil_div(product.matrix.inputs * stage_steps, kStageColumns);
     type = part.type;
     tiles = min(part.tiles() - first_tile, kBandTiles);
     step_bytes = product.step_bytes[index];
@@ -75,7 +72,7 @@ struct Piece {
 
 // Calls visit(piece) for each of the block's.
 template <typename Visit>
-__device__ void for_each_piece(const BandProduct& product, const Visit& visit) {
+__device__ __forceinline__ void for_each_piece(const BandProduct& product, const Visit& visit) {
   const int end = product.first_unit(blockIdx.x + 1);
   for (int unit = product.first_unit(blockIdx.x); unit < end;) {
     const Piece piece(product, unit, end);

@@ -14,8 +14,8 @@ namespace tidepool::cuda {
 struct Ranking {
   static constexpr int kTileHeads = 8;  // the columns of an mma
   static constexpr int kWarps = kTileHeads;
-  static constexpr int kRowBlocks =
-      256;  // that weigh one row's pages: about two for each multiprocessor of a large card
+  // That weigh one row's pages: about two for each multiprocessor of a large card.
+  static constexpr int kRowBlocks = 256;
   static constexpr int kRowsAtOnce = 24;
 
   Ranking(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
@@ -24,8 +24,8 @@ struct Ranking {
         rank_stride(round_up(pages, 4 * kSelectThreads)) {
     share_among(kRowBlocks / (shape.kv_heads * tiles));
     const size_t lists = std::min(limits.generated_rows, kRowsAtOnce) * shape.kv_heads;
-    page_masses = carver.take<float>(lists * tiles * pages * kTileHeads);
-    block_masses = carver.take<float>(lists * tiles * kTileHeads * blocks);
+    page_masses = carver.take<float>(lists * shape.group() * pages);
+    block_masses = carver.take<float>(lists * shape.group() * blocks);
     ranks = carver.take<uint32_t>(lists * rank_stride);
   }
 
@@ -38,8 +38,8 @@ struct Ranking {
   int pages;
   int rank_stride;
   int blocks;           // for one tile; its chunks are dealt to their warps in turn
-  float* page_masses;   // [list][tile][pages][kTileHeads], as logarithms
-  float* block_masses;  // [list][tile][kTileHeads][blocks]
+  float* page_masses;   // [row][heads][pages], as logarithms
+  float* block_masses;  // [row][heads][blocks]
   uint32_t* ranks;      // [list][rank_stride], ordered by rank_index()
   int first_row = 0;
 };

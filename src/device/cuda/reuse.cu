@@ -1,14 +1,17 @@
 #include "device/cuda/reuse.cuh"
 
+#include <algorithm>
+
 #include "device/cuda/kv_codecs.cuh"
 #include "device/cuda/kv_pages.cuh"
 #include "device/cuda/kv_rotation.cuh"
 
-// A block is one warp, and a lane holds an octet of one head. Lanes past a short head repeat it.
+// A block has a thread for each octet of one head, and at least a warp. Lanes past a short head repeat it.
 namespace tidepool::cuda {
 namespace {
 
-__device__ int lane_dimension(const AttentionShape& shape) { return lane_index() * kOctet % shape.head_size; }
+int head_threads(const AttentionShape& shape) { return std::max(shape.head_size / kOctet, kWarpSize); }
+__device__ int lane_dimension(const AttentionShape& shape) { return threadIdx.x * kOctet % shape.head_size; }
 
 // `source` is as in ReadRowsArgs.
 __device__ const std::byte* source_page(const KvLayer& kv, int source, int kv_head) {
@@ -32,7 +35,7 @@ __device__ float head_dot(const float (&a)[kOctet], const float (&b)[kOctet], in
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) sum += a[i] * b[i];
-  return sum_over(sum, head_size);
+  return sum_over_head(sum, head_size);
 }
 
 __device__ bool ends_its_sequence(const Batch& batch, int row, int sequence) {
@@ -51,7 +54,7 @@ __global__ void summarize_rows(const SummarizeArgs args) {
   if (args.last_queries != nullptr && ends_its_sequence(args.batch, row, place.sequence)) {
     const size_t row_size = shape.heads * size;
     const int group_size = shape.group() * size;
-    for (int i = kv_head * group_size + lane_index(); i < (kv_head + 1) * group_size; i += kWarpSize)
+    for (int i = kv_head * group_size + threadIdx.x; i < (kv_head + 1) * group_size; i += blockDim.x)
       args.last_queries[place.sequence * row_size + i] = args.queries[row * row_size + i];
   }
   if ((place.stored + 1) % kChunkTokens != 0) return;
@@ -94,7 +97,7 @@ __global__ void score_summaries(const ScoreChunksArgs args) {
     const float product = head_dot(query, summary, size);
     best = fmaxf(best, lengths > 0 ? product / lengths : 0);
   }
-  if (lane_index() == 0) args.scores[blockIdx.x] = args.accumulate ? args.scores[blockIdx.x] + best : best;
+  if (threadIdx.x == 0) args.scores[blockIdx.x] = args.accumulate ? args.scores[blockIdx.x] + best : best;
 }
 
 // Grid: (rows, kv_heads).
@@ -126,15 +129,17 @@ __global__ void read_tokens(const ReadRowsArgs args) {
 }  // namespace
 
 void summarize(const Context& context, const SummarizeArgs& args) {
-  context.launch(summarize_rows, {dim3(args.batch.row_count, args.kv.shape.kv_heads), kWarpSize}, args);
+  context.launch(summarize_rows, {dim3(args.batch.row_count, args.kv.shape.kv_heads), head_threads(args.kv.shape)},
+                 args);
 }
 
 void score_chunks(const Context& context, const ScoreChunksArgs& args) {
-  if (args.chunks > 0) context.launch(score_summaries, {dim3(args.chunks), kWarpSize}, args);
+  if (args.chunks > 0) context.launch(score_summaries, {dim3(args.chunks), head_threads(args.kv.shape)}, args);
 }
 
 void read_rows(const Context& context, const ReadRowsArgs& args) {
-  if (args.rows > 0) context.launch(read_tokens, {dim3(args.rows, args.kv.shape.kv_heads), kWarpSize}, args);
+  if (args.rows > 0)
+    context.launch(read_tokens, {dim3(args.rows, args.kv.shape.kv_heads), head_threads(args.kv.shape)}, args);
 }
 
 }  // namespace tidepool::cuda

@@ -60,7 +60,7 @@ __device__ void add_floats(const Step<kType>& step, const InputSlice& input, flo
 template <TensorType kType>
 __device__ void add_codes(const Step<kType>& step, int slice, const InputSlice& input, float (&sums)[2]) {
   constexpr WeightLayout kLayout = layout_of(kType);
-  constexpr int kScaledRuns = kLayout.scaling == Scaling::k_signed ? 2 : kGroupRuns;  // runs that share a factor
+  constexpr int kScaledRuns = kLayout.runs_per_scale();
   const InputSlice::Group group = input.groups[quad_lane()];
   const auto add = [&](half2 sides, float first, float second) {
     sums[0] += __low2float(sides) * first;
@@ -84,8 +84,11 @@ __device__ void add_codes(const Step<kType>& step, int slice, const InputSlice& 
       return group.scale * static_cast<float>(even[side] + (odd[side] >> step.kOddShift));
     };
     add(step.factors(slice * kGroupRuns + first), dot(0), dot(1));
+    if constexpr (kLayout.has_offset()) {
+      const float total = kScaledRuns == 2 ? group.scale * static_cast<float>(group.sums[first / 2]) : group.total;
+      add(step.offsets(slice * kGroupRuns + first), total, total);
+    }
   }
-  if constexpr (kLayout.has_offset()) add(step.offsets(slice * kGroupRuns), group.total, group.total);
 }
 
 // Adds this lane's terms to the sums of its two rows. `inputs` are the step's slices.

@@ -40,6 +40,7 @@ struct Product {
   MatmulArgs args;
   int first_block[kMaxMatrixParts + 1];
   Division divisions[kMaxMatrixParts];
+  int codebook_points;  // of the largest
 };
 
 // A block's steps, tile after tile, go in equal shares to a team of warps. A gated matrix has a team for each part.
@@ -134,9 +135,15 @@ __device__ float round_normed_input(const MatmulArgs& args, int inputs, int warp
 // Quantised steps are loaded one ahead. The copy makes the warp wait for one load before it starts the next, which it
 // must: the compiler tracks them together, so waiting afterwards would be waiting for both.
 template <TensorType kType>
-__device__ void multiply(Step<kType> next, const EarlyStep& early, Stretch stretch, const InputSlice* slices) {
+__device__ void multiply(Step<kType> next, const EarlyStep& early, Stretch stretch, const InputSlice* slices,
+                         uint32_t* codebook) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr bool kAhead = kLayout.scaling != Scaling::none;
+  if constexpr (is_lattice(kType)) {  // lanes look up scattered points, which only shared memory serves quickly
+    for (int i = threadIdx.x; i < Codebook<kType>::kPoints; i += kThreads) codebook[i] = next.codebook[i];
+    next.codebook = codebook;
+    __syncthreads();
+  }
   if constexpr (Step<kType>::kFours <= kEarlyFours)
     next.assign(early);
   else if (stretch.steps > 0)
@@ -162,14 +169,16 @@ __device__ void multiply(Step<kType> next, const EarlyStep& early, Stretch stret
   }
 }
 
-// Shared memory holds the input's slices, a sum of squares for each warp, then the slots.
+// Shared memory holds the input's slices, a sum of squares for each warp, a codebook, then the slots.
+template <bool kOnlyUsual>
 __global__ void __launch_bounds__(kThreads, 1) single_row_kernel(const __grid_constant__ Product product) {
   extern __shared__ InputSlice slices[];
   let_next_kernel_start();
   const PackedParts& matrix = product.matrix;
   const MatmulArgs& args = product.args;
   auto* warp_squares = reinterpret_cast<float*>(slices + padded_inputs(matrix.inputs) / kSliceColumns);
-  auto* slots = reinterpret_cast<TileSums*>(warp_squares + kWarps);
+  auto* codebook = reinterpret_cast<uint32_t*>(warp_squares + kWarps);
+  auto* slots = reinterpret_cast<TileSums*>(codebook + product.codebook_points);
 
   const BlockWork work(product);
   const PackedPart& part = matrix.parts[work.part];
@@ -192,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 1) single_row_kernel(const __grid_co
     if (lane_index() == 0) warp_squares[warp] = squares;
   }
   __syncthreads();
-  with_step(part.type, [&](auto step) { multiply(step, early, stretch, slices); });
+  with_step<kOnlyUsual>(part.type, [&](auto step) { multiply(step, early, stretch, slices, codebook); });
   float scale = 1;
   if (args.norm != nullptr)
     scale = rsqrtf(warp_sum(lane_index() < kWarps ? warp_squares[lane_index()] : 0) / matrix.inputs + args.epsilon);
@@ -234,6 +243,8 @@ int divide_parts(int sm_count, Product& product) {
     const int tiles = matrix.parts[i].tiles();
     product.divisions[i] = {layout.shape(), layout.steps(matrix.inputs), tiles / blocks[i], tiles % blocks[i]};
     most = std::max(most, block_tiles(i));
+    if (is_lattice(matrix.parts[i].type))
+      product.codebook_points = std::max(product.codebook_points, lattice::grid_of(matrix.parts[i].type).points);
   }
   return matrix.gated ? 2 * most : most;
 }
@@ -246,9 +257,13 @@ bool try_single_row(const Context& context, const MatmulArgs& args) {
   if (matrix.gated && matrix.parts[0].type != matrix.parts[1].type) return false;
   const int slots = kWarps + divide_parts(context.sm_count(), product);
   const size_t shared_bytes = padded_inputs(matrix.inputs) / kSliceColumns * sizeof(InputSlice) +
-                              kWarps * sizeof(float) + slots * sizeof(TileSums);
+                              (kWarps + product.codebook_points) * sizeof(float) + slots * sizeof(TileSums);
   if (shared_bytes > context.max_shared_bytes()) return false;
-  context.launch(single_row_kernel, {product.first_block[kMaxMatrixParts], kThreads, shared_bytes}, product);
+  // With all types the kernel spills registers.
+  const bool usual = std::all_of(matrix.parts, matrix.parts + matrix.count,
+                                 [](const PackedPart& part) { return is_usual(part.type); });
+  context.launch(usual ? single_row_kernel<true> : single_row_kernel<false>,
+                 {product.first_block[kMaxMatrixParts], kThreads, shared_bytes}, product);
   return true;
 }
 

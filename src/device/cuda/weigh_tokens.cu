@@ -8,10 +8,10 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kTileLines = 8;  // the columns of an mma; a line is one head of one row
-constexpr int kMaxBlocks = 256 / kKvBlock;
 
 // Grid: (pages / kWarps, kv_heads). A warp takes one page. `sums` is [rows][heads], in doubles so that it needs no
 // peak.
+template <int kMaxBlocks>
 __global__ void __launch_bounds__(kWarps* kWarpSize) weigh_page(const WeighArgs args, double* sums, bool summing) {
   __shared__ double line_sums[kMaxWeighingRows * kMaxGroup];  // in the second pass, their logarithms
   begin_kernel();
@@ -91,8 +91,8 @@ void weigh_tokens(const Context& context, const WeighArgs& args) {
   auto* sums = context.workspace().data<double>();
   TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(sums, 0, sizeof(double) * args.rows * args.kv.shape.heads, context.stream()));
   const dim3 blocks(ceil_div(args.tokens, kWarps * kPageTokens), args.kv.shape.kv_heads);
-  for (const bool summing : {true, false})
-    context.launch(weigh_page, {blocks, kWarps * kWarpSize}, args, sums, summing);
+  const auto kernel = args.kv.shape.head_size <= 256 ? weigh_page<256 / kKvBlock> : weigh_page<512 / kKvBlock>;
+  for (const bool summing : {true, false}) context.launch(kernel, {blocks, kWarps * kWarpSize}, args, sums, summing);
 }
 
 }  // namespace tidepool::cuda

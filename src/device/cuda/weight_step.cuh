@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/cuda/weight_layout.cuh"
+#include "device/cuda/weight_levels.cuh"
 
 // A step of packed weights in a warp's registers, and its decoding.
 namespace tidepool::cuda {
@@ -39,7 +39,7 @@ template <int kFours>
 struct StepWords {
   uint32_t lane[4 * kFours + 3];  // the words left over after the fours come last
   uint32_t quad[4];
-  uint32_t lone_quad;  // not quad[0]: a load, even a skipped one, waits for an earlier one into its register
+  uint32_t short_quad[2];  // not in `quad`: a load, even a skipped one, waits for an earlier one into its register
 
   // In memory: the lanes' words four at a time, those left over one at a time, then the quads' words. Calls
   // visit(words, offset in bytes) for each uint4 or uint32_t.
@@ -53,7 +53,10 @@ struct StepWords {
     constexpr int kWordBytes = 4 * kWarpSize;
     const int words = shape.lane_words;
     if (shape.quad_words == 4) visit_four(quad, words * kWordBytes + 16 * quad_index());
-    if (shape.quad_words == 1) visit(lone_quad, words * kWordBytes + 4 * quad_index());
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (i < shape.quad_words % 4) visit(short_quad[i], words * kWordBytes + 4 * (i * kQuads + quad_index()));
+    }
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       if (i < words % 4) visit(lane[4 * kFours + i], (words / 4 * 4 + i) * kWordBytes + 4 * lane_index());
@@ -75,8 +78,12 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
   static constexpr WeightLayout kLayout = layout_of(kType);
   static constexpr int kRuns = kLayout.slices() * kGroupRuns;
   static constexpr int kFours = kLayout.lane_words() / 4;
+  static constexpr bool kInNibbles = kLayout.in_nibbles();
   using StepWords<kFours>::lane;
   using StepWords<kFours>::quad;
+  using StepWords<kFours>::short_quad;
+
+  const uint32_t* codebook = codebook_of<kType>();  // a kernel may point this at a nearer copy
 
   __device__ void load(const std::byte* step) { StepWords<kFours>::load(layout_of(kType).shape(), step); }
   __device__ void read(const std::byte* shared) {
@@ -92,7 +99,7 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
 #pragma unroll
     for (int i = 0; i < 4 * kFours + 3; ++i) lane[i] = words.lane[i < 4 * kFours ? i : i + 4 * (kMore - kFours)];
     for (int i = 0; i < 4; ++i) quad[i] = words.quad[i];
-    this->lone_quad = words.lone_quad;
+    for (int i = 0; i < 2; ++i) short_quad[i] = words.short_quad[i];
   }
 
   // A run of one side, as four pairs of halves.
@@ -128,7 +135,7 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
       uint32_t pairs[4];
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const half2 factor = both(kLayout.bits < 8 && pair % 2 == 1 ? at_bit4 : at_bit0, side);
+        const half2 factor = both(kInNibbles && pair % 2 == 1 ? at_bit4 : at_bit0, side);
         pairs[pair] = as_bits(__hfma2(as_half2(placed_codes(run, side, pair, 0, 0)), factor, both(offset, side)));
       }
       return {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -154,12 +161,20 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
   }
 
   // Four codes of a run, a byte each: those of columns 0, 4, 1, 5, or if `odd` of 2, 6, 3, 7 and times 2^kOddShift.
-  static constexpr int kOddShift = kLayout.bits == 4 ? 4 : 0;
-  __device__ uint32_t bytes(int run, int side, int odd) const {
-    const uint32_t* words = group(run, side);
-    run %= kGroupRuns;
-    if constexpr (kLayout.bits == 8) {
+  static constexpr int kOddShift = kInNibbles && kLayout.bits == 4 ? 4 : 0;
+  __device__ uint32_t bytes(int step_run, int side, int odd) const {
+    const uint32_t* words = group(step_run, side);
+    const int run = step_run % kGroupRuns;
+    if constexpr (kLayout.scaling == Scaling::lattice) {
+      return level_codes<kType>(lattice_group(step_run, side).nibbles(run, codebook), odd);
+    } else if constexpr (kLayout.levels) {
+      return level_codes<kType>(words[run], odd);
+    } else if constexpr (kLayout.bits == 8) {
       return words[2 * run + odd];
+    } else if constexpr (kLayout.bits < 4) {
+      const int fold = 2 * run + odd;
+      const uint32_t low = words[fold / 4] >> fold % 4 * 2 & 0x03030303;
+      return kLayout.bits == 2 ? low : and_or(__funnelshift_r(words[2], words[2], fold - 2), 0x04040404, low);
     } else if constexpr (kLayout.bits == 4) {
       return words[run] & 0x0f0f0f0f << (4 * odd);
     } else {
@@ -191,12 +206,16 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
   __device__ static half2 signed_bytes(uint32_t word, int first) {
     return minus(__byte_perm(word, 0x64, first == 0 ? 0x4240 : 0x4341), kUnitAtBit0, 128);
   }
-  __device__ static half2 six_bits(uint32_t word) {
-    return minus(and_or(word, 0x003f003f, kUnitAtBit0), kUnitAtBit0, 0);
+  __device__ static half2 low_bits(uint32_t word, int bits) {
+    return minus(and_or(word, ((1 << bits) - 1) * 0x00010001, kUnitAtBit0), kUnitAtBit0, 0);
   }
 
   __device__ const uint32_t* group(int run, int side) const {
     return lane + (run / kGroupRuns * 2 + side) * kLayout.bits;
+  }
+
+  __device__ LatticeGroup<kType> lattice_group(int run, int side) const {
+    return {group(run, side), lane + layout_of(kType).code_words(), 2 * side + run / kGroupRuns};
   }
 
   __device__ static uint32_t high_bits(const uint32_t* words, int run, int pair, int further) {
@@ -204,14 +223,14 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
     return __funnelshift_r(high, high, layout_of(kType).high_rotation(run, pair) + further);
   }
 
-  // A pair of codes in the digits of two halves: from bit 0 under `low`, or for odd pairs of few bits from bit 4 under
+  // A pair of codes in the digits of two halves: from bit 0 under `low`, or for odd pairs of nibbles from bit 4 under
   // `high`.
   __device__ uint32_t placed_codes(int run, int side, int pair, uint32_t low, uint32_t high) const {
-    const uint32_t* words = group(run, side);
-    run %= kGroupRuns;
-    if constexpr (kLayout.bits == 8) {
-      return __byte_perm(words[2 * run + pair % 2], low >> 24, pair / 2 == 0 ? 0x4240 : 0x4341);
+    if constexpr (!kInNibbles) {
+      return __byte_perm(bytes(run, side, pair % 2), low >> 24, pair / 2 == 0 ? 0x4240 : 0x4341);
     } else {
+      const uint32_t* words = group(run, side);
+      run %= kGroupRuns;
       const int shift = pair % 2 * 4;
       const uint32_t placed = and_or(words[run] >> (pair / 2 * 8), 0x000f000f << shift, pair % 2 == 0 ? low : high);
       const uint32_t mask = ((1 << kLayout.high_bits()) - 1) * 0x00100010U;
@@ -222,7 +241,7 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
   // Exact: a code placed in the digits of a half needs only a subtraction.
   __device__ half2 codes(int run, int side, int pair) const {
     return minus(placed_codes(run, side, pair, kUnitAtBit0, kUnitAtBit4),
-                 kLayout.bits < 8 && pair % 2 == 1 ? kUnitAtBit4 : kUnitAtBit0, kLayout.zero);
+                 kInNibbles && pair % 2 == 1 ? kUnitAtBit4 : kUnitAtBit0, kLayout.zero);
   }
 
   __device__ Scales scales(int run) const {
@@ -234,43 +253,63 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
     } else if constexpr (kLayout.scaling == Scaling::affine) {
       return {as_half2(words[0]), one, as_half2(words[1]), one};
     } else if constexpr (kLayout.scaling == Scaling::k_signed) {
-      return {as_half2(this->lone_quad), signed_bytes(words[run / kGroupRuns], run % kGroupRuns / 2), zero, zero};
+      return {as_half2(short_quad[0]), signed_bytes(words[run / kGroupRuns], run % kGroupRuns / 2), zero, zero};
+    } else if constexpr (kLayout.scaling == Scaling::k_group) {
+      return {as_half2(short_quad[0]), signed_bytes(words[0], run / kGroupRuns), zero, zero};
+    } else if constexpr (kLayout.scaling == Scaling::k_nibbles) {
+      const uint32_t fields = words[run / kGroupRuns] >> run % kGroupRuns / 2 * 8;
+      return {as_half2(short_quad[0]), low_bits(fields, 4), as_half2(short_quad[1]), low_bits(fields >> 4, 4)};
+    } else if constexpr (kLayout.scaling == Scaling::lattice) {
+      const auto code = [&](int side) { return lattice_group(run, side).scale_code(run % kGroupRuns); };
+      const half2 unit = __float2half2_rn(lattice_unit(kType));
+      const half2 scale =
+          __hfma2(low_bits(code(0) | code(1) << 16, 4), __float2half2_rn(2 * lattice_unit(kType)), unit);
+      return {as_half2(short_quad[0]), scale, zero, zero};
     } else {
       const uint32_t rest = (quad_lane() < 2 ? quad[2] : quad[3]) >> (quad_lane() % 2 * 8);
       const bool first = run < kGroupRuns;
       const uint32_t scale = first ? words[0] : and_or(words[0] >> 12, 0x000f000f, rest >> 2 & 0x00300030);
-      return {as_half2(quad[0]), six_bits(scale), as_half2(quad[1]), six_bits(first ? words[0] >> 6 : rest)};
+      return {as_half2(quad[0]), low_bits(scale, 6), as_half2(quad[1]), low_bits(first ? words[0] >> 6 : rest, 6)};
     }
   }
 };
 
+// Those of the recipes from Q4_0 up.
+constexpr bool is_usual(TensorType type) { return !layout_of(type).levels && layout_of(type).bits >= 4; }
+
 // Calls visit(Step<type>{}).
-template <typename Visit>
+template <bool kOnlyUsual = false, typename Visit>
 __device__ __forceinline__ void with_step(TensorType type, Visit visit) {
+#define TIDEPOOL_CASE(name)                                                                   \
+  case TensorType::name:                                                                      \
+    if constexpr (!kOnlyUsual || is_usual(TensorType::name)) visit(Step<TensorType::name>{}); \
+    return
   switch (type) {
-    case TensorType::f32:
-      return visit(Step<TensorType::f32>{});
-    case TensorType::f16:
-      return visit(Step<TensorType::f16>{});
-    case TensorType::bf16:
-      return visit(Step<TensorType::bf16>{});
-    case TensorType::q8_0:
-      return visit(Step<TensorType::q8_0>{});
-    case TensorType::q6_k:
-      return visit(Step<TensorType::q6_k>{});
-    case TensorType::q5_k:
-      return visit(Step<TensorType::q5_k>{});
-    case TensorType::q4_k:
-      return visit(Step<TensorType::q4_k>{});
-    case TensorType::q5_0:
-      return visit(Step<TensorType::q5_0>{});
-    case TensorType::q5_1:
-      return visit(Step<TensorType::q5_1>{});
-    case TensorType::q4_0:
-      return visit(Step<TensorType::q4_0>{});
-    case TensorType::q4_1:
-      return visit(Step<TensorType::q4_1>{});
+    TIDEPOOL_CASE(f32);
+    TIDEPOOL_CASE(f16);
+    TIDEPOOL_CASE(bf16);
+    TIDEPOOL_CASE(q8_0);
+    TIDEPOOL_CASE(q6_k);
+    TIDEPOOL_CASE(q5_k);
+    TIDEPOOL_CASE(q4_k);
+    TIDEPOOL_CASE(q5_0);
+    TIDEPOOL_CASE(q5_1);
+    TIDEPOOL_CASE(q4_0);
+    TIDEPOOL_CASE(q4_1);
+    TIDEPOOL_CASE(q3_k);
+    TIDEPOOL_CASE(q2_k);
+    TIDEPOOL_CASE(iq4_nl);
+    TIDEPOOL_CASE(iq4_xs);
+    TIDEPOOL_CASE(mxfp4);
+    TIDEPOOL_CASE(iq3_s);
+    TIDEPOOL_CASE(iq3_xxs);
+    TIDEPOOL_CASE(iq2_s);
+    TIDEPOOL_CASE(iq2_xs);
+    TIDEPOOL_CASE(iq2_xxs);
+    TIDEPOOL_CASE(iq1_m);
+    TIDEPOOL_CASE(iq1_s);
   }
+#undef TIDEPOOL_CASE
 }
 
 }  // namespace tidepool::cuda

@@ -32,17 +32,13 @@ class Description {
     blocks_.push_back(std::as_bytes(std::span(constants.values)));
   }
 
-  void add_weight(const Linear& linear) {
-    for (const TensorView& part : linear.source.parts) {
-      add(part.type, part.rows, part.columns);
-      if (part.awq == nullptr) {
-        add_bytes(part);
-      } else {
-        for (const TensorView& stored : {part.awq->codes, part.awq->zeros, part.awq->scales}) add_bytes(stored);
-      }
+  void add_weight(const Linear& linear) { add_matrix(linear.source, linear.bias); }
+
+  void add_weight(const ExpertWeights& experts) {
+    for (const ExpertSource& expert : experts.source.each) {
+      add_matrix(expert.gate_up, {});
+      add_matrix(expert.down, {});
     }
-    add_if_any(linear.source.activation);
-    add_weight(linear.bias);
   }
 
   Digest digest(int threads) const {
@@ -54,6 +50,19 @@ class Description {
   }
 
  private:
+  void add_matrix(const MatrixSource& source, const Constants<float>& bias) {
+    for (const TensorView& part : source.parts) {
+      add(part.type, part.rows, part.columns);
+      if (part.awq == nullptr) {
+        add_bytes(part);
+      } else {
+        for (const TensorView& stored : {part.awq->codes, part.awq->zeros, part.awq->scales}) add_bytes(stored);
+      }
+    }
+    add_if_any(source.activation);
+    add_weight(bias);
+  }
+
   void add_bytes(const TensorView& tensor) { blocks_.emplace_back(tensor.data, tensor.bytes()); }
 
   std::vector<double> numbers_;
@@ -71,8 +80,8 @@ void describe_weights(const Model& model, bool indexed, Description& all) {
   for (const Layer& layer : model.layers) {
     Layer::for_each_weight(layer, [&](const auto& weight) { all.add_weight(weight); });
     if (const auto& mixture = layer.mixture) {
-      all.add(mixture->routing.used, mixture->routing.normalized);
-      all.add_if_any(mixture->routing.sigmoid, mixture->logit_cap);
+      all.add(mixture->routing().used, mixture->routing().normalized);
+      all.add_if_any(mixture->routing().sigmoid, mixture->logit_cap);
     }
     if (layer.output_norms) all.add(layer.output_norms->scale);
     if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {

@@ -36,8 +36,10 @@ std::string read_token(const fs::path& home) {
 
 }  // namespace
 
+fs::path user_cache_folder() { return path_variable({"XDG_CACHE_HOME"}, "~/.cache"); }
+
 HubSettings HubSettings::from_environment() {
-  const fs::path home = path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
+  const fs::path home = path_variable({"HF_HOME"}, user_cache_folder() / "huggingface");
   const std::string offline = variable({"HF_HUB_OFFLINE"});
   const auto yes = {"1", "on", "ON", "On", "yes", "YES", "Yes", "true", "TRUE", "True"};
   HubSettings settings{

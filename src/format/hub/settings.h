@@ -16,4 +16,7 @@ struct HubSettings {
   static HubSettings from_environment();
 };
 
+// It begins with ~/ if no home is set.
+std::filesystem::path user_cache_folder();
+
 }  // namespace tidepool

@@ -46,7 +46,7 @@ void add_experts(const Reader& reader, int hidden, Layer& layer) {
   const Name ollamas{"ffn_gate_inp.per_expert_scale"};
   mixture.scales =
       reader.constants(reader.has_tensor(ollamas) ? ollamas : Name{"ffn_down_exps.scale", "router.per_expert_scale"},
-                       mixture.routing.experts);
+                       mixture.routing().experts);
   mixture.router_norm = reader.constants({"ffn_gate_inp.scale", "router.scale"}, hidden);
   for (float& weight : mixture.router_norm.values) weight /= std::sqrt(static_cast<float>(hidden));
   mixture.input_norm = reader.norm({"pre_ffw_norm_2", "pre_feedforward_layernorm_2"}, hidden);

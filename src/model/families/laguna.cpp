@@ -4,8 +4,8 @@ namespace tidepool {
 namespace {
 
 void route_by_sigmoid(const Reader& reader, Mixture& mixture) {
-  const int experts = mixture.routing.experts;
-  mixture.routing.sigmoid = mixture.routing.normalized = true;
+  const int experts = mixture.routing().experts;
+  mixture.routing().sigmoid = mixture.routing().normalized = true;
   for (const std::string_view name : {"mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"}) {
     if (const Name bias{"exp_probs_b.bias", name}; reader.has_tensor(bias))
       mixture.biases = reader.constants(bias, experts);

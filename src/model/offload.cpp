@@ -1,0 +1,105 @@
+#include "model/offload.h"
+
+#include <algorithm>
+#include <type_traits>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/log.h"
+#include "device/devices.h"
+
+namespace tidepool {
+namespace {
+
+// Calls visit(linear, its offset in a slot), and returns the end of the last. `Self` is Layer, const or not.
+template <typename Self, typename Visit>
+size_t lay_out_layer(DeviceKind device, Self& layer, const Visit& visit) {
+  constexpr size_t kAlignment = 256;
+  size_t offset = 0;
+  Layer::for_each_weight(layer, [&]<typename Weight>(Weight& weight) {
+    if constexpr (std::is_same_v<const Weight, const Linear>) {
+      visit(weight, offset);
+      offset += round_up(matrix_bytes(device, weight.source), kAlignment);
+    }
+  });
+  return offset;
+}
+
+size_t layer_bytes(DeviceKind device, const Layer& layer) {
+  return lay_out_layer(device, layer, [](const Linear& /*linear*/, size_t /*offset*/) {});
+}
+
+size_t slot_bytes(DeviceKind device, const Model& model, std::span<const int> layers, size_t lane) {
+  size_t bytes = 0;
+  for (size_t turn = lane; turn < layers.size(); turn += kPrefetchLanes)
+    bytes = std::max(bytes, layer_bytes(device, model.layers[layers[turn]]));
+  return bytes;
+}
+
+}  // namespace
+
+std::vector<int> Offload::streamed_layers() const {
+  std::vector<int> layers(streamed);
+  for (int turn = 0; turn < streamed; ++turn) layers[turn] = first + turn * (end - first) / streamed;
+  return layers;
+}
+
+LayerStream::Bytes LayerStream::plan_memory(DeviceKind device, const Model& model, const Offload& offload) {
+  const std::vector<int> layers = offload.streamed_layers();
+  Bytes bytes;
+  for (int lane = 0; lane < kPrefetchLanes; ++lane) bytes.device += slot_bytes(device, model, layers, lane);
+  for (const int layer : layers) bytes.host += layer_bytes(device, model.layers[layer]);
+  return bytes;
+}
+
+LayerStream::LayerStream(Device& device, Model& model, const Offload& offload,
+                         const std::function<void(const Linear&)>& loaded)
+    : device_(device), layers_(offload.streamed_layers()) {
+  for (int lane = 0; lane < kPrefetchLanes; ++lane)
+    slots_[lane].memory = device.allocate(slot_bytes(device.kind(), model, layers_, lane));
+  for (int turn = 0; turn < std::ssize(layers_); ++turn) {
+    Slot& slot = slots_[turn % kPrefetchLanes];
+    const size_t bytes = lay_out_layer(device.kind(), model.layers[layers_[turn]], [&](Linear& linear, size_t offset) {
+      linear.loaded = device.load_matrix(linear.source, slot.memory.data() + offset);
+      loaded(linear);
+    });
+    device.copy(homes_.emplace_back(device.allocate_host(bytes)).data(), slot.memory.data(), bytes);
+    slot.turn = turn;
+  }
+  for (int turn = 0; turn < std::min<int>(kPrefetchLanes, offload.streamed); ++turn) request(turn);
+}
+
+LayerStream::~LayerStream() {
+  try {
+    for (int lane = 0; lane < kPrefetchLanes; ++lane) device_.await_prefetch(lane);
+    device_.synchronize();
+  } catch (const std::exception& error) {
+    log_warning("a copy of weights did not end: {}", error.what());
+  }
+}
+
+void LayerStream::acquire(int layer) {
+  const int turn = turn_of(layer);
+  if (turn < 0) return;
+  request(turn);  // the last step may have ended early
+  device_.await_prefetch(turn % kPrefetchLanes);
+}
+
+// After a slot's last turn comes its first one in the next step.
+void LayerStream::release(int layer) {
+  const int turn = turn_of(layer);
+  if (turn >= 0) request(turn + kPrefetchLanes < std::ssize(layers_) ? turn + kPrefetchLanes : turn % kPrefetchLanes);
+}
+
+int LayerStream::turn_of(int layer) const {
+  const auto found = std::ranges::find(layers_, layer);
+  return found == layers_.end() ? -1 : static_cast<int>(found - layers_.begin());
+}
+
+void LayerStream::request(int turn) {
+  Slot& slot = slots_[turn % kPrefetchLanes];
+  if (std::exchange(slot.turn, turn) != turn)
+    device_.prefetch(turn % kPrefetchLanes, slot.memory.data(), homes_[turn].data(), homes_[turn].bytes());
+}
+
+}  // namespace tidepool

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "model/model.h"
+
+// Weights that stay in host memory, for a model that is larger than its GPU.
+namespace tidepool {
+
+struct Offload {
+  bool embedding = false;  // a step reads its rows across the bus
+  int expert_slots = 0;    // of each layer, as in ExpertSlots
+
+  // So many layers' matrices cross the bus in every step. They are spread evenly among those from `first` to `end`,
+  // so that the others compute meanwhile.
+  int streamed = 0;
+  int first = 0;
+  int end = 0;
+
+  bool any() const { return embedding || expert_slots > 0 || streamed > 0; }
+  std::vector<int> streamed_layers() const;
+};
+
+// Brings streamed layers to the device, each in good time. They take turns in one slot for each lane, always the same
+// one, so that their matrices never move.
+class LayerStream {
+ public:
+  // Of all slots, and of the homes in host memory.
+  struct Bytes {
+    size_t device = 0;
+    size_t host = 0;
+  };
+
+  static Bytes plan_memory(DeviceKind device, const Model& model, const Offload& offload);
+
+  // Loads the matrices of the streamed layers into `model`, and reports each.
+  LayerStream(Device& device, Model& model, const Offload& offload, const std::function<void(const Linear&)>& loaded);
+  LayerStream(const LayerStream&) = delete;
+  LayerStream& operator=(const LayerStream&) = delete;
+  ~LayerStream();
+
+  // These two enclose a layer's ops, and do nothing for one that stays on the device.
+  void acquire(int layer);
+  void release(int layer);
+
+ private:
+  struct Slot {
+    Buffer memory;
+    int turn = -1;  // which is in it, or on its way
+  };
+
+  int turn_of(int layer) const;
+  void request(int turn);
+
+  Device& device_;
+  std::vector<int> layers_;  // by turn, like the next
+  std::vector<Buffer> homes_;
+  std::array<Slot, kPrefetchLanes> slots_;
+};
+
+}  // namespace tidepool
