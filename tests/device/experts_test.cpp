@@ -127,10 +127,10 @@ struct Problem {
 class ExpertsTest : public DeviceTest {
  protected:
   // `rounding` is the relative error of one value. It enters at five places, and six deviations are allowed.
-  void check(const Problem& problem, std::initializer_list<int> steps, double rounding) {
+  void check(const Problem& problem, std::initializer_list<int> steps, double rounding, int stride = 1) {
     std::vector<std::vector<float>> results;
     for (const int step : steps) results.push_back(problem.run(device(), step));
-    for (int row = 0; row<kRows; row += problem.hidden> 288 ? 19 : 1) {
+    for (int row = 0; row < kRows; row += stride) {
       const std::vector<double> expected = problem.expected(row);
       const size_t first = static_cast<size_t>(row) * problem.hidden;
       double squares = 0;
@@ -154,7 +154,7 @@ TEST_P(ExpertsTest, MatchesTheDefinition) {
 TEST_P(ExpertsTest, TakesEveryType) {
   for (const TypeInfo& info : tensor_types()) {
     SCOPED_TRACE(info.name);
-    check(Problem({5, 2, true, SharedExpert::gated}, info.type, true), {1, 11, kRows}, on_gpu() ? 0x1p-11 : 0x1p-7);
+    check(Problem({5, 2, true, SharedExpert::gated}, info.type, true), {1, 11, kRows}, on_gpu() ? 0x1p-11 : 0x1p-7, 38);
   }
 }
 

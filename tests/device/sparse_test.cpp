@@ -128,6 +128,20 @@ TEST_P(Sparse, EqualsDenseAttentionUnderTheSameMask) {
   }
 }
 
+TEST_P(Sparse, TakesALongHistoryInGrowingWaves) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has waves";
+  constexpr int kHistory = 7000;  // heads this wide make a first wave of 2,048 tokens
+  RigOptions options = sparse_layer({8, 8, 512}, 0, 0.3F);
+  options.sequences = 1;
+  options.context = kHistory + kRows;
+  AttentionRig rig(device(), options);
+  rig.write_history(0, kHistory);
+  rig.move_to_host(0, kHistory);
+  rig.set_chain(prompt, 0, kHistory, kRows, true);
+  rig.step();
+  EXPECT_LT(attention_error(rig, kRows - 1), attention_tolerance(true));
+}
+
 TEST_P(Sparse, WithEveryChunkKeptItIsExact) {
   AttentionRig rig(device(), sparse_layer(kShapes[1], 0, 1));
   load_sparse_prompt(rig);

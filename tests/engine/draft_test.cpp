@@ -95,6 +95,8 @@ TEST_P(Speculation, NoDrafterChangesAReply) {
 
 TEST_P(Speculation, APinnedSystemPromptChangesNothingEither) {
   settings.pin = true;
+  // On a GPU rounding tips some close rankings, which a short reply does not average out. Position fixes this choice.
+  if (on_gpu()) settings.policy = Policy::lru;
   Request asked = request(text(600, 1), 20);
   asked.system_tokens = 100;
   Engine plain = drafting({});

@@ -138,7 +138,7 @@ def test_too_little_device_memory(tidepool, tmp_path):
     line = tidepool.refusal("run", file.name, *PROMPT, "--kvflash", "off", "--max-ctx", 1 << 24)
     assert "memory" in line
     if tidepool.on_gpu:
-        assert "--gpu-memory" in tidepool.refusal("run", file.name, *PROMPT, "--gpu-memory", "8G")
+        assert "--gpu-memory" in tidepool.refusal("run", file.name, *PROMPT, "--gpu-memory", "1G")
 
 
 @pytest.mark.parametrize("contents", [b"%PDF-1.7\n", b"\x89PNG\r\n", random.Random(0).randbytes(4096)], ids=len)

@@ -1,5 +1,6 @@
 """Prompt compression. Where the choice of passages plays no part, the scorer is the tiny recall model."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -95,7 +96,8 @@ def test_a_scorer_that_does_not_fit_takes_turns_with_the_model_on_cuda(build_dir
     low, high = 256, 4096
     while high - low > 1:
         middle = (low + high) // 2
-        fits = programs.call("inspect", smollm2, "--gpu-memory", f"{middle}M", *flags).returncode == 0
+        plan = programs.call("inspect", smollm2, "--gpu-memory", f"{middle}M", "--json", *flags)
+        fits = plan.returncode == 0 and json.loads(plan.stdout)["offload"]["host_bytes"] == 0
         low, high = (low, middle) if fits else (middle, high)
     run = ("run", smollm2, "-p", asking(), "--temperature", 0, "--max-tokens", 4, *flags)
     tight, roomy = programs.call(*run, "--gpu-memory", f"{high}M"), programs.call(*run)

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kWarpLines = 16;
-constexpr int kTileChunks = 8;  // the columns of an mma
+constexpr int kTileMmas = 4;
+constexpr int kTileChunks = 8 * kTileMmas;
 static_assert(kWarps * kWarpLines == kQueryBlockRows);
 
 size_t most_lists(const AttentionShape& shape, const OpLimits& limits) {
@@ -23,50 +24,92 @@ __device__ size_t kept_offset(const KvLayer& kv, const PromptRun& run) {
   return (run.first_block * gridDim.y + list_index()) * kv.chunks_per_sequence;
 }
 
+// Mean keys lie in shared memory as [mma][block of dimensions][lane].
+constexpr int tile_units(int head_size) { return kTileChunks * head_size / kOctet; }
+
+// [mma][2 * line + c] is for the tile's chunk 8 * mma + 2t + c.
+using TileScores = float[kTileMmas][4];
+
+// Adds up over the warp's lines. The lanes halve what they hold three times, and lane 4g + t is left with chunk
+// 8 (g / 2) + 2t + g % 2.
+__device__ float sum_over_lines(const TileScores& shares) {
+  float held[2 * kTileMmas];
+#pragma unroll
+  for (int i = 0; i < 2 * kTileMmas; ++i) held[i] = shares[i / 2][i % 2] + shares[i / 2][2 + i % 2];
+#pragma unroll
+  for (int count = kTileMmas; count > 0; count /= 2) {
+    const bool upper = (lane_index() & 4 * count) != 0;
+#pragma unroll
+    for (int i = 0; i < count; ++i)
+      held[i] = (upper ? held[count + i] : held[i]) + shuffle_xor(upper ? held[i] : held[count + i], 4 * count);
+  }
+  return held[0];
+}
+
 // Grid: (query blocks, kv_heads, group). Two passes over the mean keys: the first sums up each line's softmax, and the
-// second shares it out. `masses` is [list][chunks_per_sequence], and starts at zero.
+// second shares it out. `masses` is [list][chunks_per_sequence], and starts at zero. Shared memory holds two tiles.
 template <int kSize>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
     weigh_means(const ChooseBlocksArgs args, const PromptRun run, float* masses) {
   constexpr int kBlocks = kSize / kKvBlock;
+  extern __shared__ uint4 means[];
   begin_kernel();
   const AttentionShape& shape = args.kv.shape;
   const QueryBlock block = args.block(run, blockIdx.x);
   const int g = lane_index() / 4, t = lane_index() % 4;
   const auto row_of = [&](int line) { return warp_index() * kWarpLines + g + 8 * line; };
-  if (warp_index() * kWarpLines >= block.rows || block.candidates_begin == block.candidates_end) return;
+  if (block.candidates_begin == block.candidates_end) return;
 
+  const int tiles = ceil_div(block.own_chunk, kTileChunks);
+  const auto first_chunk = [tiles](int turn) { return (turn < tiles ? turn : turn - tiles) * kTileChunks; };
+  const auto load_tile = [&](int turn) {
+    const int mma = warp_index() % kTileMmas;
+    const size_t id = chunk_id(args.kv, run.sequence, min(first_chunk(turn) + 8 * mma + g, block.own_chunk - 1));
+    const auto* mean = reinterpret_cast<const uint4*>(args.means + (id * shape.kv_heads + blockIdx.y) * kSize) + t;
+    uint4* to = means + (turn & 1) * tile_units(kSize) + mma * kBlocks * kWarpSize + lane_index();
+#pragma unroll
+    for (int i = warp_index() / kTileMmas; i < kBlocks; i += kWarps / kTileMmas)
+      copy_async(to + i * kWarpSize, mean + 4 * i);
+    commit_copies();
+  };
+  load_tile(0);
   QueryFragments<kSize> queries;
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
     const size_t row = block.first_row + min(row_of(line), block.rows - 1);
     queries.load(line, args.queries + (row * shape.heads + blockIdx.y * shape.group() + blockIdx.z) * kSize);
   }
-  // scores[2 * line + c] is for chunk first + 2t + c.
-  const auto score = [&](int first, float(&scores)[4]) {
-    const size_t id = chunk_id(args.kv, run.sequence, min(first + g, block.own_chunk - 1));
-    const auto* mean = reinterpret_cast<const uint4*>(args.means + (id * shape.kv_heads + blockIdx.y) * kSize) + t;
+  const auto score = [&](int turn, TileScores& scores) {
+    wait_for_copies<0>();
+    __syncthreads();
+    if (turn + 1 < 2 * tiles) load_tile(turn + 1);
+    const uint4* tile = means + (turn & 1) * tile_units(kSize) + lane_index();
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const uint4 octet = mean[4 * i];
-      mma(scores, queries.blocks[i][0], octet.x, octet.y);
-      mma(scores, queries.blocks[i][1], octet.z, octet.w);
+    for (int i = 0; i < kBlocks * kTileMmas; ++i) {
+      const uint4 octet = tile[(i % kTileMmas * kBlocks + i / kTileMmas) * kWarpSize];
+      mma(scores[i % kTileMmas], queries.blocks[i / kTileMmas][0], octet.x, octet.y);
+      mma(scores[i % kTileMmas], queries.blocks[i / kTileMmas][1], octet.z, octet.w);
     }
+    const int left = block.own_chunk - first_chunk(turn) - 2 * t;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scores[i] = first + 2 * t + i % 2 < block.own_chunk ? scores[i] : -INFINITY;
+    for (int i = 0; i < 4 * kTileMmas; ++i)
+      scores[i / 4][i % 4] = i / 4 * 8 + i % 2 < left ? scores[i / 4][i % 4] : -INFINITY;
   };
 
   float peaks[2] = {kNoScore, kNoScore};
   float sums[2] = {};
-#pragma unroll 2
-  for (int first = 0; first < block.own_chunk; first += kTileChunks) {
-    float scores[4] = {};
-    score(first, scores);
+  for (int turn = 0; turn < tiles; ++turn) {
+    TileScores scores = {};
+    score(turn, scores);
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      const float a = scores[2 * line], b = scores[2 * line + 1];
-      const float top = fmaxf(peaks[line], fmaxf(a, b));
-      sums[line] = sums[line] * fast_exp2(peaks[line] - top) + fast_exp2(a - top) + fast_exp2(b - top);
+      float top = peaks[line];
+#pragma unroll
+      for (const auto& four : scores) top = fmaxf(top, fmaxf(four[2 * line], four[2 * line + 1]));
+      sums[line] *= fast_exp2(peaks[line] - top);
+#pragma unroll
+      for (const auto& four : scores)
+        sums[line] += fast_exp2(four[2 * line] - top) + fast_exp2(four[2 * line + 1] - top);
       peaks[line] = top;
     }
   }
@@ -79,17 +122,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
 
   masses += list_index() * args.kv.chunks_per_sequence;
-#pragma unroll 2
-  for (int first = 0; first < block.own_chunk; first += kTileChunks) {
-    float scores[4] = {};
-    score(first, scores);
+  for (int turn = tiles; turn < 2 * tiles; ++turn) {
+    TileScores scores = {};
+    score(turn, scores);
 #pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      float share = fast_exp2(scores[c] - log_sums[0]) + fast_exp2(scores[2 + c] - log_sums[1]);
-#pragma unroll
-      for (int distance = 4; distance < kWarpSize; distance *= 2) share += shuffle_xor(share, distance);
-      if (const int chunk = first + 2 * t + c; g == 0 && chunk < block.own_chunk) atomicAdd(masses + chunk, share);
-    }
+    for (int i = 0; i < 4 * kTileMmas; ++i)
+      scores[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] - log_sums[i % 4 / 2]);
+    const float share = sum_over_lines(scores);
+    if (const int chunk = first_chunk(turn) + g / 2 * 8 + 2 * t + g % 2; chunk < block.own_chunk)
+      atomicAdd(masses + chunk, share);
   }
 }
 
@@ -177,7 +218,8 @@ void Attention::choose_blocks(const ChooseBlocksArgs& args) {
       const size_t bytes = sizeof(float) * run.blocks * shape.kv_heads * args.kv.chunks_per_sequence;
       TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(masses, 0, bytes, context_.stream()));
       with_head_size(shape.head_size, [&](auto size) {
-        const Grid grid{dim3(run.blocks, shape.kv_heads, shape.group()), kWarps * kWarpSize};
+        const Grid grid{dim3(run.blocks, shape.kv_heads, shape.group()), kWarps * kWarpSize,
+                        2 * tile_units(size()) * sizeof(uint4)};
         context_.launch(weigh_means<size()>, grid, args, run, masses);
       });
     }

@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   const int blocks = min(ceil_div(candidates.end, kWarps * kChunkPages), ranking.blocks);
   const int group = args.kv.shape.group();
   const int first_line = (blockIdx.z * gridDim.y + blockIdx.y) * group;
-  const float* own_masses = ranking.page_masses + (first_own_page() < candidates.end ? first_own_page() : 0);
+  const float* own_masses = ranking.page_masses + ranking.first_mass(blockIdx.z * gridDim.y + blockIdx.y, group, 0) +
+                            (first_own_page() < candidates.end ? first_own_page() * group : 0);
   float lucks[kChunkPages];
 #pragma unroll
   for (int i = 0; i < kChunkPages; ++i)
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
     float4 masses[kTileHeads];
 #pragma unroll
     for (int h = 0; h < kTileHeads && first_head + h < group; ++h)
-      masses[h] = *reinterpret_cast<const float4*>(own_masses + (first_line + first_head + h) * ranking.pages);
+      masses[h] = reinterpret_cast<const float4*>(own_masses)[first_head + h];
     const float* block_masses =
         ranking.block_masses + (first_line + min(first_head + warp_index(), group - 1)) * ranking.blocks;
     LogSum total;

@@ -18,6 +18,8 @@ constexpr int kWarpLines = 16;
 constexpr int kMaxBlockLines = kWarps * kWarpLines;
 static_assert(kQueryBlockRows % kMaxBlockLines == 0);  // so that no block of lines serves two query blocks
 constexpr size_t kExpandedBytes = 32 << 20;
+// Each wave reads and writes the running softmax, which costs a sparse run more than its products.
+constexpr int kSparseWaveGrowth = 4;
 constexpr int kMaxSplitBlocks = 132;
 constexpr int kMinSplitTokens = 256;
 
@@ -36,9 +38,10 @@ constexpr int tile_units(int head_size) { return tile_pages(head_size) * 2 * pla
 struct Workspace {
   Workspace(Carver& carver, const AttentionShape& shape, const OpLimits& limits) : lists(carver, shape, limits) {
     const size_t chunk_units = shape.kv_heads * kChunkPages * 2 * plane_units(shape.head_size);
-    wave_chunks =
-        std::clamp<int>(kExpandedBytes / sizeof(uint4) / chunk_units, 1, ceil_div(limits.context, kChunkTokens));
-    most_splits = ceil_div(wave_chunks * kChunkTokens, kMinSplitTokens);
+    const int chunks = ceil_div(limits.context, kChunkTokens);
+    usual_chunks = std::clamp<int>(kExpandedBytes / sizeof(uint4) / chunk_units, 1, chunks);
+    wave_chunks = std::min(usual_chunks * (limits.sparse ? kSparseWaveGrowth : 1), chunks);
+    most_splits = ceil_div(usual_chunks * kChunkTokens, kMinSplitTokens);
     const size_t lines = static_cast<size_t>(limits.rows) * shape.heads;
     const size_t split_lines = std::min<size_t>(lines * most_splits, kMaxSplitBlocks * block_lines(shape.head_size));
     expanded = carver.take<uint4>(wave_chunks * chunk_units);
@@ -48,7 +51,8 @@ struct Workspace {
   }
 
   BlockLists lists;
-  int wave_chunks;
+  int usual_chunks;  // of a wave
+  int wave_chunks;   // of the longest
   int most_splits;
   uint4* expanded;    // [kv_heads][wave_chunks][kChunkPages] pages
   std::byte* staged;  // [wave_chunks][chunk_bytes]: copies of those whose home is on the host
@@ -423,8 +427,9 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
 
   // The staging area is free once a wave is expanded, so the next wave's copies run beside this one's attention.
   Wave expanded{};
-  for (int end = end_chunk; end > first_chunk; end -= workspace.wave_chunks) {
-    const int chunks = std::min(workspace.wave_chunks, end - first_chunk);
+  for (int end = end_chunk, chunks = 0; end > first_chunk; end -= chunks) {
+    const int wanted = sparse && chunks > 0 ? std::min(2 * chunks, workspace.wave_chunks) : workspace.usual_chunks;
+    chunks = std::min(wanted, end - first_chunk);
     const Wave wave{end - chunks, chunks, end == end_chunk, sparse};
     const WaveHomes homes(args.kv, run.sequence, wave, needed);
     if (!homes.any_needed()) continue;

@@ -188,7 +188,11 @@ __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
 #pragma unroll
   for (int i = 0; i < sizeof(query) / sizeof(query[0]); ++i) query[i] = queries[lane_index() / 4][lane_index() % 4][i];
   const float2 units = reinterpret_cast<const float2*>(head_units)[lane_index() % 4];
-  const int first_mass = first_member + own_head() < group ? (first_line + own_head()) * ranking.pages : -1;
+  const int first_mass =
+      first_member + own_head() < group
+          ? ranking.first_mass(blockIdx.z * args.kv.shape.kv_heads + kv_head, group, first_member + own_head()) +
+                own_page()
+          : -1;
   LogSum total;
 #pragma unroll 1
   for (int i = 0; reader.has(i); ++i) {
@@ -196,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
     reader.load(i + 1, next);
     const int page = reader.chunk(i) * kChunkPages + own_page();
     const float mass = weigh_page(signs, query, units);
-    if (first_mass >= 0) ranking.page_masses[first_mass + page] = mass;
+    if (first_mass >= 0) ranking.page_masses[first_mass + reader.chunk(i) * kChunkPages * group] = mass;
     if (page >= candidates.begin && page < candidates.end) total.add(mass);
   }
   totals[own_head()][warp_index() * kChunkPages + own_page()] = total.logarithm();
@@ -215,6 +219,7 @@ struct DraftMemory {
     float unit;
     int end;    // of its candidates
     int index;  // as for store_block_mass()
+    int first_mass;
   };
 
   uint4 queries[kDraftLines / kTileLines][kSteps][kWarpSize];
@@ -265,6 +270,7 @@ __device__ void load_lines(const ChooseArgs& args, const Ranking& ranking, int f
     const int row = first + min(line, last) / group;
     memory.lines[line].end = args.candidates(ranking.first_row + row).end;
     memory.lines[line].index = row * args.kv.shape.heads + blockIdx.y * group + min(line, last) % group;
+    memory.lines[line].first_mass = ranking.first_mass(row * gridDim.y + blockIdx.y, group, min(line, last) % group);
   }
 #pragma unroll 1
   for (int from = warp_index(); from < end; from += kAtOnce * kWarps) {
@@ -291,7 +297,7 @@ __device__ void load_lines(const ChooseArgs& args, const Ranking& ranking, int f
 }
 
 template <int kSize>
-__device__ void add_masses(const Ranking& ranking, const TileScores& scores, int tile, int page, int begin,
+__device__ void add_masses(float* masses, const TileScores& scores, int tile, int page, int begin,
                            DraftMemory<kSize>& memory) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -305,7 +311,7 @@ __device__ void add_masses(const Ranking& ranking, const TileScores& scores, int
     float sum = 0;
 #pragma unroll
     for (int token = 0; token < kPageTokens; ++token) sum += fast_exp2(score(token) * line.unit - top);
-    const float mass = ranking.page_masses[line.index * ranking.pages + page] = top + __log2f(sum);
+    const float mass = masses[line.first_mass] = top + __log2f(sum);
     float& stored = memory.totals[number][(warp_index() * kChunkPages + lane_index()) % kWarpSize];
     LogSum total{stored, 1};
     total.add(page >= begin && page < line.end ? mass : -INFINITY);
@@ -334,11 +340,13 @@ __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, in
   for (int i = 0; reader.has(i); ++i) {
     const SpreadSigns<kSize> signs(next);
     reader.load(i + 1, next);
+    const int first_page = reader.chunk(i) * kChunkPages, own = lane_index() % kChunkPages;
+    float* masses = ranking.page_masses + first_page * args.kv.shape.group() + own;
 #pragma unroll 1
     for (int tile = 0; tile * kTileLines < lines; ++tile) {
       TileScores scores = {};
       signs.score(memory.queries[tile], scores);
-      add_masses(ranking, scores, tile, reader.chunk(i) * kChunkPages + lane_index() % kChunkPages, begin, memory);
+      add_masses(masses, scores, tile, first_page + own, begin, memory);
     }
   }
   __syncthreads();

@@ -90,6 +90,14 @@ __device__ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other)
   return result;
 }
 
+// Bytes of eight, by the low four nibbles. Unlike __byte_perm it spends nothing on masking those: a nibble from 8 up
+// gives its byte's top bit, eight times over.
+__device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t nibbles) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(nibbles));
+  return result;
+}
+
 // Keeps the compiler from working a value out again in a later loop, which it does to save registers.
 __device__ inline uint32_t computed_here(uint32_t value) {
   asm volatile("" : "+r"(value));

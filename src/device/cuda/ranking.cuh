@@ -34,12 +34,16 @@ struct Ranking {
   int most_blocks() const { return ceil_div(pages / kChunkPages, kWarps); }
   void share_among(int wanted_blocks) { blocks = std::clamp(wanted_blocks, fewest_blocks(), most_blocks()); }
 
+  __device__ int first_mass(int list, int group, int member) const {
+    return list * group * pages + member * kChunkPages;
+  }
+
   int tiles;
   int pages;
   int rank_stride;
   int blocks;           // for one tile; its chunks are dealt to their warps in turn
-  float* page_masses;   // [row][heads][pages], as logarithms
-  float* block_masses;  // [row][heads][blocks]
+  float* page_masses;   // [list][chunks][group][kChunkPages], as logarithms
+  float* block_masses;  // [list][group][blocks]
   uint32_t* ranks;      // [list][rank_stride], ordered by rank_index()
   int first_row = 0;
 };

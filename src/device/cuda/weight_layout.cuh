@@ -112,7 +112,7 @@ struct WeightLayout {
 
 constexpr WeightLayout layout_of(TensorType type) {
   constexpr auto lattice = [](LatticeLayout group) {
-    return WeightLayout{group.words(), 128, Scaling::lattice, true, group};
+    return WeightLayout{group.words(), 64, Scaling::lattice, true, group};
   };
   switch (type) {
     case TensorType::f32:
@@ -141,8 +141,9 @@ constexpr WeightLayout layout_of(TensorType type) {
     case TensorType::q2_k:
       return {2, 0, Scaling::k_nibbles};
     case TensorType::iq4_nl:
-    case TensorType::mxfp4:
       return {4, 128, Scaling::factor, true};
+    case TensorType::mxfp4:
+      return {4, 64, Scaling::factor, true};
     case TensorType::iq4_xs:
       return {4, 128, Scaling::k_group, true};
     case TensorType::iq3_s:

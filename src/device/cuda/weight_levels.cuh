@@ -31,13 +31,12 @@ inline constexpr uint32_t kLevelCodes = [] {
 // The codes that the low four nibbles name, or if `odd` the high four.
 template <TensorType kType>
 __device__ uint32_t level_codes(uint32_t nibbles, int odd) {
-  const uint32_t lower = __byte_perm(kLevelCodes<kType, 0>, kLevelCodes<kType, 4>, nibbles >> 16 * odd);
-  if constexpr (layout_of(kType).lattice.points == 4) {
-    return lower;
-  } else {
-    const uint32_t upper = __byte_perm(kLevelCodes<kType, 8>, kLevelCodes<kType, 12>, nibbles >> 16 * odd);
-    return __byte_perm(lower, upper, and_or(nibbles >> 1, 0x44444444, 0x32103210) >> 16 * odd);
-  }
+  constexpr WeightLayout kLayout = layout_of(kType);
+  const uint32_t lower = permute(kLevelCodes<kType, 0>, kLevelCodes<kType, 4>, nibbles >> 16 * odd);
+  if constexpr (kLayout.lattice.points == 4) return lower;
+  const uint32_t upper = permute(kLevelCodes<kType, 8>, kLevelCodes<kType, 12>, nibbles >> 16 * odd ^ 0x8888);
+  if constexpr (kLayout.zero < 128) return lower | upper;  // with no top bits, the wrong half gave zero
+  return permute(lower, upper, and_or(nibbles >> 1, 0x44444444, 0x32103210) >> 16 * odd);
 }
 
 // Each point of a lattice as the numbers of its levels, placed as at the start of a run.

@@ -121,15 +121,19 @@ void DiskCache::read_state(const DiskKey& key, PrefixNode& owner) {
   }
 }
 
-// The folder loses a text from its end, so the first chunk that is still there vouches for those before it.
+// The folder loses a text from its end, so the last chunk that is still there vouches for those before it; unless the
+// first is gone, as after `cache clear`.
 void DiskCache::notice_losses(const PrefixTree::Match& text) {
+  const auto lost = [&](const PrefixNode& node) {
+    return node.on_disk && tier_.lacks(key_of(node, node.exactness.tokens, DiskKey::Part::chunk));
+  };
+  const bool cleared = !text.path.empty() && lost(*text.path.front());
   for (size_t i = text.path.size(); i-- > 0;) {
     PrefixNode& node = *text.path[i];
     for (SavedState& state : node.states)
       state.on_disk = state.on_disk && !tier_.lacks(key_of(node, state.length, DiskKey::Part::state));
-    if (!node.on_disk) continue;
-    if (!tier_.lacks(key_of(node, node.exactness.tokens, DiskKey::Part::chunk))) return;
-    node.on_disk = false;
+    node.on_disk = node.on_disk && !lost(node);
+    if (node.on_disk && !cleared) return;
   }
 }
 

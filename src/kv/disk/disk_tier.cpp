@@ -2,11 +2,13 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -36,10 +38,10 @@ class DiskTier::Writer {
     thread_.join();
   }
 
-  void enqueue(std::function<void()> run, size_t bytes = 0) {
+  void enqueue(std::function<void()> run, size_t bytes = 0, std::optional<DiskKey> written = {}) {
     {
       const std::lock_guard lock(mutex_);
-      jobs_.push_back({std::move(run), bytes});
+      jobs_.push_back({std::move(run), bytes, written});
       queued_bytes += bytes;
     }
     changed_.notify_all();
@@ -50,6 +52,11 @@ class DiskTier::Writer {
     changed_.wait(lock, [&] { return jobs_.empty(); });
   }
 
+  bool will_write(const DiskKey& key) {
+    const std::lock_guard lock(mutex_);
+    return std::ranges::any_of(jobs_, [&](const Job& job) { return job.written == key; });
+  }
+
   disk::Keeper keeper;
   std::atomic<size_t> queued_bytes = 0;
 
@@ -57,6 +64,7 @@ class DiskTier::Writer {
   struct Job {
     std::function<void()> run;
     size_t bytes = 0;
+    std::optional<DiskKey> written;
   };
 
   void work() {
@@ -100,7 +108,7 @@ DiskTier::~DiskTier() { flush(); }
 
 std::vector<DiskKey> DiskTier::list(const Digest& parent) { return writer_->keeper.list(parent); }
 
-bool DiskTier::lacks(const DiskKey& key) const { return writer_->queued_bytes == 0 && writer_->keeper.lacks(key); }
+bool DiskTier::lacks(const DiskKey& key) const { return !writer_->will_write(key) && writer_->keeper.lacks(key); }
 
 bool DiskTier::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
   return writer_->keeper.read(key, into);
@@ -108,7 +116,7 @@ bool DiskTier::read(const DiskKey& key, std::span<const std::span<std::byte>> in
 
 void DiskTier::write(const DiskKey& key, Bytes bytes) {
   const size_t size = bytes->size();
-  writer_->enqueue([this, key, payload = std::move(bytes)] { writer_->keeper.write(key, *payload); }, size);
+  writer_->enqueue([this, key, payload = std::move(bytes)] { writer_->keeper.write(key, *payload); }, size, key);
 }
 
 bool DiskTier::ready_to_write() const { return writer_->queued_bytes < kShortQueueBytes; }

@@ -40,7 +40,7 @@ class DiskTier {
   // What is on the disk under this parent, whoever wrote it.
   std::vector<DiskKey> list(const Digest& parent);
 
-  // Whether the entry is known not to be there, which it never is while writes are queued.
+  // Whether the entry is neither there nor queued.
   bool lacks(const DiskKey& key) const;
 
   // Fills the parts in turn. False unless the entry is intact and exactly that long. Any thread may call it.
