@@ -20,7 +20,7 @@ static_assert(kQueryBlockRows % kMaxBlockLines == 0);  // so that no block of li
 constexpr size_t kExpandedBytes = 32 << 20;
 // Each wave reads and writes the running softmax, which costs a sparse run more than its products.
 constexpr int kSparseWaveGrowth = 4;
-constexpr int kMaxSplitBlocks = 132;
+constexpr int kMaxSplitBlocks = 264;
 constexpr int kMinSplitTokens = 256;
 
 // A line's peak may lag its scores by this much, which spares most rescaling. Weights stay well within f16.
@@ -337,6 +337,15 @@ __global__ void __launch_bounds__(kThreads, 1) attend_wave(const AttendArgs args
   }
 }
 
+// A run with too few blocks to keep the card busy splits each wave's keys among several. Each split costs a little.
+int best_splits(int blocks, int most, int sm_count) {
+  const auto time = [&](int splits) { return ceil_div(blocks * splits, sm_count) * (1.0 / splits + 0.02); };
+  int best = 1;
+  for (int splits = 2; splits <= most && blocks * splits <= kMaxSplitBlocks; ++splits)
+    best = time(splits) < time(best) ? splits : best;
+  return best;
+}
+
 // A wave's homes as the host knows them. `needed` is as in BlockLists, or empty if all are.
 class WaveHomes {
  public:
@@ -408,11 +417,9 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   const bool sparse = args.kept != nullptr && run.blocks > 0;
   const std::vector<uint8_t> needed = sparse ? workspace.lists.make(context_, args, run) : std::vector<uint8_t>();
 
-  // A run with too few lines to fill the card splits each wave's keys among several blocks.
   const int line_tiles = ceil_div(run.rows * shape.group(), block_lines(shape.head_size));
-  const int filling = std::min(context_.sm_count(), kMaxSplitBlocks) / (line_tiles * shape.kv_heads);
   const int useful = std::min((end_chunk - first_chunk) * kChunkTokens / kMinSplitTokens, workspace.most_splits);
-  const int splits = std::max(std::min(filling, useful), 1);
+  const int splits = best_splits(line_tiles * shape.kv_heads, useful, context_.sm_count());
   float* own_output = args.out + static_cast<size_t>(run.first_row) * shape.heads * shape.head_size;
   const SplitSoftmax softmax{
       splits > 1 ? workspace.weighted : own_output, workspace.totals, nullptr, splits, run.first_row, run.rows};

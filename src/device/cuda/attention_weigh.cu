@@ -126,7 +126,7 @@ __device__ float page_mass(const int (&scores)[2][kPageTokens / 2], float2 both_
     for (const int score : scores[head]) sums[head] += fast_exp2(score * units[head] - tops[head]);
   }
   const bool odd = (lane_index() & 4) != 0;
-  return (odd ? tops[1] : tops[0]) + __log2f((odd ? sums[1] : sums[0]) + shuffle_xor(odd ? sums[0] : sums[1], 4));
+  return (odd ? tops[1] : tops[0]) + fast_log2((odd ? sums[1] : sums[0]) + shuffle_xor(odd ? sums[0] : sums[1], 4));
 }
 
 // The bits of a nibble are masked where they are, as 1, 2, 4 or 8, which saves most shifts.
@@ -246,6 +246,8 @@ struct SpreadSigns {
 
   __device__ void score(const uint4 (&queries)[kSteps][kWarpSize], TileScores& scores) const {
 #pragma unroll
+    for (int i = 0; i < 4 * kTokens; ++i) scores[i / 4][i % 4] = 0;
+#pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint4 query = queries[step][lane_index()];
 #pragma unroll
@@ -296,28 +298,44 @@ __device__ void load_lines(const ChooseArgs& args, const Ranking& ranking, int f
   __syncthreads();
 }
 
+// A lane's two pages of a tile, half way to their masses. The next tile's products run while it finishes.
 template <int kSize>
-__device__ void add_masses(float* masses, const TileScores& scores, int tile, int page, int begin,
-                           DraftMemory<kSize>& memory) {
+struct PendingMasses {
+  __device__ PendingMasses(const TileScores& scores, int tile, DraftMemory<kSize>& memory) {
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int number = tile * kTileLines + side * 8 + lane_index() / 4;
-    const auto line = memory.lines[number];
-    const auto score = [&](int token) { return scores[token / 2][2 * side + token % 2]; };
-    int peak = score(0);
+    for (int side = 0; side < 2; ++side) {
+      const int number = tile * kTileLines + side * 8 + lane_index() / 4;
+      const auto score = [&](int token) { return scores[token / 2][2 * side + token % 2]; };
+      const float unit = memory.lines[number].unit;
+      int peak = score(0);
 #pragma unroll
-    for (int token = 1; token < kPageTokens; ++token) peak = max(peak, score(token));
-    const float top = peak * line.unit;
-    float sum = 0;
+      for (int token = 1; token < kPageTokens; ++token) peak = max(peak, score(token));
+      tops[side] = peak * unit;
 #pragma unroll
-    for (int token = 0; token < kPageTokens; ++token) sum += fast_exp2(score(token) * line.unit - top);
-    const float mass = masses[line.first_mass] = top + __log2f(sum);
-    float& stored = memory.totals[number][(warp_index() * kChunkPages + lane_index()) % kWarpSize];
-    LogSum total{stored, 1};
-    total.add(page >= begin && page < line.end ? mass : -INFINITY);
-    stored = total.logarithm();
+      for (int token = 0; token < kPageTokens; ++token) exponents[side][token] = score(token) * unit - tops[side];
+    }
   }
-}
+
+  __device__ void finish(float* masses, int tile, int page, int begin, DraftMemory<kSize>& memory) const {
+    const int first = tile * kTileLines + lane_index() / 4;
+    const int column = (warp_index() * kChunkPages + lane_index()) % kWarpSize;
+    LogSum totals[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const auto line = memory.lines[first + side * 8];
+      float sum = 0;
+#pragma unroll
+      for (const float exponent : exponents[side]) sum += fast_exp2(exponent);
+      const float mass = masses[line.first_mass] = tops[side] + fast_log2(sum);
+      totals[side] = {memory.totals[first + side * 8][column], 1};
+      totals[side].add(page >= begin && page < line.end ? mass : -INFINITY);
+    }
+    for (int side = 0; side < 2; ++side) memory.totals[first + side * 8][column] = totals[side].logarithm();
+  }
+
+  float exponents[2][kPageTokens];
+  float tops[2];
+};
 
 // For `count` rows of one sequence, which share the reading and spreading of its signs.
 template <int kSize>
@@ -342,12 +360,16 @@ __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, in
     reader.load(i + 1, next);
     const int first_page = reader.chunk(i) * kChunkPages, own = lane_index() % kChunkPages;
     float* masses = ranking.page_masses + first_page * args.kv.shape.group() + own;
+    TileScores scores;
+    signs.score(memory.queries[0], scores);
+    int tile = 0;
 #pragma unroll 1
-    for (int tile = 0; tile * kTileLines < lines; ++tile) {
-      TileScores scores = {};
-      signs.score(memory.queries[tile], scores);
-      add_masses(masses, scores, tile, first_page + own, begin, memory);
+    for (; (tile + 1) * kTileLines < lines; ++tile) {
+      const PendingMasses<kSize> pending(scores, tile, memory);
+      signs.score(memory.queries[tile + 1], scores);
+      pending.finish(masses, tile, first_page + own, begin, memory);
     }
+    PendingMasses<kSize>(scores, tile, memory).finish(masses, tile, first_page + own, begin, memory);
   }
   __syncthreads();
 #pragma unroll 6

@@ -173,9 +173,14 @@ __device__ inline void prefetch_to_l1(const void* address) { asm volatile("prefe
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-// One instruction; subnormal results become zero.
+// One instruction each; subnormal numbers count as zero.
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

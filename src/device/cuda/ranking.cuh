@@ -60,7 +60,7 @@ struct LogSum {
     sum = logarithm > peak ? sum * ratio + 1 : sum + ratio;
     peak = fmaxf(peak, logarithm);
   }
-  __device__ float logarithm() const { return fmaxf(peak + __log2f(sum), kNoMass); }
+  __device__ float logarithm() const { return fmaxf(peak + fast_log2(sum), kNoMass); }
   __device__ float logarithm_over_warp() const {
     const float top = warp_max(peak);
     return LogSum{top, warp_sum(sum * fast_exp2(peak - top))}.logarithm();
