@@ -11,20 +11,17 @@ constexpr size_t kMaxCopies = 8;  // of one anchor, which bounds the search in r
 
 uint64_t hash_of(std::span<const Token> tokens) { return XXH3_64bits(tokens.data(), tokens.size_bytes()); }
 
-// The cached tokens that equal those of `text`, starting from this place.
-std::vector<KnownToken> follow(const PrefixNode* node, int offset, std::span<const Token> text) {
-  std::vector<KnownToken> run;
-  while (node != nullptr) {
-    for (; offset < std::ssize(node->tokens) && !text.empty() && node->tokens[offset] == text.front(); ++offset) {
-      run.push_back({node, offset});
-      text = text.subspan(1);
-    }
-    if (offset < kChunkTokens || node->children.empty()) break;
-    node = std::ranges::max(node->children, {},
-                            [&](const PrefixNode* child) { return shared_prefix(child->tokens, text); });
-    offset = 0;
+// Counts the cached tokens that equal those of `text`, starting from this place, and writes them to any `run`.
+size_t follow(const PrefixNode* node, int offset, std::span<const Token> text, KnownToken* run = nullptr) {
+  for (size_t length = 0;; offset = 0) {
+    const int equal = shared_prefix(std::span(node->tokens).subspan(offset), text.subspan(length));
+    for (int i = 0; run != nullptr && i < equal; ++i) run[length + i] = {node, offset + i};
+    length += equal;
+    if (offset + equal < kChunkTokens || node->children.empty()) return length;
+    node = std::ranges::max(node->children, {}, [&](const PrefixNode* child) {
+      return shared_prefix(child->tokens, text.subspan(length));
+    });
   }
-  return run;
 }
 
 KnownToken before(KnownToken token) {
@@ -56,28 +53,31 @@ std::vector<KnownToken> TextFinder::find(const Digest& root, std::span<const Tok
   std::vector<KnownToken> known(tokens.size());
   for (size_t at = 0; at + kAnchorTokens <= tokens.size();) {
     // Every move rounds keys once more, so the oldest copy wins unless a newer one is markedly longer.
-    std::vector<KnownToken> best;
+    const Anchor* best = nullptr;
+    size_t best_length = 0;
     if (const auto found = anchors_.find(hash_of(tokens.subspan(at, kAnchorTokens))); found != anchors_.end()) {
       for (const Anchor& anchor : found->second) {
         if (anchor.root != root) continue;
-        std::vector<KnownToken> run = follow(anchor.node, anchor.offset, tokens.subspan(at));
-        if (run.size() >= best.size() + kAnchorTokens) best = std::move(run);
+        const size_t length = follow(anchor.node, anchor.offset, tokens.subspan(at));
+        if (length < best_length + kAnchorTokens) continue;
+        best = &anchor;
+        best_length = length;
       }
     }
-    if (best.empty()) {
+    if (best == nullptr) {
       ++at;
       continue;
     }
-    std::ranges::copy(best, known.begin() + static_cast<ptrdiff_t>(at));
+    follow(best->node, best->offset, tokens.subspan(at), &known[at]);
     // The run may begin before its anchor, even within the one before it.
     size_t first = at;
-    for (KnownToken earlier = before(best.front()); first > 0; earlier = before(earlier)) {
+    for (KnownToken earlier = before(known[at]); first > 0; earlier = before(earlier)) {
       if (earlier.node == nullptr || earlier.node->tokens[earlier.offset] != tokens[first - 1]) break;
       if (known[--first].node == nullptr) known[first] = {earlier.node, earlier.offset, -1};
     }
-    at += best.size();
+    at += best_length;
     for (size_t i = first; i < at; ++i) {
-      if (known[i].run < 0 || i >= at - best.size()) known[i].run = static_cast<int>(i - first);
+      if (known[i].run < 0 || i >= at - best_length) known[i].run = static_cast<int>(i - first);
     }
   }
   return known;

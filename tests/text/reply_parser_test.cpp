@@ -176,6 +176,20 @@ TEST(ReplyParser, ACallInTheReasoningCountsOnlyIfTheModelStopsThere) {
   EXPECT_EQ(parse(kXml, "So: " + call, false), "think[So: " + call + "]");
 }
 
+TEST(ReplyParser, LongTextsThatAreHeldBackReadLikeShortOnes) {
+  const std::string value(3000, 'v');
+  const std::string blanks(3000, ' ');
+  const std::string call = "<tool_call><function=f><parameter=s>" + value + "</parameter></function></tool_call>";
+  const std::string read = R"(call[f]args[{"s": ")" + value + "\"}]";
+  EXPECT_EQ(parse(kXml, call + blanks + call), read + read);
+  EXPECT_EQ(parse(kXml, call + call + "</think>No."), "think[" + call + call + "]say[No.]");
+  EXPECT_EQ(parse(kXml, call.substr(0, 2000) + "</think>No."), "think[" + call.substr(0, 2000) + "]say[No.]");
+  EXPECT_EQ(parse(kJson, blanks + "<think>a</think>b"), "think[a]say[b]");
+  std::string nameless;
+  while (nameless.size() < 3000) nameless += R"(<tool_call>{\")";
+  EXPECT_EQ(parse(kJson, nameless), "say[" + nameless + "]");
+}
+
 TEST(ReplyParser, AnyJumbleOfMarkupIsParsedAlikeHoweverItIsCut) {
   using Words = std::vector<std::string>;
   const Words common = {"\n", " ", "{", "}", "\"", "\\", "é", "7", "<", "st", "op"};

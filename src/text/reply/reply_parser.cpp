@@ -1,10 +1,18 @@
 #include "text/reply/reply_parser.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "text/reply/markers.h"
 
 namespace tidepool {
+namespace {
+
+// With these, no reply takes time that grows with the square of its length.
+constexpr size_t kLongText = 1024;
+constexpr int kMaxLongRereads = 8;
+
+}  // namespace
 
 ReplyParser::ReplyParser(Options options)
     : options_(std::move(options)),
@@ -19,8 +27,9 @@ ReplyParser::ReplyParser(Options options)
 }
 
 ReplyPieces ReplyParser::push(std::string_view text) {
-  unread_ += text;
-  read_all();
+  buffer_.erase(0, buffer_.size() - unread_.size());
+  unread_ = buffer_ += text;
+  if (unread_.size() - text.size() < kLongText || !after_blanks(text).empty()) read_all();
   return std::exchange(out_, {});
 }
 
@@ -58,7 +67,7 @@ void ReplyParser::read_all() {
 
 void ReplyParser::enter(State state, size_t markup_bytes) {
   state_ = state;
-  unread_.erase(0, markup_bytes);
+  unread_.remove_prefix(markup_bytes);
   blanks_.clear();
   drops_blanks_ = true;
 }
@@ -73,22 +82,25 @@ bool ReplyParser::read_start() {
   return state_ != State::start;
 }
 
-// Whether the text is nothing but calls: so far, or to their very end if it is `whole`.
-bool ReplyParser::only_calls(std::string_view text, bool whole) const {
+// Whether the unread text is nothing but calls: so far, or to their very end if it is `whole`.
+bool ReplyParser::only_calls(bool whole) {
   using enum CallSyntax;
   const CallSyntax syntax = options_.syntax;
   const std::string_view start = syntax == xml        ? kFunctionOpen
                                  : syntax == gemma    ? kGemmaCall
                                  : syntax == arg_tags ? ""
                                                       : "{";
-  for (; !text.empty(); text = after_blanks(text)) {
+  const size_t overlap = std::max(call_tags_.close.size(), options_.think.close.size());
+  for (std::string_view text; !(text = after_blanks(unread_.substr(calls_end_))).empty();) {
     if (!text.starts_with(call_tags_.open)) return !whole && call_tags_.open.starts_with(text);
     text = after_blanks(text.substr(call_tags_.open.size()));
     if (!may_start_with(text, start)) return false;
-    const size_t end = text.find(call_tags_.close);
-    if (text.substr(0, end).find(options_.think.close) != std::string_view::npos) return false;
+    const size_t from = std::max(unread_.size() - text.size(), call_searched_ - std::min(call_searched_, overlap));
+    const size_t end = unread_.find(call_tags_.close, from);
+    if (unread_.substr(0, end).find(options_.think.close, from) != std::string_view::npos) return false;
+    call_searched_ = std::min(end, unread_.size());
     if (end == std::string_view::npos) return !whole;
-    text.remove_prefix(end + call_tags_.close.size());
+    calls_end_ = end + call_tags_.close.size();
   }
   return true;
 }
@@ -98,18 +110,19 @@ bool ReplyParser::read_reasoning() {
   std::vector markers = {options_.think.close};
   if (tagged_calls() && call_tags_.open != kMistralCalls) markers.push_back(call_tags_.open);
   const MarkerPlace place = find_marker(unread_, markers, whole_);
-  write(ReplyPiece::Kind::reasoning, std::string_view(unread_).substr(0, place.at));
-  unread_.erase(0, place.at);
+  write(ReplyPiece::Kind::reasoning, unread_.substr(0, place.at));
+  unread_.remove_prefix(place.at);
   if (place.marker == options_.think.close) {
     enter(State::answer, options_.think.close.size());
-  } else if (!place.found() || (!whole_ && only_calls(unread_, false))) {
+  } else if (!place.found() || (!whole_ && only_calls(false))) {
     return false;
-  } else if (stopped_ && only_calls(unread_, true)) {
+  } else if (stopped_ && only_calls(true)) {
     enter(State::answer, 0);
   } else {
     write(ReplyPiece::Kind::reasoning, call_tags_.open);
-    unread_.erase(0, call_tags_.open.size());
+    unread_.remove_prefix(call_tags_.open.size());
   }
+  calls_end_ = call_searched_ = 0;
   return true;
 }
 
@@ -122,8 +135,8 @@ bool ReplyParser::read_answer() {
     }
   }
   const MarkerPlace place = find_marker(unread_, std::span(&call_tags_.open, tagged_calls() ? 1 : 0), whole_);
-  write(ReplyPiece::Kind::answer, std::string_view(unread_).substr(0, place.at));
-  unread_.erase(0, place.at);
+  write(ReplyPiece::Kind::answer, unread_.substr(0, place.at));
+  unread_.remove_prefix(place.at);
   if (!place.found() || ended()) return false;
   open_call(call_tags_.open.size());
   return true;
@@ -132,7 +145,7 @@ bool ReplyParser::read_answer() {
 void ReplyParser::open_call(size_t markup_bytes) {
   call_ = read_call(options_.syntax, options_.tools);
   call_so_far_ = unread_.substr(0, markup_bytes);
-  unread_.erase(0, markup_bytes);
+  unread_.remove_prefix(markup_bytes);
   state_ = State::call;
 }
 
@@ -143,7 +156,7 @@ bool ReplyParser::continue_call() {
   const CallReader::Result result = call_->read(rest, pieces);
   if (result == CallReader::Result::more && stopped_ && call_->named()) call_->close(rest, pieces);
   if (!call_->named()) call_so_far_.append(unread_, 0, unread_.size() - rest.size());
-  unread_.erase(0, unread_.size() - rest.size());
+  unread_ = rest;
 
   if (call_->named() && !was_named) write_answer({}, true);
   if (ended()) return false;
@@ -158,15 +171,16 @@ bool ReplyParser::continue_call() {
 
 // What looked like the opening of a call is text after all, and what follows it is read afresh.
 void ReplyParser::give_up_call() {
-  const size_t opening = call_so_far_.starts_with(call_tags_.open) ? call_tags_.open.size() : 0;
-  unread_.insert(0, call_so_far_, opening);
+  size_t opening = call_so_far_.starts_with(call_tags_.open) ? call_tags_.open.size() : 0;
+  if (call_so_far_.size() > kLongText && ++long_rereads_ > kMaxLongRereads) opening = call_so_far_.size();
+  unread_ = buffer_ = call_so_far_.substr(opening).append(unread_);
   state_ = State::answer;
   write(ReplyPiece::Kind::answer, std::string_view(call_so_far_).substr(0, opening));
 }
 
 bool ReplyParser::read_after_call() {
   // Models sometimes write a brace too many.
-  unread_.erase(0, unread_.find_first_not_of(" \t\r\n}"));
+  unread_.remove_prefix(std::min(unread_.find_first_not_of(" \t\r\n}"), unread_.size()));
   if (unread_.empty() || (call_tags_.close.starts_with(unread_) && unread_ != call_tags_.close)) return false;
   if (options_.syntax == CallSyntax::json_list && unread_.front() == ',') {
     open_call(1);

@@ -63,13 +63,14 @@ class ReplyParser {
   void write_answer(std::string_view text, bool whole);
   bool tagged_calls() const { return !options_.tools.empty() && options_.syntax != CallSyntax::bare_json; }
 
-  bool only_calls(std::string_view text, bool whole) const;
+  bool only_calls(bool whole);
 
   Options options_;
   Tags call_tags_;
   State state_;
-  std::string unread_;
-  bool whole_ = false;  // no more is coming
+  std::string buffer_;
+  std::string_view unread_;  // its end
+  bool whole_ = false;       // no more is coming
   bool stopped_ = false;
   ReplyPieces out_;
 
@@ -80,6 +81,11 @@ class ReplyParser {
   bool may_be_bare_call_;
   std::unique_ptr<CallReader> call_;
   std::string call_so_far_;  // until it has a name
+  int long_rereads_ = 0;
+
+  // How far only_calls() has come in unread_.
+  size_t calls_end_ = 0;
+  size_t call_searched_ = 0;
 };
 
 }  // namespace tidepool
