@@ -60,16 +60,43 @@ __device__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Names a right operand that lies in shared memory as [depth / 8][columns][8 halves]. Adding one moves it by 16 bytes.
+// Keeps the compiler from moving the use of some sums across the calls around it, which it cannot see writing them.
+template <int kTiles>
+__device__ void hold_back(float (&sums)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+// After a thread's stores to shared memory that products will read, and before the barrier.
+__device__ inline void show_stores_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Two warpgroups, of kThreads in all, take turns. Each wait needs one pass by the other.
+template <int kThreads>
+__device__ void await_turn(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kThreads) : "memory");
+}
+template <int kThreads>
+__device__ void pass_turn(int to_group) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + to_group), "n"(kThreads) : "memory");
+}
+
+// Names an operand that lies in shared memory as [depth / 8][columns][8 halves]. Adding one moves it by 16 bytes.
 __device__ inline uint64_t describe_operand(const void* first, int columns) {
   constexpr uint64_t kColumnGroupStride = 128 / 16;
   return (shared_address(first) & 0x3ffff) >> 4 | columns << 16 | kColumnGroupStride << 32;
 }
 
+#define TIDEPOOL_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define TIDEPOOL_EIGHT_TILES                                                                                  \
+  TIDEPOOL_TILE(0), TIDEPOOL_TILE(1), TIDEPOOL_TILE(2), TIDEPOOL_TILE(3), TIDEPOOL_TILE(4), TIDEPOOL_TILE(5), \
+      TIDEPOOL_TILE(6), TIDEPOOL_TILE(7)
+#define TIDEPOOL_EIGHT_SUMS                                                                                          \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
+  "30,%31}"
+
 // As kTiles calls of mma(), each warp with its own `a`.
 template <int kTiles>
 __device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
-#define TIDEPOOL_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define TIDEPOOL_PRODUCT(columns, operands, ...)                                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " operands ", 1, 1, 1, 0;" \
                : __VA_ARGS__                                                                            \
@@ -81,13 +108,27 @@ __device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uin
   } else if constexpr (kTiles == 3) {
     TIDEPOOL_PRODUCT(24, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11}, {%12,%13,%14,%15}, %16", TIDEPOOL_TILE(0),
                      TIDEPOOL_TILE(1), TIDEPOOL_TILE(2));
+  } else if constexpr (kTiles == 8) {
+    TIDEPOOL_PRODUCT(64, TIDEPOOL_EIGHT_SUMS ", {%32,%33,%34,%35}, %36", TIDEPOOL_EIGHT_TILES);
   } else {
     TIDEPOOL_PRODUCT(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20",
                      TIDEPOOL_TILE(0), TIDEPOOL_TILE(1), TIDEPOOL_TILE(2), TIDEPOOL_TILE(3));
   }
 #undef TIDEPOOL_PRODUCT
-#undef TIDEPOOL_TILE
 }
+
+// The same with the left operand in shared memory too. Unless it `adds`, it overwrites the sums.
+__device__ inline void start_product(float (&c)[8][4], uint64_t a, uint64_t b, bool adds) {
+  asm volatile(
+      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %34, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " TIDEPOOL_EIGHT_SUMS ", %32, %33, adds, 1, 1, 0, 0;\n}"
+      : TIDEPOOL_EIGHT_TILES
+      : "l"(a), "l"(b), "r"(adds ? 1 : 0));
+}
+
+#undef TIDEPOOL_EIGHT_SUMS
+#undef TIDEPOOL_EIGHT_TILES
+#undef TIDEPOOL_TILE
 #endif
 
 }  // namespace tidepool::cuda
