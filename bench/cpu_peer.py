@@ -32,12 +32,14 @@ def run_json(*command: object) -> Any:
 
 def tidepool_speeds(args: argparse.Namespace, model: Path) -> Speeds:
     sizes = ("--threads", args.threads, "--prompt", args.prompt, "--decode", args.decode, "--repetitions", 1)
-    result = run_json(args.tidepool, "bench", model, "--device", "cpu", *sizes, "--json")
+    # A window fills the context sooner, and the timed tokens do not use it.
+    deep = ("--depth", args.depth, "--kvflash", args.pool, "--kvflash-prefill", "window") if args.depth else ()
+    result = run_json(args.tidepool, "bench", model, "--device", "cpu", *sizes, *deep, "--json")
     return {phase: result[f"{phase}_tok_s"] for phase in PHASES}
 
 
 def peer_speeds(args: argparse.Namespace, model: Path) -> Speeds:
-    sizes = ("-t", args.threads, "-p", args.prompt, "-n", args.decode)
+    sizes = ("-t", args.threads, "-p", args.prompt, "-n", args.decode, "-d", args.depth)
     tests = run_json(args.peer, "-m", model, "-ngl", 0, *sizes, "-r", 1, "-o", "json")
     return {"prefill" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
 
@@ -54,15 +56,18 @@ def main() -> None:
     parser.add_argument("--tidepool", type=Path, default=Path(__file__).resolve().parents[1] / "build" / "tidepool")
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--decode", type=int, default=64)
+    parser.add_argument("--depth", type=int, default=0, help="time decoding alone, after so many tokens")
+    parser.add_argument("--pool", type=int, default=4096, help="Tidepool's, at that depth")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if min(args.threads, args.prompt, args.decode, args.rounds) < 1:
         parser.error("threads, tokens and rounds must be at least 1")
+    args.prompt = 0 if args.depth else args.prompt
 
     print("| Model | Phase | Tidepool, tok/s | llama.cpp, tok/s | Ratio |\n|---|---|---|---|---|")
     for model in args.models:
         rounds = [(tidepool_speeds(args, model), peer_speeds(args, model)) for _ in range(args.rounds)]
-        for phase in PHASES:
+        for phase in PHASES[1:] if args.depth else PHASES:
             ours, theirs = ([speeds[phase] for speeds in side] for side in zip(*rounds, strict=True))
             ratio = statistics.median(ours) / statistics.median(theirs)
             print(f"| {model.stem} | {phase} | {summary(ours)} | {summary(theirs)} | {ratio:.2f} |", flush=True)

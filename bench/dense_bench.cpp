@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <functional>
 #include <map>
@@ -29,10 +30,12 @@ struct Model {
   int keys;
   int vocabulary;
   DeltaShape delta;  // a model with such layers also gates its attention
+  Routing routing;   // in a mixture, `ffn` is the width of an expert
 };
 
 const std::map<std::string, Model> kModels = {
     {"qwen3.6-27b", {5120, 17408, 6144, 1024, 248320, {16, 48, true}}},
+    {"qwen3.6-35b-a3b", {2048, 512, 4096, 512, 248320, {16, 32, true}, {256, 8, true, SharedExpert::gated}}},
     {"qwen3.5-0.8b", {1024, 3584, 2048, 512, 248320, {16, 16, true}}},
     {"qwen3-0.6b", {1024, 3072, 2048, 1024, 151936, {}}},
     {"llama3.1-8b", {4096, 14336, 4096, 1024, 128256, {}}},
@@ -52,12 +55,12 @@ struct Options {
 Options parse_options(int argc, char** argv) {
   std::map<std::string, std::string> flags = {{"--device", "cpu"}, {"--threads", "0"}, {"--shape", "qwen3.5-0.8b"},
                                               {"--type", "q4_k"},  {"--rows", ""},     {"--only", ""},
-                                              {"--repeats", "7"}};
+                                              {"--repeats", "7"},  {"--amx", "1"}};
   for (int i = 1; i < argc; i += 2) {
     if (!flags.contains(argv[i]) || i + 1 == argc)
       fail(
           "usage: dense_bench [--device cpu|cuda] [--threads N] [--shape MODEL] [--type TYPE] [--rows N] "
-          "[--only OP] [--repeats N]");
+          "[--only OP] [--repeats N] [--amx 0|1]");
     flags[argv[i]] = argv[i + 1];
   }
   const bool gpu = flags["--device"] == "cuda";
@@ -70,7 +73,10 @@ Options parse_options(int argc, char** argv) {
   const Model& model = kModels.at(flags["--shape"]);
   if (model.hidden % type->block_values != 0) fail("this shape has no whole blocks of {}; try q8_0", type->name);
   return {
-      .device = {.kind = gpu ? DeviceKind::cuda : DeviceKind::cpu, .threads = std::stoi(flags["--threads"])},
+      .device = {.kind = gpu ? DeviceKind::cuda : DeviceKind::cpu,
+                 .threads = std::stoi(flags["--threads"]),
+                 .max_isa = flags["--amx"] == "0" ? CpuIsa::avx512 : CpuIsa::amx,
+                 .chains = false},
       .model = model,
       .type = type->type,
       .rows = flags["--rows"].empty() ? std::vector{1, 8, gpu ? 2048 : 256} : std::vector{std::stoi(flags["--rows"])},
@@ -100,8 +106,12 @@ class Bench {
              Role::input);
       gated_delta();
     }
-    matmul("gate_up", {model.ffn, model.ffn}, model.hidden, Role::gated);
-    matmul("down", {model.hidden}, model.ffn, Role::residual);
+    if (model.routing.experts > 0) {
+      experts();
+    } else {
+      matmul("gate_up", {model.ffn, model.ffn}, model.hidden, Role::gated);
+      matmul("down", {model.hidden}, model.ffn, Role::residual);
+    }
     matmul("logits", {model.vocabulary}, model.hidden, Role::logits);
     sample("greedy", {0, 0, 1, 0});
     sample("top_k", {0.7F, 20, 0.8F, 0});
@@ -163,6 +173,40 @@ class Bench {
                          .epsilon = 1e-6F,
                          .accumulate = role == Role::residual,
                          .out = out.data<float>()});
+      });
+    }
+  }
+
+  // Routing is uniform, and differs from call to call.
+  void experts() {
+    if (skips("experts")) return;
+    constexpr int kRoutings = 32;
+    const Model& model = options_.model;
+    const Routing& routing = model.routing;
+    const RandomTensor up(options_.type, model.ffn, model.hidden, 1);
+    const RandomTensor down(options_.type, model.hidden, model.ffn, 2);
+    const ExpertSource each{{{up.view(), up.view()}, true}, {{down.view()}}};
+    const ExpertsSource source{routing, std::vector(routing.all_experts(), each)};
+    const std::unique_ptr<Experts> experts = device_->load_experts(source, {});
+    const Buffer norm = random(model.hidden, 0.1F, 1);
+    const int shared = routing.all_experts() - routing.experts;
+    for (const int rows : options_.rows) {
+      device_->reserve({.rows = rows, .generated_rows = std::min(rows, kMaxGeneratedRows), .experts = {{&source}}});
+      const size_t logit_count = static_cast<size_t>(rows) * routing.logits();
+      const Buffer logits = random(kRoutings * logit_count);
+      const Buffer in = random(static_cast<size_t>(rows) * model.hidden);
+      const Buffer out = random(static_cast<size_t>(rows) * model.hidden);
+      const double untouched = std::pow(1 - static_cast<double>(routing.used) / routing.experts, rows);
+      const double bytes = (routing.experts * (1 - untouched) + shared) * static_cast<double>(each.bytes());
+      const double operations = 6.0 * rows * (routing.used + shared) * model.hidden * model.ffn;
+      measure("experts", rows, kRoutings, static_cast<size_t>(bytes), operations, [&](int call) {
+        device_->mix_experts({.experts = experts.get(),
+                              .logits = logits.data<float>() + call * logit_count,
+                              .in = in.data<float>(),
+                              .rows = rows,
+                              .norm = norm.data<float>(),
+                              .epsilon = 1e-6F,
+                              .out = out.data<float>()});
       });
     }
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,15 +13,17 @@
 // Finding and opening devices.
 namespace tidepool {
 
-enum class CpuIsa : uint8_t { portable, neon, avx2, avx512 };  // NEON with its dot products
+enum class CpuIsa : uint8_t { portable, neon, avx2, avx512, amx };  // NEON with its dot products
 
 struct DeviceOptions {
   DeviceKind kind = DeviceKind::cpu;
   int ordinal = 0;
-  int threads = 0;                  // 0 for one per core
-  CpuIsa max_isa = CpuIsa::avx512;  // the best that the processor has, up to this, is used
+  int threads = 0;               // 0 for one per core
+  CpuIsa max_isa = CpuIsa::amx;  // the best that the processor has, up to this, is used
   // Host memory beyond this stays pageable.
   size_t max_pinned_bytes = std::numeric_limits<size_t>::max();
+  int sm_count = 0;            // 0 for the card's own. More shows what happens when others hold some of them.
+  std::optional<bool> chains;  // whether a GPU joins ops in a persistent kernel; by default, where that is quicker
 };
 
 std::unique_ptr<Device> open_device(const DeviceOptions& options);

@@ -26,9 +26,9 @@ const int32_t* codebook(TensorType type);
 template <TensorType kType, typename Words, typename Points>
 class LatticeBlock {
   using enum TensorType;
-  static constexpr bool kTernary = kType == iq1_s || kType == iq1_m;
 
  public:
+  static constexpr bool kTernary = kType == iq1_s || kType == iq1_m;
   static constexpr int kBits = kTernary ? 5 : 7;  // of a code
   static constexpr int kMiddle = kTernary ? 9 : 64;
   static constexpr float kUnit = lattice_unit(kType);

@@ -386,6 +386,8 @@ TEST_P(MatmulTest, ReplayReadsFreshInputsAndKeepsKeysApart) {
 }
 
 TIDEPOOL_ON_ALL_DEVICES(MatmulTest);
+INSTANTIATE_TEST_SUITE_P(Tiles, MatmulTest, ::testing::Values(TestDevice{"amx", {.threads = 2}}),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace tidepool::testing

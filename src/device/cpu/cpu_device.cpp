@@ -2,6 +2,8 @@
 
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -18,6 +20,12 @@ bool cpu_has(CpuIsa isa) {
   if (isa == CpuIsa::avx512) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  }
+  if (isa == CpuIsa::amx) {
+    // Linux lends the tiles only on request. Every processor that has them multiplies bytes.
+    constexpr int kRequestPermission = 0x1023;
+    constexpr int kTileData = 18;
+    return cpu_has(CpuIsa::avx512) && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   }
 #elif defined(__aarch64__)
   if (isa == CpuIsa::neon) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
@@ -40,7 +48,7 @@ class CpuDevice final : public Device {
 
   DeviceKind kind() const override { return DeviceKind::cpu; }
   std::string name() const override {
-    constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-512"};
+    constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-512", "AMX"};
     return fmt::format("CPU ({} threads, {})", context_.threads.size(), kNames[static_cast<size_t>(context_.isa)]);
   }
 

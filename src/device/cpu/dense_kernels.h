@@ -30,6 +30,7 @@ struct Tile {
   int groups;  // in a row
   FloatGroup* floats;
   QuantisedGroup* quantised;
+  bool amx;  // may be used
 };
 
 // A tile's products with a panel.

@@ -126,7 +126,7 @@ class Product {
     std::byte* quantised = workspace_ + args_.rows * bytes.floats + first_row * bytes.quantised;
     return {std::min(kTileRows, args_.rows - first_row), matrix_.inputs() / kGroupColumns,
             bytes.floats > 0 ? reinterpret_cast<FloatGroup*>(floats) : nullptr,
-            bytes.quantised > 0 ? reinterpret_cast<QuantisedGroup*>(quantised) : nullptr};
+            bytes.quantised > 0 ? reinterpret_cast<QuantisedGroup*>(quantised) : nullptr, isa_ == CpuIsa::amx};
   }
 
   void prepare(int row) const {

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "device/cpu/lattice_panel.h"
+
 namespace tidepool::cpu {
 namespace {
 
@@ -39,6 +41,8 @@ void pack_strand(const TensorView& tensor, int first_row, std::byte* strand) {
   for (size_t block = 0; block < row_bytes; block += layout.row_bytes(), strand += layout.bytes()) {
     (layout.half_bytes == 2 ? interleave<2> : interleave<1>)(rows, block + halves_start, layout.halves, strand);
     interleave<4>(rows, block + words_start, layout.words, strand + layout.word_offset(0, 0));
+    for (int row = 0; row < kStrandRows && is_lattice(tensor.type); ++row)
+      spread_signs(tensor.type, strand + layout.word_offset(0, row), size_t{4} * kStrandRows);
     if (tensor.type != TensorType::q5_0 && tensor.type != TensorType::q5_1) continue;
     for (int row = 0; row < kStrandRows; ++row) spread_fifth_bits(strand + layout.word_offset(0, row));
   }
