@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   for (int expert = threadIdx.x; expert <= routing.experts; expert += kSelectThreads) uses[expert] = 0;
   if (threadIdx.x == 0) missed = 0;
   __syncthreads();
+  if (threadIdx.x == 0) prefetch_run(tables.counters, tables.bytes);
   begin_kernel();
 
   const uint32_t now = tables.counters->clock + 1;

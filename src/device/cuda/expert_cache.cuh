@@ -18,7 +18,8 @@ struct ExpertTables {
         heat(carver.take<float>(experts)),
         slot_of(carver.take<int>(experts)),
         owners(carver.take<int>(slots)),
-        used_at(carver.take<uint32_t>(slots)) {}
+        used_at(carver.take<uint32_t>(slots)),
+        bytes(static_cast<int>(carver.bytes() / 16 * 16)) {}
 
   int slots;
   Counters* counters;
@@ -26,6 +27,7 @@ struct ExpertTables {
   int* slot_of;  // or -1
   int* owners;
   uint32_t* used_at;
+  int bytes;                         // of all those, in whole lines of a prefetch
   std::byte* held = nullptr;         // [slots] experts
   const std::byte* homes = nullptr;  // [experts], pinned
 };

@@ -6,7 +6,7 @@
 #include "device/cuda/kv_pages.cuh"
 #include "device/cuda/kv_rotation.cuh"
 
-// A block has a thread for each octet of one head, and at least a warp. Lanes past a short head repeat it.
+// A block has a thread for each octet of a head, and at least a warp. Lanes past a short head repeat it.
 namespace tidepool::cuda {
 namespace {
 
@@ -100,13 +100,14 @@ __global__ void score_summaries(const ScoreChunksArgs args) {
   if (threadIdx.x == 0) args.scores[blockIdx.x] = args.accumulate ? args.scores[blockIdx.x] + best : best;
 }
 
-// Grid: (rows, kv_heads).
+// Grid: (rows, blocks that cover all KV heads). Spare lanes repeat the last head.
 __global__ void read_tokens(const ReadRowsArgs args) {
   begin_kernel();
   const AttentionShape& shape = args.kv.shape;
   const int size = shape.head_size;
-  const int kv_head = blockIdx.y;
-  const int dimension = lane_dimension(shape);
+  const int first = (blockIdx.y * blockDim.x + threadIdx.x) * kOctet;
+  const int kv_head = min(first / size, shape.kv_heads - 1);
+  const int dimension = first % size;
   const int source = args.sources[blockIdx.x];
   const std::byte* page = source_page(args.kv, source, kv_head);
 
@@ -120,9 +121,12 @@ __global__ void read_tokens(const ReadRowsArgs args) {
 
   float* row = args.out + static_cast<size_t>(blockIdx.x) * 2 * shape.kv_heads * size;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    row[at + i] = key[i] + centre[i];
-    row[shape.kv_heads * size + at + i] = value[i];
+  for (int i = 0; i < kOctet; ++i) key[i] += centre[i];
+#pragma unroll
+  for (int i = 0; i < kOctet; i += 4) {
+    *reinterpret_cast<float4*>(row + at + i) = {key[i], key[i + 1], key[i + 2], key[i + 3]};
+    *reinterpret_cast<float4*>(row + shape.kv_heads * size + at + i) = {value[i], value[i + 1], value[i + 2],
+                                                                        value[i + 3]};
   }
 }
 
@@ -138,8 +142,9 @@ void score_chunks(const Context& context, const ScoreChunksArgs& args) {
 }
 
 void read_rows(const Context& context, const ReadRowsArgs& args) {
-  if (args.rows > 0)
-    context.launch(read_tokens, {dim3(args.rows, args.kv.shape.kv_heads), head_threads(args.kv.shape)}, args);
+  const int octets = args.kv.shape.kv_heads * args.kv.shape.head_size / kOctet;
+  const int threads = std::min(round_up(octets, kWarpSize), 4 * kWarpSize);
+  if (args.rows > 0) context.launch(read_tokens, {dim3(args.rows, ceil_div(octets, threads)), threads}, args);
 }
 
 }  // namespace tidepool::cuda
