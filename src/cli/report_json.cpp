@@ -62,6 +62,23 @@ Json tally_json(const eval::Tally& tally) {
           {"score_interval", score ? Json{score->low, score->high} : Json()}};
 }
 
+// The cases that only one of the two solves.
+Json differences_json(const eval::Result& result, const eval::Trial& trial) {
+  Json all = Json::array();
+  for (size_t i = 0; i < result.cases.size(); ++i) {
+    const eval::Case& each = result.cases[i];
+    if (trial.solved[i] == each.solved_in_full) continue;
+    all.push_back({{"task", name_of(each.task)},
+                   {"length", each.length},
+                   {"depth", each.depth},
+                   {"question", each.question},
+                   {"solved", !each.solved_in_full},
+                   {"replies", trial.replies[i]},
+                   {"replies_of_full_attention", each.replies_in_full}});
+  }
+  return all;
+}
+
 Json trial_json(const eval::Result& result, const eval::Trial& trial) {
   Json tasks = Json::object();
   for (const eval::Task task : result.options.tasks)
@@ -72,6 +89,7 @@ Json trial_json(const eval::Result& result, const eval::Trial& trial) {
           {"block_density", trial.block_density},
           {"tasks", tasks},
           {"retrieval", tally_json(result.retrieval(trial))},
+          {"differences", differences_json(result, trial)},
           {"kl", trial.kl.value},
           {"kl_interval", {trial.kl.low, trial.kl.high}},
           {"top1_agreement", trial.top1_agreement.value},

@@ -17,6 +17,24 @@ Haystack haystack(Task task, uint64_t seed) {
   return make_haystack(task, 3000, split_sentences("It rained.  The road\nwas wet. Nobody came. "), count_words, seed);
 }
 
+TEST(Tasks, ANumberMayHaveACommaForItsThousands) {
+  const Question question{"", {"123456", "654321"}};
+  EXPECT_TRUE(question.answered_by("123,456 and 654,321"));
+  EXPECT_TRUE(question.answered_by("123456,654321"));
+  EXPECT_FALSE(question.answered_by("1,123,456 and 654321"));
+}
+
+TEST(Tasks, HaystacksFitWherePiecesCostMoreTogether) {
+  const TokenCounter count = [](std::string_view text) {
+    int joints = 0;
+    for (size_t at = 0; (at = text.find("\ndef", at + 1)) != std::string_view::npos;) ++joints;
+    return count_words(text) + 2 * joints;
+  };
+  const int tokens = count(make_haystack(Task::code, 3000, {"It rained. "}, count, 1).document);
+  EXPECT_LE(tokens, 3000);
+  EXPECT_GE(tokens, 2900);
+}
+
 TEST(Tasks, HaystacksFitAndHoldEachAnswerAtItsDepth) {
   for (size_t index = 0; index < kTaskNames.size(); ++index) {
     const auto task = static_cast<Task>(index);

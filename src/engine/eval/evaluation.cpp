@@ -101,7 +101,7 @@ class Evaluation {
               ((options.seed * 1000003 + length) * 1009 + i) * kSeedsPerHaystack + static_cast<uint64_t>(task);
           haystacks_.push_back(make_haystack(task, length - kConversationTokens, sentences, count, seed));
           for (const Question& question : haystacks_.back().questions)
-            result_.cases.push_back({task, length, question.depth});
+            result_.cases.push_back({task, length, question.depth, false, question.text});
         }
       }
     }
@@ -131,7 +131,9 @@ class Evaluation {
     for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
       Trial unused;
       requests_.push_back(request_for(haystack, question));
-      result_.cases[index].solved_in_full = solves(engine, requests_.back(), haystack, question, unused);
+      Case& own = result_.cases[index];
+      own.replies_in_full = ask(engine, requests_.back(), haystack, question, unused);
+      own.solved_in_full = question.answered_by(own.replies_in_full.back());
       if (!is_asked(index)) requests_.back() = {};
     });
     return score_text(engine);
@@ -142,13 +144,17 @@ class Evaluation {
     reordered_ = nullptr;
     std::optional<Compressor> compressor;
     if (plan.settings.compression.mode != Compression::off) compressor.emplace(engine);
-    for (Trial& trial : trials) trial.solved.resize(result_.cases.size());
+    for (Trial& trial : trials) {
+      trial.solved.resize(result_.cases.size());
+      trial.replies.resize(result_.cases.size());
+    }
     for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
       if (!is_asked(index)) return;
       for (Trial& trial : trials) {
         engine.set_budget(trial.budget);
-        trial.solved[index] = compressor ? solves(engine, *compressor, haystack, question, trial)
-                                         : solves(engine, requests_[index], haystack, question, trial);
+        trial.replies[index] = compressor ? ask(engine, *compressor, haystack, question, trial)
+                                          : ask(engine, requests_[index], haystack, question, trial);
+        trial.solved[index] = question.answered_by(trial.replies[index].back());
       }
     });
     for (Trial& trial : trials) {
@@ -208,18 +214,20 @@ class Evaluation {
     return request;
   }
 
-  bool solves(Engine& engine, Request request, const Haystack& haystack, const Question& question, Trial& trial) {
+  Replies ask(Engine& engine, Request request, const Haystack& haystack, const Question& question, Trial& trial) {
     if (engine.plan().limits.moves_text) read_in_another_order(engine, haystack);
+    Replies replies;
     if (question.opener) {
       std::vector<ChatMessage> messages = conversation(haystack, *question.opener);
-      messages.push_back({"assistant", reply_to(engine, request, nullptr, trial)});
+      messages.push_back({"assistant", replies.emplace_back(reply_to(engine, request, nullptr, trial))});
       messages.push_back({"user", question.text});
       request.prompt = chat_prompt(tokenizer_, template_, messages, {true, kThinking});
     }
-    return question.answered_by(reply_to(engine, request, &question, trial));
+    replies.push_back(reply_to(engine, request, &question, trial));
+    return replies;
   }
 
-  bool solves(Engine& engine, Compressor& compressor, const Haystack& haystack, const Question& question,
+  Replies ask(Engine& engine, Compressor& compressor, const Haystack& haystack, const Question& question,
               Trial& trial) const {
     const auto reply = [&](std::vector<ChatMessage> messages, const Question* awaited) {
       const Compressed compressed = compressor.compress(std::span(messages), {.keep_ratio = trial.keep_ratio});
@@ -228,11 +236,13 @@ class Evaluation {
       return reply_to(engine, request_for(messages, question), awaited, trial);
     };
     std::vector<ChatMessage> messages = conversation(haystack, question.opener.value_or(question.text));
+    Replies replies;
     if (question.opener) {
-      messages.push_back({"assistant", reply(messages, nullptr)});
+      messages.push_back({"assistant", replies.emplace_back(reply(messages, nullptr))});
       messages.push_back({"user", question.text});
     }
-    return question.answered_by(reply(messages, &question));
+    replies.push_back(reply(messages, &question));
+    return replies;
   }
 
   // Where moved text is reused, the cache first gets the document's parts in reverse order, as a RAG program might have
@@ -251,12 +261,15 @@ class Evaluation {
     engine.generate(request);
   }
 
-  // Stops as soon as `question`, if there is one, is answered by words that are complete.
+  // Stops as soon as `question` is answered by words that are complete. An opener's reply stops with its first
+  // sentence: what a model adds to that differs with every rounding, and would make the second question another one.
   std::string reply_to(Engine& engine, Request request, const Question* question, Trial& trial) const {
     std::string text;
     TextStream stream(tokenizer_);
     request.on_token = [&](Token token) { text += stream.push(token); };
-    request.cancelled = [&] { return question != nullptr && question->answered_by(text + "x"); };
+    request.cancelled = [&] {
+      return question != nullptr ? question->answered_by(text + "x") : text.find('.') != std::string::npos;
+    };
     const Reply reply = engine.generate(request);
     trial.decode_steps += reply.decode_steps;
     trial.decode_seconds += reply.decode_seconds;

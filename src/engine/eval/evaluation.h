@@ -34,17 +34,23 @@ struct Options {
   std::vector<Alternative> alternatives;
 };
 
+// To the opener, if there is one, and to the question.
+using Replies = std::vector<std::string>;
+
 struct Case {
   Task task;
   int length;
   double depth;
   bool solved_in_full = false;
+  std::string question;
+  Replies replies_in_full;
 };
 
 // The user's settings at one budget, and perhaps at another keep ratio.
 struct Trial {
   int budget = 0;
-  std::vector<bool> solved;  // per case
+  std::vector<bool> solved;  // per case, like the next
+  std::vector<Replies> replies;
   Estimate kl;
   Estimate top1_agreement;
   PagingStats paging;    // over the real text

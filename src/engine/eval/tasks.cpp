@@ -8,6 +8,8 @@
 #include <span>
 #include <utility>
 
+#include "base/arithmetic.h"
+
 namespace tidepool::eval {
 namespace {
 
@@ -198,43 +200,14 @@ Haystack fill(Draft draft, int tokens, const TokenCounter& count) {
   return std::move(draft.haystack);
 }
 
-}  // namespace
-
-bool Question::answered_by(std::string_view reply) const {
-  std::vector<std::string> words(1);
-  for (const unsigned char c : reply) {
-    if (std::isalnum(c) != 0) {
-      words.back() += static_cast<char>(std::tolower(c));
-    } else {
-      words.emplace_back();
-    }
-  }
-  return std::all_of(answers.begin(), answers.end(), [&](const std::string& answer) {
-    return std::find(words.begin(), words.end(), answer) != words.end();
-  });
+bool separates_thousands(std::string_view text, size_t at) {
+  constexpr std::string_view kDigits = "0123456789";
+  return text[at] == ',' && at > 0 && kDigits.find(text[at - 1]) != std::string_view::npos &&
+         std::min(text.find_first_not_of(kDigits, at + 1), text.size()) == at + 4;
 }
 
-std::vector<std::string> split_sentences(std::string_view text) {
-  std::vector<std::string> sentences(1);
-  for (const char c : text) {
-    std::string& last = sentences.back();
-    const bool space = std::isspace(static_cast<unsigned char>(c)) != 0;
-    // Text without spaces is cut too, between characters.
-    if (!space && last.size() > 2 * kLongestSentence && (c & 0xc0) != 0x80)
-      sentences.emplace_back(1, c);
-    else if (!space)
-      last += c;
-    else if (!last.empty() && !last.ends_with(' ')) {
-      last += ' ';
-      if (last.ends_with(". ") || last.size() > kLongestSentence) sentences.emplace_back();
-    }
-  }
-  if (sentences.back().empty()) sentences.pop_back();
-  return sentences;
-}
-
-Haystack make_haystack(Task task, int tokens, const std::vector<std::string>& sentences, const TokenCounter& count,
-                       uint64_t seed) {
+Haystack make_within(Task task, int tokens, const std::vector<std::string>& sentences, const TokenCounter& count,
+                     uint64_t seed) {
   Dice dice(seed);
   Draft draft{.filler = [&sentences, at = dice.below(sentences.size())]() mutable {
     return sentences[at++ % sentences.size()];
@@ -267,6 +240,54 @@ Haystack make_haystack(Task task, int tokens, const std::vector<std::string>& se
       break;
   }
   return fill(std::move(draft), tokens, count);
+}
+
+}  // namespace
+
+bool Question::answered_by(std::string_view reply) const {
+  std::vector<std::string> words(1);
+  for (size_t at = 0; at < reply.size(); ++at) {
+    const auto c = static_cast<unsigned char>(reply[at]);
+    if (separates_thousands(reply, at)) continue;
+    if (std::isalnum(c) != 0) {
+      words.back() += static_cast<char>(std::tolower(c));
+    } else {
+      words.emplace_back();
+    }
+  }
+  return std::all_of(answers.begin(), answers.end(), [&](const std::string& answer) {
+    return std::find(words.begin(), words.end(), answer) != words.end();
+  });
+}
+
+std::vector<std::string> split_sentences(std::string_view text) {
+  std::vector<std::string> sentences(1);
+  for (const char c : text) {
+    std::string& last = sentences.back();
+    const bool space = std::isspace(static_cast<unsigned char>(c)) != 0;
+    // Text without spaces is cut too, between characters.
+    if (!space && last.size() > 2 * kLongestSentence && (c & 0xc0) != 0x80)
+      sentences.emplace_back(1, c);
+    else if (!space)
+      last += c;
+    else if (!last.empty() && !last.ends_with(' ')) {
+      last += ' ';
+      if (last.ends_with(". ") || last.size() > kLongestSentence) sentences.emplace_back();
+    }
+  }
+  if (sentences.back().empty()) sentences.pop_back();
+  return sentences;
+}
+
+// Pieces are counted one by one, and some tokenizers make more of them together.
+Haystack make_haystack(Task task, int tokens, const std::vector<std::string>& sentences, const TokenCounter& count,
+                       uint64_t seed) {
+  for (int room = tokens;;) {
+    Haystack haystack = make_within(task, room, sentences, count, seed);
+    const int excess = count(haystack.system.value_or("") + haystack.document) - tokens;
+    if (excess <= 0 || room <= 0) return haystack;
+    room -= ceil_div(excess, 2);
+  }
 }
 
 }  // namespace tidepool::eval
