@@ -40,7 +40,7 @@ constexpr std::string_view name_of(Prefill prefill) { return kPrefillNames[stati
 
 struct PrefillSettings {
   Prefill mode = Prefill::exact;
-  float alpha = 0.02F;  // as in Sparsity, like the next
+  float alpha = 0.004F;  // as in Sparsity, like the next
   float density = 1;
 };
 

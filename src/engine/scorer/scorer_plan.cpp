@@ -84,7 +84,8 @@ void plan_compression(const Model& model, DeviceKind device, ScorerPlan& plan) {
   ++kv.sequences;
   kv.context = std::max(kv.context, window);
   kv.live_tokens += window;
-  kv.prefill = make_prefill({.dense = kExactTokens, .prefill = {Prefill::sparse}}, {});
+  constexpr float kAlpha = 0.02F;  // coarser than a target's, since the scorer only ranks passages
+  kv.prefill = make_prefill({.dense = kExactTokens, .prefill = {.mode = Prefill::sparse, .alpha = kAlpha}}, {});
   if (device == DeviceKind::cuda) kv.step_rows = kGpuStepForParts;
 }
 
