@@ -60,6 +60,11 @@ class Speculation : public EngineSuite {
     EXPECT_EQ(drafted.reply->partial_steps, plain.reply->partial_steps);
   }
 
+  // A GPU's bound is for the same pages. Under `head` its rounding tips close rankings; `lru` goes by position alone.
+  void hold_page_choice() {
+    if (on_gpu()) settings.policy = Policy::lru;
+  }
+
   static Request greedy(Request asked) {
     asked.sampling.temperature = 0;
     return asked;
@@ -75,6 +80,7 @@ class Speculation : public EngineSuite {
 
 // The reply crosses chunks and, if paged, the dense length.
 TEST_P(Speculation, NoDrafterChangesAReply) {
+  hold_page_choice();
   std::vector<Request> asked = {greedy(request(text(470, 1), 90)), request(text(470, 1), 90), request(text(30, 2), 70)};
   asked.back().sampling.presence_penalty = 0.5F;
   Engine plain = drafting({});
@@ -95,8 +101,7 @@ TEST_P(Speculation, NoDrafterChangesAReply) {
 
 TEST_P(Speculation, APinnedSystemPromptChangesNothingEither) {
   settings.pin = true;
-  // On a GPU rounding tips some close rankings, which a short reply does not average out. Position fixes this choice.
-  if (on_gpu()) settings.policy = Policy::lru;
+  hold_page_choice();
   Request asked = request(text(600, 1), 20);
   asked.system_tokens = 100;
   Engine plain = drafting({});
