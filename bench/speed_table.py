@@ -26,12 +26,13 @@ TYPES = {
     "qwen2.5-3b": "bf16",
     "qwen3.5-0.8b": "bf16",
 }
-LIKE_REAL, SCATTERED = 3, 8  # sharpnesses: the first misses somewhat more pages than real models do, the second most
+LIKE_REAL, SCATTERED = 2.6, 8  # sharpnesses: the first misses about as many pages as real models do, the second most
+QUICK_FILL = ("--kvflash-prefill", "window")  # where only decoding is timed
 Curve = dict[int, float]  # tokens per second, by depth
 
 
 @contextlib.contextmanager
-def synthetic(args: argparse.Namespace, shape: str, sharpness: int = 1) -> Iterator[Path]:
+def synthetic(args: argparse.Namespace, shape: str, sharpness: float = 1) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
         flags = ["--type", TYPES[shape], "--sharpness", str(sharpness), "--layers", str(args.layers)]
@@ -53,10 +54,12 @@ def row(measure: str, figure: float, peer: float | None = None, remark: str = ""
 
 def short_context(args: argparse.Namespace, shape: str) -> None:
     with synthetic(args, shape) as model:
-        result = ours(args, model, "--prompt", args.prompt)
+        result = ours(args, model, "--prompt", args.prompt, "--repetitions", args.repetitions)
         tests = theirs(args, model, "-p", args.prompt, "-n", args.decode) if args.peer else []
     peer = {bool(test["n_prompt"]): test["avg_ts"] for test in tests}
     name, share = f"{shape} {TYPES[shape]}", f"{result['decode_share_of_limit']:.0%} of the limit"
+    if "decode_tok_j" in result:
+        share += f"; {result['decode_tok_j']:.2f} tokens a joule"
     row(f"{name}: decode, tok/s", result["decode_tok_s"], peer.get(False), share)
     row(f"{name}: prefill of {args.prompt:,}, tok/s", result["prefill_tok_s"], peer.get(True))
 
@@ -67,10 +70,10 @@ def long_context(args: argparse.Namespace, shape: str) -> tuple[str, dict[str, C
     paged = ("--prompt", 0, "--kvflash", args.pool)
     with synthetic(args, shape, LIKE_REAL) as model:
         pooled = ours(args, model, "--depth", depths, *paged)
-        full = ours(args, model, "--depth", depths, "--prompt", 0, "--kvflash", "off")
+        full = ours(args, model, "--depth", depths, "--prompt", 0, "--kvflash", "off", *QUICK_FILL)
         tests = theirs(args, model, "-d", depths, "-p", 0, "-n", args.decode, "-r", 1) if args.peer else []
     with synthetic(args, shape, SCATTERED) as model:
-        scattered = ours(args, model, "--depth", args.context, *paged)
+        scattered = ours(args, model, "--depth", args.context, *paged, *QUICK_FILL)
     peer = {test["n_depth"]: test["avg_ts"] for test in tests}
     for at in [*pooled["depths"][1:], scattered]:
         measure = f"{shape}: decode at {at['depth']:,}, pool {args.pool:,}, tok/s"
@@ -106,6 +109,7 @@ def main() -> None:
     parser.add_argument("--pool", type=int, default=4096)
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--decode", type=int, default=128)
+    parser.add_argument("--repetitions", type=int, default=3, help="at short context; joules need 2 s of decoding")
     parser.add_argument("--layers", type=int, default=0, help="fewer layers, for a quick check")
     args = parser.parse_args()
     print("| Measure | Tidepool | llama.cpp | |\n|---|---|---|---|")

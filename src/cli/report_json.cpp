@@ -43,6 +43,7 @@ Json depth_json(const Plan& plan, const BenchmarkResult& result, const DepthResu
               {"kv", kv_json(plan, at.paging, at.exact)}};
   all["kv"]["block_density"] = at.block_density;
   all["expert_miss_share"] = at.paging.expert_miss_share();
+  if (at.tokens_per_joule) all["decode_tok_j"] = *at.tokens_per_joule;
   if (at.rounds.median == 0) return all;
   all["tokens_per_step"] = at.tokens_per_step;
   all["round"] = {{"seconds", 1 / at.rounds.median},

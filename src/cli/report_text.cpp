@@ -170,6 +170,9 @@ Lines describe_benchmark(const BenchmarkResult& result) {
     if (at.block_density < 1)
       lines.push_back(
           fmt::format("Up to {}, prefill attended to {:.1f} % of the blocks.", at.depth, 100 * at.block_density));
+    if (at.tokens_per_joule)
+      lines.push_back(fmt::format("At {}, decoding gave {:.2f} tokens a joule, by the card's meter.", at.depth,
+                                  *at.tokens_per_joule));
     if (at.paging.experts_chosen > 0)
       lines.push_back(fmt::format("At {}, decoding missed {:.1f} % of its experts.", at.depth,
                                   100 * at.paging.expert_miss_share()));

@@ -172,4 +172,22 @@ struct SampleArgs {
   Token* out = nullptr;  // [rows]
 };
 
+// Turns the batch and the sampling of one reply row into those of the next, whose token is the one just sampled.
+struct NextRowArgs {
+  Row* row = nullptr;
+  Span* span = nullptr;
+  SampleRow* settings = nullptr;
+  uint64_t noise_key = 0;
+  const Token* sampled = nullptr;
+  Token* copy = nullptr;  // of that token: in pinned memory, or null
+
+  constexpr void apply() const {
+    row->token = *sampled;
+    ++row->position;
+    ++span->start;
+    settings->noise_key = noise_key;
+    if (copy != nullptr) *copy = row->token;
+  }
+};
+
 }  // namespace tidepool

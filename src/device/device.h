@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -63,6 +64,9 @@ class Device {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* to, uint8_t byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
+  // The host can wait for the work before the latest mark, while later work goes on.
+  virtual void mark() {}
+  virtual void await_mark() {}
 
   // A copy that follows the ops so far and runs beside later ones, until they await its lane. Neither can be replayed.
   virtual void prefetch(int /*lane*/, void* to, const void* from, size_t bytes) { copy(to, from, bytes); }
@@ -86,6 +90,7 @@ class Device {
   virtual void gated_delta(const DeltaArgs& args) = 0;
   virtual void mask_logits(const MaskArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+  virtual void next_row(const NextRowArgs& args) = 0;
 
   virtual void normalize(const NormArgs& args) = 0;
   virtual void gate(const GateArgs& args) = 0;
@@ -110,6 +115,8 @@ class Device {
 
   // Bytes per second at which this device reads its memory, measured now: the limit of decoding.
   virtual double measure_read_bandwidth() = 0;
+  // The energy that it has used so far, for all programs, if it has a meter. That moves about ten times a second.
+  virtual std::optional<double> read_joules() { return std::nullopt; }
 };
 
 }  // namespace tidepool

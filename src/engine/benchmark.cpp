@@ -10,6 +10,7 @@ namespace tidepool {
 namespace {
 
 constexpr int kWarmUpTokens = 64;
+constexpr double kMeteredSeconds = 2;
 
 Speed summarize(std::vector<double> speeds) {
   if (speeds.empty()) return {};
@@ -50,11 +51,13 @@ class Feeder {
     return watch.seconds();
   }
 
-  double decode(int tokens) {
+  double decode(int tokens, int steps_ahead = 0) {
     const Stopwatch watch;
-    for (int i = 0; i < tokens; ++i) {
-      if (i == 0) rescore();
-      step(SpanKind::reply, 1, true);
+    rescore();
+    while (tokens > 0) {
+      const int run = std::min({tokens, 1 + steps_ahead, kChunkTokens - runner_.length(0) % kChunkTokens});
+      step(SpanKind::reply, 1, true, false, run - 1);
+      tokens -= run;
     }
     return watch.seconds();
   }
@@ -109,15 +112,19 @@ class Feeder {
  private:
   Token any_token() { return std::uniform_int_distribution<Token>(0, runner_.model().vocabulary - 1)(random_); }
 
-  void step(SpanKind kind, int count, bool sample, bool sparse = false) {
+  void step(SpanKind kind, int count, bool sample, bool sparse = false, int steps_ahead = 0) {
     history_.resize(runner_.length(0));
     for (int i = 0; i < count; ++i) history_.push_back(any_token());
     const Extension extension{
         .kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0, .sparse = sparse};
     std::vector<LogitEdit> edits;
-    const SampleRow row = sample_row(sampling_, history_, 0, edits);
+    SampleRow row = sample_row(sampling_, history_, 0, edits);
     if (sample) {
       runner_.forward({&extension, 1}, {&row, 1}, edits);
+      for (int i = 0; i < steps_ahead; ++i) {
+        row.noise_key = unedited_sample_row(sampling_, history_.size() + 1).noise_key;
+        history_.push_back(runner_.forward_sample(row, edits));
+      }
       runner_.read_samples();
     } else {
       runner_.forward({&extension, 1});
@@ -167,14 +174,19 @@ BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, cons
         repeat("timing prefill", request.prompt_tokens, [&](int tokens) { return feeder.prefill(tokens); });
     const double rescore_seconds = feeder.rescore();
     const PagingStats before = runner.read_stats();
+    const double joules_before = engine.read_joules().value_or(0);
+    const Stopwatch decoding;
+    const int ahead = sampling.penalizes() ? 0 : engine.plan().steps_ahead;
     const Speed decode =
-        repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens); });
+        repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens, ahead); });
+    const double joules = decoding.seconds() < kMeteredSeconds ? 0 : engine.read_joules().value_or(0) - joules_before;
     const bool exact =
         before.blocks_visible == 0 &&
         (request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position());
     DepthResult& at = result.depths.emplace_back(
         DepthResult{depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
     at.block_density = before.block_density();
+    if (joules > 0) at.tokens_per_joule = request.decode_tokens * request.repetitions / joules;
     if (!drafter) continue;
     const PagingStats before_rounds = runner.read_stats();
     const int reach = drafter->reach(width);

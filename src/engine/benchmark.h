@@ -37,7 +37,8 @@ struct DepthResult {
   double tokens_per_step = 1;
   PagingStats round_paging;
 
-  double block_density = 1;  // of the fill and the timed prompts
+  double block_density = 1;                // of the fill and the timed prompts
+  std::optional<double> tokens_per_joule;  // of decoding, if the device has a meter and that took long enough
 };
 
 struct BenchmarkResult {
@@ -46,8 +47,8 @@ struct BenchmarkResult {
   double decode_limit = 0;  // tokens per second, if a step did nothing but read the weights
 };
 
-// The context is really read, and every token is random, the decoded ones too. So keys differ from page to page, and
-// no two steps ask the same query.
+// The context is really read, and every token is random, the decoded ones too, but where a step runs ahead and takes
+// the sampled one. So keys differ from page to page, and no two steps ask the same query.
 // Measure the bandwidth before the model loads, since that takes memory which the plan does not count.
 BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, const BenchmarkRequest& request,
                               const Sampling& sampling, const Progress& progress);

@@ -55,6 +55,10 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
                                                         : nullptr),
       scheduler_(std::make_unique<Scheduler>(runner_, plan_, tokenizer_, scorer_.get())) {}
 
+std::optional<double> Engine::read_joules() const {
+  return devices_.size() == 1 ? devices_.front()->read_joules() : std::nullopt;
+}
+
 std::string Engine::device_name() const {
   std::string names;
   for (const auto& device : devices_) names += (names.empty() ? "" : " + ") + device->name();
@@ -113,9 +117,11 @@ void Engine::step() {
   constexpr uint64_t kStepsPerEntry = 16;
   constexpr double kProfileSeconds = 60;
   if (has_requests()) unpark();
+  const uint64_t steps_before = scheduler_->steps();
   scheduler_->step();
   DiskCache* disk = scheduler_->cache().disk();
-  if (disk != nullptr && (!has_requests() || scheduler_->steps() % kStepsPerEntry == 0)) disk->write_next();
+  const bool due = scheduler_->steps() / kStepsPerEntry > steps_before / kStepsPerEntry;
+  if (disk != nullptr && (!has_requests() || due)) disk->write_next();
   if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
 }
 

@@ -43,7 +43,8 @@ class Engine {
 
   // Throws as check_prompt does. Otherwise on_finish will be called, from step() or abandon().
   void submit(Request request);
-  // One step of the model for the submitted requests, or else a little writing to the disk cache.
+  // One step of the model for the submitted requests, or a few quick ones for a lone reply; or else a little writing to
+  // the disk cache.
   void step();
   bool has_requests() const;
   bool has_unwritten() const;
@@ -63,6 +64,7 @@ class Engine {
 
   const Plan& plan() const { return plan_; }
   std::string device_name() const;
+  std::optional<double> read_joules() const;  // of a single device
   Runner& runner() { return runner_; }
 
  private:

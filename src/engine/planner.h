@@ -19,6 +19,7 @@ struct Plan {
   MemoryUse memory;  // of all parts, with the scorer's
   std::optional<ScorerPlan> scorer;
   int draft_width = 0;  // the most tokens drafted in a step
+  int steps_ahead = 0;  // the most in a row that a lone reply launches before it has read the one before
 
   bool compresses() const { return scorer && scorer->part_tokens > 0; }
   int live_tokens() const { return limits.kv.live_tokens; }

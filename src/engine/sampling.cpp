@@ -61,7 +61,7 @@ SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, s
   const float repetition = sampling.repetition_penalty.value_or(1);
   const int room = kMaxEditsPerRow - static_cast<int>(sampling.logit_bias.size());
   std::map<Token, int> times_written;
-  if (repetition != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0) {
+  if (sampling.penalizes()) {
     const size_t window = std::min<size_t>(history.size(), std::min(sampling.penalty_window, room));
     for (size_t i = history.size() - window; i < history.size(); ++i)
       times_written[history[i]] += i >= prompt_tokens ? 1 : 0;

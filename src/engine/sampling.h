@@ -25,6 +25,10 @@ struct Sampling {
   int penalty_window = 256;  // the newest tokens, to which the penalties apply
   uint64_t seed = 0;
   std::map<Token, float> logit_bias;  // at most kMaxLogitBiases
+
+  bool penalizes() const {
+    return repetition_penalty.value_or(1) != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
 };
 
 // The model's own probability, before penalties, temperature and guides.

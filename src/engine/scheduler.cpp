@@ -71,10 +71,10 @@ void Scheduler::step() {
   }
   count_replies(-1);
   const Stopwatch watch;
-  const int prompt_rows = stepper_.run(turns);
+  const auto [steps, prompt_rows] = stepper_.run(turns);
   planner_.charge(watch.seconds());
   count_replies(1);
-  ++totals_.steps;
+  totals_.steps += steps;
   totals_.read_tokens += prompt_rows;
   (prompt_rows > 0 ? totals_.read_seconds : totals_.write_seconds) += watch.seconds();
   retire_finished();

@@ -23,7 +23,7 @@ Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, P
     scorer_ = std::make_unique<ChunkScorer>(*scorer, tokenizer, plan.device.threads);
 }
 
-int Stepper::run(std::span<const Turn> turns) {
+Stepper::Done Stepper::run(std::span<const Turn> turns) {
   for (const Turn& turn : turns) {
     if (turn.job->reading() && may_move(*turn.job))
       choose_recomputed(runner_, cache_.memory(), plan_.settings.cache, *turn.job);
@@ -65,7 +65,7 @@ int Stepper::run(std::span<const Turn> turns) {
     }
   }
   speculator_.learn(drafts, kept);
-  return prompt_rows;
+  return {sampled.steps, prompt_rows};
 }
 
 // Takes the target's token at each row, as plain decoding would, and goes on for as long as the draft holds it.
@@ -117,11 +117,15 @@ Extension Stepper::reply_rows(Job& job, const Draft& draft) {
   return {job.sequence, SpanKind::reply, std::span(job.tokens).subspan(job.held, 1), {}, 0, job.pinned_tokens};
 }
 
+bool Stepper::is_partial(const Job& job, int position) const {
+  return !plan_.limits.kv.recall.candidates(position, job.pinned_tokens).empty();
+}
+
 // The row is exact if it and all before it attend to everything.
 void Stepper::count_reply_row(Job& job, int position) const {
-  const bool partial = !plan_.limits.kv.recall.candidates(position, job.pinned_tokens).empty();
+  const bool partial = is_partial(job, position);
   if (!partial && job.exactness.tokens == position) ++job.exactness.tokens;
-  if (position + 1 < std::ssize(job.tokens)) return;
+  if (position + 1 < std::ssize(job.tokens) || job.finish) return;
   job.reply.partial_steps += partial ? 1 : 0;
   ++job.reply.decode_steps;
 }
@@ -183,6 +187,8 @@ Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensio
   Sampled sampled{.logits = std::vector<std::vector<float>>(outputs.size())};
   if (attended.empty()) {
     runner_.forward(extensions, samples, edits);
+    if (extensions.size() == 1 && extensions.front().kind == SpanKind::reply && outputs.front().job != nullptr)
+      sampled.steps += run_ahead(*outputs.front().job, samples.front(), edits);
   } else {
     // The guides work while the device does.
     runner_.forward(extensions);
@@ -207,6 +213,35 @@ Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensio
     sampled.tokens = runner_.read_samples();
   }
   return sampled;
+}
+
+// Those steps must need no decision that depends on a token, no new chunk, and no other kind of attention.
+int Stepper::steps_ahead(const Job& job) const {
+  const KvConfig& kv = plan_.limits.kv;
+  if (job.request.sampling.penalizes() || !job.save_points.empty()) return 0;
+  const int tokens_left = job.request.max_tokens.value_or(kv.context) - static_cast<int>(job.reply.tokens.size());
+  int last = std::min({job.held + plan_.steps_ahead, job.held + tokens_left - 1, kv.context - 2,
+                       round_up(job.held + 1, kChunkTokens) - 1});
+  if (kv.scored() && is_partial(job, job.held)) last = std::min(last, job.next_rescore - 1);
+  return last > job.held && is_partial(job, last) == is_partial(job, job.held) ? last - job.held : 0;
+}
+
+// Follows a step that is under way, and leaves another under way. If the reply ends meanwhile, that one only makes the
+// sequence hold the reply's last token too. Returns the steps that it launched.
+int Stepper::run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> edits) {
+  int steps = 0;
+  for (const int most = steps_ahead(job); steps < most && !job.finish; ++steps) {
+    sample.noise_key = unedited_sample_row(job.request.sampling, job.tokens.size() + 1).noise_key;
+    const Token token = runner_.forward_sample(sample, edits);
+    advance(job, 1);
+    job.guarded([&] {
+      accept(job, token, {});
+      if (!job.finish && job.request.cancelled && job.request.cancelled()) job.finish = Finish::cancelled;
+    });
+    if (job.finish == Finish::stop) job.tokens.push_back(token);
+    count_reply_row(job, job.held);
+  }
+  return steps;
 }
 
 void Stepper::advance(Job& job, int rows) {

@@ -16,9 +16,13 @@ class Stepper {
  public:
   Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer);
 
-  // The chunks that the turns need must be free. Sets the finish of each job that ends. Returns the prompt rows that
-  // were computed.
-  int run(std::span<const Turn> turns);
+  struct Done {
+    int steps;  // more than one if a lone reply ran ahead
+    int prompt_rows;
+  };
+
+  // The chunks that the turns need must be free. Sets the finish of each job that ends.
+  Done run(std::span<const Turn> turns);
 
   // Computes the job's next token as a reply's, without sampling.
   std::vector<float> force(Job& job);
@@ -33,14 +37,18 @@ class Stepper {
   struct Sampled {
     std::vector<Token> tokens;               // per output
     std::vector<std::vector<float>> logits;  // for those at depth 0 whose jobs want them
+    int steps = 1;                           // the last of which gave these
   };
 
   Extension reply_rows(Job& job, const Draft& draft);
+  bool is_partial(const Job& job, int position) const;
   void count_reply_row(Job& job, int position) const;
   bool may_move(const Job& job) const;
   void add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions);
   void rescore(Job& job);
   Sampled forward_and_sample(std::span<const Extension> extensions, std::span<const Output> outputs);
+  int steps_ahead(const Job& job) const;
+  int run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> edits);
   uint64_t walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled);
   Token sample_again(Job& job, int output, Token unedited);
   void advance(Job& job, int rows);

@@ -64,7 +64,21 @@ MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, L
 
 void Runner::forward(std::span<const Extension> extensions, std::span<const SampleRow> samples,
                      std::span<const LogitEdit> edits, const Tap* tap) {
-  StepInput input{.samples = samples, .edits = edits, .tap = tap};
+  run_step({.samples = samples, .edits = edits, .tap = tap}, extensions);
+}
+
+Token Runner::forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits) {
+  TIDEPOOL_ASSERT(holders_.size() == 1 && rows_.size() == 1 && spans_.front().kind == SpanKind::reply);
+  const Token any = 0;
+  const Extension row{.sequence = spans_.front().sequence,
+                      .kind = SpanKind::reply,
+                      .tokens = {&any, 1},
+                      .pinned_tokens = spans_.front().pinned_tokens};
+  run_step({.samples = {&sample, 1}, .edits = edits, .takes_sample = true}, {&row, 1});
+  return stages_.front()->read_taken_sample();
+}
+
+void Runner::run_step(StepInput input, std::span<const Extension> extensions) {
   for (const Extension& extension : extensions) {
     int& length = lengths_.at(extension.sequence);
     input.batch.add(extension.kind, extension.sequence, length + extension.skipped, extension.tokens,
@@ -82,8 +96,8 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
   }
   for (const Row& row : input.batch.rows()) TIDEPOOL_ASSERT(row.token >= 0 && row.token < model_.vocabulary);
   outputs_ = static_cast<int>(input.output_rows.size());
-  TIDEPOOL_ASSERT(outputs_ <= limits_.output_rows && (samples.empty() || std::ssize(samples) == outputs_));
-  TIDEPOOL_ASSERT(edits.size() <= samples.size() * kMaxEditsPerRow);
+  TIDEPOOL_ASSERT(outputs_ <= limits_.output_rows && (input.samples.empty() || std::ssize(input.samples) == outputs_));
+  TIDEPOOL_ASSERT(input.edits.size() <= input.samples.size() * kMaxEditsPerRow);
 
   samples_ = outputs_;
   rows_ = input.batch.rows();

@@ -54,6 +54,10 @@ class Runner {
   // not. `samples` is empty or has an entry for each row that yields logits.
   void forward(std::span<const Extension> extensions, std::span<const SampleRow> samples = {},
                std::span<const LogitEdit> edits = {}, const Tap* tap = nullptr);
+  // After a step of one reply row, enqueues the next with the token that it samples, and only then waits for that
+  // token. So the device never waits for the host. Of its sampling only the noise may differ. It needs a single
+  // placement and no drafter.
+  Token forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits);
   // Samples from the last step's logits, which could so be read or masked first. Samples and masks count from
   // `first_row`.
   void sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits, std::span<const RowMask> masks,
@@ -105,6 +109,7 @@ class Runner {
   PagingStats read_stats();
 
  private:
+  void run_step(StepInput input, std::span<const Extension> extensions);
   void run_stages(const StepInput& input);
   void keep(int sequence, int length);
 

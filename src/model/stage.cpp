@@ -22,6 +22,7 @@ void Stage::forward(const StepInput& input, Stage* previous) {
   if (previous != nullptr) receive(*previous, input.batch.rows().size());
   if (ring_) ring_->open(input.batch.spans());
   const Uploaded step = upload_input(input);
+  if (input.takes_sample) take_sample(step);
   const std::optional<int> variant = cache_ ? cache_->replay_variant() : 0;
   if (step.attending.prompts.empty() && variant && !stream_) {
     device_.replay(replay_key(step, *variant), [&] { enqueue(step); });
@@ -36,6 +37,17 @@ void Stage::forward(const StepInput& input, Stage* previous) {
     device_.copy(activations_->predicted + input.batch.spans().front().sequence * width, activations_->residual,
                  width * sizeof(float));
   }
+}
+
+// A kernel does this, since a copy between two steps would cost as much as waiting for the host.
+void Stage::take_sample(const Uploaded& step) {
+  if (taken_sample_.bytes() == 0) taken_sample_ = device_.allocate_host(sizeof(Token));
+  const bool pinned = taken_sample_.location() == Location::pinned;
+  device_.next_row({const_cast<Row*>(step.batch.rows), const_cast<Span*>(step.batch.spans),
+                    const_cast<SampleRow*>(step.samples), step.input.samples.front().noise_key, activations_->samples,
+                    pinned ? taken_sample_.data<Token>() : nullptr});
+  if (!pinned) device_.copy(taken_sample_.data(), activations_->samples, sizeof(Token));
+  device_.mark();
 }
 
 void Stage::receive(Stage& previous, size_t rows) {
@@ -79,7 +91,7 @@ Stage::Uploaded Stage::upload_input(const StepInput& input) {
   const Span* block_spans = pack(block.spans());
   const int32_t* output_rows = pack(input.output_rows);
   const LogitEdit* edits = pack(input.edits);
-  device_.copy(activations_->input, packed_input_.data(), packed_input_.size());
+  if (!input.takes_sample) device_.copy(activations_->input, packed_input_.data(), packed_input_.size());
 
   const Batch batch = input.batch.batch(rows, spans);
   const bool streams = target_ == nullptr && cache_ && cache_->streams_drafts(input.batch.rows(), input.batch.spans());
@@ -165,6 +177,11 @@ std::vector<float> Stage::read_logits(int rows, int first_row) {
 }
 
 std::vector<Token> Stage::read_samples(int rows) { return download(device_, activations_->samples, rows); }
+
+Token Stage::read_taken_sample() {
+  device_.await_mark();
+  return *taken_sample_.data<Token>();
+}
 
 PagingStats Stage::read_stats() {
   PagingStats stats = cache_ ? cache_->read_stats() : PagingStats{};

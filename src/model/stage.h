@@ -59,6 +59,7 @@ struct StepInput {
   const Tap* tap = nullptr;  // only with prompt rows
   // Weighs tokens in these layers. Only with one prompt span, of at most kMaxWeighingRows.
   std::optional<LayerRange> weighed_layers;
+  bool takes_sample = false;  // it is the last step one row on, with the token that that sampled
 
   // For a drafter, with one span.
   bool guesses = false;    // finds the likeliest tokens of each output row
@@ -90,6 +91,8 @@ class Stage {
   std::vector<Guess> read_guesses(int rows);
   std::vector<float> read_logits(int rows, int first_row = 0);
   std::vector<Token> read_samples(int rows);
+  // The token of a step that takes a sample. This waits only for the step before it.
+  Token read_taken_sample();
 
   // Fills a step of one prompt span with the keys and values of a source for each of its rows.
   void transplant(const StepInput& input, std::span<const MovedToken> moved);
@@ -166,6 +169,7 @@ class Stage {
   Uploaded upload_input(const StepInput& input);
   uint64_t replay_key(const Uploaded& step, int variant) const;
   void enqueue(const Uploaded& step);
+  void take_sample(const Uploaded& step);
   void receive(Stage& previous, size_t rows);
   void embed(const Batch& batch, float* out);
   void embed_for_layers(const Batch& batch);
@@ -206,6 +210,7 @@ class Stage {
   std::optional<HostTier> saved_states_;
   Carved<Activations> activations_;
   std::vector<std::byte> packed_input_;
+  Buffer taken_sample_;  // on the host
 };
 
 }  // namespace tidepool

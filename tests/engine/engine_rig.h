@@ -119,8 +119,9 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
   Engine engine(const std::function<void(Model&)>& change = {}) {
     Model model = tiny_.make();
     if (change) change(model);
-    const Plan plan = make_plan(model, settings, find_resources(settings));
-    return {std::move(model), tokenizer_stopping_at({}), plan};
+    Plan plan = make_plan(model, settings, find_resources(settings));
+    plan.steps_ahead = steps_ahead.value_or(plan.steps_ahead);
+    return {std::move(model), tokenizer_stopping_at(stops), plan};
   }
 
   // Bit for bit on the CPU; on a GPU, within the promised divergence.
@@ -142,6 +143,8 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
 
   Settings settings{
       .device = GetParam().device, .threads = 1, .context = 2048, .step_tokens = 256, .default_parallel = 4};
+  std::optional<int> steps_ahead;  // in place of the plan's
+  Tokens stops;
 
  private:
   std::optional<std::string> folder_;

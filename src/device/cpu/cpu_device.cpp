@@ -73,6 +73,7 @@ class CpuDevice final : public Device {
   void forget_replays() override {}
 
   void embed(const EmbedArgs& args) override { cpu::embed(context_, args); }
+  void next_row(const NextRowArgs& args) override { args.apply(); }
   void gather(const GatherArgs& args) override {
     const auto width = static_cast<size_t>(args.width);
     for (int row = 0; row < args.rows; ++row)

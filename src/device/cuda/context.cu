@@ -50,12 +50,12 @@ int device_attribute(cudaDeviceAttr attribute, int ordinal) {
   return value;
 }
 
-Context::Context(int ordinal) : ordinal_(ordinal) {
+Context::Context(int ordinal, int sm_count) : ordinal_(ordinal) {
   select_card(ordinal);
   const cudaFuncAttributes code = running_code(ordinal);
   capability_ = code.ptxVersion;
   has_warpgroups_ = code.maxThreadsPerBlock == kWarpgroupThreads;
-  sm_count_ = device_attribute(cudaDevAttrMultiProcessorCount, ordinal);
+  sm_count_ = sm_count > 0 ? sm_count : device_attribute(cudaDevAttrMultiProcessorCount, ordinal);
   shared_bytes_ = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
   if (capability_ < 90) shared_bytes_ = std::min<size_t>(shared_bytes_, (capability_ < 80 ? 64 : 99) << 10);
   pooled_ = device_attribute(cudaDevAttrMemoryPoolsSupported, ordinal) != 0;
@@ -101,7 +101,7 @@ void Context::launch_untyped(const void* kernel, const Grid& grid, void** argume
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                                  stream_,     &early_start, capability_ >= 90 ? 1U : 0U};
+                                  stream_,     &early_start, starts_kernels_early() ? 1U : 0U};
   TIDEPOOL_CUDA_CHECK(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 

@@ -26,7 +26,7 @@ struct Grid {
 // keeps that architecture's limits on a newer card, which is how its paths are tested.
 class Context {
  public:
-  explicit Context(int ordinal);
+  explicit Context(int ordinal, int sm_count = 0);  // as in DeviceOptions
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -35,6 +35,7 @@ class Context {
   cudaStream_t stream() const { return stream_; }
   int sm_count() const { return sm_count_; }
   bool has_warpgroups() const { return has_warpgroups_; }
+  bool starts_kernels_early() const { return capability_ >= 90; }
   size_t max_shared_bytes() const { return shared_bytes_; }  // per block
 
   // Taken and given back in the order of the stream.

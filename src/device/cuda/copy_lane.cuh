@@ -6,7 +6,7 @@
 
 namespace tidepool::cuda {
 
-// A point in one stream that another can wait for.
+// A point in one stream that another, or the host, can wait for.
 class Event {
  public:
   Event() {
@@ -17,6 +17,7 @@ class Event {
 
   void record(cudaStream_t stream) const { TIDEPOOL_CUDA_CHECK(cudaEventRecord(event_.get(), stream)); }
   void hold_back(cudaStream_t stream) const { TIDEPOOL_CUDA_CHECK(cudaStreamWaitEvent(stream, event_.get())); }
+  void wait() const { TIDEPOOL_CUDA_CHECK(cudaEventSynchronize(event_.get())); }
 
  private:
   std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, cudaEventDestroy};

@@ -7,9 +7,11 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "device/cuda/attention.cuh"
+#include "device/cuda/chain.cuh"
 #include "device/cuda/context.cuh"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/drafts.cuh"
+#include "device/cuda/energy.cuh"
 #include "device/cuda/experts.cuh"
 #include "device/cuda/host_memory.cuh"
 #include "device/cuda/matmul.cuh"
@@ -42,7 +44,9 @@ Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceOptions& options)
-      : context_(options.ordinal), host_memory_(options.ordinal, options.max_pinned_bytes) {}
+      : context_(options.ordinal, options.sm_count),
+        host_memory_(options.ordinal, options.max_pinned_bytes),
+        chains_(options.chains.value_or(!context_.starts_kernels_early())) {}
   ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -76,6 +80,8 @@ class CudaDevice final : public Device {
     if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(to, byte, bytes, context().stream()));
   }
   void synchronize() override { TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context().stream())); }
+  void mark() override { mark_.record(context().stream()); }
+  void await_mark() override { mark_.wait(); }
 
   void prefetch(int lane, void* to, const void* from, size_t bytes) override {
     prefetches_.wait_for(context().stream());
@@ -86,7 +92,7 @@ class CudaDevice final : public Device {
 
   void replay(uint64_t key, const std::function<void()>& enqueue) override {
     auto found = graphs_.find(key);
-    if (found == graphs_.end()) found = graphs_.emplace(key, capture(context().stream(), enqueue)).first;
+    if (found == graphs_.end()) found = graphs_.emplace(key, record(enqueue)).first;
     TIDEPOOL_CUDA_CHECK(cudaGraphLaunch(found->second.get(), context().stream()));
   }
   void forget_replays() override {
@@ -96,14 +102,19 @@ class CudaDevice final : public Device {
 
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
-  void matmul(const MatmulArgs& args) override { matmul_.run(context(), args); }
+  void matmul(const MatmulArgs& args) override {
+    if (!chain_ || !chain_->add(args)) matmul_.run(context(), args);
+  }
   void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) override {
-    matmul_.feed_forward(context(), gated, down);
+    gated.rows == 1 ? Device::feed_forward(gated, down) : matmul_.feed_forward(context(), gated, down);
   }
   void mix_experts(const ExpertsArgs& args) override { cuda::mix_experts(context(), args); }
-  void gated_delta(const DeltaArgs& args) override { cuda::gated_delta(context(), args); }
+  void gated_delta(const DeltaArgs& args) override {
+    if (!chain_ || !chain_->add(args)) cuda::gated_delta(context(), args);
+  }
   void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
+  void next_row(const NextRowArgs& args) override { cuda::next_row(context(), args); }
 
   void normalize(const NormArgs& args) override { cuda::normalize(context(), args); }
   void gate(const GateArgs& args) override { cuda::gate(context(), args); }
@@ -127,11 +138,30 @@ class CudaDevice final : public Device {
   void top_tokens(const TopTokensArgs& args) override { cuda::top_tokens(context(), args); }
 
   double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(context()); }
+  std::optional<double> read_joules() override { return cuda::read_joules(context()); }
 
  private:
-  // CUDA's current card belongs to the thread, which may be a new one or may have used another device since.
+  // Ops are held back for a chain only here, where it is known when the last has come.
+  Graph record(const std::function<void()>& enqueue) {
+    if (!chains_) return capture(context().stream(), enqueue);
+    return capture(context().stream(), [&] {
+      chain_.emplace(context_, crew_counters_);
+      try {
+        enqueue();
+        chain_->flush();
+      } catch (...) {
+        chain_.reset();
+        throw;
+      }
+      chain_.reset();
+    });
+  }
+
+  // For work that is to follow all so far. CUDA's current card belongs to the thread, which may be a new one or may
+  // have used another device since.
   Context& context() {
     TIDEPOOL_CUDA_CHECK(cudaSetDevice(context_.ordinal()));
+    if (chain_) chain_->flush();
     return context_;
   }
   Attention& attention() {
@@ -142,9 +172,13 @@ class CudaDevice final : public Device {
 
   Context context_;
   HostMemory host_memory_;
+  bool chains_;
   CopyLane prefetches_;
   Event prefetched_[kPrefetchLanes];
+  Event mark_;
   Matmul matmul_;
+  Buffer crew_counters_ = Chain::make_counters(context_);
+  std::optional<Chain> chain_;
   std::optional<Attention> attention_;
   std::unordered_map<uint64_t, Graph> graphs_;
 };

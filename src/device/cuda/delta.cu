@@ -2,129 +2,20 @@
 
 #include <algorithm>
 
+#include "device/cuda/delta_rows.cuh"
 #include "device/cuda/dense.cuh"
-#include "device/cuda/intrinsics.cuh"
 
-// Gated DeltaNet a row at a time, for reply spans.
+// Which form of Gated DeltaNet runs each span.
 namespace tidepool::cuda {
 namespace {
 
-constexpr int kKeyLanes = 8;    // lanes among which a value's keys are divided
-constexpr int kLaneValues = 2;  // values that a lane works on
-constexpr int kLaneKeys = kDeltaHead / kKeyLanes;
-constexpr int kThreads = kDeltaHead / kLaneValues * kKeyLanes;
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kHeadWarps = kDeltaHead / kWarpSize;
-
-// A lane's share of 128 numbers along the keys.
-struct KeyShare {
-  float at[kLaneKeys];
-
-  __device__ void load(const float* from) {
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(from + offset(i));
-      at[i] = four.x, at[i + 1] = four.y, at[i + 2] = four.z, at[i + 3] = four.w;
-    }
-  }
-  __device__ void store(float* to) const {
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; i += 4)
-      *reinterpret_cast<float4*>(to + offset(i)) = {at[i], at[i + 1], at[i + 2], at[i + 3]};
-  }
-  __device__ void update(float keep, const float* key, float change) {
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) at[i] = keep * at[i] + key[offset(i / 4 * 4) + i % 4] * change;
-  }
-  __device__ static int offset(int i) { return i * kKeyLanes + threadIdx.x % kKeyLanes * 4; }
-};
-
-__device__ float2 dots(const KeyShare (&state)[kLaneValues], const float* vector) {
-  float2 sums{};
-#pragma unroll
-  for (int i = 0; i < kLaneKeys; ++i) {
-    const float factor = vector[KeyShare::offset(i / 4 * 4) + i % 4];
-    sums.x += state[0].at[i] * factor, sums.y += state[1].at[i] * factor;
-  }
-  return {warp_sum<kKeyLanes>(sums.x), warp_sum<kKeyLanes>(sums.y)};
-}
-
-__device__ float convolve_row(const DeltaArgs& args, const Span& span, int index, int channel, const float4& taps) {
-  const int position = span.start + index - span.first_row;
-  float inputs[DeltaShape::kConvWidth];
-#pragma unroll
-  for (int back = 0; back <= kDeltaHistory; ++back) {
-    const float* from =
-        index - back >= span.first_row ? row_inputs(args, index - back) : past_inputs(args, span, position - back);
-    inputs[kDeltaHistory - back] = from[channel];
-  }
-  // A lone row's slot is the one that no other head is reading.
-  if (span.rows == 1) past_inputs(args, span, position)[channel] = inputs[kDeltaHistory];
-  return convolve(taps, inputs);
-}
-
-// A block takes one value head of one span, with the state in registers. Without the loop, two fit on a
-// multiprocessor.
+// Grid: (value heads, spans). Without the loop, two blocks fit on a multiprocessor.
 template <bool kOneRow>
 __global__ void __maxnreg__(kOneRow ? 64 : 96) delta_rows_kernel(DeltaArgs args) {
-  __shared__ alignas(16) float mixed[3][kDeltaHead];  // q and k before their norms, and v
-  __shared__ float mixed_squares[3][kHeadWarps];
-  __shared__ float read_squares[kWarps];
   let_next_kernel_start();
-
-  const DeltaShape& shape = args.shape;
-  const int head = blockIdx.x;
   const Span span = args.batch.spans[blockIdx.y];
   if (span.kind == SpanKind::draft) return wait_for_earlier_kernels();
-  const int first_value = threadIdx.x / kKeyLanes * kLaneValues;
-  const int own_value = first_value + threadIdx.x % kLaneValues;
-  const int role = threadIdx.x / kDeltaHead;  // the row of `mixed` that this thread fills, if any
-  const int channel =
-      (role < 2 ? role * shape.key_heads + shape.key_head(head) : 2 * shape.key_heads + head) * kDeltaHead +
-      threadIdx.x % kDeltaHead;
-  const float4 taps = conv_taps(args, channel);
-  const float gain = args.norm[own_value];
-  const DeltaGates gates(args, head);
-  float* stored = head_state(args, span, head) + first_value * kDeltaHead;
-  if (lane_index() == 0) prefetch_run(stored, kDeltaHead * kDeltaHead / kWarps * sizeof(float));
-  if (lane_index() < kDeltaHistory && role < 3)
-    prefetch_run(past_inputs(args, span, span.start - 1 - lane_index()) + channel - lane_index(),
-                 kWarpSize * sizeof(float));
-  wait_for_earlier_kernels();
-
-#pragma unroll 1
-  for (int index = span.first_row; index < span.first_row + (kOneRow ? 1 : span.rows); ++index) {
-    KeyShare state[kLaneValues];
-    for (int j = 0; j < kLaneValues; ++j) state[j].load(stored + j * kDeltaHead);
-    const float* in = row_inputs(args, index);
-    const float z = in[shape.channels() + head * kDeltaHead + own_value];
-    const float keep = __expf(gates.log_keep(in));
-    const float rate = gates.rate(in);
-    if (role < 3) {
-      const float value = convolve_row(args, span, index, channel, taps);
-      mixed[role][threadIdx.x % kDeltaHead] = value;
-      const float sum = warp_sum(value * value);
-      if (lane_index() == 0) mixed_squares[role][warp_index() % kHeadWarps] = sum;
-    }
-    __syncthreads();
-
-    const auto squares = [&](int of) { return warp_sum<kHeadWarps>(mixed_squares[of][lane_index() % kHeadWarps]); };
-    const float unit = key_scale(squares(1));
-    const float2 recalled = dots(state, mixed[1]);
-    const float changes[] = {unit * rate * (mixed[2][first_value] - keep * unit * recalled.x),
-                             unit * rate * (mixed[2][first_value + 1] - keep * unit * recalled.y)};
-    for (int j = 0; j < kLaneValues; ++j) state[j].update(keep, mixed[1], changes[j]);
-    for (int j = 0; j < kLaneValues; ++j) state[j].store(stored + j * kDeltaHead);
-    const float2 reads = dots(state, mixed[0]);
-    const float read = query_scale(squares(0)) * (threadIdx.x % kLaneValues == 0 ? reads.x : reads.y);
-    const bool writes = threadIdx.x % kKeyLanes < kLaneValues;
-    const float sum = warp_sum(writes ? read * read : 0);
-    if (lane_index() == 0) read_squares[warp_index()] = sum;
-    __syncthreads();
-
-    const float scale = output_scale(warp_sum<kWarps>(read_squares[lane_index() % kWarps]), args.epsilon);
-    if (writes) head_outputs(args, index, head)[own_value] = read * scale * gain * silu(z);
-  }
+  recur_head<kOneRow>(args, span, blockIdx.x, [] { wait_for_earlier_kernels(); });
 }
 
 // Runs last, because heads that share a key head read the same past inputs.
@@ -152,7 +43,7 @@ void gated_delta(const Context& context, const DeltaArgs& args) {
   if (replies > 0)
     context.launch(
         batch.generated_rows - batch.draft_rows == replies ? delta_rows_kernel<true> : delta_rows_kernel<false>,
-        {dim3(args.shape.value_heads, batch.generated_spans), kThreads}, args);
+        {dim3(args.shape.value_heads, batch.generated_spans), kDeltaThreads}, args);
   if (batch.draft_spans > 0) delta_drafts(context, args);
   for (const Span& span : batch.prompts) delta_prompt(context, args, span);
   if (batch.row_count - batch.draft_rows > replies) {

@@ -20,6 +20,7 @@ void gated_delta(const Context& context, const DeltaArgs& args);
 size_t sample_workspace_bytes(const OpLimits& limits);
 void mask_logits(const Context& context, const MaskArgs& args);
 void sample(const Context& context, const SampleArgs& args);
+void next_row(const Context& context, const NextRowArgs& args);
 
 double measure_read_bandwidth(const Context& context);
 

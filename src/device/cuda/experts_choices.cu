@@ -2,7 +2,7 @@
 #include "device/cuda/expert_work.cuh"
 
 // The experts' products where rows seldom share one, as in decoding. Each choice reads its expert for itself, with the
-// arithmetic of single_row.cu.
+// arithmetic of row_product.cuh.
 namespace tidepool::cuda {
 namespace {
 

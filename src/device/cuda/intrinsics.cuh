@@ -31,6 +31,22 @@ __device__ inline void sync_warp() { __syncwarp(); }
 // Warps 2i and 2i + 1 wait for each other, in a block of up to eight.
 __device__ inline void sync_warp_pair() { asm volatile("bar.sync %0, 64;" ::"r"(1 + warp_index() / 2) : "memory"); }
 
+// A barrier among a block's first threads, which no others may call.
+template <int kThreads>
+__device__ void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+// Whoever sees the new count with read_count() also sees what this thread's block wrote before its last barrier.
+__device__ inline void count_up(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+__device__ inline unsigned read_count(const unsigned* counter) {
+  unsigned count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // Over each aligned run of kLanes lanes, all of which get the result.
 template <int kLanes = kWarpSize, typename T>
 __device__ T warp_sum(T value) {

@@ -8,6 +8,7 @@
 #include "device/cuda/activations.cuh"
 #include "device/cuda/matvec.cuh"
 #include "device/cuda/prepare_rows.cuh"
+#include "device/cuda/row_product.cuh"
 
 namespace tidepool::cuda {
 namespace {
@@ -136,7 +137,8 @@ void Matmul::reserve(const OpLimits& limits) {
 
 void Matmul::run(const Context& context, const MatmulArgs& args) const {
   if (args.rows == 0) return;
-  if (args.rows == 1 && try_single_row(context, args)) return;
+  if (const auto product = args.rows == 1 ? plan_row_product(context, args) : std::nullopt)
+    return launch_row_product(context, *product);
   if (args.rows > kMaxMatvecRows) return run_many_rows(context, args);
   const FewRows work = few_rows(context, args, context.workspace().data());
   prepare_inputs(context, args, work);
@@ -144,7 +146,7 @@ void Matmul::run(const Context& context, const MatmulArgs& args) const {
 }
 
 void Matmul::feed_forward(const Context& context, const MatmulArgs& gated, const MatmulArgs& down) const {
-  if (gated.rows <= 1 || gated.rows > kMaxMatvecRows) return run(context, gated), run(context, down);
+  if (gated.rows == 0 || gated.rows > kMaxMatvecRows) return run(context, gated), run(context, down);
   const FewRows second = few_rows(context, down, context.workspace().data());
   const FewRows first = few_rows(context, gated, reinterpret_cast<std::byte*>(second.pieces));
   prepare_inputs(context, gated, first);

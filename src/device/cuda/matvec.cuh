@@ -5,10 +5,6 @@
 
 namespace tidepool::cuda {
 
-// The product with one row. Launches nothing and returns false if the row does not fit in shared memory, or the two
-// parts of a gated matrix differ in type.
-bool try_single_row(const Context& context, const MatmulArgs& args);
-
 // The workspace of a product with a few rows. A pass is the rows that share one reading of the weights.
 struct FewRows {
   FewRows(std::byte* workspace, int rows, int input_count, int matrix_rows);

@@ -26,6 +26,13 @@ __global__ void mask_kernel(MaskArgs args) {
   if (token < args.vocabulary && (args.allowed[token / 32] >> token % 32 & 1) == 0) args.logits[token] = -INFINITY;
 }
 
+// Later kernels read the batch before they wait, so this one lets none start early.
+__global__ void next_row_kernel(NextRowArgs args) {
+  wait_for_earlier_kernels();
+  args.apply();
+  __threadfence();
+}
+
 __global__ void read_kernel(uint4* data) {
   wait_for_earlier_kernels();
   data += blockIdx.x * kBlockBytes / sizeof(uint4) + threadIdx.x;
@@ -44,6 +51,8 @@ void gather(const Context& context, const GatherArgs& args) {
   if (args.rows > 0)
     context.launch(gather_kernel, {dim3(args.rows, (args.width + kThreads - 1) / kThreads), kThreads}, args);
 }
+
+void next_row(const Context& context, const NextRowArgs& args) { context.launch(next_row_kernel, {1, 1}, args); }
 
 void mask_logits(const Context& context, const MaskArgs& args) {
   context.launch(mask_kernel, {dim3(ceil_div(args.vocabulary, kThreads)), kThreads}, args);

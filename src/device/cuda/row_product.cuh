@@ -1,60 +1,62 @@
-#include <algorithm>
+#pragma once
+
+#include <optional>
 
 #include "device/cuda/activations.cuh"
-#include "device/cuda/matvec.cuh"
+#include "device/cuda/matrix.cuh"
 #include "device/cuda/short_inputs.cuh"
 
-// The product with one row, which is most of a decode step. There is one block per SM. It rounds the input once, into
-// shared memory, and each of its warps then streams through one contiguous stretch of weights.
+// A block's part in the product with one row, which is most of a decode step. It rounds the input once, into shared
+// memory, and each of its warps then streams through one contiguous stretch of weights.
 namespace tidepool::cuda {
-namespace {
 
-// No other thread adds to `out`; the atomic only saves waiting for a load.
-__device__ void store_output(float* out, float value, bool accumulate) {
-  if (accumulate)
-    atomicAdd(out, value);
-  else
-    *out = value;
-}
-
-constexpr int kWarps = 24;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kMaxBlockTiles = 128;  // on average; bounds the shared memory for sums
+inline constexpr int kRowWarps = 24;
+inline constexpr int kRowThreads = kRowWarps * kWarpSize;
 
 using TileSums = float[kTileRows];
 
-// A warp's first step, loaded before the input is there and before the code branches on the type.
-constexpr int kEarlyFours = 8;
-using EarlyStep = StepWords<kEarlyFours>;
+struct RowProduct {
+  // How a part is divided among its blocks. Those of a gated matrix take the same tiles of both parts.
+  struct Division {
+    StepShape shape;
+    int steps;   // of a tile
+    int tiles;   // of a block
+    int longer;  // the first blocks, which take one more
+  };
 
-// How a part is divided among its blocks. Those of a gated matrix take the same tiles of both parts.
-struct Division {
-  StepShape shape;
-  int steps;   // of a tile
-  int tiles;   // of a block
-  int longer;  // the first blocks, which take one more
-};
+  constexpr int blocks() const { return first_block[kMaxMatrixParts]; }
+  constexpr int input_slices() const { return padded_inputs(matrix.inputs) / kSliceColumns; }
+  // The input's slices, a sum of squares for each warp, a codebook, then the slots.
+  constexpr size_t shared_bytes() const {
+    return input_slices() * sizeof(InputSlice) + (kRowWarps + codebook_points) * sizeof(float) +
+           slots * sizeof(TileSums);
+  }
 
-struct Product {
   PackedParts matrix;
   MatmulArgs args;
   int first_block[kMaxMatrixParts + 1];
   Division divisions[kMaxMatrixParts];
   int codebook_points;  // of the largest
+  int slots;
+  bool usual;  // all its types are
 };
+
+// Nothing if the row does not fit in shared memory, or the two parts of a gated matrix differ in type.
+std::optional<RowProduct> plan_row_product(const Context& context, const MatmulArgs& args);
+void launch_row_product(const Context& context, const RowProduct& product);
 
 // A block's steps, tile after tile, go in equal shares to a team of warps. A gated matrix has a team for each part.
 struct BlockWork {
-  __device__ explicit BlockWork(const Product& product) {
+  __device__ BlockWork(const RowProduct& product, int block) {
 #pragma unroll
-    for (int i = 1; i < kMaxMatrixParts; ++i) part += blockIdx.x >= product.first_block[i] ? 1 : 0;
-    const Division& division = product.divisions[part];
-    const int block = blockIdx.x - product.first_block[part];
+    for (int i = 1; i < kMaxMatrixParts; ++i) part += block >= product.first_block[i] ? 1 : 0;
+    const RowProduct::Division& division = product.divisions[part];
+    block -= product.first_block[part];
     first_tile = block * division.tiles + min(block, division.longer);
     tiles = division.tiles + (block < division.longer ? 1 : 0);
     steps = division.steps;
-    team_warps = product.matrix.gated ? kWarps / 2 : kWarps;
-    share = product.matrix.gated ? ceil_div(tiles * steps, kWarps / 2) : ceil_div(tiles * steps, kWarps);
+    team_warps = product.matrix.gated ? kRowWarps / 2 : kRowWarps;
+    share = product.matrix.gated ? ceil_div(tiles * steps, kRowWarps / 2) : ceil_div(tiles * steps, kRowWarps);
   }
 
   // Where a member of a team leaves its sums for a tile. No two pairs that meet have the same member + tile.
@@ -86,8 +88,12 @@ struct Stretch {
   TileSums* slots;  // one for each tile that it touches
 };
 
+// A warp's first step, loaded before the input is there and before the code branches on the type.
+inline constexpr int kEarlyFours = 8;
+using EarlyStep = StepWords<kEarlyFours>;
+
 // Past the row's end, where all weights are zero, it repeats the last run.
-__device__ void load_run(const float* row, int inputs, int run, float (&values)[kRunColumns]) {
+__device__ inline void load_run(const float* row, int inputs, int run, float (&values)[kRunColumns]) {
 #pragma unroll
   for (int i = 0; i < kRunColumns; i += 4) {
     const float4 four = *reinterpret_cast<const float4*>(row + min(run * kRunColumns, inputs - kRunColumns) + i);
@@ -95,28 +101,28 @@ __device__ void load_run(const float* row, int inputs, int run, float (&values)[
   }
 }
 
+template <int kBatch>
 __device__ void round_plain_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices) {
-  constexpr int kBatch = 3;  // runs in flight
   const int runs = padded_inputs(inputs) / kRunColumns;
   wait_for_earlier_kernels();
 #pragma unroll 1
-  for (int first = warp * kWarpSize; first < runs; first += kBatch * kThreads) {
+  for (int first = warp * kWarpSize; first < runs; first += kBatch * kRowThreads) {
     float values[kBatch][kRunColumns];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) load_run(args.in, inputs, first + i * kThreads + lane_index(), values[i]);
+    for (int i = 0; i < kBatch; ++i) load_run(args.in, inputs, first + i * kRowThreads + lane_index(), values[i]);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kThreads < runs) round_run(values[i], first + i * kThreads + lane_index(), runs, slices);
+      if (first + i * kRowThreads < runs) round_run(values[i], first + i * kRowThreads + lane_index(), runs, slices);
     }
   }
 }
 
 // Applies the norm's weights. Returns the warp's sum of squares, by which the outputs are scaled.
-__device__ float round_normed_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices) {
+__device__ inline float round_normed_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices) {
   const int runs = padded_inputs(inputs) / kRunColumns;
   float squares = 0;
 #pragma unroll 1
-  for (int first = warp * kWarpSize; first < runs; first += kThreads) {
+  for (int first = warp * kWarpSize; first < runs; first += kRowThreads) {
     float gains[kRunColumns];
     float values[kRunColumns];
     load_run(args.norm, inputs, first + lane_index(), gains);
@@ -135,12 +141,12 @@ __device__ float round_normed_input(const MatmulArgs& args, int inputs, int warp
 // Quantised steps are loaded one ahead. The copy makes the warp wait for one load before it starts the next, which it
 // must: the compiler tracks them together, so waiting afterwards would be waiting for both.
 template <TensorType kType>
-__device__ void multiply(Step<kType> next, const EarlyStep& early, Stretch stretch, const InputSlice* slices,
-                         uint32_t* codebook) {
+__device__ void multiply_stretch(Step<kType> next, const EarlyStep& early, Stretch stretch, const InputSlice* slices,
+                                 uint32_t* codebook) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr bool kAhead = kLayout.scaling != Scaling::none;
   if constexpr (is_lattice(kType)) {  // lanes look up scattered points, which only shared memory serves quickly
-    for (int i = threadIdx.x; i < Codebook<kType>::kPoints; i += kThreads) codebook[i] = next.codebook[i];
+    for (int i = threadIdx.x; i < Codebook<kType>::kPoints; i += kRowThreads) codebook[i] = next.codebook[i];
     next.codebook = codebook;
     __syncthreads();
   }
@@ -169,18 +175,26 @@ __device__ void multiply(Step<kType> next, const EarlyStep& early, Stretch stret
   }
 }
 
-// Shared memory holds the input's slices, a sum of squares for each warp, a codebook, then the slots.
-template <bool kOnlyUsual>
-__global__ void __launch_bounds__(kThreads, 1) single_row_kernel(const __grid_constant__ Product product) {
-  extern __shared__ InputSlice slices[];
-  let_next_kernel_start();
+// No other thread adds to `out`; the atomic only saves waiting for a load.
+__device__ inline void store_output(float* out, float value, bool accumulate) {
+  if (accumulate)
+    atomicAdd(out, value);
+  else
+    *out = value;
+}
+
+// By kRowThreads threads, which all call await_others() once, before they read the input. With all types the code
+// spills registers.
+template <bool kOnlyUsual, int kRunsInFlight, typename Await>
+__device__ __forceinline__ void multiply_row(const RowProduct& product, int block, InputSlice* slices,
+                                             const Await& await_others) {
   const PackedParts& matrix = product.matrix;
   const MatmulArgs& args = product.args;
-  auto* warp_squares = reinterpret_cast<float*>(slices + padded_inputs(matrix.inputs) / kSliceColumns);
-  auto* codebook = reinterpret_cast<uint32_t*>(warp_squares + kWarps);
+  auto* warp_squares = reinterpret_cast<float*>(slices + product.input_slices());
+  auto* codebook = reinterpret_cast<uint32_t*>(warp_squares + kRowWarps);
   auto* slots = reinterpret_cast<TileSums*>(codebook + product.codebook_points);
 
-  const BlockWork work(product);
+  const BlockWork work(product, block);
   const PackedPart& part = matrix.parts[work.part];
   const StepShape shape = product.divisions[work.part].shape;
   const int warp = shuffle(warp_index(), 0);  // tells the compiler that all lanes agree
@@ -193,22 +207,23 @@ __global__ void __launch_bounds__(kThreads, 1) single_row_kernel(const __grid_co
       static_cast<int>(first % work.steps), work.steps, slots + work.slot(team, member, first / work.steps)};
   EarlyStep early{};
   if (stretch.steps > 0 && shape.lane_words / 4 <= kEarlyFours) early.load(shape, stretch.weights);
+  await_others();
 
   if (args.norm == nullptr) {
-    round_plain_input(args, matrix.inputs, warp, slices);
+    round_plain_input<kRunsInFlight>(args, matrix.inputs, warp, slices);
   } else {
     const float squares = round_normed_input(args, matrix.inputs, warp, slices);
     if (lane_index() == 0) warp_squares[warp] = squares;
   }
   __syncthreads();
-  with_step<kOnlyUsual>(part.type, [&](auto step) { multiply(step, early, stretch, slices, codebook); });
+  with_step<kOnlyUsual>(part.type, [&](auto step) { multiply_stretch(step, early, stretch, slices, codebook); });
   float scale = 1;
   if (args.norm != nullptr)
-    scale = rsqrtf(warp_sum(lane_index() < kWarps ? warp_squares[lane_index()] : 0) / matrix.inputs + args.epsilon);
+    scale = rsqrtf(warp_sum(lane_index() < kRowWarps ? warp_squares[lane_index()] : 0) / matrix.inputs + args.epsilon);
   __syncthreads();
 
   const int rows = min(work.tiles * kTileRows, part.rows - work.first_tile * kTileRows);
-  for (int row = threadIdx.x; row < rows; row += kThreads) {
+  for (int row = threadIdx.x; row < rows; row += kRowThreads) {
     const int output = part.first_row + work.first_tile * kTileRows + row;
     const auto result = [&](int of_team) {
       return work.total(slots, of_team, row) * scale +
@@ -218,53 +233,6 @@ __global__ void __launch_bounds__(kThreads, 1) single_row_kernel(const __grid_co
     store_output(args.out + output, matrix.gated ? activate(matrix.activation, value) * result(1) : value,
                  args.accumulate);
   }
-}
-
-// Hands out blocks one by one, each to the part whose blocks have the most to read. Returns the most tiles of a block.
-int divide_parts(int sm_count, Product& product) {
-  const PackedParts& matrix = product.matrix;
-  const int parts = matrix.gated ? 1 : matrix.count;
-  int blocks[kMaxMatrixParts] = {};
-  std::fill_n(blocks, parts, 1);
-  const auto block_tiles = [&](int i) { return ceil_div(matrix.parts[i].tiles(), blocks[i]); };
-  const auto need = [&](int i) {
-    return block_tiles(i) == 1 ? 0 : block_tiles(i) * layout_of(matrix.parts[i].type).tile_bytes(matrix.inputs);
-  };
-  const int total = round_up(ceil_div(matrix.tiles(), kMaxBlockTiles), sm_count);
-  for (int given = parts; given < total; ++given) {
-    int neediest = 0;
-    for (int i = 1; i < parts; ++i) neediest = need(i) > need(neediest) ? i : neediest;
-    if (need(neediest) > 0) ++blocks[neediest];
-  }
-  for (int i = 0; i < kMaxMatrixParts; ++i) product.first_block[i + 1] = product.first_block[i] + blocks[i];
-  int most = 0;
-  for (int i = 0; i < parts; ++i) {
-    const WeightLayout layout = layout_of(matrix.parts[i].type);
-    const int tiles = matrix.parts[i].tiles();
-    product.divisions[i] = {layout.shape(), layout.steps(matrix.inputs), tiles / blocks[i], tiles % blocks[i]};
-    most = std::max(most, block_tiles(i));
-    if (is_lattice(matrix.parts[i].type))
-      product.codebook_points = std::max(product.codebook_points, lattice::grid_of(matrix.parts[i].type).points);
-  }
-  return matrix.gated ? 2 * most : most;
-}
-
-}  // namespace
-
-bool try_single_row(const Context& context, const MatmulArgs& args) {
-  Product product{parts_of(args.matrix), args};
-  const PackedParts& matrix = product.matrix;
-  if (matrix.gated && matrix.parts[0].type != matrix.parts[1].type) return false;
-  const int slots = kWarps + divide_parts(context.sm_count(), product);
-  const size_t shared_bytes = padded_inputs(matrix.inputs) / kSliceColumns * sizeof(InputSlice) +
-                              (kWarps + product.codebook_points) * sizeof(float) + slots * sizeof(TileSums);
-  if (shared_bytes > context.max_shared_bytes()) return false;
-  // With all types the kernel spills registers.
-  const bool usual = std::all_of(matrix.parts, matrix.parts + matrix.count,
-                                 [](const PackedPart& part) { return is_usual(part.type); });
-  context.launch(usual ? single_row_kernel<true> : single_row_kernel<false>,
-                 {product.first_block[kMaxMatrixParts], kThreads, shared_bytes}, product);
-  return true;
 }
 
 }  // namespace tidepool::cuda
