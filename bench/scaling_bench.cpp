@@ -58,6 +58,7 @@ std::vector<Reply> replies() {
           {"many calls", xml, "", xml_value + "a" + xml_end, ""},
           {"a long call while reasoning", xml, "<think>" + xml_value, line, xml_end},
           {"many calls while reasoning", xml, "<think>", xml_value + "a" + xml_end, ""},
+          {"the same, and then an answer", xml, "<think>", xml_value + "a" + xml_end, "</think>a"},
           {"spaces first", xml, "", " ", "a"},
           {"spaces between tags", xml, xml_value + "a</parameter>", " ", "</function>"},
           {"calls that never get a name", tagged_json, "", R"(<tool_call>{\")", ""}};
@@ -91,7 +92,7 @@ Cost look_up(int count, int vocabulary) {
   PrefixTree::Freed freed;
   for (const PrefixNode* node : tree.insert({}, tokens, chunks, {count}, added, freed).path) finder.add(*node, {});
   const PrefixTree::Match match = tree.find({}, tokens, false);
-  std::ranges::rotate(tokens, tokens.begin() + count / 2);
+  std::rotate(tokens.begin(), tokens.begin() + count / 2, tokens.end());
   const std::vector<KnownToken> known = finder.find({}, tokens);
   return {watch.seconds(), std::max(heap_bytes(), before) - before};
 }

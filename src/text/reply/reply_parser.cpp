@@ -119,8 +119,9 @@ bool ReplyParser::read_reasoning() {
   } else if (stopped_ && only_calls(true)) {
     enter(State::answer, 0);
   } else {
-    write(ReplyPiece::Kind::reasoning, call_tags_.open);
-    unread_.remove_prefix(call_tags_.open.size());
+    const size_t passed = std::max(calls_end_, call_tags_.open.size());
+    write(ReplyPiece::Kind::reasoning, unread_.substr(0, passed));
+    unread_.remove_prefix(passed);
   }
   calls_end_ = call_searched_ = 0;
   return true;
