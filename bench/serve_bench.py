@@ -9,7 +9,7 @@ Everything after -- starts the server, which must listen on --port. `streams` al
   turns         the first token after a long cached prompt: next turn, after a long reply, and after a restart
   conversation  the first token of turn 8, with and without the cache
   documents     the first token when known documents come in a new order
-  subagents     a long conversation and three of a tenth of its length, all writing at once, and then all going on
+  delegation    a long conversation and three of a tenth of its length, all writing at once, and then all going on
   agent         tokens read in a 30-turn agent conversation, against its new text and replies
 """
 
@@ -224,7 +224,7 @@ def documents(server: Server, args: argparse.Namespace) -> None:
         print(f"reordered: {moved}; with no cache: {cold}; {cold.wait / moved.wait:.1f} times sooner")
 
 
-def subagents(server: Server, args: argparse.Namespace) -> None:
+def delegation(server: Server, args: argparse.Namespace) -> None:
     chats = [[user(server.text(args.tokens // share))] for share in (1, 10, 10, 10)]
     print(f"the long one: {server.chat(chats[0], 1, **server.babble)}", flush=True)
     for turn in (1, 2):
@@ -286,7 +286,7 @@ def agent(server: Server, args: argparse.Namespace) -> None:
 
 
 BENCHMARKS: dict[str, Callable[[Server, argparse.Namespace], None]] = {
-    each.__name__: each for each in (streams, interrupt, turns, conversation, documents, subagents, agent)
+    each.__name__: each for each in (streams, interrupt, turns, conversation, documents, delegation, agent)
 }
 
 
