@@ -210,8 +210,8 @@ class MatmulTest : public DeviceTest {
 
 TEST_P(MatmulTest, EveryTypeAtEveryBatchSize) {
   for (const TypeInfo& info : tensor_types()) {
-    for (const int rows : {1, 2, 7, 8, 9, 17, 33, 200})
-      check({.parts = {{info.type, 48}}, .columns = columns_for(info.type, rows == 200 ? 96 : 576), .rows = rows});
+    for (const int rows : {1, 2, 7, 8, 9, 17, 33, 64, 200, 530})
+      check({.parts = {{info.type, 48}}, .columns = columns_for(info.type, rows >= 200 ? 96 : 576), .rows = rows});
   }
 }
 
@@ -244,7 +244,7 @@ TEST_P(MatmulTest, VeryLargeAndSmallWeights) {
 
 TEST_P(MatmulTest, NormBiasGateAndResidualInEveryCombination) {
   for (const TensorType type : {bf16, q4_k}) {
-    for (const int rows : {1, 6, 35}) {
+    for (const int rows : {1, 6, 35, 513}) {
       for (int options = 0; options < 16; ++options) {
         SCOPED_TRACE(options);
         check({.parts = {{type, 37}, {type, 37}},
@@ -260,13 +260,13 @@ TEST_P(MatmulTest, NormBiasGateAndResidualInEveryCombination) {
 }
 
 TEST_P(MatmulTest, GatesWithGelu) {
-  for (const int rows : {1, 6, 100})
+  for (const int rows : {1, 6, 100, 520})
     check(
         {.parts = {{f16, 37}, {f16, 37}}, .columns = 256, .rows = rows, .gated = true, .activation = Activation::gelu});
 }
 
 TEST_P(MatmulTest, PartsOfDifferentTypes) {
-  for (const int rows : {1, 8, 50}) {
+  for (const int rows : {1, 8, 50, 515}) {
     check({{{q6_k, 261}, {q4_k, 64}, {f32, 4}, {q8_0, 4}}, 512, rows, true, true});
     check({{{q5_0, 48}, {bf16, 5}, {q4_1, 35}}, 576, rows, true, true});
     check({{{q4_k, 70}, {q5_k, 70}}, 512, rows, true, false, true});
@@ -275,7 +275,7 @@ TEST_P(MatmulTest, PartsOfDifferentTypes) {
 }
 
 TEST_P(MatmulTest, FeedForwardGivesTheBitsOfTwoProducts) {
-  for (const int rows : {1, 2, 23, 41, 130}) {
+  for (const int rows : {1, 2, 23, 41, 130, 600}) {
     const Problem up({{{TensorType::q4_0, 608}, {TensorType::q4_0, 608}}, 96, rows, true, true, true});
     const Problem down({{{TensorType::q8_0, 96}}, 608, rows});
     const std::array matrices = {device().load_matrix(up.source), device().load_matrix(down.source)};

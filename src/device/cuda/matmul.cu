@@ -13,7 +13,8 @@
 namespace tidepool::cuda {
 namespace {
 
-constexpr int kMaxMatvecRows = 96;
+// With more rows, cuBLAS gains about as much as expanding the weights costs.
+constexpr int kMaxDirectRows = 512;
 constexpr size_t kSlabBytes = size_t{96} << 20;
 constexpr int kSlabRowMultiple = 256;
 constexpr size_t kBlasBytes = size_t{32} << 20;  // what cuBLAS asks for on Hopper
@@ -106,9 +107,18 @@ int expand_slab(const Context& context, const PackedParts& matrix, int first, in
   return expanded;
 }
 
+// A very wide matrix takes fewer, so that its partial sums need no more room than a slab.
+int most_direct_rows(int matrix_rows) {
+  const auto fitting = static_cast<int>(std::min<size_t>(kSlabBytes / sizeof(float) / matrix_rows, kMaxDirectRows));
+  return std::max(fitting / kMaxPassRows, 1) * kMaxPassRows;
+}
+
+int matrix_rows(const PackedParts& matrix) { return matrix.outputs * (matrix.gated ? 2 : 1); }
+bool is_direct(const MatmulArgs& args) { return args.rows <= most_direct_rows(matrix_rows(parts_of(args.matrix))); }
+
 FewRows few_rows(const Context& context, const MatmulArgs& args, std::byte* place) {
   const PackedParts& matrix = parts_of(args.matrix);
-  const FewRows work(place, args.rows, matrix.inputs, matrix.outputs * (matrix.gated ? 2 : 1));
+  const FewRows work(place, args.rows, matrix.inputs, matrix_rows(matrix));
   TIDEPOOL_ASSERT(place + work.bytes <= context.workspace().data() + context.workspace().bytes());
   return work;
 }
@@ -118,18 +128,20 @@ FewRows few_rows(const Context& context, const MatmulArgs& args, std::byte* plac
 size_t matmul_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const MatrixSource& matrix : limits.matrices) {
-    const int rows = round_up(std::min(limits.rows, kMaxMatvecRows), 32);
+    const int most = most_direct_rows(matrix.rows());
+    const int rows = round_up(std::min(limits.rows, most), kMaxPassRows);
     const size_t handed_over =
         matrix.gated ? rows * round_up<size_t>(matrix.outputs(), kStageColumns) * sizeof(half) : 0;
     bytes = std::max(bytes, handed_over + FewRows(nullptr, rows, matrix.inputs(), matrix.rows()).bytes);
-    if (limits.rows > kMaxMatvecRows)
+    if (limits.rows > most)
       bytes = std::max(bytes, Slabs(nullptr, limits.rows, matrix.inputs(), matrix.outputs(), matrix.gated).bytes);
   }
   return bytes;
 }
 
 void Matmul::reserve(const OpLimits& limits) {
-  if (blas_ != nullptr || limits.rows <= kMaxMatvecRows || limits.matrices.empty()) return;
+  const auto needs_blas = [&](const MatrixSource& matrix) { return limits.rows > most_direct_rows(matrix.rows()); };
+  if (blas_ != nullptr || std::ranges::none_of(limits.matrices, needs_blas)) return;
   cublasHandle_t handle = nullptr;
   check_blas(cublasCreate(&handle));
   blas_.reset(handle, cublasDestroy);
@@ -139,14 +151,14 @@ void Matmul::run(const Context& context, const MatmulArgs& args) const {
   if (args.rows == 0) return;
   if (const auto product = args.rows == 1 ? plan_row_product(context, args) : std::nullopt)
     return launch_row_product(context, *product);
-  if (args.rows > kMaxMatvecRows) return run_many_rows(context, args);
+  if (!is_direct(args)) return run_many_rows(context, args);
   const FewRows work = few_rows(context, args, context.workspace().data());
   prepare_inputs(context, args, work);
   matvec(context, args, work);
 }
 
 void Matmul::feed_forward(const Context& context, const MatmulArgs& gated, const MatmulArgs& down) const {
-  if (gated.rows == 0 || gated.rows > kMaxMatvecRows) return run(context, gated), run(context, down);
+  if (gated.rows == 0 || !is_direct(gated) || !is_direct(down)) return run(context, gated), run(context, down);
   const FewRows second = few_rows(context, down, context.workspace().data());
   const FewRows first = few_rows(context, gated, reinterpret_cast<std::byte*>(second.pieces));
   prepare_inputs(context, gated, first);

@@ -11,8 +11,8 @@ namespace tidepool::cuda {
 
 size_t matmul_workspace_bytes(const OpLimits& limits);
 
-// Picks one of three ways by the number of rows. One row and a few rows meet the packed weights directly. For many, the
-// weights are expanded to f16 a slab at a time and cuBLAS multiplies.
+// Picks one of three ways by the number of rows. One row and a few hundred meet the packed weights directly. For more,
+// the weights are expanded to f16 a slab at a time and cuBLAS multiplies.
 class Matmul {
  public:
   void reserve(const OpLimits& limits);

@@ -12,7 +12,6 @@
 namespace tidepool::cuda {
 namespace {
 
-constexpr int kMaxPassRows = 32;
 constexpr int kMaxBlocks = 192;
 constexpr int kFinishRows = 4;
 
@@ -124,7 +123,7 @@ __global__ void __launch_bounds__(kBandRows / 4 * kFinishRows)
 
 FewRows::FewRows(std::byte* workspace, int rows, int input_count, int matrix_rows)
     : passes(ceil_div(rows, kMaxPassRows)),
-      pass_rows(round_up(ceil_div(rows, passes), kMmaRows)),
+      pass_rows(round_up(ceil_div(rows, passes), rows > kMaxPassRows / 2 ? 2 * kMmaRows : kMmaRows)),
       stages(ceil_div(input_count, kStageColumns)) {
   const int bands = passes * (matrix_rows / kBandRows + kMaxMatrixParts);
   Carver carver(workspace);
@@ -140,7 +139,8 @@ void prepare_inputs(const Context& context, const MatmulArgs& args, const FewRow
 
 void matvec(const Context& context, const MatmulArgs& args, const FewRows& work, uint4* next_inputs) {
   constexpr decltype(&matvec_kernel<1>) kKernels[] = {matvec_kernel<1>, matvec_kernel<2>, matvec_kernel<3>,
-                                                      matvec_kernel<4>};
+                                                      matvec_kernel<4>, nullptr,          matvec_kernel<6>,
+                                                      nullptr,          matvec_kernel<8>};
   BandProduct product{parts_of(args.matrix), work, Gain(parts_of(args.matrix).largest_factor)};
   const PackedParts& matrix = product.matrix;
   for (int i = 0; i < matrix.count; ++i) {

@@ -5,6 +5,8 @@
 
 namespace tidepool::cuda {
 
+inline constexpr int kMaxPassRows = 64;
+
 // The workspace of a product with a few rows. A pass is the rows that share one reading of the weights.
 struct FewRows {
   FewRows(std::byte* workspace, int rows, int input_count, int matrix_rows);

@@ -7,10 +7,12 @@
 namespace tidepool::cuda {
 
 inline constexpr int kDirectThreads = kBandTiles * kWarpSize;
-inline constexpr int kInputBatch = 2;  // stages that arrive together, in one half of the shared memory
+
+// The stages that arrive together, in one half of 64 KB at most.
+constexpr int input_batch(int pass_rows) { return kMaxPassRows / pass_rows > 1 ? 2 : 1; }
 
 constexpr size_t direct_shared_bytes(int pass_rows) {
-  return 2 * kInputBatch * kStageEntries * pass_rows * sizeof(uint4);
+  return 2 * input_batch(pass_rows) * kStageEntries * pass_rows * sizeof(uint4);
 }
 
 // The inputs of a block's units, one after another. A batch arrives while the one before it is in use.
@@ -38,6 +40,7 @@ class InputStream {
 
  private:
   static constexpr int kStageSize = stage_size(kMmas);
+  static constexpr int kInputBatch = input_batch(kMmas * kMmaRows);
 
   __device__ static uint4* place(unsigned index) {
     extern __shared__ __align__(128) uint4 halves[];

@@ -90,7 +90,7 @@ template <int kMmas, TensorType kType>
 __device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece, Ring& ring, float (&sums)[kMmas][4]) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr int kRows = kMmas * kMmaRows;
-  constexpr int kAtOnce = kLayout.bits >= 16 ? 1 : 2;  // runs whose products are started together
+  constexpr int kAtOnce = kLayout.bits >= 16 || kMmas > 4 ? 1 : 2;  // runs whose products are started together
   // Each reading is cut down to the words that its runs use, which saves registers.
   constexpr int kReadRuns = kLayout.bits >= 16 ? kAtOnce : kLayout.bits == 8 ? 2 : kGroupRuns;
   const int place =

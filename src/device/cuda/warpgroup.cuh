@@ -108,6 +108,12 @@ __device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uin
   } else if constexpr (kTiles == 3) {
     TIDEPOOL_PRODUCT(24, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11}, {%12,%13,%14,%15}, %16", TIDEPOOL_TILE(0),
                      TIDEPOOL_TILE(1), TIDEPOOL_TILE(2));
+  } else if constexpr (kTiles == 6) {
+    TIDEPOOL_PRODUCT(48,
+                     "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23}, "
+                     "{%24,%25,%26,%27}, %28",
+                     TIDEPOOL_TILE(0), TIDEPOOL_TILE(1), TIDEPOOL_TILE(2), TIDEPOOL_TILE(3), TIDEPOOL_TILE(4),
+                     TIDEPOOL_TILE(5));
   } else if constexpr (kTiles == 8) {
     TIDEPOOL_PRODUCT(64, TIDEPOOL_EIGHT_SUMS ", {%32,%33,%34,%35}, %36", TIDEPOOL_EIGHT_TILES);
   } else {
