@@ -3,6 +3,7 @@
 #include "device/cuda/attention.cuh"
 #include "device/cuda/attention_tiles.cuh"
 #include "device/cuda/kv_pages.cuh"
+#include "device/cuda/warpgroup.cuh"
 
 // The choice of chunks for sparse prompt rows. A line is one row's query head, as in attention_prompt.cu.
 namespace tidepool::cuda {
@@ -10,8 +11,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kWarpLines = 16;
-constexpr int kTileMmas = 4;
-constexpr int kTileChunks = 8 * kTileMmas;
+constexpr int kListThreads = 512;
 static_assert(kWarps * kWarpLines == kQueryBlockRows);
 
 size_t most_lists(const AttentionShape& shape, const OpLimits& limits) {
@@ -24,20 +24,67 @@ __device__ size_t kept_offset(const KvLayer& kv, const PromptRun& run) {
   return (run.first_block * gridDim.y + list_index()) * kv.chunks_per_sequence;
 }
 
-// Mean keys lie in shared memory as [mma][block of dimensions][lane].
-constexpr int tile_units(int head_size) { return kTileChunks * head_size / kOctet; }
+// The mean keys that meet the queries at once. Hopper's products need more of them to run at full speed.
+constexpr int tile_chunks(int head_size, bool warpgroups) { return warpgroups && head_size <= 256 ? 64 : 32; }
+// A tile lies in shared memory as [octet][chunk]. Where there is room, padding spreads a chunk's octets over the banks.
+constexpr int tile_stride(int head_size, bool warpgroups) {
+  return tile_chunks(head_size, warpgroups) + (head_size <= 256 ? 1 : 0);
+}
 
-// [mma][2 * line + c] is for the tile's chunk 8 * mma + 2t + c.
-using TileScores = float[kTileMmas][4];
+// Multiplies a warp's queries with a tile.
+template <int kSize>
+class MeanScorer {
+ public:
+  static constexpr int kChunks = tile_chunks(kSize, kHasWarpgroups);
+  static constexpr int kStride = tile_stride(kSize, kHasWarpgroups);
+  static constexpr int kMmas = kChunks / 8;
+  using Scores = float[kMmas][4];  // [mma][2 * line + c] is for the tile's chunk 8 * mma + 2t + c
 
-// Adds up over the warp's lines. The lanes halve what they hold three times, and lane 4g + t is left with chunk
-// 8 (g / 2) + 2t + g % 2.
-__device__ float sum_over_lines(const TileScores& shares) {
-  float held[2 * kTileMmas];
+  // A lane loads those of lines g and g + 8, here called 0 and 1.
+  __device__ void load_query(int line, const float* query) {
 #pragma unroll
-  for (int i = 0; i < 2 * kTileMmas; ++i) held[i] = shares[i / 2][i % 2] + shares[i / 2][2 + i % 2];
+    for (int octet = 0; octet < kSize / kOctet; ++octet) {
+      const float2 pair = reinterpret_cast<const float2*>(query + octet * kOctet)[lane_index() % 4];
+      queries_[octet / 2][octet % 2 * 2 + line] = pack_halves(saturate(pair.x * kLog2E), saturate(pair.y * kLog2E));
+    }
+  }
+
+  // Adds to the scores.
+  __device__ void score(const uint4* tile, Scores& scores) const {
+#ifdef TIDEPOOL_WARPGROUPS
+    const uint64_t operand = describe_operand(tile, kStride);
+    hold_back(scores);
+    begin_products();
 #pragma unroll
-  for (int count = kTileMmas; count > 0; count /= 2) {
+    for (int i = 0; i < kSize / 16; ++i) start_product(scores, queries_[i], operand + 2 * i * kStride);
+    commit_products();
+    wait_for_products<0>();
+    hold_back(scores);
+#else
+    tile += lane_index() / 8 * kStride + lane_index() % 8;
+#pragma unroll
+    for (int i = 0; i < kSize / 32 * kMmas; ++i) {
+      const int block = i / kMmas;
+      uint32_t keys[4];
+      load_matrices(keys, tile + 4 * block * kStride + i % kMmas * 8);
+      mma(scores[i % kMmas], queries_[2 * block], keys[0], keys[1]);
+      mma(scores[i % kMmas], queries_[2 * block + 1], keys[2], keys[3]);
+    }
+#endif
+  }
+
+ private:
+  uint32_t queries_[kSize / 16][4];
+};
+
+// Adds up the shares of four mmas over the warp's lines. The lanes halve what they hold three times, and lane 4g + t is
+// left with chunk 8 (g / 2) + 2t + g % 2.
+__device__ float sum_over_lines(const float (*shares)[4]) {
+  float held[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) held[i] = shares[i / 2][i % 2] + shares[i / 2][2 + i % 2];
+#pragma unroll
+  for (int count = 4; count > 0; count /= 2) {
     const bool upper = (lane_index() & 4 * count) != 0;
 #pragma unroll
     for (int i = 0; i < count; ++i)
@@ -51,8 +98,11 @@ __device__ float sum_over_lines(const TileScores& shares) {
 template <int kSize>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
     weigh_means(const ChooseBlocksArgs args, const PromptRun run, float* masses) {
-  constexpr int kBlocks = kSize / kKvBlock;
-  extern __shared__ uint4 means[];
+  using Scorer = MeanScorer<kSize>;
+  using TileScores = typename Scorer::Scores;
+  constexpr int kTileChunks = Scorer::kChunks, kTileMmas = Scorer::kMmas;
+  constexpr int kOctets = kSize / kOctet, kTileUnits = Scorer::kStride * kOctets;
+  extern __shared__ __align__(128) uint4 means[];
   begin_kernel();
   const AttentionShape& shape = args.kv.shape;
   const QueryBlock block = args.block(run, blockIdx.x);
@@ -63,37 +113,39 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
   const int tiles = ceil_div(block.own_chunk, kTileChunks);
   const auto first_chunk = [tiles](int turn) { return (turn < tiles ? turn : turn - tiles) * kTileChunks; };
   const auto load_tile = [&](int turn) {
-    const int mma = warp_index() % kTileMmas;
-    const size_t id = chunk_id(args.kv, run.sequence, min(first_chunk(turn) + 8 * mma + g, block.own_chunk - 1));
-    const auto* mean = reinterpret_cast<const uint4*>(args.means + (id * shape.kv_heads + blockIdx.y) * kSize) + t;
-    uint4* to = means + (turn & 1) * tile_units(kSize) + mma * kBlocks * kWarpSize + lane_index();
+    constexpr int kAtOnce = kWarps * kWarpSize / kOctets;
+    const int own = threadIdx.x / kOctets, octet = threadIdx.x % kOctets;
+    const uint4* from = reinterpret_cast<const uint4*>(args.means) + blockIdx.y * kOctets + octet;
+    uint4* to = means + (turn & 1) * kTileUnits + octet * Scorer::kStride + own;
+    int ids[kTileChunks / kAtOnce];
 #pragma unroll
-    for (int i = warp_index() / kTileMmas; i < kBlocks; i += kWarps / kTileMmas)
-      copy_async(to + i * kWarpSize, mean + 4 * i);
+    for (int i = 0; i < kTileChunks / kAtOnce; ++i)
+      ids[i] = chunk_id(args.kv, run.sequence, min(first_chunk(turn) + own + i * kAtOnce, block.own_chunk - 1));
+#pragma unroll
+    for (int i = 0; i < kTileChunks / kAtOnce; ++i)
+      copy_async(to + i * kAtOnce, from + ids[i] * shape.kv_heads * kOctets);
     commit_copies();
   };
   load_tile(0);
-  QueryFragments<kSize> queries;
+  Scorer scorer;
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
     const size_t row = block.first_row + min(row_of(line), block.rows - 1);
-    queries.load(line, args.queries + (row * shape.heads + blockIdx.y * shape.group() + blockIdx.z) * kSize);
+    scorer.load_query(line, args.queries + (row * shape.heads + blockIdx.y * shape.group() + blockIdx.z) * kSize);
   }
   const auto score = [&](int turn, TileScores& scores) {
     wait_for_copies<0>();
+#ifdef TIDEPOOL_WARPGROUPS
+    show_stores_to_products();
+#endif
     __syncthreads();
     if (turn + 1 < 2 * tiles) load_tile(turn + 1);
-    const uint4* tile = means + (turn & 1) * tile_units(kSize) + lane_index();
-#pragma unroll
-    for (int i = 0; i < kBlocks * kTileMmas; ++i) {
-      const uint4 octet = tile[(i % kTileMmas * kBlocks + i / kTileMmas) * kWarpSize];
-      mma(scores[i % kTileMmas], queries.blocks[i / kTileMmas][0], octet.x, octet.y);
-      mma(scores[i % kTileMmas], queries.blocks[i / kTileMmas][1], octet.z, octet.w);
-    }
-    const int left = block.own_chunk - first_chunk(turn) - 2 * t;
+    scorer.score(means + (turn & 1) * kTileUnits, scores);
+    const int left = block.own_chunk - first_chunk(turn);
+    if (left >= kTileChunks) return;
 #pragma unroll
     for (int i = 0; i < 4 * kTileMmas; ++i)
-      scores[i / 4][i % 4] = i / 4 * 8 + i % 2 < left ? scores[i / 4][i % 4] : -INFINITY;
+      scores[i / 4][i % 4] = i / 4 * 8 + 2 * t + i % 2 < left ? scores[i / 4][i % 4] : -INFINITY;
   };
 
   float peaks[2] = {kNoScore, kNoScore};
@@ -128,33 +180,51 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
 #pragma unroll
     for (int i = 0; i < 4 * kTileMmas; ++i)
       scores[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] - log_sums[i % 4 / 2]);
-    const float share = sum_over_lines(scores);
-    if (const int chunk = first_chunk(turn) + g / 2 * 8 + 2 * t + g % 2; chunk < block.own_chunk)
-      atomicAdd(masses + chunk, share);
+#pragma unroll
+    for (int first = 0; first < kTileMmas; first += 4) {
+      const float share = sum_over_lines(scores + first);
+      if (const int chunk = first_chunk(turn) + (first + g / 2) * 8 + 2 * t + g % 2; chunk < block.own_chunk)
+        atomicAdd(masses + chunk, share);
+    }
   }
+}
+
+// Of a value from each thread of the block, all of which get the result.
+template <typename T, typename Reduce>
+__device__ T over_block(T own, const Reduce& over_warp) {
+  __shared__ T of_warps[kListThreads / kWarpSize];
+  own = over_warp(own);
+  __syncthreads();
+  if (lane_index() == 0) of_warps[warp_index()] = own;
+  __syncthreads();
+  return over_warp(lane_index() < kListThreads / kWarpSize ? of_warps[lane_index()] : T{});
+}
+__device__ int block_sum(int own) {
+  return over_block(own, [](int value) { return warp_sum(value); });
 }
 
 // The least mass that is kept. Floats that are not negative are ordered as their bits are, so the largest one that too
 // many candidates reach is found a bit at a time.
 __device__ float find_bar(const ChooseBlocksArgs& args, const QueryBlock& block, const float* masses) {
   float largest = 0;
-  for (int chunk = lane_index(); chunk < block.own_chunk; chunk += kWarpSize) largest = fmaxf(largest, masses[chunk]);
-  const float bar = args.sparsity.alpha * warp_max(largest);
+  for (int chunk = threadIdx.x; chunk < block.own_chunk; chunk += kListThreads) largest = fmaxf(largest, masses[chunk]);
+  const float bar = args.sparsity.alpha * over_block(largest, [](float value) { return warp_max(value); });
   const int most = args.most_kept(block);
   if (most == block.candidates_end - block.candidates_begin) return bar;
   int best_dropped = 0;
   for (int bit = 1 << 30; bit > 0; bit /= 2) {
     const float tried = __int_as_float(best_dropped | bit);
     int count = 0;
-    for (int chunk = block.candidates_begin + lane_index(); chunk < block.candidates_end; chunk += kWarpSize)
+    for (int chunk = block.candidates_begin + threadIdx.x; chunk < block.candidates_end; chunk += kListThreads)
       count += masses[chunk] >= tried ? 1 : 0;
-    best_dropped |= warp_sum(count) > most ? bit : 0;
+    best_dropped |= block_sum(count) > most ? bit : 0;
   }
   return fmaxf(bar, __int_as_float(best_dropped + 1));
 }
 
-// One warp to a list.
-__global__ void mark_chunks(const ChooseBlocksArgs args, const PromptRun run, const float* masses) {
+// One block to a list.
+__global__ void __launch_bounds__(kListThreads)
+    mark_chunks(const ChooseBlocksArgs args, const PromptRun run, const float* masses) {
   begin_kernel();
   const QueryBlock block = args.block(run, blockIdx.x);
   masses += list_index() * args.kv.chunks_per_sequence;
@@ -162,31 +232,36 @@ __global__ void mark_chunks(const ChooseBlocksArgs args, const PromptRun run, co
   const float bar = ranks ? find_bar(args, block, masses) : 0;
   uint8_t* kept = args.kept + kept_offset(args.kv, run);
   int count = 0;
-  for (int chunk = lane_index(); chunk < ceil_div(run.end, kChunkTokens); chunk += kWarpSize) {
+  for (int chunk = threadIdx.x; chunk < ceil_div(run.end, kChunkTokens); chunk += kListThreads) {
     const bool keeps = block.is_candidate(chunk) ? ranks && masses[chunk] >= bar : chunk < block.end_chunk;
     kept[chunk] = keeps ? 1 : 0;
     count += keeps ? 1 : 0;
   }
-  count = warp_sum(count);
-  if (lane_index() != 0) return;
+  count = block_sum(count);
+  if (threadIdx.x != 0) return;
   atomicAdd(&args.counters->visible, static_cast<unsigned long long>(block.end_chunk));
   atomicAdd(&args.counters->kept, static_cast<unsigned long long>(count));
 }
 
-// One warp to a list.
-__global__ void list_chunks(const AttendArgs args, const PromptRun run, const BlockLists lists) {
+// One block to a list.
+__global__ void __launch_bounds__(kListThreads)
+    list_chunks(const AttendArgs args, const PromptRun run, const BlockLists lists) {
+  __shared__ int warp_counts[kListThreads / kWarpSize];
   begin_kernel();
   const uint8_t* kept = args.kept + kept_offset(args.kv, run);
   const size_t list = list_index() * lists.stride;
   const int end = ceil_div(run.end, kChunkTokens);
-  for (int first = 0, count = 0; first <= end; first += kWarpSize) {
-    const int chunk = first + lane_index();
+  for (int first = 0, count = 0; first <= end; first += kListThreads) {
+    const int chunk = first + threadIdx.x;
     const bool keeps = chunk < end && kept[chunk] != 0;
     const unsigned keepers = ballot(keeps);
-    const int place = count + __popc(keepers & ((1U << lane_index()) - 1));
+    if (lane_index() == 0) warp_counts[warp_index()] = __popc(keepers);
+    __syncthreads();
+    const int earlier = warp_sum(lane_index() < warp_index() ? warp_counts[lane_index()] : 0);
+    const int place = count + earlier + __popc(keepers & ((1U << lane_index()) - 1));
     if (chunk <= end) lists.before[list + chunk] = place;
     if (keeps) lists.chunks[list + place] = chunk, lists.needed[chunk] = 1;
-    count += __popc(keepers);
+    count += block_sum(keeps ? 1 : 0);
   }
 }
 
@@ -201,7 +276,7 @@ BlockLists::BlockLists(Carver& carver, const AttentionShape& shape, const OpLimi
 std::vector<uint8_t> BlockLists::make(const Context& context, const AttendArgs& args, const PromptRun& run) const {
   const int end = ceil_div(run.end, kChunkTokens);
   TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(needed, 0, end, context.stream()));
-  context.launch(list_chunks, {dim3(run.blocks, args.kv.shape.kv_heads), kWarpSize}, args, run, *this);
+  context.launch(list_chunks, {dim3(run.blocks, args.kv.shape.kv_heads), kListThreads}, args, run, *this);
   return read_back(context, needed, end);
 }
 
@@ -219,11 +294,11 @@ void Attention::choose_blocks(const ChooseBlocksArgs& args) {
       TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(masses, 0, bytes, context_.stream()));
       with_head_size(shape.head_size, [&](auto size) {
         const Grid grid{dim3(run.blocks, shape.kv_heads, shape.group()), kWarps * kWarpSize,
-                        2 * tile_units(size()) * sizeof(uint4)};
+                        2 * tile_stride(size(), context_.has_warpgroups()) * size() * sizeof(half)};
         context_.launch(weigh_means<size()>, grid, args, run, masses);
       });
     }
-    context_.launch(mark_chunks, {dim3(run.blocks, shape.kv_heads), kWarpSize}, args, run, masses);
+    context_.launch(mark_chunks, {dim3(run.blocks, shape.kv_heads), kListThreads}, args, run, masses);
   });
 }
 
