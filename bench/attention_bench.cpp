@@ -10,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
 #include "device/devices.h"
@@ -150,7 +151,10 @@ class Bench {
     for (size_t last = 0; last < kOps.size(); ++last) {
       before = layers_[0].counters();
       times[last] = replayed_microseconds(fresh_queries, [&](AttentionRig& layer) {
+        // Without attention, fetching does its own copying.
+        std::byte** slots = last + 1 < kOps.size() ? std::exchange(layer.choice.slots, nullptr) : layer.choice.slots;
         for (size_t op = 0; op <= last; ++op) (layer.*kOps[op])();
+        layer.choice.slots = slots;
       });
     }
     const PoolCounters after = layers_[0].counters();

@@ -114,6 +114,9 @@ struct PageChoice {
   const std::byte** addresses = nullptr;  // the same shape: where fetch_pages left each page
   int capacity = 0;
   float* boosts = nullptr;  // the same shape: added to the scores of the page's tokens
+  // The same shape, or null. It lets fetch_pages leave its copying to the attend that must then follow, which reads a
+  // missing page from its home and stores it at this address.
+  std::byte** slots = nullptr;
 };
 
 // A page's luck is minus the logarithm of this. It is the same on every step, so that a lucky page stays in the pool.

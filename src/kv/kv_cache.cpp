@@ -22,6 +22,7 @@ KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers
   choice.pages = carver.take<int32_t>(lists * choice.capacity);
   choice.addresses = carver.take<const std::byte*>(lists * choice.capacity);
   choice.boosts = carver.take<float>(lists * choice.capacity);
+  choice.slots = carver.take<std::byte*>(lists * choice.capacity);
   key_magnitudes = carver.take<float>(lists);
 
   const size_t blocks = config.prefill.approximate() ? config.step_rows / kQueryBlockRows + config.sequences : 0;

@@ -296,6 +296,7 @@ class Pool : public DeviceTest {
       device().copy(rig.choice.pages + list * capacity, pages.data(), pages.size() * sizeof(int32_t));
       chosen += pages.size();
     }
+    rig.choice.slots = nullptr;  // no attention follows
     const PoolCounters before = rig.counters();
     rig.fetch_pages();
     EXPECT_EQ(rig.counters().chosen - before.chosen, chosen);
@@ -381,6 +382,26 @@ TEST_P(Pool, SizeChangesNoBit) {
   };
   const auto roomy = run(256);
   for (const int slots : {0, 15, 64}) EXPECT_TRUE(run(slots) == roomy) << slots;  // a step takes 60 from the host
+}
+
+TEST_P(Pool, HoldsWhatAStepOfRepliesMissed) {
+  for (const KvType type : {KvType::f16, KvType::q8_0, KvType::q5_1, KvType::tq3_0}) {
+    AttentionRig rig(device(),
+                     {.shape = {.heads = 8, .kv_heads = 2, .head_size = 128, .key_type = type, .value_type = type},
+                      .recall = {.recent_pages = 5, .ranked_pages = 7},
+                      .capacity = 16,
+                      .slots = 16});
+    rig.write_history(0, 960);
+    rig.move_to_host(0, 960);
+    rig.set_chain(reply, 0, 960, 1);
+    rig.step();
+    const std::vector<float> from_homes = output_of(rig);
+    const auto missed = rig.counters().missed;
+    rig.step();
+    EXPECT_GT(missed, 0U);
+    EXPECT_EQ(rig.counters().missed, missed);
+    EXPECT_EQ(output_of(rig), from_homes);
+  }
 }
 
 TIDEPOOL_ON_ALL_DEVICES(Pool);

@@ -81,9 +81,12 @@ class AttentionRig {
     queries = take<float>(options.rows * output_size());
     out = take<float>(options.rows * output_size());
     key_magnitudes = take<float>(lists);
-    choice = {take<int32_t>(lists), take<int32_t>(lists * options.capacity),
-              take<const std::byte*>(lists * options.capacity), options.capacity,
-              take<float>(lists * options.capacity, 0)};
+    choice = {take<int32_t>(lists),
+              take<int32_t>(lists * options.capacity),
+              take<const std::byte*>(lists * options.capacity),
+              options.capacity,
+              take<float>(lists * options.capacity, 0),
+              take<std::byte*>(lists * options.capacity, 0)};
     const size_t slots = static_cast<size_t>(shape.kv_heads) * options.slots;
     const int stride = (shape.kv_heads + 1) * kChunkPages;
     pool = {.slots = options.slots,

@@ -14,7 +14,7 @@ class Attention {
 
   void append(const AppendArgs& args);
   void choose_pages(const ChooseArgs& args);
-  void fetch_pages(const FetchArgs& args);
+  void fetch_pages(FetchArgs args);
   void choose_blocks(const ChooseBlocksArgs& args);
   void attend(const AttendArgs& args);
 
@@ -26,7 +26,8 @@ class Attention {
   static size_t prompt_bytes(const AttentionShape& shape, const OpLimits& limits);
 
  private:
-  void attend_generated(const AttendArgs& args);
+  static bool fetches_while_attending(const KvLayer& kv, const Batch& batch, const PageChoice& choice);
+  void attend_generated(AttendArgs args);
   void attend_prompt(const AttendArgs& args, const PromptRun& run);
 
   Context& context_;

@@ -4,7 +4,8 @@
 #include "device/cuda/keep_largest.cuh"
 #include "device/cuda/kv_pages.cuh"
 
-// One block per KV head finds hits and gives slots to misses; then the whole card copies those from the host.
+// One block per KV head finds hits and gives slots to misses; then the whole card copies those from the host, or
+// attention does as it reads them.
 namespace tidepool::cuda {
 namespace {
 
@@ -19,6 +20,7 @@ struct Miss {
   const std::byte* home;
   std::byte* copy;  // null if no slot was left
   int32_t page;
+  int32_t entry;  // of the lists
 };
 
 struct Misses {
@@ -54,7 +56,7 @@ struct HeadPool {
 };
 
 struct ChosenPage {
-  const std::byte** address;
+  int32_t entry;  // of the lists
   const std::byte* home;
   bool on_host;
   int32_t number;  // as the pool counts
@@ -73,7 +75,7 @@ __device__ void for_each_chosen(const FetchArgs& args, const HeadPool& pool, con
     const int list = row * gridDim.x + blockIdx.x;
     const int count = args.choice.counts[list];
     const int sequence = locate_row(args.batch, row).sequence;
-    const size_t start = static_cast<size_t>(list) * capacity;
+    const int start = list * capacity;
     int first = threadIdx.x % team;
     do {
       ChosenPage found[kAtOnce];
@@ -89,7 +91,7 @@ __device__ void for_each_chosen(const FetchArgs& args, const HeadPool& pool, con
       each(count, [&](int i) {
         const int32_t number = ids[i] * kChunkPages + pages[i] % kChunkPages;
         const ChunkHome home = args.kv.tables.homes[ids[i]];
-        found[i] = {args.choice.addresses + start + first + i * team,
+        found[i] = {start + first + i * team,
                     home.data + args.kv.offset + page_offset(args.kv.shape, blockIdx.x, pages[i]),
                     home.location != Location::device, number, args.pool.slots > 0 ? pool.slot_of(number) : kNoSlot};
       });
@@ -124,6 +126,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   let_next_kernel_start();
   const HeadPool pool(args);
   const bool pooled = args.pool.slots > 0;
+  const bool leaves_copying = args.choice.slots != nullptr;
   const int room = min(args.pool.slots, misses.capacity);
   Miss* list = misses.lists + blockIdx.x * misses.capacity;
   if (threadIdx.x == 0) chosen = missed = 0;
@@ -138,12 +141,13 @@ __global__ void __launch_bounds__(kSelectThreads)
   for_each_chosen(args, pool, [&](const ChosenPage& page) {
     atomicAdd(&chosen, 1);
     const bool hit = page.on_host && page.owner == page.number;
-    *page.address = hit ? pool.data(page.slot) : page.home;
+    args.choice.addresses[page.entry] = hit ? pool.data(page.slot) : page.home;
+    if (leaves_copying) args.choice.slots[page.entry] = nullptr;
     if (hit) pool.used_at[page.slot] = now;
     if (hit || !page.on_host) return;
     if (pooled && atomicExch(&pool.slot_of(page.number), kClaimed) == kClaimed) return;
     const int at = atomicAdd(&missed, 1);
-    if (at < room) list[at] = {page.home, nullptr, page.number};
+    if (at < room) list[at] = {page.home, nullptr, page.number, page.entry};
   });
   __syncthreads();
 
@@ -159,9 +163,15 @@ __global__ void __launch_bounds__(kSelectThreads)
   if (count == 0) return;
   admit(pool, now, list, count);
   __syncthreads();
+  if (leaves_copying) {
+    bool any_refused = missed > room;
+    for (int at = threadIdx.x; at < count; at += kSelectThreads)
+      any_refused |= (args.choice.slots[list[at].entry] = list[at].copy) == nullptr;
+    if (__syncthreads_or(any_refused) == 0) return;
+  }
   for_each_chosen(args, pool, [&](const ChosenPage& page) {
     if (page.slot == kClaimed) pool.slot_of(page.number) = kNoSlot;
-    if (page.on_host && page.slot >= 0) *page.address = pool.data(page.slot);
+    if (page.on_host && page.slot >= 0 && !leaves_copying) args.choice.addresses[page.entry] = pool.data(page.slot);
   });
 }
 
@@ -207,13 +217,14 @@ size_t Attention::fetch_bytes(const AttentionShape& shape, const OpLimits& limit
   return carver.bytes();
 }
 
-void Attention::fetch_pages(const FetchArgs& args) {
+void Attention::fetch_pages(FetchArgs args) {
   if (args.batch.generated_rows == 0) return;
+  if (!fetches_while_attending(args.kv, args.batch, args.choice)) args.choice.slots = nullptr;
   const AttentionShape& shape = args.kv.shape;
   Carver carver(context_.workspace().data());
   const Misses misses(carver, shape, limits_);
   context_.launch(assign_slots, {dim3(shape.kv_heads), kSelectThreads}, args, misses);
-  if (args.pool.slots == 0) return;
+  if (args.pool.slots == 0 || args.choice.slots != nullptr) return;
   if (args.kv.pageable) return copy_pages_by_host(context_, shape, misses);
   const dim3 blocks(ceil_div(kCopyBlocks, shape.kv_heads), shape.kv_heads);
   context_.launch(copy_pages, {blocks, kCopyThreads}, misses, shape.page_bytes());

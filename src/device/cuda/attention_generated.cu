@@ -60,9 +60,9 @@ struct Workspace {
   std::byte* staging;  // for pageable pages without a slot
 };
 
-// By one warp.
-template <int kSize, typename Types>
-__device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte* global) {
+// By one warp. Calls copy(place in shared memory, offset in the plane) for each of the lane's 16 bytes.
+template <int kSize, typename Types, typename Copy>
+__device__ void copy_plane(KvType stored_as, std::byte* shared, const Copy& copy) {
   Types::with(stored_as, [&](auto type) {
     constexpr Plane kPlane{type(), kSize};
     constexpr int kStep = kWarpSize * sizeof(uint4);
@@ -70,7 +70,7 @@ __device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte*
     static_assert(kStep % kTokenBytes == 0 || kTokenBytes % kStep == 0);
     const int own = lane_index() * sizeof(uint4);
     const auto copy_before = [&](int end, int at, std::byte* to) {
-      if (at + kStep <= end || at + own < end) copy_async(to, global + own + at);
+      if (at + kStep <= end || at + own < end) copy(to, own + at);
     };
     std::byte* codes = shared + own + own / kTokenBytes * kPadding;
 #pragma unroll
@@ -81,6 +81,19 @@ __device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte*
     for (int at = kPlane.tops_offset(); at < kPlane.bytes(); at += kStep) {
       copy_before(kPlane.bytes(), at, shared + own + (at + kPageTokens * kPadding));
     }
+  });
+}
+
+template <int kSize, typename Types>
+__device__ void start_copy(KvType stored_as, std::byte* shared, const std::byte* global) {
+  copy_plane<kSize, Types>(stored_as, shared, [&](std::byte* to, int at) { copy_async(to, global + at); });
+}
+
+// Each lane stores what it loaded.
+template <int kSize, typename Types>
+__device__ void store_plane(KvType stored_as, std::byte* shared, std::byte* global) {
+  copy_plane<kSize, Types>(stored_as, shared, [&](const std::byte* from, int at) {
+    *reinterpret_cast<uint4*>(global + at) = *reinterpret_cast<const uint4*>(from);
   });
 }
 
@@ -208,10 +221,13 @@ struct ListedPage {
   const std::byte* data;
   int number;
   float boost;
+  std::byte* slot;  // as in PageChoice
 
   __device__ ListedPage in_lane(int lane) const {
-    return {reinterpret_cast<const std::byte*>(shuffle(reinterpret_cast<uintptr_t>(data), lane)), shuffle(number, lane),
-            shuffle(boost, lane)};
+    const auto address = [lane](const std::byte* own) {
+      return reinterpret_cast<std::byte*>(shuffle(reinterpret_cast<uintptr_t>(own), lane));
+    };
+    return {address(data), shuffle(number, lane), shuffle(boost, lane), address(slot)};
   }
 };
 
@@ -248,7 +264,8 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
     if (i >= min(begin + split_pages, chosen ? args.choice.capacity : visible_pages)) return {};
     if (!chosen) return {page_home(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
     const size_t at = static_cast<size_t>(list) * args.choice.capacity + i;
-    return {args.choice.addresses[at], args.choice.pages[at], args.choice.boosts[at]};
+    return {args.choice.addresses[at], args.choice.pages[at], args.choice.boosts[at],
+            args.choice.slots != nullptr ? args.choice.slots[at] : nullptr};
   };
   ListedPage found = find_pages(begin);
   wait_for_earlier_kernels();
@@ -263,13 +280,13 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   auto* scores = reinterpret_cast<float*>(shared + rounds.scores);
   std::byte* own_keys = shared + rounds.keys + warp_index() * rounds.key_stride;
   std::byte* own_values = shared + rounds.values + warp_index() * rounds.value_stride;
+  const int key_bytes = rounds.key_stride - kPageTokens * kPadding;
   const auto has_page = [&](int first) { return warp_index() < rounds.pages && first + warp_index() < end; };
   const auto load_keys = [&](int first, const std::byte* data) {
     if (has_page(first)) start_copy<kSize, Types>(shape.key_type, own_keys, data);
     commit_copies();
   };
   const auto load_values = [&](int first, const std::byte* data) {
-    const int key_bytes = rounds.key_stride - kPageTokens * kPadding;
     if (has_page(first)) start_copy<kSize, Types>(shape.value_type, own_values, data + key_bytes);
     commit_copies();
   };
@@ -291,10 +308,13 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
     if (has_page(first)) {
       score_page<kSize, Types>(shape, place, page.number, page.boost * kLog2E, own_keys, queries,
                                scores + warp_index() * kPageScores);
+      if (page.slot != nullptr) store_plane<kSize, Types>(shape.key_type, own_keys, page.slot);
     }
     sync_warp();
     load_keys(first + rounds.pages, next.data);
     wait_for_copies<1>();
+    if (has_page(first) && page.slot != nullptr)
+      store_plane<kSize, Types>(shape.value_type, own_values, page.slot + key_bytes);
     if (has_page(first) && first + warp_index() == count - 1) {
       sync_warp();
       clear_tokens({shape.value_type, kSize}, own_values, place.stored % kPageTokens + 1);
@@ -362,7 +382,15 @@ size_t Attention::generated_bytes(const AttentionShape& shape, const OpLimits& l
   return carver.bytes();
 }
 
-void Attention::attend_generated(const AttendArgs& args) {
+// Pages that hit are then attended to while others cross the bus. A page that several blocks read would cross it for
+// each.
+bool Attention::fetches_while_attending(const KvLayer& kv, const Batch& batch, const PageChoice& choice) {
+  return choice.slots != nullptr && !kv.pageable && batch.generated_rows == batch.generated_spans &&
+         kv.shape.group() <= kTileHeads;
+}
+
+void Attention::attend_generated(AttendArgs args) {
+  if (!fetches_while_attending(args.kv, args.batch, args.choice)) args.choice.slots = nullptr;
   const AttentionShape& shape = args.kv.shape;
   const Rounds rounds(shape);
   const int rows = args.batch.generated_rows;
