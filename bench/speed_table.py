@@ -78,7 +78,8 @@ def long_context(args: argparse.Namespace, shape: str) -> tuple[str, dict[str, C
     for at in [*pooled["depths"][1:], scattered]:
         measure = f"{shape}: decode at {at['depth']:,}, pool {args.pool:,}, tok/s"
         row(measure, at["decode_tok_s"], peer.get(at["depth"]), f"{at['kv']['miss_share']:.0%} of pages missed")
-    row(f"{shape}: decode at {args.context:,}, `--kvflash off`, tok/s", full["decode_tok_s"], peer.get(args.context))
+    for at in full["depths"][1:]:
+        row(f"{shape}: decode at {at['depth']:,}, `--kvflash off`, tok/s", at["decode_tok_s"], peer.get(at["depth"]))
     row(f"{shape}: exact prefill of {args.context:,}, s", pooled["fill_s"])
     runs = {f"Tidepool, pool of {args.pool:,}": pooled, "Tidepool, all keys and values on the device": full}
     curves = {label: {at["depth"]: at["decode_tok_s"] for at in run["depths"]} for label, run in runs.items()}
