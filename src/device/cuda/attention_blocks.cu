@@ -26,17 +26,12 @@ __device__ size_t kept_offset(const KvLayer& kv, const PromptRun& run) {
 
 // The mean keys that meet the queries at once. Hopper's products need more of them to run at full speed.
 constexpr int tile_chunks(int head_size, bool warpgroups) { return warpgroups && head_size <= 256 ? 64 : 32; }
-// A tile lies in shared memory as [octet][chunk]. Where there is room, padding spreads a chunk's octets over the banks.
-constexpr int tile_stride(int head_size, bool warpgroups) {
-  return tile_chunks(head_size, warpgroups) + (head_size <= 256 ? 1 : 0);
-}
 
-// Multiplies a warp's queries with a tile.
+// Multiplies a warp's queries with a tile, which lies in shared memory as swizzled_place() says.
 template <int kSize>
 class MeanScorer {
  public:
   static constexpr int kChunks = tile_chunks(kSize, kHasWarpgroups);
-  static constexpr int kStride = tile_stride(kSize, kHasWarpgroups);
   static constexpr int kMmas = kChunks / 8;
   using Scores = float[kMmas][4];  // [mma][2 * line + c] is for the tile's chunk 8 * mma + 2t + c
 
@@ -52,21 +47,22 @@ class MeanScorer {
   // Adds to the scores.
   __device__ void score(const uint4* tile, Scores& scores) const {
 #ifdef TIDEPOOL_WARPGROUPS
-    const uint64_t operand = describe_operand(tile, kStride);
+    const uint64_t operand = describe_swizzled(tile);
     hold_back(scores);
     begin_products();
 #pragma unroll
-    for (int i = 0; i < kSize / 16; ++i) start_product(scores, queries_[i], operand + 2 * i * kStride);
+    for (int i = 0; i < kSize / 16; ++i)
+      start_product(scores, queries_[i], operand + swizzled_place(kChunks, 0, 2 * i));
     commit_products();
     wait_for_products<0>();
     hold_back(scores);
 #else
-    tile += lane_index() / 8 * kStride + lane_index() % 8;
 #pragma unroll
     for (int i = 0; i < kSize / 32 * kMmas; ++i) {
       const int block = i / kMmas;
       uint32_t keys[4];
-      load_matrices(keys, tile + 4 * block * kStride + i % kMmas * 8);
+      load_matrices(keys,
+                    tile + i % kMmas * 64 + swizzled_place(kChunks, lane_index() % 8, 4 * block + lane_index() / 8));
       mma(scores[i % kMmas], queries_[2 * block], keys[0], keys[1]);
       mma(scores[i % kMmas], queries_[2 * block + 1], keys[2], keys[3]);
     }
@@ -101,8 +97,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
   using Scorer = MeanScorer<kSize>;
   using TileScores = typename Scorer::Scores;
   constexpr int kTileChunks = Scorer::kChunks, kTileMmas = Scorer::kMmas;
-  constexpr int kOctets = kSize / kOctet, kTileUnits = Scorer::kStride * kOctets;
-  extern __shared__ __align__(128) uint4 means[];
+  constexpr int kOctets = kSize / kOctet, kTileUnits = kTileChunks * kOctets;
+  extern __shared__ __align__(1024) uint4 means[];
   begin_kernel();
   const AttentionShape& shape = args.kv.shape;
   const QueryBlock block = args.block(run, blockIdx.x);
@@ -116,14 +112,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
     constexpr int kAtOnce = kWarps * kWarpSize / kOctets;
     const int own = threadIdx.x / kOctets, octet = threadIdx.x % kOctets;
     const uint4* from = reinterpret_cast<const uint4*>(args.means) + blockIdx.y * kOctets + octet;
-    uint4* to = means + (turn & 1) * kTileUnits + octet * Scorer::kStride + own;
+    uint4* tile = means + (turn & 1) * kTileUnits;
     int ids[kTileChunks / kAtOnce];
 #pragma unroll
     for (int i = 0; i < kTileChunks / kAtOnce; ++i)
       ids[i] = chunk_id(args.kv, run.sequence, min(first_chunk(turn) + own + i * kAtOnce, block.own_chunk - 1));
 #pragma unroll
     for (int i = 0; i < kTileChunks / kAtOnce; ++i)
-      copy_async(to + i * kAtOnce, from + ids[i] * shape.kv_heads * kOctets);
+      copy_async(tile + swizzled_place(kTileChunks, own + i * kAtOnce, octet),
+                 from + ids[i] * shape.kv_heads * kOctets);
     commit_copies();
   };
   load_tile(0);
@@ -294,7 +291,7 @@ void Attention::choose_blocks(const ChooseBlocksArgs& args) {
       TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(masses, 0, bytes, context_.stream()));
       with_head_size(shape.head_size, [&](auto size) {
         const Grid grid{dim3(run.blocks, shape.kv_heads, shape.group()), kWarps * kWarpSize,
-                        2 * tile_stride(size(), context_.has_warpgroups()) * size() * sizeof(half)};
+                        2 * tile_chunks(size(), context_.has_warpgroups()) * size() * sizeof(half)};
         context_.launch(weigh_means<size()>, grid, args, run, masses);
       });
     }
