@@ -20,9 +20,10 @@ constexpr size_t kMaxPinnedBytes = size_t{3} << 20;
 
 class CudaTest : public DeviceTest {
  protected:
-  // Checks outputs spread over the whole matrix, in the last of 1, 20 and 130 rows: one for each way to multiply.
+  // Checks outputs spread over the whole matrix, in the last of 1, 20, 96 and 520 rows, which take every way to
+  // multiply.
   void check_product(const MatrixSource& source) {
-    constexpr int kMostRows = 130;
+    constexpr int kMostRows = 520;
     const size_t inputs = source.inputs();
     const size_t outputs = source.outputs();
     const auto matrix = device().load_matrix(source);
@@ -30,7 +31,7 @@ class CudaTest : public DeviceTest {
     const std::vector<float> values = Noise(1).bells(kMostRows * inputs);
     const Buffer in = upload(device(), values);
     const Buffer out = device().allocate(kMostRows * outputs * sizeof(float));
-    for (const int rows : {1, 20, kMostRows}) {
+    for (const int rows : {1, 20, 96, kMostRows}) {
       device().fill(out.data(), 0xff, out.bytes());
       device().matmul({.matrix = matrix.get(), .in = in.data<float>(), .rows = rows, .out = out.data<float>()});
       const std::vector<float> actual = download(device(), out.data<float>() + (rows - 1) * outputs, outputs);

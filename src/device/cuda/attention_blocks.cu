@@ -2,6 +2,7 @@
 
 #include "device/cuda/attention.cuh"
 #include "device/cuda/attention_tiles.cuh"
+#include "device/cuda/block_reductions.cuh"
 #include "device/cuda/kv_pages.cuh"
 #include "device/cuda/warpgroup.cuh"
 
@@ -22,6 +23,12 @@ size_t most_lists(const AttentionShape& shape, const OpLimits& limits) {
 __device__ size_t list_index() { return blockIdx.x * gridDim.y + blockIdx.y; }
 __device__ size_t kept_offset(const KvLayer& kv, const PromptRun& run) {
   return (run.first_block * gridDim.y + list_index()) * kv.chunks_per_sequence;
+}
+
+// Of eight halves in a swizzled operand: [depth / 64][columns][8 octets], with each column's octets in another order.
+// Rows of memory can be copied to it in whole lines, and eight columns of one octet still lie in different banks.
+constexpr int swizzled_place(int columns, int column, int octet) {
+  return (octet / 8 * columns + column) * 8 + (octet ^ column) % 8;
 }
 
 // The mean keys that meet the queries at once. Hopper's products need more of them to run at full speed.
@@ -186,26 +193,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
   }
 }
 
-// Of a value from each thread of the block, all of which get the result.
-template <typename T, typename Reduce>
-__device__ T over_block(T own, const Reduce& over_warp) {
-  __shared__ T of_warps[kListThreads / kWarpSize];
-  own = over_warp(own);
-  __syncthreads();
-  if (lane_index() == 0) of_warps[warp_index()] = own;
-  __syncthreads();
-  return over_warp(lane_index() < kListThreads / kWarpSize ? of_warps[lane_index()] : T{});
-}
-__device__ int block_sum(int own) {
-  return over_block(own, [](int value) { return warp_sum(value); });
-}
-
 // The least mass that is kept. Floats that are not negative are ordered as their bits are, so the largest one that too
 // many candidates reach is found a bit at a time.
 __device__ float find_bar(const ChooseBlocksArgs& args, const QueryBlock& block, const float* masses) {
   float largest = 0;
   for (int chunk = threadIdx.x; chunk < block.own_chunk; chunk += kListThreads) largest = fmaxf(largest, masses[chunk]);
-  const float bar = args.sparsity.alpha * over_block(largest, [](float value) { return warp_max(value); });
+  const float bar = args.sparsity.alpha * block_max<kListThreads>(largest);
   const int most = args.most_kept(block);
   if (most == block.candidates_end - block.candidates_begin) return bar;
   int best_dropped = 0;
@@ -214,7 +207,7 @@ __device__ float find_bar(const ChooseBlocksArgs& args, const QueryBlock& block,
     int count = 0;
     for (int chunk = block.candidates_begin + threadIdx.x; chunk < block.candidates_end; chunk += kListThreads)
       count += masses[chunk] >= tried ? 1 : 0;
-    best_dropped |= block_sum(count) > most ? bit : 0;
+    best_dropped |= block_sum<kListThreads>(count) > most ? bit : 0;
   }
   return fmaxf(bar, __int_as_float(best_dropped + 1));
 }
@@ -234,7 +227,7 @@ __global__ void __launch_bounds__(kListThreads)
     kept[chunk] = keeps ? 1 : 0;
     count += keeps ? 1 : 0;
   }
-  count = block_sum(count);
+  count = block_sum<kListThreads>(count);
   if (threadIdx.x != 0) return;
   atomicAdd(&args.counters->visible, static_cast<unsigned long long>(block.end_chunk));
   atomicAdd(&args.counters->kept, static_cast<unsigned long long>(count));
@@ -258,7 +251,7 @@ __global__ void __launch_bounds__(kListThreads)
     const int place = count + earlier + __popc(keepers & ((1U << lane_index()) - 1));
     if (chunk <= end) lists.before[list + chunk] = place;
     if (keeps) lists.chunks[list + place] = chunk, lists.needed[chunk] = 1;
-    count += block_sum(keeps ? 1 : 0);
+    count += block_sum<kListThreads>(keeps ? 1 : 0);
   }
 }
 

@@ -21,23 +21,6 @@ __device__ inline void load_query_octet(const float* query, int block, float (&v
   load_floats(query + lane_index() % 4 * kOctet + block * kKvBlock, values);
 }
 
-// Sixteen queries as the first operand of an mma. A lane loads those of lines g and g + 8, here called 0 and 1.
-template <int kSize>
-struct QueryFragments {
-  uint32_t blocks[kSize / kKvBlock][2][4];
-
-  __device__ void load(int line, const float* query) {
-#pragma unroll
-    for (int block = 0; block < kSize / kKvBlock; ++block) {
-      float values[kOctet];
-      load_query_octet(query, block, values);
-      const uint4 octet = to_halves(values, kLog2E);
-      blocks[block][0][line] = octet.x, blocks[block][0][2 + line] = octet.y;
-      blocks[block][1][line] = octet.z, blocks[block][1][2 + line] = octet.w;
-    }
-  }
-};
-
 // Values: of each slice of 64 dimensions a lane holds octet g of four tokens.
 inline constexpr int kSliceSize = 8 * kOctet;
 

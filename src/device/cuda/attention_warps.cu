@@ -5,6 +5,23 @@
 namespace tidepool::cuda {
 namespace {
 
+// Sixteen queries as the first operand of an mma. A lane loads those of lines g and g + 8, here called 0 and 1.
+template <int kSize>
+struct QueryFragments {
+  uint32_t blocks[kSize / kKvBlock][2][4];
+
+  __device__ void load(int line, const float* query) {
+#pragma unroll
+    for (int block = 0; block < kSize / kKvBlock; ++block) {
+      float values[kOctet];
+      load_query_octet(query, block, values);
+      const uint4 octet = to_halves(values, kLog2E);
+      blocks[block][0][line] = octet.x, blocks[block][0][2 + line] = octet.y;
+      blocks[block][1][line] = octet.z, blocks[block][1][2 + line] = octet.w;
+    }
+  }
+};
+
 constexpr int tile_pages(int head_size) { return std::min(512 / head_size, 4); }
 
 template <int kPlaneUnits, int kSize, int kHalves>

@@ -47,7 +47,7 @@ class Context {
 
   // From sm_90 on, the kernel may start while earlier ones still run. So every kernel must call
   // wait_for_earlier_kernels(), and before that read nothing but weights, the batch and the chunk tables, which no
-  // kernel writes.
+  // kernel beside it writes.
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid, Arguments&&... arguments) const {
     [&](Parameters... values) {

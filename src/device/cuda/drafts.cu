@@ -1,5 +1,6 @@
 #include "device/cuda/drafts.cuh"
 
+#include "device/cuda/block_reductions.cuh"
 #include "device/cuda/keep_largest.cuh"
 #include "device/cuda/kv_pages.cuh"
 
@@ -28,23 +29,6 @@ __global__ void move_tokens(const AcceptRowsArgs args) {
   }
 }
 
-// Over a block of kSelectThreads.
-template <typename Reduce>
-__device__ float over_block(float value, const Reduce& over_warp) {
-  __shared__ float parts[kSelectThreads / kWarpSize];
-  value = over_warp(value);
-  __syncthreads();
-  if (lane_index() == 0) parts[warp_index()] = value;
-  __syncthreads();
-  return over_warp(parts[lane_index()]);
-}
-__device__ float block_sum(float value) {
-  return over_block(value, [](float own) { return warp_sum(own); });
-}
-__device__ float block_max(float value) {
-  return over_block(value, [](float own) { return warp_max(own); });
-}
-
 // Grid: (rows).
 __global__ void __launch_bounds__(kSelectThreads) norm_parents(const ParentRowsArgs args) {
   begin_kernel();
@@ -54,7 +38,7 @@ __global__ void __launch_bounds__(kSelectThreads) norm_parents(const ParentRowsA
       row.parent >= 0 ? args.in + row.parent * width : args.carried + args.batch.spans[row.span].sequence * width;
   float squares = 0;
   for (int i = threadIdx.x; i < args.width; i += kSelectThreads) squares += in[i] * in[i];
-  const float scale = rsqrtf(block_sum(squares) / args.width + args.epsilon);
+  const float scale = rsqrtf(block_sum<kSelectThreads>(squares) / args.width + args.epsilon);
   for (int i = threadIdx.x; i < args.width; i += kSelectThreads)
     args.out[blockIdx.x * width + i] = in[i] * scale * args.norm[i];
 }
@@ -78,8 +62,8 @@ __global__ void __launch_bounds__(kSelectThreads) find_top_tokens(const TopToken
 #pragma unroll
     for (const float value : held) sum += __expf(value - peak);
   }
-  const float largest = block_max(peak);
-  const float total = largest + __logf(block_sum(sum * __expf(peak - largest)));
+  const float largest = block_max<kSelectThreads>(peak);
+  const float total = largest + __logf(block_sum<kSelectThreads>(sum * __expf(peak - largest)));
 
   keep_largest(
       kTopTokens, UINT32_MAX, [&](uint32_t /*least*/, const auto& visit) { visit(threadIdx.x, ordered_key(peak)); },

@@ -7,8 +7,8 @@
 #include "device/cuda/context.cuh"
 #include "device/cuda/intrinsics.cuh"
 
-// Where rows and pages are. Only copies write a batch and the chunk tables, never a kernel, so a kernel may look
-// things up in them ahead of wait_for_earlier_kernels().
+// Where rows and pages are. Only copies and next_row(), which lets no kernel start early, write a batch and the chunk
+// tables, so a kernel may look things up in them ahead of wait_for_earlier_kernels().
 namespace tidepool::cuda {
 
 struct RowPlace {

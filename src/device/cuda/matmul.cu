@@ -15,6 +15,7 @@ namespace {
 
 // With more rows, cuBLAS gains about as much as expanding the weights costs.
 constexpr int kMaxDirectRows = 512;
+constexpr int kFewestDirectRows = 96;  // the logits of four drafts
 constexpr size_t kSlabBytes = size_t{96} << 20;
 constexpr int kSlabRowMultiple = 256;
 constexpr size_t kBlasBytes = size_t{32} << 20;  // what cuBLAS asks for on Hopper
@@ -107,10 +108,10 @@ int expand_slab(const Context& context, const PackedParts& matrix, int first, in
   return expanded;
 }
 
-// A very wide matrix takes fewer, so that its partial sums need no more room than a slab.
+// A very wide matrix takes fewer, so that its partial sums need about the room of a slab.
 int most_direct_rows(int matrix_rows) {
   const auto fitting = static_cast<int>(std::min<size_t>(kSlabBytes / sizeof(float) / matrix_rows, kMaxDirectRows));
-  return std::max(fitting / kMaxPassRows, 1) * kMaxPassRows;
+  return std::max(fitting / kMaxPassRows * kMaxPassRows, kFewestDirectRows);
 }
 
 int matrix_rows(const PackedParts& matrix) { return matrix.outputs * (matrix.gated ? 2 : 1); }
@@ -129,7 +130,7 @@ size_t matmul_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const MatrixSource& matrix : limits.matrices) {
     const int most = most_direct_rows(matrix.rows());
-    const int rows = round_up(std::min(limits.rows, most), kMaxPassRows);
+    const int rows = std::min(round_up(limits.rows, kMaxPassRows), most);
     const size_t handed_over =
         matrix.gated ? rows * round_up<size_t>(matrix.outputs(), kStageColumns) * sizeof(half) : 0;
     bytes = std::max(bytes, handed_over + FewRows(nullptr, rows, matrix.inputs(), matrix.rows()).bytes);

@@ -5,7 +5,7 @@
 #include "device/cuda/dense.cuh"
 #include "device/cuda/intrinsics.cuh"
 
-// The ops that only move bytes.
+// The ops that do no arithmetic on values, and the measure of bandwidth.
 namespace tidepool::cuda {
 namespace {
 

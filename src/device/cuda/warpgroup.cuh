@@ -6,12 +6,6 @@
 // operand from shared memory once for all four.
 namespace tidepool::cuda {
 
-// Of eight halves in a swizzled operand: [depth / 64][columns][8 octets], with each column's octets in another order.
-// Rows of memory can be copied to it in whole lines, and eight columns of one octet still lie in different banks.
-constexpr int swizzled_place(int columns, int column, int octet) {
-  return (octet / 8 * columns + column) * 8 + (octet ^ column) % 8;
-}
-
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
 inline constexpr bool kHasWarpgroups = false;
 #else
@@ -92,7 +86,7 @@ __device__ inline uint64_t describe_operand(const void* first, int columns) {
   return (shared_address(first) & 0x3ffff) >> 4 | columns << 16 | kColumnGroupStride << 32;
 }
 
-// The same for a swizzled one, which is aligned to 1,024 bytes.
+// The same for one in the 128-byte swizzle, aligned to 1,024 bytes.
 __device__ inline uint64_t describe_swizzled(const void* first) {
   constexpr uint64_t kColumnGroupStride = 1024 / 16, kSwizzleOf128Bytes = 1;
   return (shared_address(first) & 0x3ffff) >> 4 | 1 << 16 | kColumnGroupStride << 32 | kSwizzleOf128Bytes << 62;
