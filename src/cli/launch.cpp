@@ -7,12 +7,14 @@
 #include <filesystem>
 #include <future>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "base/log.h"
 #include "base/printable.h"
 #include "cli/commands.h"
 #include "cli/service_loader.h"
+#include "engine/service/random_id.h"
 #include "server/http/http_server.h"
 
 // An agent learns of the server through its arguments and environment alone, so the user's files stay as they are.
@@ -52,14 +54,17 @@ Invocation for_codex(const Endpoint& server) {
 }
 
 Invocation for_opencode(const Endpoint& server) {
-  constexpr std::string_view kConfig = R"({{"model": "tidepool/local", "small_model": "tidepool/local",
-    "provider": {{"tidepool": {{"npm": "@ai-sdk/openai-compatible",
-      "options": {{"baseURL": "{}/v1", "apiKey": "{{env:TIDEPOOL_API_KEY}}"}},
-      "models": {{"local": {{"limit": {{"context": {}, "output": {}}}}}}}}}}}}})";
-  return {
-      {},
-      {{"OPENCODE_CONFIG_CONTENT", fmt::format(kConfig, server.url, server.window, std::min(32768, server.window / 4))},
-       {"TIDEPOOL_API_KEY", server.key}}};
+  // Some releases do not expand {env:...} in this variable, and one saves its contents to a file if they name no
+  // schema.
+  const nlohmann::json limit = {{"context", server.window}, {"output", std::min(32768, server.window / 4)}};
+  const nlohmann::json provider = {{"npm", "@ai-sdk/openai-compatible"},
+                                   {"options", {{"baseURL", server.url + "/v1"}, {"apiKey", server.key}}},
+                                   {"models", {{"local", {{"limit", limit}}}}}};
+  const nlohmann::json config = {{"$schema", "https://opencode.ai/config.json"},
+                                 {"model", "tidepool/local"},
+                                 {"small_model", "tidepool/local"},
+                                 {"provider", {{"tidepool", provider}}}};
+  return {{}, {{"OPENCODE_CONFIG_CONTENT", config.dump()}, {"TIDEPOOL_API_KEY", server.key}}};
 }
 
 std::filesystem::path find_program(const std::string& name) {

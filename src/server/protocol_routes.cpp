@@ -31,9 +31,6 @@ class WarmWriter final : public ReplyWriter {
  private:
   void begin() override {}
   void keep_alive() override { send("", {{"status", "reading"}}); }
-  void fail_stream(const Refusal& refusal) override {
-    call_.exchange.send_event("", refusal_body(Dialect::openai, refusal));
-  }
 
   void take(const Event& event) override {
     if (const auto* finished = std::get_if<Finished>(&event.what)) cached_tokens_ += finished->reply.cached_tokens;

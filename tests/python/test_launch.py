@@ -13,7 +13,7 @@ import pytest
 STAND_IN = f"""#!{sys.executable}
 import json, os, sys, urllib.request
 options = json.loads(os.environ["OPENCODE_CONFIG_CONTENT"])["provider"]["tidepool"]["options"]
-key = os.environ[options["apiKey"].removeprefix("{{env:").removesuffix("}}")]
+key = options["apiKey"]
 body = json.dumps({{"messages": [{{"role": "user", "content": "Hi"}}]}}).encode()
 def ask(key):
     request = urllib.request.Request(options["baseURL"] + "/chat/completions", body, {{"x-api-key": key}})

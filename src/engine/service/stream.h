@@ -14,9 +14,6 @@
 
 namespace tidepool::service {
 
-// A random id such as call_Xb3..., for calls and replies.
-std::string make_id(std::string_view prefix);
-
 // The replies to one query. The engine's thread only posts tokens here; the thread that asks for events does the
 // decoding and parsing.
 class Stream final : public EventSource {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/service/stream.h"
+#include "engine/service/random_id.h"
 #include "server/protocols/reply_writer.h"
 
 // OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
@@ -156,10 +156,6 @@ class CompletionWriter final : public ReplyWriter {
     whole["choices"] = choices_;
     whole.update(figures_);
     return whole;
-  }
-
-  void fail_stream(const Refusal& refusal) override {
-    call_.exchange.send_event("", refusal_body(Dialect::openai, refusal));
   }
 
   Json nothing() const { return chat_ ? Json::object() : Json(""); }

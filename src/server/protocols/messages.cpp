@@ -1,7 +1,7 @@
 #include <array>
 #include <utility>
 
-#include "engine/service/stream.h"
+#include "engine/service/random_id.h"
 #include "server/protocols/reply_writer.h"
 
 // Anthropic's /v1/messages.

@@ -23,7 +23,9 @@ class ReplyWriter {
   virtual void take(const service::Event& event) = 0;  // never Failed
   virtual void keep_alive() = 0;
   virtual Json end() = 0;  // the whole answer
-  virtual void fail_stream(const service::Refusal& refusal) = 0;
+  virtual void fail_stream(const service::Refusal& refusal) {
+    call_.exchange.send_event("", refusal_body(Dialect::openai, refusal));
+  }
   // Whether the client must hear of this inside a stream, even if none has begun.
   virtual bool belongs_in_stream(const service::Refusal& /*refusal*/) const { return false; }
 

@@ -1,7 +1,7 @@
 #include <map>
 #include <utility>
 
-#include "engine/service/stream.h"
+#include "engine/service/random_id.h"
 #include "server/protocols/reply_writer.h"
 
 // OpenAI's /v1/responses, without stored state.

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/printable.h"
-#include "engine/service/stream.h"
+#include "engine/service/random_id.h"
 #include "server/proxy/upstream_request.h"
 
 namespace tidepool::server {
