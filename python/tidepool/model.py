@@ -21,7 +21,7 @@ OPTIONS = frozenset(
     """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed
     stop response_format tools tool_choice parallel_tool_calls reasoning_effort thinking chat_template_kwargs cache_salt
     cache_prompt exact_only first_logits plain exact_prefill prefill_compression prefill_keep_ratio
-    session_id""".split()
+    session_id max_completion_tokens rep_window""".split()
 )
 
 
@@ -124,6 +124,10 @@ class Model:
             flag = "--" + name.replace("_", "-")
             if name == "thinking" and isinstance(value, bool):
                 flags.append(f"{flag}={'on' if value else 'off'}")
+            elif name == "warm" and isinstance(value, list | tuple):
+                flags += [f"{flag}={each}" for each in value if each != ""]
+            elif value == "":
+                flags += [flag, ""]  # "--flag=" would take the next flag for its value
             elif value is not None and value is not False:
                 flags.append(flag if value is True else f"{flag}={value}")
         self._core = _core.Core(os.fsencode(model), [os.fsencode(flag) for flag in flags])

@@ -122,6 +122,7 @@ const std::vector<Foreign>& foreign_settings() {
       {"--lazy-draft", nothing, unless_zero({"--draft-residency", "request-scoped"})},
       {"--verify-width", value, as_count("--draft-max", kMaxDraftDepth - 1, 1)},
       {"--prefill-curve", points, as("--prefill-curve")},
+      {"--seed", value, one_of({{"-1", {}}}, "--seed")},
       {"--kvflash DFLASH_KVFLASH", value, one_of({{"0", {"--kvflash", "off"}}}, "--kvflash")},
       {"DFLASH_KVFLASH_POLICY", value, as("--kvflash-policy")},
       {"DFLASH_KVFLASH_TAU", value, as("--kvflash-tau")},

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "cli/report.h"
-#include "format/json_file.h"
 #include "server/routes.h"
 
 namespace tidepool::cli {

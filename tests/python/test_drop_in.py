@@ -27,7 +27,7 @@ KVBOOST = """--model MODEL --model-name tide --dtype float16 --backend default -
     --speculative-tree-max-depth 6 --release-cache-after-request --no-oom-planning --auto-truncate
     --planner-safety-margin 0.15 --max-tokens 100 --enable-auto-tool-choice --tool-call-parser hermes
     --always-warm Hi"""
-LLAMA = "-m MODEL -c 2048 -ngl 99 -ctk f16 -ctv q4_0 -fa on -np 2 -t 1 --jinja --jinja --alias=tide -n -1"
+LLAMA = "-m MODEL -c 2048 -ngl 99 -ctk f16 -ctv q4_0 -fa on -np 2 -t 1 --jinja --jinja --alias=tide -n -1 --seed -1"
 
 PLANS = {
     DFLASH: ["window 2048", "pool 1024, keys q4_0, values tq3_0", "steps of 128", "qk:", "up to 7 tokens"],

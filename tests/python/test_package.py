@@ -71,6 +71,14 @@ def test_warm_batch_and_threads_share_one_cache(package, recall_model):
     assert model.stats()["now"]["cache_tokens"] == 0
 
 
+def test_a_setting_may_be_empty_or_a_list(package, recall_model):
+    model = package.load(recall_model, device="cpu", kv_cache_dir="", max_ctx=512)
+    with pytest.raises(ValueError):
+        model.generate("x" * 600)
+    model = package.load(recall_model, device="cpu", warm=["a" * 200, "b" * 200])
+    assert model.generate("b" * 210, max_tokens=1).cached_tokens >= 192
+
+
 def test_mistakes_raise_ordinary_exceptions(package, recall_model, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF" + b"\xff" * 99)
     for path, settings in (
