@@ -7,8 +7,8 @@
 #include "device/buffer.h"
 #include "device/page_format.h"
 
-// Arguments of the ops of an attention layer: append, choose_pages, fetch_pages, attend. Pointers are to device
-// memory unless they say otherwise.
+// Arguments of the ops of an attention layer: append, choose_pages, fetch_pages, choose_blocks, attend. Pointers are to
+// device memory unless they say otherwise.
 namespace tidepool {
 
 // Where a chunk's bytes are. A chunk that is being written is on the device; one on the host never changes.
@@ -143,7 +143,7 @@ struct ChooseArgs {
   const float* key_magnitudes = nullptr;
   PageChoice choice;  // out: counts, pages and boosts
   // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index
-  // and no spread.
+  // and the caller sets no spread.
   const float* chunk_scores = nullptr;
   int layer = 0;  // of the model
 
@@ -173,12 +173,13 @@ struct PoolLayer {
 
 // Copies missing pages into the least recently used slots that this step does not need, and writes every chosen
 // page's address. Pages on the device, and those for which no slot is left, keep the address of their home: the pool
-// changes where attention reads a page and never whether it does.
+// changes where attention reads a page and never whether it does. With choice.slots, a missing page may keep that
+// address too.
 struct FetchArgs {
   KvLayer kv;
   Batch batch;
   PoolLayer pool;
-  PageChoice choice;  // out: addresses
+  PageChoice choice;  // out: addresses and slots
 };
 
 // Softmax attention over keys and values as stored. A row sees the stored tokens and its own ancestors, within the

@@ -38,7 +38,7 @@ struct OpLimits {
   std::vector<ExpertsShape> experts;
 };
 
-// The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate nothing. Only
+// The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate no device memory. Only
 // sparse prefill and pageable homes make one wait for the device, and such a step cannot be replayed.
 class Device {
  public:

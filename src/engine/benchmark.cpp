@@ -45,7 +45,7 @@ class Feeder {
       const int held = runner_.length(0);
       const int count = std::min(kv.step_rows, held < sparse_end ? sparse_end - held : tokens - done);
       done += count;
-      step(SpanKind::prompt, count, done == tokens, held >= kv.prefill.exact_tokens && held < sparse_end);
+      step(SpanKind::prompt, count, done == tokens, kv.prefill.is_sparse(held, sparse_end));
       if (progress) progress("filling the context", done, tokens);
     }
     return watch.seconds();

@@ -3,8 +3,9 @@
 #include <optional>
 #include <span>
 
-#include "engine/engine.h"
+#include "engine/request.h"
 #include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace tidepool {
 

@@ -73,6 +73,7 @@ struct EngineThread::Shared {
         failure = error.what();
         broken = true;
         engine->abandon(failure);
+        publish(engine->status());
       }
       for (std::promise<void>& clearing : work.clearings) clearing.set_value();
       // Only now, so that whoever hears of an end finds it in the status.

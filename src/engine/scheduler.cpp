@@ -166,7 +166,7 @@ void Scheduler::retire_finished() {
     }
     if (job->sequence < 0) continue;
     cache_.enter_all(*job);
-    if (keeps_last_ && none_remain) {
+    if (keeps_last_ && none_remain && job == finished.back()) {
       last_ = job;
     } else {
       release(*job);

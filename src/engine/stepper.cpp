@@ -154,7 +154,7 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
                                             .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
   int moved = 0;
   int position = job.held;
-  const bool sparse = job.held >= plan_.limits.kv.prefill.exact_tokens && job.held < job.sparse_end;
+  const bool sparse = plan_.limits.kv.prefill.is_sparse(job.held, job.sparse_end);
   for (Extension& span : spans) {
     span.sparse = sparse;
     span.pinned_tokens = job.pinned_tokens;
@@ -259,7 +259,7 @@ void Stepper::advance(Job& job, int rows) {
 
   Reply& reply = job.reply;
   reply.prefill_seconds = job.age.seconds() - reply.queue_seconds;
-  if (!job.reading() && job.request.max_tokens == 0) job.finish = Finish::length;
+  if (!job.finish && !job.reading() && job.request.max_tokens == 0) job.finish = Finish::length;
   if (job.request.progress) {
     job.guarded([&] {
       job.request.progress("reading the prompt", reply.read_tokens, reply.read_tokens + job.prompt_size() - job.held);

@@ -224,7 +224,7 @@ Plan WindowPlanner::with_saved_states(Plan plan, int states) const {
   return measured(plan.limits);
 }
 
-// A quarter of the chunks' memory, or enough for a conversation on each sequence.
+// A quarter of the chunks' memory, or enough for a conversation on each sequence, up to a cap.
 int WindowPlanner::usual_saved_states(const Plan& plan) const {
   if (!model_.stateful()) return 0;
   const MemoryUse memory = with_saved_states(plan, 0).memory;

@@ -27,13 +27,13 @@ class WindowPlanner {
 
   bool fits_device(const Plan& plan) const;
   bool fits(const Plan& plan) const;
-  bool fits_host(const Plan& plan) const;
 
   std::optional<int> largest_window(int limit) const;
 
   [[noreturn]] void refuse(const Plan& plan) const;
 
  private:
+  bool fits_host(const Plan& plan) const;
   std::string way_to_need_less(const Plan& plan) const;
   std::vector<int> steps() const;
   std::optional<Plan> unpaged(int context, int shortest_step) const;

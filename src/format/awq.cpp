@@ -1,7 +1,6 @@
 #include "format/awq.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -90,12 +89,12 @@ void join_awq_tensors(const std::filesystem::path& folder, Weights& weights) {
   }
 }
 
-TensorView in_blocks(const TensorView& tensor, std::vector<std::byte>& storage) {
+TensorView in_blocks(const TensorView& tensor, std::vector<std::byte>& storage, int threads) {
   if (tensor.awq == nullptr) return tensor;
   storage.resize(tensor.bytes());
   const size_t row_bytes = tensor.row_bytes();
   const size_t block_bytes = type_info(tensor.type).block_bytes;
-  ThreadPool(0).for_each(ceil_div(tensor.rows, kBandOutputs), [&](int band, int /*thread*/) {
+  ThreadPool(threads).for_each(ceil_div(tensor.rows, kBandOutputs), [&](int band, int /*thread*/) {
     const int end = tensor.first_awq_row + std::min(tensor.rows, (band + 1) * kBandOutputs);
     for (int input = 0; input < tensor.columns; input += kAwqBlockValues) {
       for (int first = tensor.first_awq_row + band * kBandOutputs, next = 0; first < end; first = next) {

@@ -10,20 +10,6 @@ namespace {
 
 // The largest tokenizers take about 35 MiB.
 constexpr size_t kMaxTextBytes = size_t{128} << 20;
-constexpr int kMaxNesting = 64;
-
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
-    const char c = text[i];
-    if (c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (!in_string && (c == '[' || c == '{')) ++depth;
-    if (!in_string && (c == ']' || c == '}')) --depth;
-  }
-  return depth > kMaxNesting;
-}
 
 }  // namespace
 
@@ -53,7 +39,8 @@ std::string read_utf8_file(const std::filesystem::path& path) {
 }
 
 nlohmann::json parse_json_object(std::string_view text, std::string_view source, std::string_view remedy) {
-  if (nests_too_deeply(text)) fail("{} nests more than {} levels deep; {}", source, kMaxNesting, remedy);
+  if (measure_json(text).depth > kDeepestJson)
+    fail("{} nests more than {} levels deep; {}", source, kDeepestJson, remedy);
   try {
     nlohmann::json value = nlohmann::json::parse(text);
     if (!value.is_object()) fail("{} is not a JSON object; {}", source, remedy);
@@ -66,21 +53,6 @@ nlohmann::json parse_json_object(std::string_view text, std::string_view source,
 
 nlohmann::json read_json_file(const std::filesystem::path& path) {
   return parse_json_object(read_utf8_file(path), printable_path(path), "correct it or download it again");
-}
-
-const nlohmann::json& member(const nlohmann::json& value, std::string_view key) {
-  static const nlohmann::json kNull;
-  const auto found = value.find(std::string(key));
-  return found == value.end() ? kNull : *found;
-}
-
-std::string string_member(const nlohmann::json& value, std::string_view key) {
-  const nlohmann::json& found = member(value, key);
-  return found.is_string() ? found.get<std::string>() : std::string();
-}
-
-std::string dump(const nlohmann::ordered_json& value) {
-  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 }  // namespace tidepool

@@ -54,17 +54,13 @@ void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig&
   use.scratch_bytes += Carved<Scratch>::bytes(layers, config);
 }
 
-size_t KvCache::table_entry(int sequence, int index) const {
-  return static_cast<size_t>(sequence) * config_.chunks_per_sequence() + index;
-}
-
 void KvCache::open(std::span<const Span> spans) {
   for (const Span& span : spans) {
     TIDEPOOL_ASSERT(span.start + span.rows <= config_.context);
     Held& held = held_[span.sequence];
     if (const int first = span.start / kChunkTokens; first < held.chunks) make_writable(span.sequence, first);
     while (held.chunks * kChunkTokens < span.start + span.rows) {
-      chunk_ids_.set(table_entry(span.sequence, held.chunks++), store_.create());
+      chunk_ids_.set(config_.table_entry(span.sequence, held.chunks++), store_.create());
     }
   }
   chunk_ids_.publish();
@@ -73,14 +69,14 @@ void KvCache::open(std::span<const Span> spans) {
 
 // After a roll back or an attach, the chunk may be on the host, or shared.
 void KvCache::make_writable(int sequence, int index) {
-  const int chunk = chunk_ids_[table_entry(sequence, index)];
+  const int chunk = chunk_ids_[config_.table_entry(sequence, index)];
   held_[sequence].sealed = std::min(held_[sequence].sealed, index);
   if (store_.shared(chunk)) {
     const int copy = store_.create();
     const std::vector<std::span<std::byte>> from = parts(chunk);
     const std::vector<std::span<std::byte>> to = parts(copy);
     for (size_t i = 0; i < from.size(); ++i) device_.copy(to[i].data(), from[i].data(), from[i].size());
-    chunk_ids_.set(table_entry(sequence, index), copy);
+    chunk_ids_.set(config_.table_entry(sequence, index), copy);
     release(chunk, Holder::sequence);
   } else if (store_.on_host(chunk)) {
     pool_.forget(chunk);
@@ -98,10 +94,10 @@ int KvCache::chunks_needed(int sequence, int start, int end) const {
 void KvCache::keep(int sequence, int length) {
   Held& held = held_[sequence];
   while (held.chunks > ceil_div(length, kChunkTokens))
-    release(chunk_ids_[table_entry(sequence, --held.chunks)], Holder::sequence);
+    release(chunk_ids_[config_.table_entry(sequence, --held.chunks)], Holder::sequence);
   held.sealed = std::min(held.sealed, held.chunks);
   for (; config_.paged() && held.sealed < length / kChunkTokens; ++held.sealed, ++chunks_out_) {
-    const int chunk = chunk_ids_[table_entry(sequence, held.sealed)];
+    const int chunk = chunk_ids_[config_.table_entry(sequence, held.sealed)];
     if (!store_.on_host(chunk)) store_.move_to_host(chunk);
   }
 }
@@ -111,13 +107,13 @@ void KvCache::attach(int sequence, std::span<const int32_t> chunks) {
   TIDEPOOL_ASSERT(held.chunks == 0);
   for (const int32_t chunk : chunks) {
     store_.hold(chunk, Holder::sequence);
-    chunk_ids_.set(table_entry(sequence, held.chunks++), chunk);
+    chunk_ids_.set(config_.table_entry(sequence, held.chunks++), chunk);
   }
   held.sealed = config_.paged() ? held.chunks : 0;
 }
 
 std::span<const int32_t> KvCache::chunks(int sequence) const {
-  return {chunk_ids_.host() + table_entry(sequence, 0), static_cast<size_t>(held_[sequence].chunks)};
+  return {chunk_ids_.host() + config_.table_entry(sequence, 0), static_cast<size_t>(held_[sequence].chunks)};
 }
 
 // Device homes are only for the chunks being written.

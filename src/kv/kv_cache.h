@@ -83,7 +83,6 @@ class KvCache {
     int sealed = 0;  // the leading chunks that are on the host
   };
 
-  size_t table_entry(int sequence, int index) const;
   void make_writable(int sequence, int index);
 
   Device& device_;

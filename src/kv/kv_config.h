@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/arithmetic.h"
+#include "base/memory_use.h"
 #include "device/sparse_ops.h"
 
 namespace tidepool {
@@ -33,6 +34,7 @@ struct PrefillConfig {
   Sparsity sparsity;
 
   bool approximate() const { return mode != Prefill::exact; }
+  bool is_sparse(int position, int end) const { return position >= exact_tokens && position < end; }
   // The position from which a prompt's steps are exact again. Zero if they all are.
   int sparse_end(int prompt_tokens) const {
     return approximate() && prompt_tokens - kExactTail > exact_tokens ? prompt_tokens - kExactTail : 0;
@@ -71,35 +73,15 @@ struct KvConfig {
   bool scored() const { return ranked() && ranker != Ranker::index; }
 
   int chunks_per_sequence() const { return ceil_div(context, kChunkTokens); }
-  size_t table_entries() const { return static_cast<size_t>(sequences) * chunks_per_sequence(); }
+  size_t table_entry(int sequence, int index) const {
+    return static_cast<size_t>(sequence) * chunks_per_sequence() + index;
+  }
+  size_t table_entries() const { return table_entry(sequences, 0); }
   int chunks() const {
     return live_tokens > 0 ? ceil_div(live_tokens, kChunkTokens) : sequences * chunks_per_sequence();
   }
   // A span may begin and end in the middle of a chunk.
   int open_chunks() const { return std::min(chunks(), step_rows / kChunkTokens + 2 * sequences); }
-};
-
-// All but the last two are on the device.
-struct MemoryUse {
-  size_t weights_bytes = 0;
-  size_t pool_bytes = 0;     // keys and values
-  size_t index_bytes = 0;    // key codes, and the tables that locate pages
-  size_t state_bytes = 0;    // of recurrent and sliding-window layers
-  size_t scratch_bytes = 0;  // activations, staging, and the chunks being written
-  size_t host_bytes = 0;     // chunks and saved states in host memory, at the most
-  size_t host_weights_bytes = 0;
-
-  size_t device_bytes() const { return weights_bytes + pool_bytes + index_bytes + state_bytes + scratch_bytes; }
-  MemoryUse& operator+=(const MemoryUse& more) {
-    weights_bytes += more.weights_bytes;
-    pool_bytes += more.pool_bytes;
-    index_bytes += more.index_bytes;
-    state_bytes += more.state_bytes;
-    scratch_bytes += more.scratch_bytes;
-    host_bytes += more.host_bytes;
-    host_weights_bytes += more.host_weights_bytes;
-    return *this;
-  }
 };
 
 }  // namespace tidepool

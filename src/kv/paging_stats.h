@@ -8,7 +8,7 @@ namespace tidepool {
 struct PagingStats {
   uint64_t pages_chosen = 0;    // by generated rows
   uint64_t pages_in = 0;        // of those, read from the host
-  uint64_t pages_out = 0;       // written to the host
+  uint64_t pages_out = 0;       // of the full chunks written to the host
   uint64_t blocks_visible = 0;  // as in BlockCounters
   uint64_t blocks_kept = 0;
   uint64_t experts_chosen = 0;  // as in ExpertUse

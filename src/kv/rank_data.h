@@ -10,7 +10,7 @@
 
 namespace tidepool {
 
-// What stays on the device in order to rank pages: for each chunk and layer a section of key codes or of mean keys,
+// What ranks pages, on the device as far as it fits: for each chunk and layer a section of key codes or of mean keys,
 // which is shared, copied and saved with the chunk; and for each sequence its chunks' scores. Sparse prefill adds a
 // section of finer means.
 class RankData {

@@ -16,7 +16,8 @@ struct KnownToken {
   int run = 0;  // how many tokens just before it come from just before it there too
 };
 
-// Finds cached text at any position. Each half of a chunk is an anchor, so it sees every run of 63 tokens or more.
+// Finds cached text at any position. Each half of a chunk is an anchor, so it sees runs of 63 tokens or more, in the
+// first eight copies of each.
 class TextFinder {
  public:
   static constexpr int kAnchorTokens = kChunkTokens / 2;

@@ -51,9 +51,7 @@ void WindowRing::add_memory(std::span<const AttentionShape> layers, const KvConf
   use.index_bytes += config.table_entries() * sizeof(int32_t) + all_chunks(layers, config) * sizeof(ChunkHome);
 }
 
-size_t WindowRing::table_entry(const Begun& chunk) const {
-  return static_cast<size_t>(chunk.sequence) * config_.chunks_per_sequence() + chunk.index;
-}
+size_t WindowRing::table_entry(const Begun& chunk) const { return config_.table_entry(chunk.sequence, chunk.index); }
 
 void WindowRing::open(std::span<const Span> spans) {
   for (const Begun& chunk : begun_) chunk_ids_.set(table_entry(chunk), place_in_ring(chunk));

@@ -197,10 +197,8 @@ class DflashReader {
 
   void read_layers(Model& model) const {
     const Reader reader = repaired();
-    const auto exists = [&](int index) {
-      return reader.layer(index).has_tensor({"attn_q.weight", "self_attn.q_proj.weight"});
-    };
-    for (int index = 0; exists(index); ++index) {
+    const auto exists = [&](int index) { return reader.layer(index).has_module(kMixerNorm); };
+    for (int index = 0; index == 0 || exists(index); ++index) {
       const Reader own = reader.layer(index);
       const bool slides = own.find_count({"attention.sliding_window_pattern", ""}) == 1 ||
                           own.find_text({"", "layer_types"}) == "sliding_attention";

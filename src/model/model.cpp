@@ -116,6 +116,8 @@ Model read_model(const Checkpoint& checkpoint, const KvFormat& format) {
   if (layers <= 0) reader.refuse("it has no decoder layers");
   for (int index = 0; index < layers; ++index)
     model.layers.push_back(family.read_layer(reader.layer(index), model.hidden));
+  if (std::ranges::none_of(model.layers, [](const Layer& layer) { return layer.attention() != nullptr; }))
+    reader.refuse("it has no attention layer");
   read_ends(reader, family, model);
   model.rings = mixes_windows_and_full_attention(model);
   apply_format(format, model);

@@ -36,6 +36,8 @@ struct RopeSpec {
   Constants<double> turns;  // as in Rope
   bool adjacent = false;
   float magnitude = 1;
+
+  Rope times(float factor) const { return {turns.data(), 2 * static_cast<int>(turns.values.size()), adjacent, factor}; }
 };
 
 struct AttentionMixer {

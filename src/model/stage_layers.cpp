@@ -35,7 +35,7 @@ AppendArgs Stage::append_args(const AttentionMixer& attention, const Batch& batc
           .key_norm = attention.key_norm.data(),
           .epsilon = model_.epsilon,
           .norms_values = attention.norms_values,
-          .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent, rope.magnitude},
+          .rope = rope.times(rope.magnitude),
           .key_offset = attention.key_offset.data(),
           .score_scale = attention.score_scale,
           .queries = activations_->queries};

@@ -23,7 +23,7 @@ void Stage::transplant(const StepInput& input, std::span<const MovedToken> moved
                        activations_->projected});
     AppendArgs append{.batch = batch,
                       .projections = {activations_->projected},
-                      .rope = {rope.turns.data(), 2 * static_cast<int>(rope.turns.values.size()), rope.adjacent},
+                      .rope = rope.times(1),  // stored keys have the magnitude already
                       .key_offset = attention.key_offset.data()};
     cache_->store_rows(layer, append);
   }

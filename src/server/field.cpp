@@ -12,8 +12,6 @@ namespace {
 
 using service::Refusal;
 
-constexpr size_t kDeepest = 64;
-constexpr int kMostKeys = 4096;  // of one object, whose keys are kept in order and so searched one by one
 constexpr int kMostValues = 1 << 21;
 constexpr int kMostContainers = 1 << 18;
 
@@ -29,42 +27,33 @@ unsigned escaped_unit(std::string_view text, size_t at) {
   return unit;
 }
 
-// Checks the limits before anything is built. JavaScript clients cut strings between the halves of an emoji, and then
-// send that half with every turn, so it becomes U+FFFD.
-void scan(std::string& body) {
-  std::vector<int> keys = {0};
-  int values = 0;
-  int containers = 0;
-  bool in_string = false;
-  for (size_t at = 0; at < body.size(); ++at) {
-    const char c = body[at];
-    if (c == '\\') {
-      const unsigned unit = escaped_unit(body, at);
-      const bool pair = unit >> 10 == 0x36 && escaped_unit(body, at + 6) >> 10 == 0x37;
-      if (unit >> 11 == 0x1b && !pair) body.replace(at + 2, 4, "fffd");
-      at += pair ? 11 : 1;
-    } else if (c == '"' || in_string) {
-      in_string ^= c == '"';
-    } else if (c == '{' || c == '[') {
-      keys.push_back(0);
-      if (keys.size() > kDeepest + 1) refuse_body(fmt::format("is nested more than {} deep", kDeepest));
-      if (++containers > kMostContainers)
-        refuse_body(fmt::format("has more than {} objects and lists", kMostContainers));
-    } else if ((c == '}' || c == ']') && keys.size() > 1) {
-      keys.pop_back();
-    } else if (c == ':' && ++keys.back() > kMostKeys) {
-      refuse_body(fmt::format("has an object of more than {} keys", kMostKeys));
-    } else if (c == ',' && ++values > kMostValues) {
-      refuse_body(fmt::format("has more than {} values", kMostValues));
-    }
+// JavaScript clients cut strings between the halves of an emoji, and then send that half with every turn, so it becomes
+// U+FFFD.
+void replace_lone_surrogates(std::string& body) {
+  for (size_t at = 0; (at = body.find('\\', at)) != std::string::npos;) {
+    const unsigned unit = escaped_unit(body, at);
+    const bool pair = unit >> 10 == 0x36 && escaped_unit(body, at + 6) >> 10 == 0x37;
+    if (unit >> 11 == 0x1b && !pair) body.replace(at + 2, 4, "fffd");
+    at += pair ? 12 : 2;
   }
+}
+
+// Before anything is built.
+void check_limits(const JsonExtent& extent) {
+  if (extent.depth > kDeepestJson) refuse_body(fmt::format("is nested more than {} deep", kDeepestJson));
+  if (extent.containers > kMostContainers)
+    refuse_body(fmt::format("has more than {} objects and lists", kMostContainers));
+  if (extent.most_keys > kMostOrderedKeys)
+    refuse_body(fmt::format("has an object of more than {} keys", kMostOrderedKeys));
+  if (extent.commas > kMostValues) refuse_body(fmt::format("has more than {} values", kMostValues));
 }
 
 }  // namespace
 
 Json parse_body(std::string body) {
   if (!is_utf8(body)) refuse_body("is not valid UTF-8");
-  scan(body);
+  check_limits(measure_json(body));
+  replace_lone_surrogates(body);
   try {
     // Pointers make a parser of this file's own, which the linker cannot swap for a less optimised one.
     Json value = Json::parse(body.data(), body.data() + body.size());

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "format/json_file.h"
+#include "base/json.h"
 
 namespace tidepool::server {
 

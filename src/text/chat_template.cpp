@@ -105,6 +105,7 @@ struct ChatTemplate::Contents {
 
 ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, const std::optional<std::string>& other_source) {
   std::string source;
+  std::optional<std::string> unreadable;
   jinja::Variables constants;
   const auto define = [&](const char* name, const json& spelling) {
     if (!spelling.is_string()) return;
@@ -121,11 +122,17 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, const std::optional<std
   } else {
     const json config = checkpoint.sidecar_json("tokenizer_config.json");
     for (const char* name : {"bos", "eos", "unk", "pad"}) define(name, configured_token(config, name));
-    source = checkpoint.sidecar_text("chat_template.jinja");
-    if (source.empty()) source = default_template(member(config, "chat_template"));
-    if (source.empty()) source = string_member(checkpoint.sidecar_json("chat_template.json"), "chat_template");
+    try {
+      source = checkpoint.sidecar_text("chat_template.jinja");
+      if (source.empty()) source = default_template(member(config, "chat_template"));
+      if (source.empty()) source = string_member(checkpoint.sidecar_json("chat_template.json"), "chat_template");
+    } catch (const Error& error) {
+      unreadable = error.what();
+    }
   }
-  contents_ = std::make_shared<Contents>(other_source.value_or(source), std::move(constants));
+  const auto contents = std::make_shared<Contents>(other_source.value_or(source), std::move(constants));
+  if (unreadable && !other_source) contents->problem = *unreadable;
+  contents_ = contents;
 }
 
 ChatTemplate::ChatTemplate(const std::string& source, const ordered_json& constants) {

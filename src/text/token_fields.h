@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "format/json_file.h"
+#include "base/json.h"
 
 // How a model's files name a token.
 namespace tidepool {

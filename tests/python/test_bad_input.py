@@ -21,6 +21,27 @@ def test_a_truncated_model(on_cpu, recall_model, tmp_path, command, size):
     assert "cut.gguf is truncated" in line
 
 
+def test_a_model_or_drafter_that_lacks_attention(on_cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(synth_gguf, "NOISE_BYTES", 1 << 18)
+    for layers in (3, 4):
+        shape = synth_gguf.Shape("qwen35", layers, 64, 64, 2, 1, 256, 320, 1024, delta_v_heads=16)
+        tensors = list(synth_gguf.tensors(shape, "q8_0"))
+        synth_gguf.write(tmp_path / f"{layers}.gguf", tensors, synth_gguf.metadata("small", shape))
+    assert "no attention layer" in on_cpu.refusal("run", tmp_path / "3.gguf", *PROMPT)
+    tensors, keys = synth_gguf.dflash(shape, "q8_0")
+    keys["dflash-draft.dflash.target_layer_ids"] = [0, 1, 1, 2, 3]
+    for lost in ("blk.0.attn_q.weight", "blk.2.attn_q.weight"):
+        synth_gguf.write(tmp_path / "drafter.gguf", [each for each in tensors if each[0] != lost], keys)
+        assert lost in on_cpu.refusal("run", tmp_path / "4.gguf", *PROMPT, "--draft", tmp_path / "drafter.gguf")
+
+
+def test_an_unreadable_template_leaves_raw_text(on_cpu, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen2").folder, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages }}", encoding="utf-16")
+    assert "UTF-16" in on_cpu.refusal("run", folder, *PROMPT)
+    assert on_cpu.call("run", folder, "--raw", *PROMPT).returncode == 0
+
+
 def test_a_damaged_header_is_refused_or_harmless(on_cpu, tiny_model, tmp_path):
     intact = tiny_model("qwen35-ratio2").gguf.read_bytes()
     settings = range(intact.index(b"tokenizer.ggml.tokens") + 100)

@@ -41,6 +41,13 @@ def test_a_real_model_answers_from_what_a_real_scorer_keeps(tidepool, smollm2):
     assert not report["kv"]["exact"]
 
 
+def test_a_question_that_ends_in_a_full_width_mark_goes_before_an_opening(on_cpu, smollm2):
+    message = "What does the licence say about patents and trademarks?\n\n" + asking(10000).replace(
+        "?", "\N{FULLWIDTH QUESTION MARK}"
+    )
+    assert FACT in on_cpu.call("compress", smollm2, "-p", message, "--prefill-drafter", smollm2).stdout
+
+
 def test_keeping_everything_is_exact(tidepool, recall_model):
     run = ("run", recall_model, "-p", asking(), "--seed", 1, "--max-tokens", 8)
     whole = tidepool.json(*run)

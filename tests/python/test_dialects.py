@@ -95,6 +95,19 @@ def test_a_grammar_overrules_the_model(server):
     assert arguments(ask(server, tools=[tool], tool_choice="required", parallel_tool_calls=False)) == [{"days": 5}]
 
 
+def test_arguments_with_too_many_keys_reach_the_template_as_text(scripted_server):
+    server = scripted_server(("Hello",))
+
+    def shown(keys):
+        function = {"name": "weather", "arguments": json.dumps(dict.fromkeys(range(keys), 0))}
+        message = {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]}
+        tokens = server.json("/tokenize", {"messages": [*HI, message, *HI]})["tokens"]
+        return bytes(token for token in tokens if token < 256)
+
+    assert b"unparsed" not in shown(4096)
+    assert b"unparsed" in shown(4097)
+
+
 def test_a_thinking_budget_closes_gemmas_channel(scripted_server):
     call, opening, *_ = DIALECTS["gemma"]
     script = ("<|channel>", "thought\n", "a, ", "b, ", "c, ", "d.", "<channel|>", "Done.")

@@ -13,9 +13,13 @@ inline int32_t chunk_id(const KvLayer& kv, int sequence, int page) {
   return kv.tables.ids[static_cast<size_t>(sequence) * kv.chunks_per_sequence + page / kChunkPages];
 }
 
-inline std::byte* page_home(const KvLayer& kv, int sequence, int kv_head, int page) {
+inline std::byte* page_in_chunk(const KvLayer& kv, int id, int kv_head, int page) {
   const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
-  return kv.tables.homes[chunk_id(kv, sequence, page)].data + kv.offset + within * kv.shape.page_bytes();
+  return kv.tables.homes[id].data + kv.offset + within * kv.shape.page_bytes();
+}
+
+inline std::byte* page_home(const KvLayer& kv, int sequence, int kv_head, int page) {
+  return page_in_chunk(kv, chunk_id(kv, sequence, page), kv_head, page);
 }
 
 inline uint8_t* page_codes(const KvLayer& kv, int sequence, int kv_head, int page) {

@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <chrono>
+#include <cmath>
 
+#include "base/stopwatch.h"
 #include "device/cpu/dense_kernels.h"
 #include "device/cpu/ops.h"
 
@@ -13,15 +14,15 @@ double measure_read_bandwidth(Context& context) {
   const Buffer memory = allocate(tasks * kTaskFloats * sizeof(float));
   const auto part = [&](int task) { return memory.data<float>() + task * kTaskFloats; };
   context.threads.for_each(tasks, [&](int task, int /*thread*/) { std::fill_n(part(task), kTaskFloats, 1.0F); });
-  auto best = std::chrono::duration<double>::max();
+  double best = INFINITY;
   for (int repeat = 0; repeat < 5; ++repeat) {
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch watch;
     context.threads.for_each(tasks, [&](int task, int /*thread*/) {
       *part(task) = TIDEPOOL_KERNEL(context.isa, largest_value)(part(task), kTaskFloats);
     });
-    best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - start);
+    best = std::min(best, watch.seconds());
   }
-  return static_cast<double>(memory.bytes()) / best.count();
+  return static_cast<double>(memory.bytes()) / best;
 }
 
 }  // namespace tidepool::cpu

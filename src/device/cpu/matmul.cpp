@@ -110,7 +110,7 @@ class Product {
     const int tiles = ceil_div(args_.rows, kTileRows);
     const size_t step = matrix_.source.gated ? 2 : 1;
     const size_t steps = matrix_.slices.size() / step;
-    const size_t cached_runs = tiles > 1 ? matrix_.memory.bytes() / kCachedRunBytes : 0;
+    const size_t cached_runs = tiles > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0;
     const size_t runs = std::min(steps, std::max(kTasksPerThread * threads.size(), cached_runs));
     threads.for_each(static_cast<int>(runs) * tiles, [&](int task, int /*thread*/) {
       const size_t run = task / tiles;
@@ -191,7 +191,8 @@ size_t dense_workspace_bytes(const OpLimits& limits, int threads) {
 std::unique_ptr<Matrix> load_matrix(Context& context, MatrixSource source, std::byte* place) {
   TIDEPOOL_ASSERT(source.inputs() % kGroupColumns == 0);
   std::array<std::vector<std::byte>, kMaxMatrixParts> storage;
-  for (size_t i = 0; i < source.parts.size(); ++i) source.parts[i] = in_blocks(source.parts[i], storage[i]);
+  for (size_t i = 0; i < source.parts.size(); ++i)
+    source.parts[i] = in_blocks(source.parts[i], storage[i], context.threads.size());
   return std::make_unique<PanelMatrix>(context.threads, source, place);
 }
 

@@ -12,9 +12,7 @@ namespace tidepool::cpu {
 namespace {
 
 TokenBlock::Place place_of(const KvLayer& kv, int source, int kv_head) {
-  const int page = kv_head * kChunkPages + source % kChunkTokens / kPageTokens;
-  return {kv.tables.homes[source / kChunkTokens].data + kv.offset + static_cast<size_t>(page) * kv.shape.page_bytes(),
-          source % kPageTokens};
+  return {page_in_chunk(kv, source / kChunkTokens, kv_head, source / kPageTokens), source % kPageTokens};
 }
 
 template <typename A, typename B>

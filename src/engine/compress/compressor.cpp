@@ -9,6 +9,7 @@
 #include "base/stopwatch.h"
 #include "engine/compress/passages.h"
 #include "engine/compress/relevance.h"
+#include "text/reply/markers.h"
 
 namespace tidepool {
 namespace {
@@ -63,10 +64,10 @@ std::string question_of(Texts conversation, size_t known_bytes) {
   const std::string* message = last_users_text(conversation);
   if (message == nullptr) return {};
   const std::string_view closing = question_in(*message, known_bytes);
-  const bool asks = known_bytes > 0 || closing.size() == message->size() || closing.find('?') != std::string_view::npos;
+  const bool asks = known_bytes > 0 || closing.size() == message->size() || has_question_mark(closing);
   const std::string_view opening = asks ? "" : opening_question(*message);
   const std::string_view question = opening.empty() ? closing : opening;
-  return std::string(question.substr(std::min(question.find_first_not_of(" \t\r\n"), question.size())));
+  return std::string(after_blanks(question));
 }
 
 std::vector<std::string_view> passages_before(std::string_view text, size_t question_bytes) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "text/reply/markers.h"
+
 namespace tidepool {
 namespace {
 
@@ -11,7 +13,6 @@ constexpr size_t kLongestPassage = 352;
 constexpr size_t kMaxQuestionBytes = 4000;
 constexpr size_t kLongestOpening = 600;
 
-constexpr std::string_view kSpaces = " \t\r\n";
 constexpr size_t kNowhere = std::string_view::npos;
 
 size_t character_start(std::string_view text, size_t at) {
@@ -24,7 +25,7 @@ bool starts_blank_line(std::string_view text) { return text.starts_with("\n\n") 
 bool ends_sentence(std::string_view text, size_t at) {
   const std::string_view before = text.substr(0, at);
   if (before.ends_with("。") || before.ends_with("？") || before.ends_with("！")) return true;
-  return std::string_view(".?!").find(before.back()) != kNowhere && kSpaces.find(text[at]) != kNowhere;
+  return std::string_view(".?!").find(before.back()) != kNowhere && kBlanks.find(text[at]) != kNowhere;
 }
 
 size_t first_passage_size(std::string_view text) {
@@ -50,8 +51,10 @@ std::vector<std::string_view> cut_passages(std::string_view text) {
   return passages;
 }
 
+bool has_question_mark(std::string_view text) { return text.find('?') != kNowhere || text.find("？") != kNowhere; }
+
 std::string_view closing_question(std::string_view message) {
-  const size_t last = message.find_last_not_of(kSpaces);
+  const size_t last = message.find_last_not_of(kBlanks);
   const size_t earliest = message.size() - std::min(message.size(), kMaxQuestionBytes);
   for (size_t at = last; at != kNowhere && at > earliest; --at) {
     if (starts_blank_line(message.substr(at))) return message.substr(at);
@@ -65,7 +68,7 @@ std::string_view opening_question(std::string_view message) {
   for (size_t at = 1; at < std::min(message.size(), kLongestOpening); ++at) {
     if (!starts_blank_line(message.substr(at))) continue;
     const std::string_view paragraph = message.substr(0, at);
-    const bool asks = paragraph.find('?') != kNowhere || paragraph.find("？") != kNowhere || paragraph.ends_with(':');
+    const bool asks = has_question_mark(paragraph) || paragraph.ends_with(':');
     return asks ? paragraph : std::string_view();
   }
   return {};

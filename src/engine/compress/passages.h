@@ -15,6 +15,8 @@ inline constexpr std::string_view kGapMark = "\n[...]\n";
 // tokenizer has it.
 std::vector<std::string_view> cut_passages(std::string_view text);
 
+bool has_question_mark(std::string_view text);
+
 // The end of a user's message that is taken for its question: the last paragraph, or the end of a very long one.
 std::string_view closing_question(std::string_view message);
 // The first paragraph, if it is short and asks or announces something.

@@ -24,7 +24,9 @@ Scorer::Scorer(const ScorerPlan& plan, const DeviceOptions& device, const Progre
 std::vector<std::vector<float>> Scorer::weigh(const Digest& owner, std::span<const Token> part,
                                               std::span<const std::vector<Token>> questions,
                                               const std::function<void(int)>& on_step) {
-  const std::lock_guard lock(mutex_);
+  // By the system's clock, since GCC 12's thread sanitizer does not see a lock that is timed by the steady one.
+  std::unique_lock lock(mutex_, std::defer_lock);
+  while (!lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(50))) on_step(0);
   const int sequence = plan_.policy_sequences;
   if (const Digest name = chunk_name(owner, part); name != part_name_) {
     part_name_ = {};

@@ -20,7 +20,8 @@ class Scorer {
 
   // Reads a part of a text, and then each question as if it came next. Returns for each question the share of its
   // attention that each of the part's tokens drew, as a sum over heads. A part is not read again if it is the last
-  // call's and has the same `owner`. `on_step` gets the tokens read so far, and may throw.
+  // call's and has the same `owner`. `on_step` gets the tokens read so far, also while another call runs, and may
+  // throw.
   std::vector<std::vector<float>> weigh(const Digest& owner, std::span<const Token> part,
                                         std::span<const std::vector<Token>> questions,
                                         const std::function<void(int)>& on_step);
@@ -40,7 +41,7 @@ class Scorer {
 
   ScorerPlan plan_;
   std::unique_ptr<Device> device_;
-  std::mutex mutex_;  // guards the rest
+  std::timed_mutex mutex_;  // guards the rest
   Runner runner_;
   Digest part_name_{};
   Snapshot after_part_;

@@ -1,7 +1,6 @@
 #include "engine/scorer/scorer_plan.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "base/ascii.h"
 #include "base/error.h"

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "base/digest.h"
+#include "base/json.h"
 #include "engine/service/messages.h"
 #include "engine/service/refusal.h"
-#include "format/json_file.h"
 #include "text/reply/markers.h"
 #include "text/text_file.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr size_t kDeepestArguments = 32;
+constexpr int kDeepestArguments = 32;
 constexpr std::string_view kLagunaEnd = "</assistant>";
 
 // What a template writes for a call to probe_call. The first that it shows decides.
@@ -37,12 +37,10 @@ constexpr std::array kSyntaxSigns = {
 
 // A call that was cut short comes back with every later turn, so it must not be refused.
 Json arguments_of(const ToolCall& call) {
-  bool too_deep = false;
-  const auto watch = [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
-    return !(too_deep |= static_cast<size_t>(depth) > kDeepestArguments);
-  };
-  Json parsed = Json::parse(call.arguments, watch, false);
-  if (parsed.is_object() && !too_deep) return parsed;
+  if (const JsonExtent extent = measure_json(call.arguments);
+      extent.depth <= kDeepestArguments && extent.most_keys <= kMostOrderedKeys) {
+    if (Json parsed = Json::parse(call.arguments, nullptr, false); parsed.is_object()) return parsed;
+  }
   return after_blanks(call.arguments).empty() ? Json::object() : Json{{"unparsed", call.arguments}};
 }
 

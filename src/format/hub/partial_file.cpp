@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <openssl/evp.h>
 
+#include <fmt/format.h>
 #include <array>
 #include <vector>
 
@@ -60,8 +61,7 @@ bool PartialFile::finish() {
   std::array<unsigned char, EVP_MAX_MD_SIZE> bytes{};
   unsigned int length = 0;
   EVP_DigestFinal_ex(digest_.get(), bytes.data(), &length);
-  std::string hash;
-  for (unsigned int i = 0; i < length; ++i) hash += fmt::format("{:02x}", bytes[i]);
+  const std::string hash = fmt::format("{:02x}", fmt::join(bytes.begin(), bytes.begin() + length, ""));
   if (size_ != file_.size || hash != file_.hash) {
     fs::remove(path_for(destination_));
     return false;

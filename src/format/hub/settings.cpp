@@ -5,6 +5,7 @@
 #include <fstream>
 #include <initializer_list>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/printable.h"
 
@@ -40,8 +41,8 @@ fs::path user_cache_folder() { return path_variable({"XDG_CACHE_HOME"}, "~/.cach
 
 HubSettings HubSettings::from_environment() {
   const fs::path home = path_variable({"HF_HOME"}, user_cache_folder() / "huggingface");
-  const std::string offline = variable({"HF_HUB_OFFLINE"});
-  const auto yes = {"1", "on", "ON", "On", "yes", "YES", "Yes", "true", "TRUE", "True"};
+  const std::string offline = ascii_lower(variable({"HF_HUB_OFFLINE"}));
+  const auto yes = {"1", "on", "yes", "true"};
   HubSettings settings{
       .endpoint = variable({"HF_ENDPOINT"}, "https://huggingface.co"),
       .cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),

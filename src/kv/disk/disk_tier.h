@@ -7,25 +7,9 @@
 #include <span>
 #include <vector>
 
-#include "base/digest.h"
+#include "kv/disk/disk_key.h"
 
 namespace tidepool {
-
-// Names some bytes that belong to a prefix. Neither text nor tokens are stored: a reader finds its own prefixes by
-// hashing them.
-struct DiskKey {
-  enum class Part : uint8_t {
-    chunk,  // the keys, values and index codes of up to 64 tokens
-    state,  // recurrent state and rings after them
-  };
-
-  Digest parent{};  // the name of the full chunk before, or of the model and its settings
-  Digest name{};    // a hash of the parent and these tokens
-  int end = 0;      // tokens in the whole prefix
-  Part part = Part::chunk;
-
-  bool operator==(const DiskKey&) const = default;
-};
 
 // A folder of checksummed files that several processes may share. Trouble with it never throws: the entry is skipped,
 // with one warning for each kind of trouble.

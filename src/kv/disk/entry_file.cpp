@@ -13,7 +13,6 @@
 
 #include "base/assert.h"
 #include "base/descriptor.h"
-#include "kv/disk/folder.h"
 
 namespace tidepool::disk {
 namespace {

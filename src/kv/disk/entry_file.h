@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <span>
 
-#include "kv/disk/disk_tier.h"
+#include "kv/disk/disk_key.h"
 
 // The bytes of one entry: a header and a payload under one checksum. docs/caching.md has the table.
 namespace tidepool::disk {

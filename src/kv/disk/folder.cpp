@@ -25,11 +25,6 @@ constexpr std::string_view kUnfinished = "unfinished-XXXXXX";  // as mkostemp ta
 constexpr size_t kParentDigits = 2 * sizeof(ShortName);
 constexpr size_t kNameDigits = 2 * sizeof(Digest);
 
-std::string spell(ShortName parent, const Digest& name, int end, DiskKey::Part part) {
-  return fmt::format("{:016x}-{:02x}-{}.{}", parent, fmt::join(name, ""), end,
-                     part == DiskKey::Part::chunk ? "chunk" : "state");
-}
-
 // Reads loosely, and then requires the result to be spelled the same.
 std::optional<Entry> parse_name(std::string_view text) {
   constexpr size_t kNameAt = kParentDigits + 1;
@@ -42,7 +37,7 @@ std::optional<Entry> parse_name(std::string_view text) {
     std::from_chars(first + kNameAt + 2 * i, first + kNameAt + 2 * i + 2, entry.name[i], 16);
   std::from_chars(first + kEndAt, first + text.size(), entry.end);
   entry.part = text.ends_with(".chunk") ? DiskKey::Part::chunk : DiskKey::Part::state;
-  if (entry.end < 0 || spell(entry.parent, entry.name, entry.end, entry.part) != text) return {};
+  if (entry.end < 0 || file_name(entry.parent, entry.name, entry.end, entry.part) != text) return {};
   return entry;
 }
 
@@ -65,14 +60,6 @@ bool make_private_folder(const fs::path& path) {
 }
 
 }  // namespace
-
-ShortName shorten(const Digest& digest) {
-  ShortName name = 0;
-  for (size_t i = 0; i < sizeof name; ++i) name = name << 8 | digest[i];
-  return name;
-}
-
-std::string file_name(const DiskKey& key) { return spell(shorten(key.parent), key.name, key.end, key.part); }
 
 std::optional<Entry> find_entry(const fs::path& path) {
   std::optional<Entry> entry = parse_name(path.filename().native());

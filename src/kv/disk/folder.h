@@ -9,19 +9,13 @@
 #include <string>
 #include <vector>
 
-#include "kv/disk/disk_tier.h"
+#include "kv/disk/disk_key.h"
 
 // Where entries lie. There is no index to fall out of step: names and modification times say everything, and each
 // change is one rename or unlink, so processes share a folder without waiting for each other.
 namespace tidepool::disk {
 
 using Time = std::chrono::time_point<std::chrono::system_clock, std::chrono::nanoseconds>;
-
-// The first eight bytes of a digest, which is what a file's name keeps of its parent.
-using ShortName = uint64_t;
-ShortName shorten(const Digest& digest);
-
-std::string file_name(const DiskKey& key);
 
 // What is known of an entry without opening it.
 struct Entry {

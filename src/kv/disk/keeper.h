@@ -31,7 +31,7 @@ class Keeper {
   void touch(std::span<const DiskKey> keys) const;
   // Looks at what is there, which other processes change too.
   void take_stock();
-  // Does that, and evicts whatever is over the budget.
+  // Does that if this process has written since, and evicts whatever is over the budget.
   void settle();
 
  private:

@@ -114,6 +114,7 @@ void finish_gemma(const Reader& reader, Model& model) {
   model.token_inputs = {reader.linear(all, {{{"per_layer_token_embd", "embed_tokens_per_layer"}, model.vocabulary}}),
                         reader.linear(model.hidden, {{{"per_layer_model_proj", "per_layer_model_projection"}, all}}),
                         reader.norm({"per_layer_proj_norm", "per_layer_projection_norm"}, width)};
+  if (model.token_inputs->table.source.parts.front().awq != nullptr) reader.refuse("an AWQ embedding is not supported");
   model.token_inputs->table.source.lookup_only = true;
 }
 

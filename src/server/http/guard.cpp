@@ -4,16 +4,14 @@
 #include <openssl/crypto.h>
 
 #include <algorithm>
-#include <cctype>
 
+#include "base/ascii.h"
 #include "base/digest.h"
 
 namespace tidepool::server {
 namespace {
 
-bool same_but_for_case(std::string_view a, std::string_view b) {
-  return std::ranges::equal(a, b, [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
-}
+bool same_but_for_case(std::string_view a, std::string_view b) { return ascii_lower(a) == ascii_lower(b); }
 
 bool listed(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::any_of(names,

@@ -82,8 +82,7 @@ Listener::Listener(const std::string& host, int port) {
       descriptor_.emplace(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)).get();
   switch_on(descriptor, SOL_SOCKET, SO_REUSEADDR);
   if (bind(descriptor, found->ai_addr, found->ai_addrlen) != 0 || listen(descriptor, SOMAXCONN) != 0)
-    fail("cannot listen on {} port {}: {}; choose another --port or --host", printable(host), port,
-         std::strerror(errno));
+    fail("cannot listen on {} port {}: {}; choose another --port or --host", printable(host), port, errno_text());
 
   std::array<char, NI_MAXHOST> address{};
   std::array<char, NI_MAXSERV> service{};

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "text/reply/markers.h"
 
 namespace tidepool {
@@ -22,9 +23,7 @@ size_t name_size(std::string_view text) {
   return std::ranges::find_if_not(text.substr(0, kLongestName), in_name) - text.begin();
 }
 
-std::string as_json_string(std::string_view text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string as_json_string(std::string_view text) { return dump(nlohmann::ordered_json(text)); }
 
 std::string escaped_for_json(std::string_view text) {
   const std::string quoted = as_json_string(text);

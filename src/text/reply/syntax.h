@@ -53,7 +53,8 @@ struct ReplyPiece {
     reasoning,
     answer,
     call,       // its name
-    arguments,  // of the last call. They join into a JSON object, unless the reply is cut short.
+    arguments,  // of the last call. They join into a JSON object, unless the reply is cut short or the model's own JSON
+                // is wrong.
   };
 
   Kind kind;

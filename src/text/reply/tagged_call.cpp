@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "format/json_file.h"
+#include "base/json.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/markers.h"
 
