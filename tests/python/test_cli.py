@@ -88,7 +88,7 @@ def test_one_command_gives_the_table_of_speeds_and_its_plot(build_dir, tmp_path)
     sizes = "--shapes qwen3.5-0.8b --layers 4 --context 640 --pool 512 --prompt 8 --decode 2".split()
     command = [sys.executable, script, "--tidepool", build_dir / "tidepool", "--plot", tmp_path / "speed.svg", *sizes]
     rows = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[2:]
-    assert len(rows) == 9 and all(float(row.split("|")[2].replace(",", "")) > 0 for row in rows)
+    assert len(rows) == 12 and all(float(row.split("|")[2].replace(",", "")) > 0 for row in rows)
     assert "pool of 512" in (tmp_path / "speed.svg").read_text()
 
 
