@@ -1,6 +1,7 @@
 #include "text/bpe.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <map>
@@ -19,6 +20,7 @@ using Kind = TokenizerSpec::Kind;
 
 constexpr Token kNoToken = -1;
 constexpr size_t kLongestSpelling = 4096;
+constexpr size_t kRememberedWords = 16384;
 
 // Printable Latin-1 bytes stand for themselves, and the other 68 for U+0100 onward.
 constexpr auto kLetterOfByte = [] {
@@ -178,20 +180,35 @@ Bpe::Bpe(const TokenizerSpec& spec)
   add_scored_merges(spec.scores);
 }
 
+// Most words have come before. A table of fixed size remembers them, so that no choice of words makes it slow.
 void Bpe::encode(std::span<const std::string_view> words, std::vector<Token>& out) const {
+  struct Seen {
+    std::string_view text;
+    size_t begin = 0;  // of its tokens in `out`
+    size_t end = 0;
+  };
+  std::vector<Seen> table(std::bit_ceil(std::min(words.size(), kRememberedWords)));
   Word word(*this);
   for (const std::string_view text : words) {
-    if (text.size() >= INT32_MAX) fail("the text has a word of {} bytes; give a shorter text", text.size());
-    if (whole_words_) {
-      const Token whole = alphabet_ == Alphabet::bytes ? find_normal(to_letters(text)) : find_normal(text);
-      if (whole != kNoToken) {
-        out.push_back(whole);
-        continue;
-      }
+    Seen& seen = table[std::hash<std::string_view>()(text) & (table.size() - 1)];
+    if (seen.text == text) {
+      for (size_t i = seen.begin; i < seen.end; ++i) out.push_back(out[i]);
+      continue;
     }
-    spell_out(text, word);
-    word.merge_into(out);
+    const size_t begin = out.size();
+    encode_word(text, word, out);
+    seen = {text, begin, out.size()};
   }
+}
+
+void Bpe::encode_word(std::string_view text, Word& word, std::vector<Token>& out) const {
+  if (text.size() >= INT32_MAX) fail("the text has a word of {} bytes; give a shorter text", text.size());
+  if (whole_words_) {
+    const Token whole = alphabet_ == Alphabet::bytes ? find_normal(to_letters(text)) : find_normal(text);
+    if (whole != kNoToken) return out.push_back(whole);
+  }
+  spell_out(text, word);
+  word.merge_into(out);
 }
 
 Token Bpe::find(std::string_view spelling) const {

@@ -31,6 +31,7 @@ class Bpe {
   Token find_normal(std::string_view spelling) const;
   void add_listed_merges(std::span<const TokenizerSpec::Merge> merges);
   void add_scored_merges(std::span<const float> scores);
+  void encode_word(std::string_view text, Word& word, std::vector<Token>& out) const;
   void spell_out(std::string_view text, Word& word) const;
 
   std::span<const TokenizerSpec::Entry> vocabulary_;
