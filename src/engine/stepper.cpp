@@ -26,7 +26,7 @@ Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, P
 Stepper::Done Stepper::run(std::span<const Turn> turns) {
   for (const Turn& turn : turns) {
     if (turn.job->reading() && may_move(*turn.job))
-      choose_recomputed(runner_, cache_.memory(), plan_.settings.cache, *turn.job);
+      choose_recomputed(runner_, cache_.memory(), plan_.settings.cache, *turn.job, turn.rows);
   }
   const std::vector<Draft> drafts = speculator_.draft(turns);
   std::vector<Extension> extensions;

@@ -156,23 +156,31 @@ std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken
     keep(sequence, length(sequence) + rows);
     moved = moved.subspan(rows);
   }
-  std::vector<float> weights;
-  if (!kv_.any_pageable()) {  // these very chunks may have used up what can be pinned
-    weights = read_and_weigh(sequence, question, all_layers(model_));
-    weights.resize(weights.size() - question.size());
-  }
+  // These very chunks may have used up what can be pinned.
+  std::vector<float> weights = kv_.any_pageable() ? std::vector<float>() : weigh_transplanted(sequence, 0, question);
   keep(sequence, start);
   return weights;
 }
 
+std::vector<float> Runner::weigh_transplanted(int sequence, int skipped, std::span<const Token> question) {
+  std::vector<float> weights = weigh(sequence, length(sequence) + skipped, question, all_layers(model_));
+  weights.resize(weights.size() - question.size());
+  return weights;
+}
+
 std::vector<float> Runner::read_and_weigh(int sequence, std::span<const Token> tokens, LayerRange layers) {
+  std::vector<float> weights = weigh(sequence, length(sequence), tokens, layers);
+  keep(sequence, static_cast<int>(weights.size()));
+  return weights;
+}
+
+std::vector<float> Runner::weigh(int sequence, int start, std::span<const Token> tokens, LayerRange layers) {
   TIDEPOOL_ASSERT(std::ssize(tokens) <= std::min(kMaxWeighingRows, limits_.kv.step_rows));
   StepInput input{.weighed_layers = layers};
-  input.batch.add(SpanKind::prompt, sequence, length(sequence), tokens);
+  input.batch.add(SpanKind::prompt, sequence, start, tokens);
   run_stages(input);
-  std::vector<float> weights(length(sequence) + tokens.size());
+  std::vector<float> weights(start + tokens.size());
   for (const auto& stage : stages_) stage->add_token_weights(weights);
-  keep(sequence, static_cast<int>(weights.size()));
   return weights;
 }
 

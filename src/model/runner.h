@@ -74,6 +74,8 @@ class Runner {
   // The attention that each token would get from `question`, if that followed the sequence and then the moved tokens.
   // It needs chunks for them all, and leaves the sequence as it was. Empty if some home is pageable.
   std::vector<float> weigh_tokens(int sequence, std::span<const MovedToken> moved, std::span<const Token> question);
+  // The same just after transplant(), whose tokens stay. The question replaces those after the first `skipped`.
+  std::vector<float> weigh_transplanted(int sequence, int skipped, std::span<const Token> question);
 
   // Lengthens a sequence by at most kMaxWeighingRows tokens. Returns the attention that they paid to each of its
   // tokens, summed over the heads of these layers.
@@ -112,6 +114,7 @@ class Runner {
   void run_step(StepInput input, std::span<const Extension> extensions);
   void run_stages(const StepInput& input);
   void keep(int sequence, int length);
+  std::vector<float> weigh(int sequence, int start, std::span<const Token> tokens, LayerRange layers);
 
   Model model_;
   StepLimits limits_;

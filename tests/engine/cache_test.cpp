@@ -196,6 +196,20 @@ TEST_P(MovedText, ComputingMoreComesCloser) {
   EXPECT_LT(errors[1], errors[0] / 2);
 }
 
+// A prompt of one step is weighed where it stays, and a longer one in a pass of its own.
+TEST_P(MovedText, TheSizeOfStepsHardlyChangesABlend) {
+  Engine cold = engine();
+  settings.cache.recompute = Recompute::cacheblend;
+  std::vector<Heard> blends;
+  for (const int step : {1024, 2048}) {
+    settings.step_tokens = step;
+    Engine warm = engine();
+    blends.push_back(ask_reordered(warm));
+  }
+  EXPECT_NEAR(blends[0].reply->moved_tokens, blends[1].reply->moved_tokens, 1);
+  EXPECT_LT(divergence(blends[0], blends[1]), divergence(ask(cold, reordered), blends[1]) / 10);
+}
+
 TEST_P(MovedText, TwoRequestsAreBlendedInOneStep) {
   settings.cache.recompute = Recompute::cacheblend;
   settings.step_tokens = 1024;

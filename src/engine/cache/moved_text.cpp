@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "engine/cache/cues.h"
 
@@ -56,13 +57,16 @@ std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>&
   return spans;
 }
 
-}  // namespace
+bool must_choose(const CacheSettings& settings, const Job& job) {
+  return settings.recompute == Recompute::cacheblend && job.recomputed.empty();
+}
 
-void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job) {
-  if (settings.recompute != Recompute::cacheblend || !job.recomputed.empty()) return;
+// `known` covers the rest of the prompt. weigh(moved, question) gets a source for each of those tokens and the last of
+// them, and returns what Runner::weigh_tokens does. Without weights, the newest are computed.
+template <typename Weigh>
+void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& settings, int step_rows, Job& job,
+                     const Weigh& weigh) {
   const std::span<const Token> prompt = job.request.prompt;
-  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.held, job.prompt_size()));
-  const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, job.prompt_size() - job.held);
   const auto is_known = [](const KnownToken& token) { return token.node != nullptr; };
   const auto found = static_cast<float>(std::ranges::count_if(known, is_known));
   const auto kept = static_cast<size_t>(found * (1 - settings.recompute_ratio));
@@ -76,28 +80,45 @@ void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& 
   std::vector<int> reusable = reusable_tokens(known, settings, job);
   if (reusable.size() <= kept) return;
 
-  // Without room to weigh them, the newest are computed.
-  if (has_room && kept > 0) {
-    const auto rows =
-        std::min<size_t>({kMaxWeighingRows, known.size(), static_cast<size_t>(runner.limits().kv.step_rows)});
-    const std::vector<float> weights = runner.weigh_tokens(
-        job.sequence, sources_of(std::span(known).first(known.size() - rows), known[reusable.front()], job.held),
-        prompt.last(rows));
-    const auto weight = [&](size_t at) {
-      return at < weights.size() && !std::isnan(weights[at]) ? weights[at] : INFINITY;
-    };
-    std::ranges::stable_sort(reusable, {}, [&](int i) { return weight(job.held + i); });
+  if (kept > 0) {
+    const auto rows = std::min<size_t>({kMaxWeighingRows, known.size(), static_cast<size_t>(step_rows)});
+    const std::vector<float> weights = weigh(sources_of(known, known[reusable.front()], job.held), prompt.last(rows));
+    std::ranges::nth_element(reusable, reusable.begin() + static_cast<ptrdiff_t>(kept), {}, [&](int i) {
+      const size_t at = job.held + i;
+      return std::pair(at < weights.size() && !std::isnan(weights[at]) ? weights[at] : INFINITY, i);
+    });
   }
   for (const int i : std::span(reusable).subspan(kept)) job.recomputed[job.held + i] = true;
+}
+
+}  // namespace
+
+void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job, int rows) {
+  if (!must_choose(settings, job) || job.held + rows == job.prompt_size()) return;
+  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.held, job.prompt_size()));
+  const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
+    return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
+                    : std::vector<float>();
+  };
+  mark_recomputed(find_known(cache.finder(), settings, job, job.prompt_size() - job.held), settings,
+                  runner.limits().kv.step_rows, job, weigh);
 }
 
 std::vector<Extension> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
                                         int rows) {
   const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, rows);
+  bool transplanted = false;
+  const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
+    runner.transplant(job.sequence, moved);
+    transplanted = true;
+    return runner.weigh_transplanted(job.sequence, rows - static_cast<int>(question.size()), question);
+  };
+  if (must_choose(settings, job)) mark_recomputed(known, settings, rows, job, weigh);
+
   const std::vector<int> reusable = reusable_tokens(known, settings, job);
   std::vector<bool> computed(rows, true);
   if (reusable.size() >= kWorthMoving) {
-    runner.transplant(job.sequence, sources_of(known, known[reusable.front()], job.held));
+    if (!transplanted) runner.transplant(job.sequence, sources_of(known, known[reusable.front()], job.held));
     for (const int i : reusable) computed[i] = false;
   }
   return spans_to_compute(job, computed);
