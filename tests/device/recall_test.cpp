@@ -135,10 +135,11 @@ TEST_P(Choice, DrawnPagesWeighAsMuchAsAllCandidates) {
 }
 
 TEST_P(Choice, WeighsTokensByTheAttentionOfTheLastRows) {
-  constexpr int kTokens = 333;
+  constexpr int kTokens = 555;
   constexpr int kRows = 19;
-  for (const AttentionShape& shape : {AttentionShape{14, 2, 256}, {2, 1, 512}, {3, 1, 64, 100, KvType::tq3_0}}) {
-    AttentionRig rig(device(), {.shape = shape});
+  for (const AttentionShape& shape :
+       {AttentionShape{14, 2, 256}, {2, 1, 512}, {16, 1, 128}, {3, 1, 64, 100, KvType::tq3_0}}) {
+    AttentionRig rig(device(), {.shape = shape, .context = 576});
     rig.write_history(0, kTokens - kRows);
     rig.move_to_host(0, 128);
     if (rig.kv.pageable) GTEST_SKIP() << "the op needs pinned memory";
