@@ -6,6 +6,7 @@ chooses. For each way this prints:
   mass     the share of the attention to older pages that the chosen ones hold
   KL       the divergence from full attention over the end of the text
   answers  planted numbers recalled, of those that full attention recalls, with the reply's words forced
+  change   the mean change in those answers' log probability, and its mean size
   overlap  the share of a token's ranked pages that the token before chose too
 """
 
@@ -23,7 +24,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
 PAGE, QUESTIONS = 16, 10
-SPREAD, MOST_BOOST = 0.75, math.log(8)  # the engine's
+SPREAD = 0.75  # the engine's
 STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
@@ -75,7 +76,7 @@ class Way:
     best_head: bool = False  # rank by the largest share of any head, not by their sum
     unread: bool = False  # the mean value stands in for the pages left out
     spread: float = 0  # how much luck counts beside a page's rank; a page that needed it gets a boost
-    most_boost: float = math.inf
+    stands_for: float | None = None  # the most pages that a drawn one does, if not as in the engine
 
 
 WAYS = [
@@ -84,10 +85,12 @@ WAYS = [
     Way("oracle, pages of 64", page=64),
     Way("oracle, best head", best_head=True),
     Way("oracle, with the unread share", unread=True),
-    Way("oracle, drawn", spread=SPREAD, most_boost=MOST_BOOST),
+    Way("oracle, drawn", spread=SPREAD),
     Way("4 bits", code(4)),
-    Way("4 bits, drawn", code(4), spread=SPREAD, most_boost=MOST_BOOST),
-    Way("4 bits, drawn without bias", code(4), spread=1),
+    Way("4 bits, drawn", code(4), spread=SPREAD),
+    Way("4 bits, drawn, for 8 at most", code(4), spread=SPREAD, stands_for=8),
+    Way("4 bits, drawn, for 64 at most", code(4), spread=SPREAD, stands_for=64),
+    Way("4 bits, drawn without bias", code(4), spread=1, stands_for=math.inf),
     Way("4 bits, own scale", code(4, scale="kept")),
     Way("2 bits", code(2)),
     Way("2 bits, own scale", code(2, scale="kept")),
@@ -98,7 +101,8 @@ WAYS = [
     Way("2 bits, pages of 4", code(2), page=4),
     Way("2 bits, best head", code(2), best_head=True),
     Way("2 bits, with the unread share", code(2), unread=True),
-    Way("2 bits, drawn", code(2), spread=SPREAD, most_boost=MOST_BOOST),
+    Way("2 bits, drawn", code(2), spread=SPREAD),
+    Way("2 bits, drawn, for 8 at most", code(2), spread=SPREAD, stands_for=8),
     Way("1 bit", code(1)),
     Way("1 bit, centred", code(1, centred=True)),
     Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
@@ -169,9 +173,16 @@ class Recall:
         paged = scores.unflatten(-1, (-1, way.page))
         paged.masked_fill_(left_out[..., None], -math.inf)
         if way.spread:
-            boost = ((best.values[..., -1:] - ranks) / way.spread).clamp(0, way.most_boost)
+            most_boost = math.log(way.stands_for or max(8, ranked / 3))
+            boost = ((best.values[..., -1:] - ranks) / way.spread).clamp(0, most_boost)
             paged += boost.where(chosen & partial, 0)[:, :, None, :, :, None]
         return masses.masked_fill(~left_out, -math.inf).logsumexp(-1) if way.unread else None
+
+
+@dataclass
+class Answers:
+    right: Tensor  # [question]
+    logprobs: Tensor
 
 
 class Study:
@@ -201,8 +212,8 @@ class Study:
         logits: Tensor = self.model(tails.to(self.device), position_ids=positions, use_cache=False).logits
         return logits.float().log_softmax(-1)
 
-    def plant(self, text: list[int], dice: random.Random) -> Callable[[Way | None, int], Tensor]:
-        """Reads a haystack of facts with decoys. The result says which questions a way answers."""
+    def plant(self, text: list[int], dice: random.Random) -> Callable[[Way | None, int], Answers]:
+        """Reads a haystack of facts with decoys. The result asks its questions in a given way."""
         words, document, tails, asked_at, answer_at = dice.sample(WORDS, len(WORDS)), list(text), [], [], []
         chat = self.tokenizer.apply_chat_template(
             [{"role": "user", "content": "@@"}], tokenize=False, add_generation_prompt=True, enable_thinking=False
@@ -222,9 +233,14 @@ class Study:
         self.read((self.encode(opening) + document)[: len(text)])
         padded = torch.tensor([tail + [0] * (64 - len(tail)) for tail in tails])
 
-        def answers(way: Way | None, budget: int) -> Tensor:
-            right = self.logprobs(padded, asked_at, way, budget).argmax(-1).cpu()[:, :-1] == padded[:, 1:]
-            return torch.stack([right[i, answer_at[i] - 1 : len(tail) - 1].all() for i, tail in enumerate(tails)])
+        def answers(way: Way | None, budget: int) -> Answers:
+            logprobs = self.logprobs(padded, asked_at, way, budget)[:, :-1].cpu()
+            right = logprobs.argmax(-1) == padded[:, 1:]
+            own = logprobs.gather(-1, padded[:, 1:, None])[..., 0]
+            numbers = [(i, slice(answer_at[i] - 1, len(tail) - 1)) for i, tail in enumerate(tails)]
+            return Answers(
+                torch.stack([right[at].all() for at in numbers]), torch.stack([own[at].sum() for at in numbers])
+            )
 
         return answers
 
@@ -249,23 +265,29 @@ def main() -> None:
         raise SystemExit(f"the text has only {len(text)} tokens; lower --tokens")
 
     solvable, solved = 0, [0] * len(ways)
+    changes: list[list[float]] = [[] for _ in ways]
     dice = random.Random(args.seed)
     for _ in range(args.haystacks):
         answers = study.plant(text[: -args.scored_tokens], dice)
         in_full = answers(None, 0)
-        solvable += int(in_full.sum())
-        solved = [
-            count + int((answers(way, args.budget) & in_full).sum()) for count, way in zip(solved, ways, strict=True)
-        ]
+        solvable += int(in_full.right.sum())
+        for i, way in enumerate(ways):
+            own = answers(way, args.budget)
+            solved[i] += int((own.right & in_full.right).sum())
+            changes[i] += (own.logprobs - in_full.logprobs)[in_full.right].tolist()
 
     study.read(text[: -args.scored_tokens])
     tail = torch.tensor([text[-args.scored_tokens :]])
     full = study.logprobs(tail, [0], None, 0)
-    print("  mass      KL  answers  overlap")
-    for way, count in zip(ways, solved, strict=True):
+    print("  mass      KL  answers         change  overlap")
+    for way, count, changed in zip(ways, solved, changes, strict=True):
         divergence = (full.exp() * (full - study.logprobs(tail, [0], way, args.budget))).sum(-1).mean()
         held, mass, again, chosen = study.recall.sums.tolist()
-        print(f"{held / mass:6.1%}  {divergence:6.4f}  {count:3}/{solvable:<3}  {again / chosen:7.1%}  {way.name}")
+        change = torch.tensor(changed)
+        print(
+            f"{held / mass:6.1%}  {divergence:6.4f}  {count:3}/{solvable:<3}  "
+            f"{change.mean():+6.3f} {change.abs().mean():6.3f}  {again / chosen:7.1%}  {way.name}"
+        )
 
 
 if __name__ == "__main__":

@@ -11,9 +11,10 @@ namespace {
 constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
 // An unbiased draw would have a spread of one and no cap, but then the index's errors on rarely drawn pages would
-// dominate.
+// dominate. The cap takes weight from older text, so it rises as a larger sample evens those errors out.
 constexpr float kSpread = 0.75F;
-constexpr float kMostPagesStoodFor = 8;
+constexpr float kLowestCap = 8;  // on the pages that a drawn one stands for
+constexpr float kCapPerRankedPage = 1.0F / 3;
 constexpr int kUnpagedExactTokens = 4096;
 constexpr int kSparseRecentChunks = 4;
 
@@ -30,12 +31,13 @@ Recall make_recall(const Settings& settings, int pool, int context) {
   // Under a small budget, fixed ends of the usual size would crowd out the ranked pages, which hold the answers.
   const int first = steady ? kChunkPages : std::clamp(pages / 32, 1, kChunkPages);
   const int recent = lru ? pages - first : std::max(Recall::kMinRecentPages, pages / 8);
+  const int ranked = pages - first - recent;
   return {.dense = settings.policy == Policy::exact ? context : std::min(settings.dense.value_or(pool), context),
           .recent_pages = recent,
-          .ranked_pages = pages - first - recent,
+          .ranked_pages = ranked,
           .first_pages = first,
           .spread = steady ? 0 : kSpread,
-          .most_boost = std::log(kMostPagesStoodFor)};
+          .most_boost = std::log(std::max(kLowestCap, kCapPerRankedPage * static_cast<float>(ranked)))};
 }
 
 PrefillConfig make_prefill(const Settings& settings, std::optional<int> pool) {

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "base/error.h"
 
 namespace tidepool {
@@ -109,6 +111,14 @@ TEST(Planner, ShrinksADefaultWindowButRefusesAnExplicitOneWithOneThatFits) {
   const std::string message = refusal(settings, small_host);
   EXPECT_THAT(message, HasSubstr("--host-memory"));
   EXPECT_EQ(suggested(message, "--max-ctx"), 30720 - 4096);
+}
+
+// Otherwise attention that is spread evenly would lose weight to the first and the newest tokens.
+TEST(Planner, DrawnPagesCanStandForSixteenTimesAUsualBudget) {
+  for (const int pool : {4096, 8192, 65536}) {
+    const KvConfig kv = plan(with_pool(pool)).limits.kv;
+    EXPECT_GE(std::exp(kv.recall.most_boost) * kv.recall.ranked_pages * kPageTokens, 16 * kv.budget()) << pool;
+  }
 }
 
 TEST(Planner, RefusesABudgetThatThePoolCannotHold) {
