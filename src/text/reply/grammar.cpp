@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/printable.h"
 #include "text/reply/call_reader.h"
+#include "text/reply/gbnf.h"
 
 namespace tidepool {
 namespace {
@@ -136,6 +137,19 @@ Grammars::Grammars(Tokenizer tokenizer, int logits) : compiler_(new Compiler{std
 Grammars::~Grammars() = default;
 
 std::optional<GrammarWalk> Grammars::walk(const AnswerForm& form) {
+  if (form.grammar) {
+    if (form.schema || (!form.tools.empty() && form.calls != AnswerForm::Calls::forbidden))
+      fail("a grammar describes the whole answer; send it without a schema or tools");
+    if (form.grammar->size() > kMostFormBytes)
+      fail("the grammar has over {} KiB; make it smaller", kMostFormBytes >> 10);
+    try {
+      const std::string ebnf = gbnf_to_ebnf(*form.grammar, compiler_->tokenizer);
+      return GrammarWalk(std::make_unique<GrammarWalk::Matcher>(
+          GrammarWalk::Matcher{xgrammar::GrammarMatcher(compiler_->get().CompileGrammar(ebnf))}));
+    } catch (const std::exception& error) {
+      fail("the grammar cannot be enforced: {}", printable(error.what(), 300));
+    }
+  }
   const std::optional<std::string> format = whole_form(form);
   if (!format) return {};
   if (format->size() > kMostFormBytes)

@@ -15,8 +15,9 @@ namespace tidepool {
 struct AnswerForm {
   enum class Calls : uint8_t { optional, forbidden, required };
 
-  std::optional<std::string> schema;  // the text of a JSON schema, for an answer that is no call
-  std::vector<Tool> tools;            // those that may be called
+  std::optional<std::string> schema;   // the text of a JSON schema, for an answer that is no call
+  std::optional<std::string> grammar;  // GBNF for the whole answer, which leaves no room for a schema or a call
+  std::vector<Tool> tools;             // those that may be called
   Calls calls = Calls::optional;
   bool one_call = false;
   CallSyntax syntax = CallSyntax::tagged_json;
@@ -47,7 +48,7 @@ class Grammars {
   Grammars(Tokenizer tokenizer, int logits);
   ~Grammars();
 
-  // Empty if the form allows anything. Throws Error if a schema cannot be used.
+  // Empty if the form allows anything. Throws Error if a schema or grammar cannot be used.
   std::optional<GrammarWalk> walk(const AnswerForm& form);
 
  private:
