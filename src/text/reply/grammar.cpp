@@ -50,6 +50,7 @@ std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
     case CallSyntax::gemma:
       return tag(fmt::format("{}{}{}", open, kGemmaCall, name), schema_form(schema, "gemma"), close);
     case CallSyntax::json_list:
+    case CallSyntax::granite:
       return tag(fmt::format(R"({}[{{"name": {}, "arguments": )", open, as_json_string(name)), schema_form(schema),
                  "}]");
     case CallSyntax::named_json:
@@ -66,7 +67,7 @@ std::optional<std::string> whole_form(const AnswerForm& form) {
   using enum AnswerForm::Calls;
   const bool bare = form.syntax == CallSyntax::bare_json;
   const std::string_view trigger = bare ? R"({"name":)" : call_tags(form.syntax).open;
-  const bool one_call = form.one_call || bare || form.syntax == CallSyntax::json_list;
+  const bool one_call = form.one_call || bare || lists_calls(form.syntax);
   const std::string_view between = trigger == kCallTags.open ? "\n" : "";
   const bool may_call = !form.tools.empty() && form.calls != forbidden;
   std::string tags;

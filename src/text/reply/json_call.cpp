@@ -28,7 +28,7 @@ class JsonCall final : public CallReader {
     }
     for (; !text.empty(); text.remove_prefix(1)) {
       const char c = text.front();
-      if (closers_.empty() && c == '[' && syntax_ == CallSyntax::json_list) continue;
+      if (closers_.empty() && c == '[' && lists_calls(syntax_)) continue;
       if (closers_.empty() && c != '{' && kBlanks.find(c) == std::string_view::npos) return Result::not_a_call;
       // Models sometimes go on to the closing tag with a brace missing.
       const bool breaks_off = !in_string_ && c == '<';

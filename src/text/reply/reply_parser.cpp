@@ -108,7 +108,8 @@ bool ReplyParser::only_calls(bool whole) {
 // A call that is merely discussed is reasoning. But if the model stops right after calls, it meant them.
 bool ReplyParser::read_reasoning() {
   std::vector markers = {options_.think.close};
-  if (tagged_calls() && call_tags_.open != kMistralCalls) markers.push_back(call_tags_.open);
+  if (tagged_calls() && call_tags_.open != kMistralCalls && !lists_calls(options_.syntax))
+    markers.push_back(call_tags_.open);
   const MarkerPlace place = find_marker(unread_, markers, whole_);
   write(ReplyPiece::Kind::reasoning, unread_.substr(0, place.at));
   unread_.remove_prefix(place.at);
@@ -183,7 +184,7 @@ bool ReplyParser::read_after_call() {
   // Models sometimes write a brace too many.
   unread_.remove_prefix(std::min(unread_.find_first_not_of(" \t\r\n}"), unread_.size()));
   if (unread_.empty() || (call_tags_.close.starts_with(unread_) && unread_ != call_tags_.close)) return false;
-  if (options_.syntax == CallSyntax::json_list && unread_.front() == ',') {
+  if (lists_calls(options_.syntax) && unread_.front() == ',') {
     open_call(1);
     return true;
   }

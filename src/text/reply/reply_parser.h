@@ -28,6 +28,7 @@ class ReplyParser {
     std::vector<std::string> stops;  // sought in the answer alone
     Tags think = kThinkTags.front();
     std::string_view spelled_end;  // of the turn, for models that sometimes write that token as text
+    bool verbatim_answer = false;  // a grammar holds it, so nothing inside it is markup
   };
 
   explicit ReplyParser(Options options);

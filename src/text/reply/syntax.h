@@ -26,17 +26,25 @@ enum class CallSyntax : uint8_t {
   gemma,        // <|tool_call>call:f{key:<|"|>text<|"|>,n:1}<tool_call|>
   json_list,    // [TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]
   named_json,   // [TOOL_CALLS]f[ARGS]{...}, perhaps with [CALL_ID]id after the name
+  granite,      // <|tool_call|>[{"name": "f", "arguments": {...}}, ...]
 };
 
 inline constexpr Tags kCallTags{"<tool_call>", "</tool_call>"};
 inline constexpr std::string_view kMistralCalls = "[TOOL_CALLS]";
+inline constexpr std::string_view kGraniteCalls = "<|tool_call|>";
 inline constexpr std::string_view kFunctionOpen = "<function=";
 inline constexpr std::string_view kGemmaCall = "call:";
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
+// Whether all the calls of a reply stand in one JSON list.
+constexpr bool lists_calls(CallSyntax syntax) {
+  return syntax == CallSyntax::json_list || syntax == CallSyntax::granite;
+}
+
 constexpr Tags call_tags(CallSyntax syntax) {
   if (syntax == CallSyntax::gemma) return {"<|tool_call>", "<tool_call|>"};
   if (syntax == CallSyntax::json_list) return {kMistralCalls, "]"};
+  if (syntax == CallSyntax::granite) return {kGraniteCalls, "]"};
   return syntax == CallSyntax::named_json ? Tags{kMistralCalls, ""} : kCallTags;
 }
 
@@ -53,8 +61,7 @@ struct ReplyPiece {
     reasoning,
     answer,
     call,       // its name
-    arguments,  // of the last call. They join into a JSON object, unless the reply is cut short or the model's own JSON
-                // is wrong.
+    arguments,  // of the last call. They join into a JSON object, unless the reply ends inside that call.
   };
 
   Kind kind;
