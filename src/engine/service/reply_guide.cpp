@@ -65,4 +65,10 @@ void ReplyGuide::accept(Token token) {
   if (phase_ != either) recent_.erase(0, recent_.size() - std::min(recent_.size(), think_.close.size()));
 }
 
+bool ReplyGuide::kept(const Message& reply) const {
+  std::vector<GrammarWalk::Call> calls;
+  for (const ToolCall& call : reply.calls) calls.push_back({call.name, call.arguments});
+  return !grammar_ || grammar_->keeps(reply.content, calls);
+}
+
 }  // namespace tidepool::service

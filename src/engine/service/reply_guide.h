@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/service/query.h"
 #include "text/reply/grammar.h"
 #include "text/reply/reply_parser.h"
 
@@ -21,6 +22,8 @@ class ReplyGuide final : public Guide {
   void accept(Token token) override;
 
   bool cut_thinking() const { return cut_; }
+  // Whether the reply that was parsed from the tokens is whole and follows its schemas. Any thread may ask.
+  bool kept(const Message& reply) const;
 
  private:
   Tokenizer tokenizer_;

@@ -3,166 +3,173 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
+#include <atomic>
+#include <list>
 #include <mutex>
 #include <utility>
 
 #include "base/error.h"
 #include "base/printable.h"
-#include "text/reply/call_reader.h"
+#include "text/reply/compiled_form.h"
 #include "text/reply/gbnf.h"
 
 namespace tidepool {
 namespace {
 
 constexpr int kCompilerThreads = 2;
-constexpr int64_t kCacheBytes = int64_t{256} << 20;
+constexpr int64_t kGbnfCacheBytes = int64_t{256} << 20;
 constexpr size_t kMostFormBytes = 512 << 10;
-constexpr int kMostBlanks = 32;  // between two items; a model that may write them for ever sometimes does
+constexpr size_t kMostCachedForms = 32;
+constexpr size_t kMostCachedFormBytes = 4 * kMostFormBytes;
 
-// The forms below are XGrammar's structural tags, which are JSON.
-std::string schema_form(std::string_view schema, std::string_view style = "json") {
-  return fmt::format(R"({{"type": "json_schema", "json_schema": {}, "style": "{}", "max_whitespace_cnt": {}}})", schema,
-                     style, style == "json" ? kMostBlanks : 1);
+bool may_call(const AnswerForm& form) { return !form.tools.empty() && form.calls != AnswerForm::Calls::forbidden; }
+
+// Leaves the GBNF aside.
+bool limits_anything(const AnswerForm& form) {
+  if (form.grammar) return may_call(form);
+  return form.schema || std::ranges::any_of(form.tools, [&](const Tool& tool) {
+           return tool.strict || form.only_these_tools || form.calls != AnswerForm::Calls::optional;
+         });
 }
 
-std::string after_pattern(std::string_view pattern, const std::string& rest) {
-  return fmt::format(R"({{"type": "sequence", "elements": [{{"type": "regex", "pattern": {}}}, {}]}})",
-                     as_json_string(pattern), rest);
-}
-
-std::string call_form(const Tool& tool, CallSyntax syntax, bool typed) {
-  const std::string_view schema =
-      typed ? std::string_view(tool.parameters) : R"({"type": "object", "additionalProperties": true})";
-  const auto [open, close] = call_tags(syntax);
-  const auto tag = [&](const std::string& begin, const std::string& content, std::string_view end) {
-    return fmt::format(R"({{"type": "tag", "begin": {}, "content": {}, "end": {}}})", as_json_string(begin), content,
-                       as_json_string(end));
-  };
-  const std::string& name = tool.name;
-  switch (syntax) {
-    case CallSyntax::xml:
-      return tag(fmt::format("{}\n{}{}>\n", open, kFunctionOpen, name), schema_form(schema, "qwen_xml"),
-                 fmt::format("\n</function>\n{}", close));
-    case CallSyntax::bare_json:
-      return tag(fmt::format(R"({{"name": {}, "parameters": )", as_json_string(name)), schema_form(schema), "}");
-    case CallSyntax::arg_tags:
-      return tag(fmt::format("{}{}", open, name), schema_form(schema, "glm_xml"), close);
-    case CallSyntax::gemma:
-      return tag(fmt::format("{}{}{}", open, kGemmaCall, name), schema_form(schema, "gemma"), close);
-    case CallSyntax::json_list:
-    case CallSyntax::granite:
-      return tag(fmt::format(R"({}[{{"name": {}, "arguments": )", open, as_json_string(name)), schema_form(schema),
-                 "}]");
-    case CallSyntax::named_json:
-      return tag(fmt::format("{}{}", open, name),
-                 after_pattern(R"((\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\])", schema_form(schema)), "");
-    case CallSyntax::tagged_json:
-      break;
+// All that its CompiledForm depends on.
+std::string cache_key(const AnswerForm& form) {
+  std::string key = fmt::format("{} {} {} {}", static_cast<int>(form.syntax), static_cast<int>(form.calls),
+                                form.one_call, form.grammar.has_value());
+  const auto add = [&](std::string_view text) { key.append(fmt::format(" {}:", text.size())).append(text); };
+  if (form.schema) add(*form.schema);
+  if (!may_call(form)) return key;
+  for (const Tool& tool : form.tools) {
+    add(tool.name);
+    add(tool.strict || form.calls == AnswerForm::Calls::required ? tool.parameters : "any");
   }
-  return tag(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", open, as_json_string(name)), schema_form(schema),
-             fmt::format("}}\n{}", close));
-}
-
-std::optional<std::string> whole_form(const AnswerForm& form) {
-  using enum AnswerForm::Calls;
-  const bool bare = form.syntax == CallSyntax::bare_json;
-  const std::string_view trigger = bare ? R"({"name":)" : call_tags(form.syntax).open;
-  const bool one_call = form.one_call || bare || lists_calls(form.syntax);
-  const std::string_view between = trigger == kCallTags.open ? "\n" : "";
-  const bool may_call = !form.tools.empty() && form.calls != forbidden;
-  std::string tags;
-  for (const Tool& tool : form.tools)
-    tags += (tags.empty() ? "" : ", ") + call_form(tool, form.syntax, tool.strict || form.calls == required);
-  const std::string calls = fmt::format(
-      R"({{"type": "tags_with_separator", "tags": [{}], "separator": {}, "at_least_one": true, "stop_after_first": {}}})",
-      tags, as_json_string(between), one_call);
-  const auto after_blanks = [](const std::string& rest) { return after_pattern(R"(\n{0,2})", rest); };
-
-  if (may_call && form.calls == required) return after_blanks(calls);
-  if (form.schema && !may_call) return after_blanks(schema_form(*form.schema));
-  if (form.schema)
-    return after_blanks(fmt::format(R"({{"type": "or", "elements": [{}, {}]}})", calls, schema_form(*form.schema)));
-  if (!may_call && !form.tools.empty())
-    return fmt::format(R"({{"type": "any_text", "excludes": [{}]}})", as_json_string(trigger));
-  if (std::ranges::none_of(form.tools, &Tool::strict)) return {};
-  return fmt::format(R"({{"type": "triggered_tags", "triggers": [{}], "tags": [{}], "stop_after_first": {}}})",
-                     as_json_string(trigger), tags, one_call);
+  return key;
 }
 
 }  // namespace
 
-struct GrammarWalk::Matcher {
-  xgrammar::GrammarMatcher matcher;
+// With both a GBNF grammar and tools, the answer may follow either.
+struct GrammarWalk::State {
+  std::vector<Token> stops;
+  std::shared_ptr<CompiledForm> form;
+  std::optional<schema::Matcher> matcher;
+  std::optional<xgrammar::GrammarMatcher> gbnf;
+  std::atomic<bool> stuck = false;
 };
 
-GrammarWalk::GrammarWalk(std::unique_ptr<Matcher> matcher) : matcher_(std::move(matcher)) {}
+GrammarWalk::GrammarWalk(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
 GrammarWalk::GrammarWalk(const GrammarWalk& other)
-    : matcher_(std::make_unique<Matcher>(Matcher{other.matcher_->matcher.Fork()})) {}
+    : state_(
+          new State{other.state_->stops, other.state_->form, other.state_->matcher, {}, other.state_->stuck.load()}) {
+  if (other.state_->gbnf) state_->gbnf = other.state_->gbnf->Fork();
+}
+
 GrammarWalk::~GrammarWalk() = default;
 
 void GrammarWalk::allowed(std::span<uint32_t> bits) {
-  auto words = static_cast<int64_t>(bits.size());
-  DLTensor tensor{bits.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};
-  matcher_->matcher.FillNextTokenBitmask(&tensor);
-  if (std::ranges::all_of(bits, [](uint32_t word) { return word == 0; }))
-    fail("no token can continue the answer under this schema; loosen it");
+  std::ranges::fill(bits, 0);
+  if (state_->gbnf) {
+    auto words = static_cast<int64_t>(bits.size());
+    DLTensor tensor{bits.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};
+    state_->gbnf->FillNextTokenBitmask(&tensor);
+  }
+  if (state_->form) state_->form->add_allowed(*state_->matcher, bits);
+  if (std::ranges::any_of(bits, [](uint32_t word) { return word != 0; })) return;
+  if (state_->stops.empty()) fail("no token can continue the answer under this schema or grammar; loosen it");
+  state_->stuck = true;
+  for (const Token stop : state_->stops) schema::add_token(bits, stop);
 }
 
 void GrammarWalk::accept(Token token) {
-  if (!matcher_->matcher.AcceptToken(token)) fail("the model's logits left no token that the schema allows; try again");
+  if (state_->gbnf && !state_->gbnf->AcceptToken(token)) state_->gbnf.reset();
+  if (state_->form) state_->form->accept(*state_->matcher, token);
 }
 
-struct Grammars::Compiler {
-  // Sorting the vocabulary takes a moment, so it waits for the first grammar.
-  xgrammar::GrammarCompiler& get() {
-    std::call_once(made, [&] {
-      std::vector<std::string> pieces;
-      std::vector<int32_t> stops;
-      for (Token token = 0; token < std::min(logits, tokenizer.size()); ++token) {
-        pieces.emplace_back(tokenizer.is_control(token) ? "" : tokenizer.piece(token));
-        if (tokenizer.ends_generation(token)) stops.push_back(token);
-      }
-      compiler.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, logits, stops), kCompilerThreads,
-                       /*cache_enabled=*/true, kCacheBytes, /*enable_dynamic_compilation=*/true);
-    });
-    return *compiler;
+bool GrammarWalk::keeps(std::string_view answer, std::span<const Call> calls) const {
+  return !state_->stuck && (!state_->form || state_->form->keeps(answer, calls));
+}
+
+// Sorting the vocabulary takes a moment, so it waits for the first form, or the first GBNF.
+class Grammars::Compiler {
+ public:
+  Compiler(Tokenizer tokenizer, int logits) : tokenizer_(std::move(tokenizer)), logits_(logits) {
+    std::ranges::copy_if(tokenizer_.stops(), std::back_inserter(stops_), [&](Token stop) { return stop < logits; });
   }
 
-  Tokenizer tokenizer;
-  int logits;
-  std::once_flag made;
-  std::optional<xgrammar::GrammarCompiler> compiler;
-};
+  const std::vector<Token>& stops() const { return stops_; }
 
-Grammars::Grammars(Tokenizer tokenizer, int logits) : compiler_(new Compiler{std::move(tokenizer), logits}) {}
-Grammars::~Grammars() = default;
-
-std::optional<GrammarWalk> Grammars::walk(const AnswerForm& form) {
-  if (form.grammar) {
-    if (form.schema || (!form.tools.empty() && form.calls != AnswerForm::Calls::forbidden))
-      fail("a grammar describes the whole answer; send it without a schema or tools");
-    if (form.grammar->size() > kMostFormBytes)
-      fail("the grammar has over {} KiB; make it smaller", kMostFormBytes >> 10);
+  xgrammar::GrammarMatcher compile_gbnf(const std::string& gbnf) {
+    if (gbnf.size() > kMostFormBytes) fail("the grammar has over {} KiB; make it smaller", kMostFormBytes >> 10);
+    std::call_once(xgrammar_made_, [&] {
+      xgrammar_.emplace(xgrammar::TokenizerInfo(pieces(), xgrammar::VocabType::RAW, logits_, stops_), kCompilerThreads,
+                        /*cache_enabled=*/true, kGbnfCacheBytes, /*enable_dynamic_compilation=*/true);
+    });
     try {
-      const std::string ebnf = gbnf_to_ebnf(*form.grammar, compiler_->tokenizer);
-      return GrammarWalk(std::make_unique<GrammarWalk::Matcher>(
-          GrammarWalk::Matcher{xgrammar::GrammarMatcher(compiler_->get().CompileGrammar(ebnf))}));
+      return xgrammar::GrammarMatcher(xgrammar_->CompileGrammar(gbnf_to_ebnf(gbnf, tokenizer_)));
     } catch (const std::exception& error) {
       fail("the grammar cannot be enforced: {}", printable(error.what(), 300));
     }
   }
-  const std::optional<std::string> format = whole_form(form);
-  if (!format) return {};
-  if (format->size() > kMostFormBytes)
-    fail("the schemas to enforce have over {} KiB together; make them smaller, or fewer tools strict",
-         kMostFormBytes >> 10);
-  try {
-    const std::string tag = fmt::format(R"({{"type": "structural_tag", "format": {}}})", *format);
-    return GrammarWalk(std::make_unique<GrammarWalk::Matcher>(
-        GrammarWalk::Matcher{xgrammar::GrammarMatcher(compiler_->get().CompileStructuralTag(tag))}));
-  } catch (const std::exception& error) {
-    fail("the schema cannot be enforced: {}", printable(error.what(), 300));
+
+  std::shared_ptr<CompiledForm> compile(const AnswerForm& form) {
+    std::string key = cache_key(form);
+    if (key.size() > kMostFormBytes)
+      fail("the schemas to enforce have over {} KiB together; make them smaller, or fewer tools strict",
+           kMostFormBytes >> 10);
+    std::unique_lock lock(mutex_);
+    if (const auto known = std::ranges::find(forms_, key, &Cached::first); known != forms_.end()) {
+      forms_.splice(forms_.begin(), forms_, known);
+      return known->second;
+    }
+    if (!vocabulary_) vocabulary_ = std::make_shared<schema::Vocabulary>(pieces(), stops_);
+    lock.unlock();
+    auto compiled = std::make_shared<CompiledForm>(form, vocabulary_);
+    lock.lock();
+    cached_bytes_ += forms_.emplace_front(std::move(key), compiled).first.size();
+    for (; forms_.size() > kMostCachedForms || cached_bytes_ > kMostCachedFormBytes; forms_.pop_back())
+      cached_bytes_ -= forms_.back().first.size();
+    return compiled;
   }
+
+ private:
+  using Cached = std::pair<std::string, std::shared_ptr<CompiledForm>>;
+
+  // Empty for a token that no answer shows.
+  std::vector<std::string> pieces() const {
+    std::vector<std::string> pieces(logits_);
+    for (Token token = 0; token < std::min(logits_, tokenizer_.size()); ++token) {
+      if (!tokenizer_.is_control(token)) pieces[token] = tokenizer_.piece(token);
+    }
+    return pieces;
+  }
+
+  Tokenizer tokenizer_;
+  int logits_;
+  std::vector<Token> stops_;
+  std::once_flag xgrammar_made_;
+  std::optional<xgrammar::GrammarCompiler> xgrammar_;
+
+  std::mutex mutex_;
+  std::shared_ptr<const schema::Vocabulary> vocabulary_;
+  std::list<Cached> forms_;  // the latest first
+  size_t cached_bytes_ = 0;  // of their keys
+};
+
+Grammars::Grammars(Tokenizer tokenizer, int logits)
+    : compiler_(std::make_unique<Compiler>(std::move(tokenizer), logits)) {}
+Grammars::~Grammars() = default;
+
+std::optional<GrammarWalk> Grammars::walk(const AnswerForm& form) {
+  if (form.grammar && form.schema) fail("an answer can follow a grammar or a schema, but not both");
+  std::unique_ptr<GrammarWalk::State> state(new GrammarWalk::State{compiler_->stops()});
+  if (form.grammar && form.calls != AnswerForm::Calls::required) state->gbnf = compiler_->compile_gbnf(*form.grammar);
+  if (limits_anything(form)) {
+    state->form = compiler_->compile(form);
+    state->matcher = state->form->start();
+  }
+  if (!state->gbnf && !state->form) return {};
+  return GrammarWalk(std::move(state));
 }
 
 }  // namespace tidepool

@@ -1,0 +1,254 @@
+#include "text/schema/shapes.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "text/schema/validator.h"
+#include "text/unicode.h"
+
+namespace tidepool::schema {
+namespace {
+
+constexpr int64_t kMostStepsForValues = 1'000'000;
+
+template <typename T>
+void sort_uniquely(std::vector<T>& items) {
+  std::sort(items.begin(), items.end());
+  items.erase(std::unique(items.begin(), items.end()), items.end());
+}
+
+// Sorts `words` too.
+TextRule one_of_words(std::vector<std::string>& words) {
+  sort_uniquely(words);
+  TextRule rule{.words = std::vector<std::u32string>(words.size())};
+  for (size_t i = 0; i < words.size(); ++i) {
+    for (std::string_view rest = words[i]; !rest.empty(); rest.remove_prefix(first_character(rest).size))
+      (*rule.words)[i] += first_character(rest).code;
+  }
+  return rule;
+}
+
+bool admits_nothing(const Schema* schema) { return schema != nullptr && schema->types == 0; }
+
+// A key on which a pattern gives no answer is admitted `nothing`.
+Schemas property_schemas(const Schemas& parts, const std::string& key, const Schema* nothing) {
+  Schemas schemas;
+  for (const Schema* part : parts) {
+    if (!each_property_schema(*part, key, [&](const Schema& schema) { schemas.push_back(&schema); })) return {nothing};
+  }
+  return schemas;
+}
+
+bool has_patterns(const Schema* part) { return !part->pattern_properties.empty(); }
+
+}  // namespace
+
+const Choices& Shapes::of(Schemas schemas, bool arguments) {
+  std::erase(schemas, nullptr);
+  sort_uniquely(schemas);
+  const auto [known, is_new] = known_.try_emplace(std::move(schemas));
+  if (!is_new) return known->second;
+  Choices choices;
+  std::vector<Json> values;
+  for (const Branch& branch : brancher_.branches(known->first)) {
+    const auto lists = std::ranges::find_if(branch.parts, [](const Schema* part) { return part->values.has_value(); });
+    if (lists == branch.parts.end()) {
+      add_branch(choices, branch, known->first, arguments);
+    } else {
+      values.insert(values.end(), (*lists)->values->begin(), (*lists)->values->end());
+    }
+  }
+  sort_uniquely(values);
+  add_values(choices, values, known->first);
+  return known->second = std::move(choices);
+}
+
+void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas) {
+  const auto only = [&](const Json& value) { return brancher_.keep({.values = std::vector<Json>(1, value)}); };
+  int64_t steps = kMostStepsForValues;
+  std::vector<std::string> words;
+  for (const Json& value : values) {
+    if (steps >= 0 && !is_valid(schemas, value, steps) && steps >= 0) continue;
+    if (value.is_string()) {
+      words.push_back(value.get<std::string>());
+    } else if (value.is_number()) {
+      const Numbers range{number_of(value), number_of(value)};
+      choices.push_back({.type = kNumber,
+                         .constant = std::make_optional(value),
+                         .number = NumberRule(range, 0, !value.is_number_float())});
+    } else if (!value.is_structured()) {
+      choices.push_back({.type = value.is_null() ? kNull : kBoolean, .constant = std::make_optional(value)});
+    } else {
+      Schema same{.item_count{value.size(), value.size()}, .other_properties = nothing_};
+      same.properties.emplace();
+      for (const auto& entry : value.items()) {
+        if (value.is_array()) same.first_items.push_back(only(entry.value()));
+        if (value.is_object()) same.properties->emplace(same.required.emplace_back(entry.key()), only(entry.value()));
+      }
+      add_branch(choices, {{brancher_.keep(std::move(same))}, value.is_array() ? kArray : kObject}, schemas, false);
+    }
+  }
+  if (!words.empty()) choices.push_back({.type = kString, .text = one_of_words(words)});
+  if (steps >= 0) return;
+  for (Shape& shape : choices) shape.check = &schemas;
+}
+
+void Shapes::add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool arguments) {
+  const auto add = [&](Types type, const auto& make) {
+    Shape shape{.type = type, .parts = branch.parts};
+    bool exact = branch.exact;
+    if ((branch.types & type) == 0 || !make(shape, exact)) return;
+    shape.check = exact ? nullptr : &schemas;
+    choices.push_back(std::move(shape));
+  };
+  for (const Json& value : {Json(), Json(false), Json(true)})
+    add(value.is_null() ? kNull : kBoolean, [&](Shape& shape, bool&) { return shape.constant.emplace(value), true; });
+  add(kNumber, [&](Shape& shape, bool& exact) { return make_number(shape, branch.types, exact); });
+  add(kString, [&](Shape& shape, bool& exact) { return make_string(shape, exact); });
+  add(kArray, [&](Shape& shape, bool& exact) { return make_array(shape, exact); });
+  add(kObject, [&](Shape& shape, bool& exact) {
+    const auto some = [&](const auto& has) { return branch.whole && std::ranges::any_of(branch.parts, has); };
+    const bool says_more = some([](const Schema* part) {
+      return part->other_properties != nullptr ||
+             (part->unevaluated_properties != nullptr && !admits_nothing(part->unevaluated_properties));
+    });
+    const bool lists = some([](const Schema* part) { return part->properties.has_value(); });
+    const bool sealed = some([](const Schema* part) { return admits_nothing(part->unevaluated_properties); });
+    const bool silent =
+        !says_more && !some(has_patterns) && !some([](const Schema* part) { return part->property_count.least > 1; });
+    if (!make_object(shape, !says_more && (sealed || (arguments && lists && silent)), exact)) return false;
+    shape.listed_first = lists && silent && !shape.keys.empty();
+    return true;
+  });
+}
+
+bool Shapes::make_number(Shape& shape, Types types, bool& exact) {
+  const bool integer = (types & kFraction) == 0;
+  Numbers range;
+  Number step = 0;
+  for (const Schema* part : shape.parts) {
+    range.narrow(part->range);
+    if (part->multiple_of == 0) continue;
+    const bool usable = step == 0 && (!integer || std::trunc(part->multiple_of) == part->multiple_of);
+    if (usable) step = part->multiple_of;
+    exact = exact && usable;
+  }
+  shape.number = NumberRule(range, step, integer);
+  return !shape.number.empty();
+}
+
+bool Shapes::make_string(Shape& shape, bool& exact) {
+  Counts length;
+  std::vector<std::string_view> patterns;
+  std::string_view format;
+  for (const Schema* part : shape.parts) {
+    length.narrow(part->length);
+    if (part->pattern != nullptr) patterns.push_back(part->pattern->source());
+    if (!part->format.empty()) format = part->format;
+  }
+  // A format gives way to a pattern, which often means something else by it.
+  if (patterns.empty() && !format.empty()) patterns.push_back(format);
+  shape.text.length = length;
+  if (patterns.empty()) return !shape.text.empty();
+  const Automaton& automaton = automata_.try_emplace(patterns, patterns).first->second;
+  shape.text.automaton = &automaton;
+  shape.text.length.narrow(automaton.length());
+  if (shape.text.empty() && patterns.front() == format) shape.text = {.length = length};
+  exact = exact && automaton.exact();
+  return !shape.text.empty();
+}
+
+bool Shapes::make_array(Shape& shape, bool& exact) {
+  size_t positions = 0;
+  for (const Schema* part : shape.parts) {
+    shape.count.narrow(part->item_count);
+    if (admits_nothing(part->other_items)) shape.count.narrow({0, part->first_items.size()});
+    shape.unique = shape.unique || part->unique;
+    positions = std::max(positions, part->first_items.size());
+    exact = exact && part->contains == nullptr && part->unevaluated_items == nullptr;
+  }
+  const auto some = [&](const auto& has) { return std::ranges::any_of(shape.parts, has); };
+  if (some([](const Schema* part) { return admits_nothing(part->unevaluated_items); }) &&
+      !some([](const Schema* part) { return part->other_items != nullptr || part->contains != nullptr; }))
+    shape.count.narrow({0, positions});
+  shape.children.resize(positions + 1);
+  return !shape.count.empty();
+}
+
+// `closed` leaves it no keys but those that some part lists or has a pattern for.
+bool Shapes::make_object(Shape& shape, bool closed, bool& exact) {
+  std::vector<std::string> required;
+  Schemas names;
+  for (const Schema* part : shape.parts) {
+    shape.count.narrow(part->property_count);
+    required.insert(required.end(), part->required.begin(), part->required.end());
+    names.push_back(part->property_names);
+    exact = exact && part->unevaluated_properties == nullptr;
+    if (!part->properties) continue;
+    for (const auto& [key, property] : *part->properties) shape.keys.push_back(key);
+  }
+  sort_uniquely(required);
+  shape.keys.insert(shape.keys.end(), required.begin(), required.end());
+  add_other_keys(shape, closed, shape.keys);
+  std::erase(names, nullptr);
+  int64_t steps = kMostValidationSteps;
+  std::erase_if(shape.keys, [&](const std::string& key) {
+    return std::ranges::any_of(property_schemas(shape.parts, key, nothing_), admits_nothing) ||
+           (!names.empty() && !is_valid(names, key, steps));
+  });
+  shape.text = one_of_words(shape.keys);
+  for (const std::string& key : shape.keys) shape.required.push_back(std::ranges::binary_search(required, key));
+  shape.required_count = static_cast<int>(std::ranges::count(shape.required, true));
+  shape.count.narrow({required.size(), shape.other_keys.empty() ? shape.keys.size() : SIZE_MAX});
+  shape.children.resize(shape.keys.size() + 1);
+  return shape.required_count == std::ssize(required) && !shape.count.empty();
+}
+
+void Shapes::add_other_keys(Shape& object, bool closed, std::vector<std::string>& listed) {
+  Schemas names = {string_};
+  for (const Schema* part : object.parts) names.push_back(part->property_names);
+  const auto add = [&](const Schemas& schemas) {
+    for (const Shape& key : of(schemas)) {
+      if (!key.text.words) object.other_keys.push_back(&key);
+      for (const std::u32string& word : key.text.words.value_or(std::vector<std::u32string>())) {
+        listed.emplace_back();
+        for (const char32_t code : word) append_utf8(listed.back(), code);
+      }
+    }
+  };
+  const auto strict =
+      std::ranges::find_if(object.parts, [](const Schema* part) { return admits_nothing(part->other_properties); });
+  if (!closed && strict == object.parts.end()) return add(names);
+  for (const Schema* part : closed ? object.parts : Schemas{*strict}) {
+    for (const auto& [pattern, property] : part->pattern_properties) {
+      names.push_back(brancher_.keep({.pattern = pattern}));
+      if (!admits_nothing(property)) add(names);
+      names.pop_back();
+    }
+  }
+}
+
+const Choices& Shapes::of_item(const Shape& array, size_t index) {
+  const Choices*& child = array.children[std::min(index, array.children.size() - 1)];
+  if (child != nullptr) return *child;
+  Schemas schemas;
+  for (const Schema* part : array.parts) schemas.push_back(item_schema(*part, index));
+  return *(child = &of(std::move(schemas)));
+}
+
+const Choices& Shapes::of_listed(const Shape& object, int key) { return of_property(object, key, object.keys[key]); }
+
+const Choices& Shapes::of_other(const Shape& object, const std::string& key) {
+  const auto lists = [&](const Schema* part) { return part->properties && part->properties->contains(key); };
+  if (std::ranges::any_of(object.parts, has_patterns) || std::ranges::any_of(object.parts, lists))
+    return of(property_schemas(object.parts, key, nothing_));
+  return of_property(object, object.keys.size(), key);
+}
+
+const Choices& Shapes::of_property(const Shape& object, size_t slot, const std::string& key) {
+  const Choices*& child = object.children[slot];
+  if (child == nullptr) child = &of(property_schemas(object.parts, key, nothing_));
+  return *child;
+}
+
+}  // namespace tidepool::schema

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "text/schema/branches.h"
+#include "text/schema/number_rule.h"
+#include "text/schema/text_rule.h"
+
+namespace tidepool::schema {
+
+struct Shape;
+
+// A value takes one of these shapes.
+using Choices = std::vector<Shape>;
+
+// What a schema asks of values of one type, in the form in which it can be enforced while they are written.
+struct Shape {
+  Types type = kNull;              // one type, or kNumber
+  const Schemas* check = nullptr;  // set if the rest admits too much, so that the finished value must be validated
+  std::optional<Json> constant;    // always of null and of a boolean
+  NumberRule number;
+  TextRule text;  // of an object, its words are the listed keys
+
+  Schemas parts;  // that tell the schemas of items and properties
+  Counts count;
+  bool unique = false;
+
+  std::vector<std::string> keys;  // like text.words
+  std::vector<bool> required;     // of each
+  int required_count = 0;
+  std::vector<const Shape*> other_keys;
+  bool listed_first = false;  // other keys wait for all the required ones, and for some listed one
+
+  mutable std::vector<const Choices*> children;  // as far as known: by key or index, and then one for all the others
+};
+
+// Works out shapes as values come to need them, so a large schema costs only what is used of it. They live as long as
+// this does, and the schemas must too.
+class Shapes {
+ public:
+  const Choices& of(Schemas schemas) { return of(std::move(schemas), false); }
+  // A function takes no argument that it does not list, unless its schema says so.
+  const Choices& of_arguments(const Schema& schema) { return of({&schema, brancher_.keep({.types = kObject})}, true); }
+
+  const Choices& of_item(const Shape& array, size_t index);
+  const Choices& of_listed(const Shape& object, int key);
+  const Choices& of_other(const Shape& object, const std::string& key);
+
+ private:
+  const Choices& of(Schemas schemas, bool arguments);
+  const Choices& of_property(const Shape& object, size_t slot, const std::string& key);
+
+  void add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas);
+  void add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool arguments);
+
+  // Each fills in a shape from its parts, and says whether any value has it. It sets `exact` to false if need be.
+  bool make_number(Shape& shape, Types types, bool& exact);
+  bool make_string(Shape& shape, bool& exact);
+  bool make_array(Shape& shape, bool& exact);
+  bool make_object(Shape& shape, bool closed, bool& exact);
+  void add_other_keys(Shape& object, bool closed, std::vector<std::string>& listed);
+
+  Brancher brancher_;
+  std::map<Schemas, Choices> known_;
+  std::map<std::vector<std::string_view>, Automaton> automata_;
+  const Schema* string_ = brancher_.keep({.types = kString});
+  const Schema* nothing_ = brancher_.keep({.types = 0});
+};
+
+}  // namespace tidepool::schema
