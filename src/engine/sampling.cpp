@@ -5,9 +5,29 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
+#include "base/log.h"
+#include "model/reader.h"
 #include "model/stage.h"
 
 namespace tidepool {
+namespace {
+
+// Finite, so that a row always has a largest logit.
+constexpr float kSuppressingBias = -1e9F;
+// A row's edits must also hold a request's own biases and penalties.
+constexpr size_t kMostSuppressed = kMaxEditsPerRow / 2;
+
+void suppress_listed(const nlohmann::json& list, const Checkpoint& checkpoint, Sampling& sampling) {
+  std::vector<Token> tokens;
+  for (const nlohmann::json& id : list) {
+    if (id.is_number_integer() && id >= 0 && id <= INT32_MAX) tokens.push_back(id.get<Token>());
+  }
+  if (!tokens.empty())
+    suppress(tokens, Reader(checkpoint).tensor({"token_embd.weight", "embed_tokens.weight"}).rows, sampling);
+}
+
+}  // namespace
 
 double log_sum_exp(std::span<const float> logits) {
   const float peak = *std::max_element(logits.begin(), logits.end());
@@ -28,6 +48,17 @@ Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top) {
   return result;
 }
 
+void suppress(std::span<const Token> tokens, int vocabulary, Sampling& sampling) {
+  if (tokens.size() > kMostSuppressed) {
+    log_warning("of {} tokens to suppress, only the first {} are", tokens.size(), kMostSuppressed);
+    tokens = tokens.first(kMostSuppressed);
+  }
+  for (const Token token : tokens) {
+    if (token < vocabulary && sampling.logit_bias.size() < kMaxEditsPerRow)
+      sampling.logit_bias[token] = kSuppressingBias;
+  }
+}
+
 Sampling recommended_sampling(const Checkpoint& checkpoint) {
   const bool gguf = checkpoint.layout() == Checkpoint::Layout::gguf;
   const nlohmann::json sidecar = checkpoint.sidecar_json("generation_config.json");
@@ -44,6 +75,7 @@ Sampling recommended_sampling(const Checkpoint& checkpoint) {
                     .repetition_penalty = find("penalty_repeat", "repetition_penalty", 0.01, 100)};
   if (const auto top_k = find("top_k", "top_k", 0, 1 << 24)) sampling.top_k = static_cast<int>(*top_k);
   if (const auto found = sidecar.find("do_sample"); found != sidecar.end() && *found == false) sampling.temperature = 0;
+  suppress_listed(member(source, gguf ? "tokenizer.ggml.suppress_tokens" : "suppress_tokens"), checkpoint, sampling);
   return sampling.temperature ? sampling : with_defaults(sampling, {.temperature = 0.7F, .top_k = 40, .top_p = 0.9F});
 }
 
@@ -53,6 +85,7 @@ Sampling with_defaults(Sampling sampling, const Sampling& defaults) {
     if (!(sampling.*member)) sampling.*member = defaults.*member;
   }
   if (!sampling.top_k) sampling.top_k = defaults.top_k;
+  for (const auto& [token, bias] : defaults.logit_bias) sampling.logit_bias[token] = bias;
   return sampling;
 }
 

@@ -24,7 +24,7 @@ struct Sampling {
   float frequency_penalty = 0;
   int penalty_window = 256;  // the newest tokens, to which the penalties apply
   uint64_t seed = 0;
-  std::map<Token, float> logit_bias;  // at most kMaxLogitBiases
+  std::map<Token, float> logit_bias;  // at most kMaxLogitBiases, beside those of suppress()
 
   bool penalizes() const {
     return repetition_penalty.value_or(1) != 1 || presence_penalty != 0 || frequency_penalty != 0;
@@ -45,9 +45,14 @@ struct Logprobs {
 double log_sum_exp(std::span<const float> logits);
 Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top);
 
-// From generation_config.json or the GGUF metadata. A model that recommends nothing gets moderate settings.
+// Keeps those of the tokens that lie within `vocabulary` from being drawn, unless a grammar leaves no others.
+void suppress(std::span<const Token> tokens, int vocabulary, Sampling& sampling);
+
+// From generation_config.json or the GGUF metadata, with the tokens that they suppress. A model that recommends nothing
+// gets moderate settings.
 Sampling recommended_sampling(const Checkpoint& checkpoint);
 
+// The biases of `defaults` always hold.
 Sampling with_defaults(Sampling sampling, const Sampling& defaults);
 
 // The settings of the token that follows `history`, of which the first `prompt_tokens` are the prompt. Its penalties

@@ -53,6 +53,14 @@ int status_of(const Refusal& refusal) {
   return kStatuses[static_cast<size_t>(refusal.kind)];
 }
 
+std::string reason_for_log(const Refusal& refusal) {
+  constexpr std::array kReasons = {
+      "the request is invalid",       "the prompt is too long", "the queue is full",
+      "the server is shutting down",  "the reply failed",       "the upstream server failed",
+      "the upstream server is silent"};  // by Refusal::Kind
+  return refusal.reason.empty() ? kReasons[static_cast<size_t>(refusal.kind)] : refusal.reason;
+}
+
 std::string error_body(Dialect dialect, int status, std::string_view message) {
   return dump(error_json(dialect, status, message));
 }

@@ -15,9 +15,7 @@ using service::Refusal;
 constexpr int kMostValues = 1 << 21;
 constexpr int kMostContainers = 1 << 18;
 
-[[noreturn]] void refuse_body(const std::string& complaint) {
-  throw Refusal(Refusal::Kind::invalid, "the body " + complaint);
-}
+[[noreturn]] void refuse_body(const std::string& complaint) { throw Refusal::because("the body " + complaint, ""); }
 
 // Of an escape such as \ud83d at this place, or 0.
 unsigned escaped_unit(std::string_view text, size_t at) {
@@ -142,8 +140,8 @@ std::vector<std::string> Field::keys() const {
   return result;
 }
 
-void Field::refuse(std::string_view complaint) const {
-  throw Refusal(Refusal::Kind::invalid, fmt::format("{} {}", path_, complaint), path_);
+void Field::refuse(std::string_view complaint, std::string_view quoted) const {
+  throw Refusal::because(fmt::format("{} {}", path_, complaint), path_, printable(quoted));
 }
 
 }  // namespace tidepool::server

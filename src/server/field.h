@@ -31,12 +31,14 @@ class Field {
 
   bool present() const { return value_ != nullptr && !value_->is_null(); }
   bool is_text() const { return present() && value_->is_string(); }
+  bool is_flag() const { return present() && value_->is_boolean(); }
   bool is_list() const { return present() && value_->is_array(); }
   bool is_object() const { return present() && value_->is_object(); }
 
   // These are required.
   const std::string& text() const;
   const Field& required() const;
+  const Json& json() const { return *required().value_; }
 
   // These may be absent.
   std::string text_or(std::string_view fallback) const { return present() ? text() : std::string(fallback); }
@@ -48,8 +50,8 @@ class Field {
   std::vector<Field> items(size_t most = SIZE_MAX) const;
   std::vector<std::string> keys() const;
 
-  // As "messages[0].role must be ...".
-  [[noreturn]] void refuse(std::string_view complaint) const;
+  // As "messages[0].role must be ...". The complaint is logged, so any of the client's text belongs in `quoted`.
+  [[noreturn]] void refuse(std::string_view complaint, std::string_view quoted = {}) const;
 
  private:
   Field(const Json* value, std::string path) : value_(value), path_(std::move(path)) {}

@@ -64,6 +64,7 @@ Route json_route(Answerer& service, std::chrono::milliseconds heartbeat, const c
               const Json body = parse_body(exchange.body());
               answer({service, exchange, Field(body), heartbeat});
             } catch (const Refusal& refusal) {
+              exchange.note(reason_for_log(refusal));
               exchange.send(status_of(refusal), "application/json", refusal_body(dialect, refusal));
             }
           }};

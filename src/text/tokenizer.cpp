@@ -21,10 +21,10 @@ constexpr std::array kStopSpellings = {
 };
 
 // The parser of replies must see these, though some files call them control tokens.
-constexpr std::array<std::string_view, 18> kMarkupSpellings = {
-    "<think>",      "</think>",     "<|channel>", "<channel|>",   "[THINK]",     "[/THINK]",
-    "<tool_call>",  "</tool_call>", "<arg_key>",  "</arg_key>",   "<arg_value>", "</arg_value>",
-    "<|tool_call>", "<tool_call|>", "<|\"|>",     "[TOOL_CALLS]", "[CALL_ID]",   "[ARGS]"};
+constexpr std::array<std::string_view, 19> kMarkupSpellings = {
+    "<think>",      "</think>",     "<|channel>", "<channel|>",  "[THINK]",      "[/THINK]",     "<tool_call>",
+    "</tool_call>", "<arg_key>",    "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call>", "<tool_call|>",
+    "<|\"|>",       "[TOOL_CALLS]", "[CALL_ID]",  "[ARGS]",      "<|tool_call|>"};
 
 MarkedText repaired(const MarkedText& text) {
   const std::string_view bytes = text.text();

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = ("<think>", "Hm", ", a greeting.", "</think>", "red", " gre", "en", " blue ", b"\xf0\x9f", b"\xa6\x91")
 HELLO_TEXT, HELLO_THOUGHT = "red green blue 🦑", "Hm, a greeting."
 WEATHER_SCHEMA = {
@@ -113,7 +114,7 @@ class Server:
         return body
 
     def chat(self, messages=HI, **fields):
-        return self.json("/v1/chat/completions", {"messages": messages, **fields})
+        return self.json(CHAT, {"messages": messages, **fields})
 
     def events(self, path, body):
         """(name, data) of each event of a stream, as it comes."""

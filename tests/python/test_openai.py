@@ -221,7 +221,8 @@ def test_namespaced_and_free_text_tools_come_back_in_their_own_form(scripted_ser
     )
     assert (first.namespace, first.name) == ("mcp__sky", "weather")
     assert (second.type, second.input) == ("custom_tool_call", "a\nb")
-    for spaces in [space | {"name": "a\n<b>"}], [space | {"tools": space["tools"] * 2000}] * 2:
+    many = [FLAT_WEATHER | {"name": f"tool_{i}"} for i in range(2000)]
+    for spaces in [space | {"name": "a\n<b>"}], [space | {"name": name, "tools": many} for name in "ab"]:
         assert server.call("/v1/responses", {"input": "Hi", "tools": spaces})[0] == 400
 
 

@@ -9,9 +9,9 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from servers import HELLO, HELLO_TEXT, HI, Server, cached, content, eventually, user
+from scripted_gguf import JSON_TEMPLATE
+from servers import CHAT, HELLO, HELLO_TEXT, HI, MESSAGES, RESPONSES, Server, cached, content, eventually, user
 
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 ENDLESS = ("tick", " tock ")
 
 
@@ -61,7 +61,7 @@ def test_a_bad_body_is_refused_in_the_protocols_form(hello, path, body, named):
         ({"tools": [{"type": "function", "function": {"name": "get weather"}}]}, "tools[0].function.name"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
         ({"messages": [user(5)]}, "messages[0].content"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"temperature": "hot"}, "temperature"),
         ({"stream": 1}, "stream"),
         ({"n": 1000}, "n"),
@@ -161,8 +161,32 @@ def test_a_key_works_by_either_header_and_nothing_private_is_logged(on_cpu, scri
         private = [user("a private matter")]
         server.openai("sesame").chat.completions.create(model="private", messages=private)
         server.anthropic("sesame").messages.create(model="private", messages=private, max_tokens=5)
-        server.call("/private", {"private": 1}, {"x-api-key": "sesame"})
+        server.call("/nowhere?private", {"private": 1}, {"x-api-key": "sesame"})
     assert CHAT in server.log() and "private" not in server.log() and "sesame" not in server.log()
+
+
+def test_the_log_has_a_refusals_path_and_reason_but_not_its_text(on_cpu, scripted_model):
+    quoting = "{% if 'private' in messages[0].content %}{{ raise_exception(messages[0].content) }}{% endif %}"
+    schema = {"type": "json_object", "schema": {"type": "private"}}
+    refusals = [
+        ("/v1/embeddings", {}, "404", "there is no route"),
+        (CHAT, {"messages": [user([{"type": "private"}])]}, "400", "messages[0].content[0] is of a type"),
+        (CHAT, {"messages": [user("private")]}, "400", "the chat template cannot render"),
+        (CHAT, {"messages": HI, "response_format": schema}, "400", "response_format cannot be enforced"),
+        (MESSAGES, {"messages": HI, "tool_choice": {"type": "tool", "name": "private"}}, "400", "tool_choice names"),
+        (RESPONSES, {"input": "a" * 600}, "400", "the window holds 512"),
+        (RESPONSES, {"input": "a" * 600, "stream": True}, "200", "the window holds 512"),
+    ]
+    model = scripted_model(*HELLO, template=quoting + JSON_TEMPLATE)
+    with Server(on_cpu, model, "--max-ctx", 512) as server:
+        for path, body, status, reason in refusals:
+            server.open(path, body).read()
+            eventually(
+                lambda wanted=(f"{path} {status}", reason): any(
+                    all(w in line for w in wanted) for line in server.log().splitlines()
+                )
+            )
+    assert "private" not in server.log()
 
 
 def test_a_busy_port_is_reported_at_once(hello, on_cpu):

@@ -42,6 +42,14 @@ std::vector<Message> tidy(const std::vector<Message>& messages) {
   return result;
 }
 
+std::vector<Tool> callable_tools(const Chat& chat) {
+  std::vector<Tool> tools;
+  std::ranges::copy_if(chat.tools, std::back_inserter(tools), [&](const Tool& tool) {
+    return !chat.allowed_tools || chat.allowed_tools->contains(tool.name);
+  });
+  return tools;
+}
+
 nlohmann::ordered_json message_json(const Message& message) {
   nlohmann::ordered_json result = {{"role", name_of(message.role)}, {"content", message.content}};
   if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;

@@ -4,8 +4,7 @@
 #include <optional>
 
 #include "engine/request.h"
-#include "engine/service/query.h"
-#include "text/chat_template.h"
+#include "engine/service/chat_text.h"
 #include "text/reply/reply_parser.h"
 
 namespace tidepool::service {
@@ -26,29 +25,15 @@ class Prompter {
   // A request that reads the conversation to the end of `reply`, as the client's next turn is likely to bring it.
   std::optional<Request> read_ahead(const Chat& chat, Message reply) const;
 
-  CallSyntax syntax() const { return abilities_.syntax; }
-  Tags think_tags() const { return abilities_.think; }
-  std::string_view spelled_end() const { return abilities_.spelled_end; }
-  bool can_think() const { return abilities_.thinks; }
-  bool can_chat() const { return abilities_.chats; }
+  CallSyntax syntax() const { return traits_.syntax; }
+  Tags think_tags() const { return traits_.think; }
+  std::string_view spelled_end() const { return traits_.spelled_end; }
+  bool can_think() const { return traits_.thinks; }
+  bool can_chat() const { return traits_.chats; }
 
  private:
-  // What the template does, found by trying it. What it leaves out is written into the messages' text.
-  struct Abilities {
-    bool chats = false;
-    bool shows_system = false;
-    bool shows_tools = false;
-    bool shows_calls = false;
-    bool shows_results = false;
-    bool thinks = false;
-    CallSyntax syntax = CallSyntax::tagged_json;
-    Tags think = kThinkTags.front();
-    std::string_view spelled_end;  // as in ReplyParser
-  };
-
-  Abilities probe();
   Rendered render_chat(const Chat& chat) const;
-  MarkedText render_messages(const Chat& chat, std::vector<Message> messages, bool open_reply,
+  MarkedText render_messages(const Chat& chat, const std::vector<Message>& messages, bool open_reply,
                              std::optional<bool> thinking) const;
   std::optional<bool> thinking_for(const Chat& chat) const;
   Request tokenize(const MarkedText& text) const;
@@ -56,7 +41,7 @@ class Prompter {
   Tokenizer tokenizer_;
   ChatTemplate template_;
   std::optional<bool> thinking_;
-  Abilities abilities_;
+  TemplateTraits traits_;
 };
 
 }  // namespace tidepool::service

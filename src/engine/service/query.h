@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <variant>
@@ -49,8 +50,10 @@ struct Thinking {
 struct Chat {
   std::vector<Message> messages;
   std::vector<Tool> tools;
-  ToolChoice tool_choice = ToolChoice::automatic;
-  std::string named_tool;
+  std::set<std::string> deferred_tools;                // of those: left to the message that loads them to define
+  std::optional<std::set<std::string>> allowed_tools;  // set: only these may be called, though all are shown
+  ToolChoice tool_choice = ToolChoice::automatic;      // if named, one call of the one allowed tool
+  std::optional<std::string> answer_schema;            // that of the Query, to be shown beside tools
   bool parallel_calls = true;
   Thinking thinking;
   std::string template_variables;  // empty, or the text of a JSON object
@@ -70,9 +73,12 @@ struct Query {
   Sampling sampling;              // what is unset comes from the service's defaults; its seed is ignored
   std::optional<uint64_t> seed;   // unset: random
   std::vector<std::string> stops;
-  std::optional<std::string> schema;  // the text of a JSON schema that the answer must follow
-  std::optional<int> top_logprobs;    // set: the answer's tokens come with their probabilities
+  std::optional<std::string> schema;   // the text of a JSON schema that the answer must follow
+  std::optional<std::string> grammar;  // or GBNF
+  bool ignore_eos = false;             // the model may not end the reply
+  std::optional<int> top_logprobs;     // set: the answer's tokens come with their probabilities
   int choices = 1;
+  bool streamed = true;  // if not, a call is held to its end, so that a broken one can still go back as text
   std::string cache_salt;
   bool read_cache = true;
   bool exact_only = false;    // as in Request

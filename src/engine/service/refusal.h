@@ -24,7 +24,15 @@ class Refusal : public Error {
   Refusal(Kind refused_as, const std::string& message, std::string field_at_fault = {})
       : Error(message), kind(refused_as), field(std::move(field_at_fault)) {}
 
+  // An invalid query. Only `detail` may quote it.
+  static Refusal because(const std::string& reason, std::string field, const std::string& detail = {}) {
+    Refusal refusal(Kind::invalid, detail.empty() ? reason : reason + ": " + detail, std::move(field));
+    refusal.reason = reason;
+    return refusal;
+  }
+
   Kind kind;
+  std::string reason;     // for the log, so none of the client's text. If it is empty, the kind must do.
   std::string field;      // may be empty
   int prompt_tokens = 0;  // with prompt_too_long, like the next
   int window = 0;

@@ -4,7 +4,7 @@
 #include <random>
 #include <utility>
 
-#include "base/printable.h"
+#include "engine/service/messages.h"
 #include "engine/service/shorten.h"
 
 namespace tidepool::service {
@@ -33,6 +33,7 @@ size_t text_bytes(const Prompt& prompt) {
 [[noreturn]] void refuse_as_too_long(size_t tokens, int window) {
   Refusal refusal(prompt_too_long,
                   fmt::format("the prompt has {} tokens and the window holds {}, the reply included", tokens, window));
+  refusal.reason = refusal.what();
   refusal.prompt_tokens = static_cast<int>(tokens);
   refusal.window = window;
   throw Refusal(refusal);
@@ -69,6 +70,7 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   request.max_tokens = limits.tokens;
   request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
   request.sampling.seed = query.seed.value_or(options_.seed.value_or(random_seed()));
+  if (query.ignore_eos) suppress(tokenizer_.stops(), engine_.model().vocabulary, request.sampling);
   request.cache_salt = query.cache_salt;
   request.read_cache = query.read_cache;
   request.exact_only = query.exact_only;
@@ -100,9 +102,9 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
 Compressed Service::compress(Query& query) {
   if (query.compression.value_or(engine_.plan().settings.compression.mode) == Compression::off) return {};
   if (!compressor_)
-    throw Refusal(invalid,
-                  "this server has no scorer for compression; start it with --prefill-compression or --prefill-drafter",
-                  "prefill_compression");
+    throw Refusal::because(
+        "this server has no scorer for compression; start it with --prefill-compression or --prefill-drafter",
+        "prefill_compression");
   take_places(1);
   const std::shared_ptr<void> place(nullptr, [this](void*) { --unfinished_; });
   return shorten(query, *compressor_, tokenizer_);
@@ -115,49 +117,51 @@ void Service::clear_cache() {
 
 void Service::check(const Query& query, const Request& request) const {
   if (std::ssize(request.prompt) >= window()) refuse_as_too_long(request.prompt.size(), window());
-  if (request.prompt.empty()) throw Refusal(invalid, "the prompt is empty", "prompt");
+  if (request.prompt.empty()) throw Refusal::because("the prompt is empty", "prompt");
   const int vocabulary = engine_.model().vocabulary;
   const auto check_token = [&](Token token, const char* field) {
     if (token < 0 || token >= vocabulary)
-      throw Refusal(invalid, fmt::format("{} holds token {}, and the model has only {}", field, token, vocabulary),
-                    field);
+      throw Refusal::because(fmt::format("{} holds a token beyond the model's {}", field, vocabulary), field,
+                             std::to_string(token));
   };
   for (const Token token : request.prompt) check_token(token, "prompt");
   for (const auto& [token, bias] : query.sampling.logit_bias) check_token(token, "logit_bias");
   if (query.sampling.logit_bias.size() > kMaxLogitBiases)
-    throw Refusal(invalid, fmt::format("logit_bias may name at most {} tokens", kMaxLogitBiases), "logit_bias");
+    throw Refusal::because(fmt::format("logit_bias may name at most {} tokens", kMaxLogitBiases), "logit_bias");
 }
 
 std::optional<GrammarWalk> Service::grammar_for(const Query& query) {
-  AnswerForm form{.schema = query.schema, .syntax = prompter_.syntax()};
+  AnswerForm form{.schema = query.schema, .grammar = query.grammar, .syntax = prompter_.syntax()};
   if (const auto* chat = std::get_if<Chat>(&query.prompt)) {
     const bool named = chat->tool_choice == ToolChoice::named;
-    std::ranges::copy_if(chat->tools, std::back_inserter(form.tools),
-                         [&](const Tool& tool) { return !named || tool.name == chat->named_tool; });
+    form.tools = callable_tools(*chat);
+    form.only_these_tools = form.tools.size() < chat->tools.size();
     form.one_call = named || !chat->parallel_calls;
-    if (chat->tool_choice == ToolChoice::none) form.calls = AnswerForm::Calls::forbidden;
-    if (named || chat->tool_choice == ToolChoice::required) form.calls = AnswerForm::Calls::required;
-    if (form.calls == AnswerForm::Calls::required && form.tools.empty()) {
-      throw Refusal(
-          invalid,
-          named ? fmt::format("tool_choice names '{}', which is not among the tools", printable(chat->named_tool))
-                : "tool_choice asks for a call, and there are no tools",
-          "tool_choice");
+    if (named || chat->tool_choice == ToolChoice::required) {
+      form.calls = AnswerForm::Calls::required;
+      if (form.tools.empty())
+        throw Refusal::because("tool_choice asks for a call, and there are no tools", "tool_choice");
+    } else if (chat->tool_choice == ToolChoice::none || form.tools.empty()) {
+      form.calls = AnswerForm::Calls::forbidden;
+      form.tools = chat->tools;
     }
   }
   try {
     return grammars_.walk(form);
   } catch (const Error& error) {
-    throw Refusal(invalid, error.what(), query.schema ? "response_format" : "tools");
+    Refusal refusal(invalid, error.what(), query.grammar ? "grammar" : query.schema ? "response_format" : "tools");
+    refusal.reason = refusal.field + " cannot be enforced";
+    throw Refusal(refusal);
   }
 }
 
 ReplyParser::Options Service::parsing_for(const Query& query, ReplyParser::Start start) const {
   ReplyParser::Options options{
       .start = start, .syntax = prompter_.syntax(), .stops = query.stops, .think = prompter_.think_tags()};
+  options.verbatim_answer = query.schema || query.grammar;
   if (start != ReplyParser::Start::plain) options.spelled_end = prompter_.spelled_end();
   if (const auto* chat = std::get_if<Chat>(&query.prompt); chat != nullptr && chat->tool_choice != ToolChoice::none) {
-    options.tools = chat->tools;
+    options.tools = callable_tools(*chat);
     options.one_call = !chat->parallel_calls;
   }
   return options;
@@ -165,7 +169,7 @@ ReplyParser::Options Service::parsing_for(const Query& query, ReplyParser::Start
 
 void Service::take_places(int choices) {
   const int places = engine_.plan().limits.kv.sequences + options_.max_queue;
-  if (choices > places) throw Refusal(invalid, fmt::format("n may be at most {} on this server", places), "n");
+  if (choices > places) throw Refusal::because(fmt::format("n may be at most {} on this server", places), "n");
   if (unfinished_.fetch_add(choices) + choices <= places) return;
   unfinished_ -= choices;
   throw Refusal(queue_full,

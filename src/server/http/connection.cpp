@@ -24,9 +24,15 @@ std::string_view view_of(View text) {
   return {text.data(), text.size()};
 }
 
+// Clients differ in whether a base URL ends in /v1.
+std::string_view without_version(std::string_view path) {
+  while (path.starts_with("/v1/")) path.remove_prefix(3);
+  return path;
+}
+
 struct Rejection {
   int status;
-  std::string message;
+  std::string message;  // for the log too, so of the client's text only the path
 };
 
 // One request and its answer.
@@ -57,14 +63,15 @@ class HttpExchange final : public Exchange {
     if (chunked_) socket_.send("0\r\n\r\n", patience_);
     // Pages and probes ask all the time.
     if (status_ >= 400 || (route_ != nullptr && route_->method != "GET")) {
-      log_info("{} {} in {:.2f} s{}", route_ != nullptr ? route_->path : "request",
-               status_ != 0 ? std::to_string(status_) : "abandoned", watch.seconds(), notes_);
+      log_info("{} {} in {:.2f} s{}", path_for_log(), status_ != 0 ? std::to_string(status_) : "abandoned",
+               watch.seconds(), notes_);
     }
     return keep_alive_ && status_ != 0 && !socket_.gone();
   }
 
   void reject(const Rejection& rejection) {
     const Dialect dialect = route_ != nullptr ? route_->dialect : Dialect::openai;
+    note(rejection.message);
     send(rejection.status, "application/json", error_body(dialect, rejection.status, rejection.message));
   }
 
@@ -96,6 +103,11 @@ class HttpExchange final : public Exchange {
  private:
   std::string_view header(const char* name) const { return view_of(parser_.get()[name]); }
 
+  // Without the query, which may hold a key.
+  std::string path_for_log() const {
+    return route_ != nullptr ? route_->path : path_.empty() ? "request" : printable(path_);
+  }
+
   // Nothing is read of a body until its sender has been let in.
   void respond() {
     read(false);
@@ -115,7 +127,7 @@ class HttpExchange final : public Exchange {
     }
     if ((route_ == nullptr || route_->needs_key) && !has_key(access, credentials))
       throw Rejection{401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or as x-api-key"};
-    if (!known_path) throw Rejection{404, fmt::format("there is no route {}", printable(path_))};
+    if (!known_path) throw Rejection{404, fmt::format("there is no route {}", path_for_log())};
     if (route_->method != method()) throw Rejection{405, fmt::format("{} takes {}", route_->path, route_->method)};
 
     if (!header("Expect").empty()) socket_.send("HTTP/1.1 100 Continue\r\n\r\n", patience_);
@@ -159,9 +171,10 @@ class HttpExchange final : public Exchange {
       target.remove_prefix(pair.size() + 1);
     }
     if (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
+    const std::string_view asked = without_version(path_);
     const auto found = std::ranges::find_if(site_.routes, [&](const Route& route) {
-      return route.path.ends_with('*') ? path_.starts_with(route.path.substr(0, route.path.size() - 1))
-                                       : path_ == route.path;
+      const std::string_view own = without_version(route.path);
+      return own.ends_with('*') ? asked.starts_with(own.substr(0, own.size() - 1)) : asked == own;
     });
     route_ = found != site_.routes.end() ? &*found : nullptr;
     return route_ != nullptr;

@@ -1,19 +1,58 @@
 #include "server/protocols/common.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
-
-#include "base/printable.h"
-#include "text/reply/call_reader.h"
 
 namespace tidepool::server {
 namespace {
 
-using service::ToolChoice;
-
 constexpr size_t kMostStops = 64;
 constexpr size_t kLongestStop = 1024;
-constexpr size_t kLongestToolName = 200;
+
+// Other servers' fields that would change the result. Front ends send them all, most at a value that does nothing.
+struct UnservedField {
+  const char* name;
+  bool (*is_idle)(const Json& value);
+};
+
+bool is_unset(const Json& value) { return value == false || value == 0 || value == "" || value.empty(); }
+bool is_not_positive(const Json& value) { return value.is_number() && value <= 0; }
+bool is_one(const Json& value) { return value == 1 || value == 0; }
+
+constexpr std::array kUnservedFields = {
+    UnservedField{"guided_regex", is_unset},   UnservedField{"guided_choice", is_unset},
+    UnservedField{"regex", is_unset},          UnservedField{"grammar_lazy", is_unset},
+    UnservedField{"stop_token_ids", is_unset}, UnservedField{"allowed_token_ids", is_unset},
+    UnservedField{"bad_words", is_unset},      UnservedField{"min_tokens", is_unset},
+    UnservedField{"lora", is_unset},           UnservedField{"mirostat", is_unset},
+    UnservedField{"dry_multiplier", is_unset}, UnservedField{"xtc_probability", is_unset},
+    UnservedField{"dynatemp_range", is_unset}, UnservedField{"top_n_sigma", is_not_positive},
+    UnservedField{"typical_p", is_one}};
+
+void refuse_unserved(const Field& body) {
+  for (const auto& [name, is_idle] : kUnservedFields) {
+    if (body[name].present() && !is_idle(body[name].json())) body[name].refuse("is not supported; leave it out");
+  }
+  for (const char* name : {"regex", "choice", "json_object", "structural_tag"}) {
+    if (const Field form = body["structured_outputs"][name]; form.present() && !is_unset(form.json()))
+      form.refuse("is not supported; send a schema or a grammar");
+  }
+}
+
+// To llama-server, -1 and -2 mean that there is no cap.
+std::optional<int> read_cap(const Field& body) {
+  for (const std::string_view name : {"n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"}) {
+    if (const std::optional<int> cap = body[name].integer(name == "n_predict" ? -2 : -1, INT32_MAX); cap >= 0)
+      return cap;
+  }
+  return {};
+}
+
+std::optional<int> read_penalty_window(const Field& body) {
+  const std::optional<int> window = (body["rep_window"] | body["repeat_last_n"]).integer(-1, kMaxEditsPerRow);
+  return window == -1 ? kMaxEditsPerRow : window;
+}
 
 void read_logit_bias(const Field& biases, Sampling& sampling) {
   for (const std::string& key : biases.keys()) {
@@ -42,9 +81,9 @@ void read_prefill(const Field& body, service::Query& query) {
 }  // namespace
 
 service::Query read_query(const Field& body, const Sampling& defaults) {
+  refuse_unserved(body);
   service::Query query{
-      .max_tokens =
-          (body["max_completion_tokens"] | body["max_output_tokens"] | body["max_tokens"]).integer(0, INT32_MAX),
+      .max_tokens = read_cap(body),
       .sampling = {.temperature = body["temperature"].number(0, 100),
                    .top_k = body["top_k"].integer(-1, INT32_MAX),
                    .top_p = body["top_p"].number(0, 1),
@@ -54,11 +93,14 @@ service::Query read_query(const Field& body, const Sampling& defaults) {
                    .presence_penalty = body["presence_penalty"].number(-100, 100).value_or(defaults.presence_penalty),
                    .frequency_penalty =
                        body["frequency_penalty"].number(-100, 100).value_or(defaults.frequency_penalty),
-                   .penalty_window = body["rep_window"].integer(0, kMaxEditsPerRow).value_or(defaults.penalty_window)},
+                   .penalty_window = read_penalty_window(body).value_or(defaults.penalty_window)},
       .seed = body["seed"].bits(),
+      .ignore_eos = body["ignore_eos"].flag().value_or(false),
       .cache_salt = body["cache_salt"].text_or(""),
       .read_cache = body["cache_prompt"].flag().value_or(true)};
   if (query.sampling.top_k == -1) query.sampling.top_k = 0;
+  const Field grammar = body["grammar"] | body["guided_grammar"] | body["structured_outputs"]["grammar"] | body["ebnf"];
+  if (!grammar.text_or("").empty()) query.grammar = grammar.text();
   read_logit_bias(body["logit_bias"], query.sampling);
   read_prefill(body, query);
   if (body["model"].is_text()) query.model = body["model"].text();
@@ -74,81 +116,46 @@ std::vector<std::string> read_stops(const Field& stops) {
   return result;
 }
 
-std::optional<std::string> read_format(const Field& format, const Field& schema) {
-  if (!format.present() || format["type"] == "text") return {};
-  if (format["type"] == "json_schema") return schema.required().object_text();
-  if (format["type"] != "json_object") format["type"].refuse("must be text, json_object or json_schema");
-  return schema.object_text().value_or(R"({"type": "object", "additionalProperties": true})");
-}
-
-const std::string& read_tool_name(const Field& field) {
-  const std::string& name = field.text();
-  if (name.empty() || name.size() > kLongestToolName || name_size(name) != name.size())
-    field.refuse(fmt::format("must be 1 to {} bytes of letters, digits and _-.:/", kLongestToolName));
-  return name;
-}
-
-Tool read_tool(const Field& tool, const Field& parameters) {
-  return {read_tool_name(tool["name"]), tool["description"].text_or(""),
-          parameters.object_text().value_or(R"({"type": "object", "properties": {}})"),
-          tool["strict"].flag().value_or(false)};
-}
-
-void read_tool_choice(const Field& choice, const Field& name, service::Chat& chat) {
-  if (choice == "none" || choice == "required") {
-    chat.tool_choice = choice == "none" ? ToolChoice::none : ToolChoice::required;
-  } else if (choice.is_object()) {
-    chat.tool_choice = ToolChoice::named;
-    chat.named_tool = name.text();
-  } else if (choice.present() && choice != "auto") {
-    choice.refuse("must be auto, none, required or a tool");
+std::optional<std::string> read_schema(const Field& body, const Field& format, const Field& schema) {
+  const Field own = body["json_schema"] | body["guided_json"] | body["structured_outputs"]["json"];
+  std::optional<std::string> result = own.object_text();
+  if (format["type"] == "json_schema") {
+    if (result && own.json() != schema.json()) own.refuse("differs from the format's schema; send one of them");
+    result = schema.required().object_text();
+  } else if (format["type"] == "json_object") {
+    if (!result) result = schema.object_text().value_or(R"({"type": "object", "additionalProperties": true})");
+  } else if (format.present() && format["type"] != "text") {
+    format["type"].refuse("must be text, json_object or json_schema");
   }
+  return result;
+}
+
+void read_effort(const Field& effort, service::Thinking& thinking) {
+  if (!effort.present()) return;
+  if (effort == "none") {
+    thinking.enabled = false;
+    return;
+  }
+  const std::string name = effort == "minimal" ? "low" : effort == "xhigh" ? "x-high" : effort.text();
+  const auto* tier = std::ranges::find(service::kEffortNames, name);
+  thinking.effort = tier == service::kEffortNames.end()
+                        ? service::Effort::high
+                        : static_cast<service::Effort>(tier - service::kEffortNames.begin());
 }
 
 // Clients mix the protocols' spellings, so all are read everywhere.
 void read_thinking(const Field& body, service::Chat& chat) {
   service::Thinking& thinking = chat.thinking;
-  const Field effort = body["reasoning_effort"] | body["reasoning"]["effort"] | body["output_config"]["effort"];
-  if (effort == "none") {
-    thinking.enabled = false;
-  } else if (effort.present()) {
-    const std::string name = effort == "minimal" ? "low" : effort == "xhigh" ? "x-high" : effort.text();
-    const auto* tier = std::ranges::find(service::kEffortNames, name);
-    thinking.effort = tier == service::kEffortNames.end()
-                          ? service::Effort::high
-                          : static_cast<service::Effort>(tier - service::kEffortNames.begin());
-  }
+  read_effort(body["reasoning_effort"] | body["reasoning"]["effort"] | body["output_config"]["effort"], thinking);
   if (const Field type = body["thinking"]["type"]; type.present()) thinking.enabled = type.text() != "disabled";
   thinking.budget_tokens = body["thinking"]["budget_tokens"].integer(0, INT32_MAX);
   thinking.reserve_tokens = body["thinking"]["reply_budget"].integer(0, 1 << 24);
   if (thinking.budget_tokens) thinking.budget_tokens = std::min(*thinking.budget_tokens, 1 << 24);
   const Field variables = body["chat_template_kwargs"];
+  if (variables["thinking"].is_flag()) thinking.enabled = variables["thinking"].flag();
   if (const std::optional<bool> enabled = variables["enable_thinking"].flag()) thinking.enabled = enabled;
   if (variables["tools"].present()) variables["tools"].refuse("cannot be set here; send tools beside the messages");
   chat.template_variables = variables.object_text().value_or("");
-}
-
-std::string read_text(const Field& content, Attachments attachments) {
-  if (content.is_text()) return content.text();
-  if (content.present() && !content.is_list()) content.refuse("must be a string or a list of parts");
-  std::string text;
-  for (const Field& part : content.items()) add_part(part, attachments, text);
-  return text;
-}
-
-void add_part(const Field& part, Attachments attachments, std::string& text) {
-  if (!text.empty() && !text.ends_with('\n')) text += '\n';
-  const std::string type = part.is_text() ? "text" : part["type"].text_or("text");
-  if (type.ends_with("text") || type == "refusal") {
-    text += part.is_text() ? part.text() : (part["refusal"] | part["text"]).text();
-  } else if (type == "document" && part["source"]["type"] == "text") {
-    text += part["source"]["data"].text();
-  } else if (attachments == Attachments::refuse) {
-    part.refuse(fmt::format("is of type {}, and this model reads only text", printable(type, 40)));
-  } else {
-    text += fmt::format("[{} omitted: this model reads only text]",
-                        type.find("image") != std::string::npos ? "image" : "attachment");
-  }
 }
 
 int64_t unix_time() { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); }

@@ -11,7 +11,6 @@
 namespace tidepool::server {
 
 inline constexpr size_t kMostMessages = 32768;
-inline constexpr size_t kMostTools = 2048;
 
 // One request to a route that takes JSON. A Refusal that its handler throws is answered in the route's dialect.
 struct Call {
@@ -37,21 +36,10 @@ service::Chat read_openai_chat(const Field& body);
 // The sampling settings and the other fields that all protocols spell alike.
 service::Query read_query(const Field& body, const Sampling& defaults);
 std::vector<std::string> read_stops(const Field& stops);
-// `schema` is where this protocol keeps it, if the format has one.
-std::optional<std::string> read_format(const Field& format, const Field& schema);
-// One that every syntax of calls can spell.
-const std::string& read_tool_name(const Field& field);
-Tool read_tool(const Field& tool, const Field& parameters);
-// OpenAI's words. A choice that names a tool does so in `name`.
-void read_tool_choice(const Field& choice, const Field& name, service::Chat& chat);
+// The answer's schema: from the protocol's `format`, which keeps it in `schema`, or from other servers' fields.
+std::optional<std::string> read_schema(const Field& body, const Field& format, const Field& schema);
 void read_thinking(const Field& body, service::Chat& chat);
-
-// What becomes of an image or a file. The user can take back a new one, but the client will resend any other for good.
-enum class Attachments : uint8_t { refuse, replace };
-
-// A string, or a list of parts.
-std::string read_text(const Field& content, Attachments attachments);
-void add_part(const Field& part, Attachments attachments, std::string& text);
+void read_effort(const Field& effort, service::Thinking& thinking);
 
 int64_t unix_time();
 

@@ -2,7 +2,9 @@
 #include <utility>
 
 #include "engine/service/random_id.h"
+#include "server/protocols/content.h"
 #include "server/protocols/reply_writer.h"
+#include "server/protocols/tool_set.h"
 
 // OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
 namespace tidepool::server {
@@ -13,6 +15,17 @@ using namespace service;
 constexpr int kMostChoices = 64;
 constexpr int kMostLogprobs = 20;
 constexpr float kLeastLogprob = -9999;
+
+ToolCall read_function_call(std::string id, const Field& function) {
+  const Field arguments = function["arguments"];
+  return {std::move(id), function["name"].text(),
+          arguments.is_object() ? *arguments.object_text() : arguments.text_or("")};
+}
+
+std::optional<std::string> read_response_format(const Field& body) {
+  const Field format = body["response_format"];
+  return read_schema(body, format, format["schema"] | format["json_schema"]["schema"]);
+}
 
 Message read_message(const Field& item, Attachments attachments) {
   const Field role = item["role"].required();
@@ -27,11 +40,11 @@ Message read_message(const Field& item, Attachments attachments) {
   if (role != "assistant") role.refuse("must be system, developer, user, assistant or tool");
   message.role = Role::assistant;
   message.reasoning = (item["reasoning_content"] | item["reasoning"]).text_or("");
-  for (const Field& call : item["tool_calls"].items()) {
-    const Field arguments = call["function"]["arguments"];
-    message.calls.push_back({call["id"].text_or(""), call["function"]["name"].text(),
-                             arguments.is_object() ? *arguments.object_text() : arguments.text_or("")});
-  }
+  if (message.content.empty()) message.content = item["refusal"].text_or("");
+  for (const Field& call : item["tool_calls"].items())
+    message.calls.push_back(read_function_call(call["id"].text_or(""), call["function"]));
+  if (message.calls.empty() && item["function_call"].present())
+    message.calls.push_back(read_function_call("", item["function_call"]));
   return message;
 }
 
@@ -229,13 +242,13 @@ Query read_openai_options(const Field& body, const Sampling& defaults) {
   Query query = read_query(body, defaults);
   query.stops = read_stops(body["stop"]);
   query.choices = body["n"].integer(1, kMostChoices).value_or(1);
-  const Field format = body["response_format"];
-  query.schema = read_format(format, format["schema"] | format["json_schema"]["schema"]);
+  query.schema = read_response_format(body);
   return query;
 }
 
 Chat read_openai_chat(const Field& body) {
-  Chat chat{.parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
+  Chat chat{.answer_schema = read_response_format(body),
+            .parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
   const std::vector<Field> items = body["messages"].required().items(kMostMessages);
   for (const Field& item : items)
     chat.messages.push_back(read_message(item, &item == &items.back() ? Attachments::refuse : Attachments::replace));
@@ -244,8 +257,7 @@ Chat read_openai_chat(const Field& body) {
     if (tool["type"].text_or("function") == "function")
       chat.tools.push_back(read_tool(tool["function"].required(), tool["function"]["parameters"]));
   }
-  const Field choice = body["tool_choice"];
-  read_tool_choice(choice, choice.is_object() ? choice["function"]["name"] : choice, chat);
+  read_tool_choice(body["tool_choice"], chat);
   read_thinking(body, chat);
   return chat;
 }

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "engine/service/random_id.h"
+#include "server/protocols/messages_request.h"
 #include "server/protocols/reply_writer.h"
 
 // Anthropic's /v1/messages.
@@ -12,75 +13,6 @@ using namespace service;
 
 // Clients insist on one, and return it unread.
 constexpr std::string_view kSignature = "dGlkZXBvb2w=";
-
-Message read_assistant(const Field& content) {
-  Message message{Role::assistant};
-  for (const Field& block : content.items()) {
-    if (block["type"] == "thinking") {
-      message.reasoning += block["thinking"].text();
-    } else if (block["type"] == "tool_use") {
-      message.calls.push_back({block["id"].text(), block["name"].text(), block["input"].object_text().value_or("{}")});
-    } else if (block["type"] != "redacted_thinking") {
-      add_part(block, Attachments::replace, message.content);
-    }
-  }
-  return message;
-}
-
-// Text after a result is a reminder from the client. As a turn of its own it would look like a new question.
-void read_user(const Field& content, Attachments attachments, std::vector<Message>& messages) {
-  const size_t before = messages.size();
-  for (const Field& block : content.items()) {
-    if (block["type"] == "tool_result") {
-      const char* mark = block["is_error"].flag() == true ? "Error: " : "";
-      messages.push_back({.role = Role::tool,
-                          .content = mark + read_text(block["content"], Attachments::replace),
-                          .call_id = block["tool_use_id"].text()});
-      continue;
-    }
-    const bool reminder = block["text"].text_or("").starts_with("<system-reminder>");
-    if (messages.size() == before || (messages.back().role == Role::tool && !reminder))
-      messages.push_back({Role::user});
-    add_part(block, messages.size() > before + 1 ? Attachments::replace : attachments, messages.back().content);
-  }
-}
-
-Chat read_chat(const Field& body) {
-  const Field choice = body["tool_choice"];
-  Chat chat{.messages = {{Role::system, read_text(body["system"], Attachments::replace)}},
-            .parallel_calls = choice["disable_parallel_tool_use"].flag() != true};
-  const std::vector<Field> items = body["messages"].required().items(kMostMessages);
-  for (const Field& item : items) {
-    const Field role = item["role"].required();
-    const Field content = item["content"].required();
-    if (role != "user" && role != "assistant" && role != "system") role.refuse("must be user, assistant or system");
-    if (role == "system" || !content.is_list()) {
-      chat.messages.push_back({role == "user"     ? Role::user
-                               : role == "system" ? Role::system
-                                                  : Role::assistant,
-                               read_text(content, Attachments::replace)});
-    } else if (role == "assistant") {
-      chat.messages.push_back(read_assistant(content));
-    } else {
-      read_user(content, &item == &items.back() ? Attachments::refuse : Attachments::replace, chat.messages);
-    }
-  }
-  // Hosted tools have a dated type, and nobody here to run them.
-  for (const Field& tool : body["tools"].items(kMostTools)) {
-    if (tool["type"].text_or("custom") == "custom") chat.tools.push_back(read_tool(tool, tool["input_schema"]));
-  }
-  if (choice["type"] == "tool") {
-    read_tool_choice(choice, choice["name"], chat);
-  } else if (choice["type"] == "any" || choice["type"] == "none") {
-    chat.tool_choice = choice["type"] == "any" ? ToolChoice::required : ToolChoice::none;
-  } else if (choice.present() && choice["type"] != "auto") {
-    choice["type"].refuse("must be auto, any, none or tool");
-  }
-  read_thinking(body, chat);
-  // In this protocol a model thinks only when it is asked to.
-  chat.thinking.enabled = chat.thinking.enabled.value_or(false);
-  return chat;
-}
 
 const char* stop_reason(Ending ending) {
   constexpr std::array kReasons = {"end_turn", "stop_sequence", "tool_use", "max_tokens", "max_tokens"};
@@ -196,16 +128,15 @@ class MessageWriter final : public ReplyWriter {
 
 void messages(const Call& call) {
   Query query = read_query(call.body, call.defaults());
-  query.prompt = read_chat(call.body);
+  query.prompt = read_anthropic_chat(call.body);
   query.stops = read_stops(call.body["stop_sequences"]);
-  const Field format = call.body["output_format"] | call.body["output_config"]["format"];
-  query.schema = read_format(format, format["schema"]);
+  query.schema = std::get<Chat>(query.prompt).answer_schema;
   MessageWriter writer(call);
   writer.relay({std::move(query)});
 }
 
 void count_tokens(const Call& call) {
-  call.answer({{"input_tokens", call.service.count_tokens(read_chat(call.body))}});
+  call.answer({{"input_tokens", call.service.count_tokens(read_anthropic_chat(call.body))}});
 }
 
 }  // namespace tidepool::server

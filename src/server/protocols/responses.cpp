@@ -1,8 +1,8 @@
-#include <map>
 #include <utility>
 
 #include "engine/service/random_id.h"
 #include "server/protocols/reply_writer.h"
+#include "server/protocols/responses_request.h"
 
 // OpenAI's /v1/responses, without stored state.
 namespace tidepool::server {
@@ -10,93 +10,9 @@ namespace {
 
 using namespace service;
 
-constexpr std::string_view kFreeText =
-    R"({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})";
-
-// The model sees every tool as a function with a flat name.
-struct ToolOrigin {
-  std::string space;
-  std::string name;
-  bool custom = false;  // it takes free text
-};
-
-using Origins = std::map<std::string, ToolOrigin>;
-
-std::string flat_name(const std::string& space, const std::string& name) {
-  return space.empty() ? name : space + (space.ends_with("__") ? "" : "__") + name;
-}
-
-void read_tools(const Field& tools, const std::string& space, Chat& chat, Origins& origins) {
-  for (const Field& item : tools.items(kMostTools)) {
-    if (item["type"] == "namespace" && space.empty())
-      read_tools(item["tools"], read_tool_name(item["name"]), chat, origins);
-    const bool custom = item["type"] == "custom";
-    if (!custom && item["type"] != "function") continue;
-    if (chat.tools.size() == kMostTools) item.refuse(fmt::format("is one more than the {} tools allowed", kMostTools));
-    Tool& tool = chat.tools.emplace_back(read_tool(item, item["parameters"]));
-    origins[tool.name = flat_name(space, tool.name)] = {space, item["name"].text(), custom};
-    if (!custom) continue;
-    tool.parameters = kFreeText;
-    if (const Field grammar = item["format"]["definition"]; grammar.present())
-      tool.description += "\nThe input follows this grammar:\n" + grammar.text();
-  }
-}
-
-// One turn of the model comes back as several items.
-void read_item(const Field& item, Attachments attachments, std::vector<Message>& messages) {
-  const auto turn = [&]() -> Message& {
-    if (messages.empty() || messages.back().role != Role::assistant) messages.push_back({Role::assistant});
-    return messages.back();
-  };
-  const std::string type = item["type"].text_or("message");
-  if (type == "reasoning") {
-    const std::string text = read_text(item["content"], Attachments::replace);
-    turn().reasoning += text.empty() ? read_text(item["summary"], Attachments::replace) : text;
-  } else if (type == "function_call" || type == "custom_tool_call") {
-    turn().calls.push_back(
-        {item["call_id"].text(), flat_name(item["namespace"].text_or(""), item["name"].text()),
-         type == "function_call" ? item["arguments"].text_or("") : dump({{"input", item["input"].text()}})});
-  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    messages.push_back({.role = Role::tool,
-                        .content = read_text(item["output"], Attachments::replace),
-                        .call_id = item["call_id"].text_or("")});
-  } else if (type == "item_reference") {
-    item.refuse("refers to a stored item, and this server stores none; send the item itself");
-  } else if (type == "message") {
-    const Field role = item["role"].required();
-    const std::string text = read_text(item["content"].required(), role == "user" ? attachments : Attachments::replace);
-    if (role == "assistant") {
-      turn().content += text;
-    } else if (role == "user" || role == "system" || role == "developer") {
-      messages.push_back({role == "user" ? Role::user : Role::system, text});
-    } else {
-      role.refuse("must be system, developer, user or assistant");
-    }
-  }
-}
-
-Chat read_chat(const Field& body, Origins& origins) {
-  for (const char* stored : {"previous_response_id", "conversation"}) {
-    if (body[stored].present())
-      body[stored].refuse("needs stored replies, and this server keeps none; send the whole history");
-  }
-  Chat chat{.messages = {{Role::system, body["instructions"].text_or("")}},
-            .parallel_calls = body["parallel_tool_calls"].flag().value_or(true)};
-  const Field input = body["input"].required();
-  const std::vector<Field> items = input.is_text() ? std::vector<Field>() : input.items(kMostMessages);
-  if (input.is_text()) chat.messages.push_back({Role::user, input.text()});
-  for (const Field& item : items)
-    read_item(item, &item == &items.back() ? Attachments::refuse : Attachments::replace, chat.messages);
-  read_tools(body["tools"], "", chat, origins);
-  const Field choice = body["tool_choice"];
-  read_tool_choice(choice, choice.is_object() ? choice["name"] : choice, chat);
-  read_thinking(body, chat);
-  return chat;
-}
-
 class ResponseWriter final : public ReplyWriter {
  public:
-  ResponseWriter(const Call& call, Origins origins) : ReplyWriter(call), origins_(std::move(origins)) {
+  ResponseWriter(const Call& call, ToolOrigins origins) : ReplyWriter(call), origins_(std::move(origins)) {
     response_ = {{"id", make_id("resp_")},
                  {"object", "response"},
                  {"created_at", unix_time()},
@@ -172,11 +88,19 @@ class ResponseWriter final : public ReplyWriter {
 
   Json call_item(const CallStarted& call) const {
     const ToolOrigin origin = origins_.contains(call.name) ? origins_.at(call.name) : ToolOrigin{.name = call.name};
-    Json item = {{"type", origin.custom ? "custom_tool_call" : "function_call"},
-                 {"id", make_id(origin.custom ? "ctc_" : "fc_")},
+    if (origin.kind == ToolOrigin::Kind::search) {
+      return {{"type", "tool_search_call"},
+              {"id", make_id("tsc_")},
+              {"call_id", call.id},
+              {"execution", "client"},
+              {"arguments", Json::object()}};
+    }
+    const bool custom = origin.kind == ToolOrigin::Kind::custom;
+    Json item = {{"type", custom ? "custom_tool_call" : "function_call"},
+                 {"id", make_id(custom ? "ctc_" : "fc_")},
                  {"call_id", call.id},
                  {"name", origin.name},
-                 {origin.custom ? "input" : "arguments", ""}};
+                 {custom ? "input" : "arguments", ""}};
     if (!origin.space.empty()) item["namespace"] = origin.space;
     return item;
   }
@@ -218,7 +142,8 @@ class ResponseWriter final : public ReplyWriter {
   // Free text is known only once the object around it is whole.
   void add(const std::string& text) {
     text_ += text;
-    if (streams_ && !is_open("custom_tool_call")) emit_for_item(stream_name() + ".delta", {{"delta", text}});
+    if (streams_ && (has_parts() || is_open("function_call")))
+      emit_for_item(stream_name() + ".delta", {{"delta", text}});
   }
 
   void close(const char* status) {
@@ -230,6 +155,8 @@ class ResponseWriter final : public ReplyWriter {
     } else if (is_open("function_call")) {
       item_["arguments"] = text_;
       emit_for_item(stream_name() + ".done", {{"name", item_["name"]}, {"arguments", text_}});
+    } else if (is_open("tool_search_call")) {
+      item_["arguments"] = parse_arguments(text_);
     } else {
       const Json input = parse_arguments(text_)["input"];
       item_["input"] = input.is_string() ? input : Json(text_);
@@ -244,7 +171,7 @@ class ResponseWriter final : public ReplyWriter {
     text_.clear();
   }
 
-  Origins origins_;
+  ToolOrigins origins_;
   Json response_;
   Json item_;         // the open one, or null
   std::string text_;  // what it has been given
@@ -254,11 +181,10 @@ class ResponseWriter final : public ReplyWriter {
 }  // namespace
 
 void responses(const Call& call) {
-  Origins origins;
+  ToolOrigins origins;
   Query query = read_query(call.body, call.defaults());
-  query.prompt = read_chat(call.body, origins);
-  const Field format = call.body["text"]["format"];
-  query.schema = read_format(format, format["schema"]);
+  query.prompt = read_responses_chat(call.body, origins);
+  query.schema = std::get<Chat>(query.prompt).answer_schema;
   if (call.body["top_logprobs"].integer(0, INT32_MAX) > 0)
     call.body["top_logprobs"].refuse("is served only by /v1/chat/completions");
   if (call.body["background"].flag() == true)

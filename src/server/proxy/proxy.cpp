@@ -19,7 +19,7 @@ Proxy::Proxy(Upstream upstream, const CompressionSettings& settings, const Score
 
 std::unique_ptr<EventSource> Proxy::start(const Query& asked) {
   check_accepting();
-  if (asked.top_logprobs) throw Refusal(Refusal::Kind::invalid, "logprobs do not pass through this proxy", "logprobs");
+  if (asked.top_logprobs) throw Refusal::because("logprobs do not pass through this proxy", "logprobs");
   Query query = asked;
   const Compressed compressed = shorten(query, compressor_, compressor_.tokenizer());
   query.sampling = tidepool::with_defaults(query.sampling, options_.sampling);

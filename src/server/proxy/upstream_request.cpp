@@ -19,16 +19,18 @@ void put(Json& object, const char* key, const std::optional<T>& value) {
 }
 
 void add_tools(const Chat& chat, Json& body) {
-  for (const Tool& tool : chat.tools) {
+  // Few servers know allowed_tools, so the others are left out.
+  const std::vector<Tool> tools = chat.tool_choice == ToolChoice::named ? chat.tools : callable_tools(chat);
+  for (const Tool& tool : tools) {
     Json& entry = body["tools"].emplace_back(tool_json(tool));
     if (tool.strict) entry["function"]["strict"] = true;
   }
-  if (chat.tools.empty()) return;
+  if (tools.empty()) return;
   if (!chat.parallel_calls) body["parallel_tool_calls"] = false;
   if (chat.tool_choice == ToolChoice::none) body["tool_choice"] = "none";
   if (chat.tool_choice == ToolChoice::required) body["tool_choice"] = "required";
   if (chat.tool_choice == ToolChoice::named)
-    body["tool_choice"] = {{"type", "function"}, {"function", {{"name", chat.named_tool}}}};
+    body["tool_choice"] = {{"type", "function"}, {"function", {{"name", *chat.allowed_tools->begin()}}}};
 }
 
 void add_chat(const Chat& chat, Json& body) {
@@ -70,6 +72,8 @@ Json upstream_request(const Query& query, const std::string& model) {
   if (query.schema)
     body["response_format"] = {{"type", "json_schema"},
                                {"json_schema", {{"name", "answer"}, {"schema", Json::parse(*query.schema)}}}};
+  if (query.grammar) body["grammar"] = *query.grammar;
+  if (query.ignore_eos) body["ignore_eos"] = true;
   if (!query.cache_salt.empty()) body["cache_salt"] = query.cache_salt;
   if (!query.read_cache) body["cache_prompt"] = false;
   if (query.exact_prefill) body["exact_prefill"] = true;
