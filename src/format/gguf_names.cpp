@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "base/ascii.h"
@@ -41,6 +42,12 @@ bool has_words(std::string_view name, std::string_view words) {
 
 }  // namespace
 
+bool names_drafter(std::string_view name) {
+  const std::string file = ascii_lower(name.substr(name.rfind('/') + 1)) + '-';
+  return std::ranges::any_of(std::array{"mtp-", "dflash-", "dspark-", "eagle3-"},
+                             [&](const char* start) { return file.starts_with(start); });
+}
+
 std::vector<std::string> gguf_parts(const std::string& first) {
   std::vector<std::string> parts = {first};
   if (const auto split = parse_split_name(first); split && split->number == 1) {
@@ -50,7 +57,7 @@ std::vector<std::string> gguf_parts(const std::string& first) {
   return parts;
 }
 
-std::vector<std::string> gguf_models(const std::vector<std::string>& names) {
+std::vector<std::string> gguf_models(const std::vector<std::string>& names, std::string_view asked) {
   std::vector<std::string> models;
   for (const std::string& name : names) {
     const std::string file = ascii_lower(name.substr(name.rfind('/') + 1));
@@ -59,6 +66,7 @@ std::vector<std::string> gguf_models(const std::vector<std::string>& names) {
         file.find("mmproj") != std::string::npos || file.starts_with("imatrix") || file.ends_with(".imatrix.gguf");
     if (file.ends_with(kExtension) && !companion && (!split || split->number == 1)) models.push_back(name);
   }
+  if (!names_drafter(asked) && !std::ranges::all_of(models, names_drafter)) std::erase_if(models, names_drafter);
   std::sort(models.begin(), models.end());
   return models;
 }

@@ -32,6 +32,7 @@ class MockHub:
         self.honours_range = True
         self.alter = lambda name, body: body  # may damage, shorten or delay a download
         self.content_status = None  # answered in place of a download
+        self.busy = lambda request: None  # may give a Retry-After, to be answered with a 429
         self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
         for server, role in zip(self.servers, ("hub", "cdn"), strict=True):
             server.hub, server.role = self, role
@@ -67,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         name = path.partition(f"/{hub.commit}/")[2] or path.partition("/resolve/main/")[2]
         server = "file" if path.startswith("/api/resolve-cache/") else self.server.role
         hub.requests.append(Request(server, self.command, name, self.headers["Range"], self.headers["Authorization"]))
-        if server != "cdn" and hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if (pause := hub.busy(hub.requests[-1])) is not None:
+            self.reply(429, {"Retry-After": pause}, b"Slow down")
+        elif server != "cdn" and hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         elif path == f"/api/models/{REPOSITORY}/revision/main":
             listing = {"id": REPOSITORY, "sha": hub.commit, "siblings": [{"rfilename": file} for file in hub.files]}

@@ -7,6 +7,8 @@ import ssl
 import struct
 import subprocess
 import threading
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -144,6 +146,45 @@ def test_quants(hub, user):
     assert user.open("org/model:BF16")["metadata"]["general.name"] == "split"
     assert len(hub.downloads()) == 4
     assert "m-Q4_K_M.gguf" in user.refusal("org/model:Q2_K")
+
+
+def test_drafters_beside_a_model_are_taken_only_by_name(hub, user):
+    drafters = ["mtp-m-Q8_0.gguf", "dflash-m-Q8_0.gguf", "DSpark-m-Q8_0.gguf", "more/eagle3-m-Q4_0.gguf"]
+    hub.files = {name: gguf(name) for name in [*drafters, "m-MTP-Q8_0.gguf"]}
+    for asked, name in ((":dflash", drafters[1]), (f":{drafters[0]}", drafters[0]), (":Q8_0", ""), ("", "")):
+        assert user.open(REPOSITORY + asked)["metadata"]["general.name"] == (name or "m-MTP-Q8_0.gguf")
+    assert user.open(user.folder / "snapshots" / hub.commit)["metadata"]["general.name"] == "m-MTP-Q8_0.gguf"
+    assert "no file for 'Q4_0'" in user.refusal("org/model:Q4_0")
+
+
+def test_a_drafters_own_repository_needs_no_tokenizer(hub, user):
+    hub.files = {
+        "config.json": b'{"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}',
+        WEIGHTS: safetensors("a"),
+    }
+    assert user.open() == user.open(HF_HUB_OFFLINE="1")
+    hub.files, hub.commit = {"dflash-m-Q8_0.gguf": gguf("drafter")}, "d" * 40
+    assert user.open("org/model:Q8_0")["metadata"]["general.name"] == "drafter"
+
+
+@pytest.mark.parametrize("asked", [("hub", "GET", ""), ("hub", "HEAD", WEIGHTS), ("cdn", "GET", WEIGHTS)])
+def test_a_busy_hub_is_left_alone_for_as_long_as_it_asks(hub, user, asked):
+    times = []
+
+    def busy(request):
+        if request[:3] == asked:
+            times.append(time.monotonic())
+            return 1 if len(times) == 1 else None
+
+    hub.busy = busy
+    user.open()
+    assert len(times) == 2 and times[1] - times[0] >= 1 and "waiting 1 s" in user.log
+
+
+def test_a_wait_of_hours_is_left_to_the_user(hub, user):
+    hub.busy = lambda request: formatdate(time.time() + 7500, usegmt=True) if request.server == "cdn" else None
+    assert "try again in 7" in user.refusal()
+    assert weight_ranges(hub) == [None]
 
 
 def test_an_older_snapshot_serves_when_the_hub_cannot(hub, user):

@@ -2,10 +2,14 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <cctype>
+#include <chrono>
 #include <exception>
+#include <thread>
 
 #include "base/ascii.h"
+#include "base/log.h"
 #include "base/printable.h"
 
 namespace tidepool {
@@ -14,6 +18,9 @@ namespace {
 constexpr int kMaxRedirects = 10;
 constexpr long kConnectSeconds = 10;
 constexpr long kStallSeconds = 60;
+constexpr int kMostPauses = 5;
+constexpr curl_off_t kLongestPauseSeconds = 600;  // the hub counts requests over five minutes
+constexpr std::chrono::milliseconds kTick{100};
 
 std::string escape_path(std::string_view path) {
   std::string escaped;
@@ -100,7 +107,7 @@ HttpResponse HttpClient::get(std::string_view path, uint64_t offset, const Sink&
 HttpResponse HttpClient::follow(std::string_view path, uint64_t offset, const Sink& sink) {
   std::string url = settings_.endpoint + escape_path(path);
   for (int redirects = 0; redirects < kMaxRedirects; ++redirects) {
-    HttpResponse response = request(url, offset, sink);
+    HttpResponse response = request_patiently(url, offset, sink);
     if (response.status == 429 || response.status >= 500)
       throw NetworkError(fmt::format("{} answered HTTP {}; try again later", printable(origin(url)), response.status));
     const char* location = nullptr;
@@ -112,6 +119,25 @@ HttpResponse HttpClient::follow(std::string_view path, uint64_t offset, const Si
     url = next;
   }
   fail("{} redirects without end; check HF_ENDPOINT", printable(settings_.endpoint));
+}
+
+HttpResponse HttpClient::request_patiently(const std::string& url, uint64_t offset, const Sink& sink) {
+  for (int pauses = 0;; ++pauses) {
+    HttpResponse response = request(url, offset, sink);
+    if ((response.status != 429 && response.status != 503) || !response.headers.contains("retry-after"))
+      return response;
+    curl_off_t seconds = 0;  // the header may also be a date
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+    seconds = std::max<curl_off_t>(seconds, 0);
+    const std::string answer = fmt::format("{} answered HTTP {}", printable(origin(url)), response.status);
+    if (pauses == kMostPauses || seconds > kLongestPauseSeconds)
+      throw RateLimited(fmt::format("{}; try again in {} s, or set HF_TOKEN for a higher limit", answer, seconds));
+    log_warning("{}; waiting {} s, as it asks", answer, seconds);
+    for (auto waited = kTick * 0; waited <= std::chrono::seconds(seconds); waited += kTick) {
+      std::this_thread::sleep_for(kTick);
+      if (sink) sink(response, {});
+    }
+  }
 }
 
 HttpResponse HttpClient::request(const std::string& url, uint64_t offset, const Sink& sink) {

@@ -18,6 +18,12 @@ class NetworkError : public Error {
   using Error::Error;
 };
 
+// The hub has asked for a pause that was not taken, so another try must not come soon.
+class RateLimited : public NetworkError {
+ public:
+  using NetworkError::NetworkError;
+};
+
 struct HttpResponse {
   int status = 0;
   std::map<std::string, std::string> headers;  // names in lower case
@@ -26,8 +32,8 @@ struct HttpResponse {
   std::string header(const std::string& name) const;
 };
 
-// Requests to the hub, by unescaped path. They follow redirects, and only the endpoint's own host and port see the
-// token.
+// Requests to the hub, by unescaped path. They follow redirects and wait as Retry-After says. Only the endpoint's own
+// host and port see the token.
 class HttpClient {
  public:
   // Takes the body of a successful response piece by piece, and empty pieces while it stalls. It may throw.
@@ -44,6 +50,7 @@ class HttpClient {
  private:
   // Without a sink, only the headers are asked for.
   HttpResponse follow(std::string_view path, uint64_t offset, const Sink& sink);
+  HttpResponse request_patiently(const std::string& url, uint64_t offset, const Sink& sink);
   HttpResponse request(const std::string& url, uint64_t offset, const Sink& sink);
 
   HubSettings settings_;

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/log.h"
 #include "base/printable.h"
 #include "format/gguf_names.h"
@@ -35,7 +36,7 @@ bool is_name_part(std::string_view part) {
 }
 
 std::string choose_gguf(const HubName& name, const Names& files) {
-  const Names models = gguf_models(files);
+  const Names models = gguf_models(files, name.quant);
   if (models.empty() && has(files, "adapter_config.json"))
     fail("{} holds an adapter; merge it into its base model, or give that model", name.repository);
   if (models.empty() && name.quant.empty())
@@ -50,6 +51,13 @@ std::string choose_gguf(const HubName& name, const Names& files) {
   return matches[0];
 }
 
+// A drafter that reads its target's layers also uses its tokens.
+bool borrows_tokenizer(const nlohmann::json& config) {
+  const std::string names = ascii_lower(member(config, "architectures").dump() + string_member(config, "model_type"));
+  return std::ranges::any_of(std::array{"draft", "dflash", "dspark", "eagle"},
+                             [&](const char* word) { return names.find(word) != std::string::npos; });
+}
+
 // Obtains just the files that the model needs, small ones first so that a refusal comes before the long wait.
 fs::path assemble(const HubName& name, const Names& files, const fs::path& snapshot, const Obtain& obtain) {
   if (!name.quant.empty() || !(has(files, kSafetensorsName) || has(files, kShardIndexName))) {
@@ -58,8 +66,7 @@ fs::path assemble(const HubName& name, const Names& files, const fs::path& snaps
     return snapshot / first;
   }
   obtain(std::string(kConfigName));
-  read_config(snapshot);
-  obtain("tokenizer.json");
+  if (!borrows_tokenizer(read_config(snapshot))) obtain("tokenizer.json");
   for (const char* sidecar : kOptionalSidecars) {
     if (has(files, sidecar)) obtain(sidecar);
   }
@@ -83,6 +90,7 @@ std::optional<fs::path> find_cached(const HubName& name, const RepositoryCache& 
 
 // Without a listing, only the hub could tell whether an absent file was left out or never existed.
 bool needs_no_listing(const HubName& name, const fs::path& model) {
+  if (names_drafter(model.filename().string()) && !names_drafter(name.quant)) return false;
   if (!fs::is_directory(model))
     return !name.quant.empty() || !gguf_models_named({model.filename()}, kDefaultQuant).empty();
   return fs::exists(model / "generation_config.json") && fs::exists(model / "tokenizer_config.json") &&

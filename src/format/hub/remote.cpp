@@ -97,6 +97,8 @@ void RemoteRepository::receive_rest(const RemoteFile& file, PartialFile& partial
     };
     try {
       return require_success(http_.get(path_of(file.name), partial.size(), store), name_ + '/' + printable(file.name));
+    } catch (const RateLimited&) {
+      throw;
     } catch (const NetworkError&) {
       failures = partial.size() > furthest ? 0 : failures + 1;
       furthest = std::max(furthest, partial.size());
