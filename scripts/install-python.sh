@@ -4,9 +4,12 @@ set -euo pipefail
 
 venv=$1
 requirements=$(dirname "$0")/../tests/python/requirements.txt
+vocabularies=$(dirname "$0")/../tests/python/vocabularies.txt
 
-cmp -s "$requirements" "$venv/requirements.txt" && exit 0
+cat "$requirements" "$vocabularies" | cmp -s - "$venv/requirements.txt" && exit 0
 echo "installing the tests' Python packages into $venv (several GB, once)" >&2
 [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -r "$requirements"
-cp "$requirements" "$venv/requirements.txt"
+install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile)
+"${install[@]}" -r "$requirements"
+"${install[@]}" --no-deps --ignore-requires-python -r "$vocabularies"
+cat "$requirements" "$vocabularies" >"$venv/requirements.txt"
