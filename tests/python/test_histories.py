@@ -83,7 +83,7 @@ def test_any_history_is_shown_whole_and_in_order_and_grows_only_at_its_end(serve
     for letters in short + ["".join(rng.choices("suuUaaAcdttT", k=8)) for _ in range(40)]:
         prompt = server.prompt_of(history(letters + "u"), tools=[WEATHER])
         places = [prompt.index(f"<{place}>" * 30) for place, letter in enumerate(letters + "u") if letter.islower()]
-        # A reply that follows unanswered calls joins their turn, and a turn's text comes before its calls.
+        # What stands between calls and results joins their turn, where text comes first.
         spoken = [
             at for at, letter in zip(places, filter(str.islower, letters + "u"), strict=True) if letter not in "cd"
         ]
@@ -128,6 +128,18 @@ def test_only_what_a_template_refuses_is_rewritten(scripted_server):
 def test_a_history_may_end_with_anyone(server):
     for letters in ("s", "a", "sa", "uaa", "uc", "udt", "uA", "t"):
         assert content(server.chat(history(letters), tools=[WEATHER])) == "Noted.", letters
+
+
+def test_a_result_without_an_id_answers_the_first_open_call(scripted_server):
+    server = scripted_server(NOTED, template="{% for m in messages %}{{ m.tool_call_id }} {% endfor %}" + JSON_TEMPLATE)
+    messages = history("udtt")
+    messages[2]["tool_call_id"], messages[3]["tool_call_id"] = "call_1", None
+    assert server.prompt_of(messages).split()[:2] == ["call_1", "call_0"]
+
+
+def test_a_system_prompt_that_a_template_loses_in_a_tool_loop_is_kept(scripted_server):
+    losing = "{% set messages = messages[1:] if messages[0].role == 'system' and messages[3] else messages %}"
+    assert turns(scripted_server(NOTED, template=losing + JSON_TEMPLATE), "suct") == ["user01", "assistant2", "user3"]
 
 
 def test_a_rule_that_no_probe_meets_is_kept_too(scripted_server):

@@ -108,12 +108,10 @@ class TemplateProbe {
     return text_of(chat, thinking).value_or("").find(text) != std::string::npos;
   }
 
-  // Mistral's older templates show a system prompt only right before the user's last words.
   bool shows_whole(const Chat& chat) const {
     const std::optional<std::string> text = text_of(chat);
     const auto is_shown = [&](const Message& message) {
-      return (message.role == Role::system && chat.messages.size() > 1) ||
-             text->find(message.calls.empty() ? message.content : message.calls.front().name) != std::string::npos;
+      return text->find(message.calls.empty() ? message.content : message.calls.front().name) != std::string::npos;
     };
     return text && std::ranges::all_of(chat.messages, is_shown);
   }
@@ -124,7 +122,9 @@ class TemplateProbe {
       traits_.needs_tool_list = true;
       if (!chats("u") && !chats("su")) fewest_tools_ = kTools;
     }
-    traits_.shows_system = chats("su");  // if not, the next try has it in the user's message
+    // Mistral's older templates lose the system prompt once a tool has been called.
+    const Chat called{history_of("suct"), kTools};
+    traits_.shows_system = chats("su") && (!text_of(called) || shows(called, called.messages.front().content));
     traits_.chats = chats("su");
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <set>
 #include <utility>
 
@@ -30,11 +31,32 @@ Speaker speaker_of(Role role) {
   return kSpeakers[static_cast<size_t>(role) - 1];
 }
 
+// The ids of the last turn's calls that have no result yet.
+class OpenCalls {
+ public:
+  bool empty() const { return open_.empty(); }
+
+  void add(const std::string& id) {
+    in_order_.push_back(id);
+    open_.insert(id);
+  }
+
+  // Returns the id of the call that a result answers: its own, or else the first that is open.
+  std::string answer(const std::string& id) {
+    while (!open_.contains(in_order_.front())) in_order_.pop_front();
+    return std::move(open_.extract(open_.find(open_.contains(id) ? id : in_order_.front())).value());
+  }
+
+ private:
+  std::deque<std::string> in_order_;
+  std::multiset<std::string> open_;
+};
+
 class TurnTaker {
  public:
   explicit TurnTaker(const TurnRules& rules) : rules_(rules) {}
 
-  void add(Message message, bool user_is_next) {
+  void add(Message message, std::optional<Role> next) {
     if (message.role == Role::system) return turns_.push_back(std::move(message));
     if (message.role == Role::tool && open_calls_.empty() && !rules_.allows(result_without_call))
       message = as_user_message(message);
@@ -44,9 +66,12 @@ class TurnTaker {
 
     // Qwen's templates do not take a result in the user's message for a question.
     const bool asks = message.role == Role::user && !message.content.starts_with(kResultTags.open);
-    const bool greets = is_plain_reply(message) && user_is_next;
+    const bool greets = is_plain_reply(message) && next == Role::user;
     if (last_role() == Role::system && !asks && !rules_.allows(greets ? greeting : no_question)) fill(Role::user);
-    if (message.role != Role::tool && message.role != last_role()) close_calls();
+    // Nothing may come between calls and their results, so what the assistant says there is of the same turn.
+    const bool same_turn = message.role == Role::assistant && last_role() == Role::assistant &&
+                           (!message.calls.empty() || next == Role::tool);
+    if (message.role != Role::tool && !same_turn) close_calls();
     if (message.role == Role::user && last_role() == Role::tool && !rules_.allows(user_after_result))
       fill(Role::assistant);
     append(std::move(message));
@@ -63,20 +88,14 @@ class TurnTaker {
 
   Role last_role() const { return turns_.empty() ? Role::system : turns_.back().role; }
 
-  void fill(Role role, std::string call_id = {}) {
-    append({.role = role, .content = speaker_of(role).filler, .call_id = std::move(call_id)});
-  }
+  void fill(Role role) { append({role, speaker_of(role).filler}); }
 
   void append(Message message) {
-    if (message.role == Role::tool && !open_calls_.empty()) {
-      const auto own = open_calls_.find(message.call_id);
-      open_calls_.erase(own != open_calls_.end() ? own : open_calls_.begin());
-    }
-    for (const ToolCall& call : message.calls) open_calls_.insert(call.id);
-
-    // Nothing may come between calls and their results.
-    const bool merges = message.role == last_role() &&
-                        (!turns_.back().calls.empty() || !rules_.allows(speaker_of(message.role).repeated));
+    const bool joins_calls = message.role == Role::assistant && !open_calls_.empty();
+    const bool merges =
+        message.role == last_role() && (joins_calls || !rules_.allows(speaker_of(message.role).repeated));
+    if (message.role == Role::tool && !open_calls_.empty()) message.call_id = open_calls_.answer(message.call_id);
+    for (const ToolCall& call : message.calls) open_calls_.add(call.id);
     if (!merges) return turns_.push_back(std::move(message));
     Message& last = turns_.back();
     add_paragraph(last.content, message.content);
@@ -85,13 +104,13 @@ class TurnTaker {
   }
 
   void close_calls() {
-    while (!open_calls_.empty() && !rules_.allows(call_without_result)) fill(Role::tool, *open_calls_.begin());
-    open_calls_.clear();
+    while (!open_calls_.empty() && !rules_.allows(call_without_result)) fill(Role::tool);
+    open_calls_ = {};
   }
 
   const TurnRules& rules_;
   std::vector<Message> turns_;
-  std::multiset<std::string> open_calls_;  // the ids of those of the last turn that have no result yet
+  OpenCalls open_calls_;
 };
 
 }  // namespace
@@ -103,7 +122,7 @@ Message as_user_message(const Message& result) {
 std::vector<Message> with_regular_turns(std::vector<Message> messages, const TurnRules& rules, bool open_reply) {
   TurnTaker taker(rules);
   for (size_t i = 0; i < messages.size(); ++i)
-    taker.add(std::move(messages[i]), i + 1 < messages.size() && messages[i + 1].role == Role::user);
+    taker.add(std::move(messages[i]), i + 1 < messages.size() ? std::optional(messages[i + 1].role) : std::nullopt);
   return taker.finish(open_reply);
 }
 

@@ -43,8 +43,8 @@ class TurnRules {
 // A tool's result as the user's text.
 Message as_user_message(const Message& result);
 
-// Merges and bridges tidy messages until they keep the rules. A message is not rewritten because of later turns, so a
-// history that grows still begins as it did. With `open_reply`, the model is to speak next.
+// Merges and bridges tidy messages until they keep the rules. What a model has answered is not rewritten for the sake
+// of later turns, so a history that grows still begins as it did. With `open_reply`, the model is to speak next.
 std::vector<Message> with_regular_turns(std::vector<Message> messages, const TurnRules& rules, bool open_reply);
 
 }  // namespace tidepool::service
