@@ -11,6 +11,7 @@
 #include "engine/service/prompter.h"
 #include "kv/disk/entry_file.h"
 #include "model/model.h"
+#include "replies.h"
 #include "server/field.h"
 #include "server/routes.h"
 #include "text/text_stream.h"
@@ -73,34 +74,6 @@ void parse_template(std::string_view input) {
   static const auto kVariables = server::Json::parse(std::ifstream("variables.json"));
   TIDEPOOL_ASSERT(
       is_utf8(ChatTemplate(std::string(input), server::Json::object()).render_variables(kVariables).text()));
-}
-
-// However the reply is cut, the pieces must be the same.
-void parse_reply(std::string_view input) {
-  if (input.empty()) return;
-  const auto choice = static_cast<uint8_t>(input.front());
-  const ReplyParser::Options options{
-      .start = static_cast<ReplyParser::Start>(choice % 4),
-      .syntax = static_cast<CallSyntax>(choice / 4 % 7),
-      .tools = {{"f", "", R"({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}})"}},
-      .stops = {"stop"},
-      .think = kThinkTags[choice / 28 % kThinkTags.size()]};
-  const std::string reply = repair_utf8(input.substr(1));
-  const auto parse = [&](bool whole) {
-    ReplyParser parser(options);
-    ReplyPieces all;
-    const auto take = [&](const ReplyPieces& pieces) {
-      for (const auto& [kind, text] : pieces) add_piece(all, kind, text);
-    };
-    for (std::string_view rest = reply; !rest.empty();) {
-      const size_t size = whole ? rest.size() : first_character(rest).size;
-      take(parser.push(rest.substr(0, size)));
-      rest.remove_prefix(size);
-    }
-    take(parser.finish(choice < 128));
-    return all;
-  };
-  TIDEPOOL_ASSERT(parse(true) == parse(false));
 }
 
 class FixedReplies final : public EventSource {
@@ -192,8 +165,8 @@ extern "C" int LLVMFuzzerInitialize(int* count, char*** words) {
   const std::map<std::string, decltype(chosen_parser)> parsers = {
       {"gguf", parse_gguf},           {"safetensors", parse_safetensors},
       {"tokenizer", parse_tokenizer}, {"template", parse_template},
-      {"reply", parse_reply},         {"request", parse_request},
-      {"cache", parse_cache_file}};
+      {"reply", parse_reply},         {"arguments", parse_arguments_of_call},
+      {"request", parse_request},     {"cache", parse_cache_file}};
   for (const std::string_view word : std::span(*words, *count)) {
     if (word.starts_with("--parser=")) chosen_parser = parsers.at(std::string(word.substr(word.find('=') + 1)));
   }

@@ -15,6 +15,7 @@ import gguf_file  # noqa: E402
 import scripted_gguf  # noqa: E402
 import test_chat_template  # noqa: E402
 import test_dialects  # noqa: E402
+import test_tool_calls  # noqa: E402
 from servers import HI, TWO_CALLS, WEATHER  # noqa: E402
 
 SIZES = {"hidden_size": 32, "head_dim": 64, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -83,11 +84,17 @@ def template_seeds():
 
 def reply_seeds():
     scripts = [*TWO_CALLS.values(), *(sum(dialect[2:], ()) for dialect in test_dialects.DIALECTS.values())]
+    scripts += [slip.pieces for slip in test_tool_calls.SLIPS.values()]
     return (
-        bytes([options]) + "".join(script).replace("weather", "f").encode()
+        bytes([syntax, options]) + "".join(script).replace("weather", "f").encode()
         for script in scripts
-        for options in range(2, 84, 4)
+        for syntax in range(8)
+        for options in (2, 6)
     )
+
+
+def arguments_seeds():
+    yield rb'{"city": "a\u00e9\n\"", "days": -1.5e3, "kinds": ["b", null], "boat": {"city": true, "x": [{}]}}'
 
 
 def request_seeds():
@@ -139,7 +146,7 @@ def cache_seeds():
 
 
 SEEDS = {"gguf": gguf_seeds, "safetensors": safetensors_seeds, "tokenizer": tokenizer_seeds, "template": template_seeds}
-SEEDS |= {"reply": reply_seeds, "request": request_seeds, "cache": cache_seeds}
+SEEDS |= {"reply": reply_seeds, "arguments": arguments_seeds, "request": request_seeds, "cache": cache_seeds}
 
 
 def prepare(folder, parser):

@@ -84,9 +84,8 @@ def test_reasoning_and_calls_come_apart_and_go_back_into_the_prompt(server, dial
     assert bytes(token for token in tokens if token < 256).count(b"sleet") == 2
 
 
-def test_a_grammar_allows_the_models_own_spelling(server, dialect):
-    message = ask(server, tool_choice="required")
-    assert arguments(message) == (CITIES[:1] if dialect == "mistral-list" else CITIES)
+def test_a_grammar_allows_the_models_own_spelling(server):
+    assert arguments(ask(server, tool_choice="required")) == CITIES
 
 
 def test_a_grammar_overrules_the_model(server):

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "text/unicode.h"
+#include "text/reply_reading.h"
 
 namespace tidepool {
 namespace {
@@ -13,6 +13,7 @@ namespace {
 using Start = ReplyParser::Start;
 
 const std::vector<Tool> kTools = {{"f", "", R"({"properties": {"s": {"type": "string"}, "n": {"type": "integer"},
+    "t": {"type": "string"}, "l": {"type": "array", "items": {"type": "string"}},
     "b": {"type": "boolean"}, "o": {"$ref": "#/$defs/O"}, "u": {"anyOf": [{"type": "string"}, {"type": "null"}]}},
     "$defs": {"O": {"type": "object"}}})"}};
 
@@ -22,39 +23,11 @@ const ReplyParser::Options kBare{Start::answer, CallSyntax::bare_json, kTools};
 const ReplyParser::Options kArgTags{Start::answer, CallSyntax::arg_tags, kTools};
 const ReplyParser::Options kGemma{.syntax = CallSyntax::gemma, .tools = kTools, .think = kThinkTags[1]};
 const ReplyParser::Options kList{Start::answer, CallSyntax::json_list, kTools};
+const ReplyParser::Options kGranite{Start::answer, CallSyntax::granite, kTools};
 const ReplyParser::Options kNamed{.syntax = CallSyntax::named_json, .tools = kTools, .think = kThinkTags[2]};
 
-// As kind[text], for pieces of at most `longest` characters.
-std::string parse_in_pieces(const ReplyParser::Options& options, std::string_view text, bool stopped, size_t longest) {
-  std::mt19937 random(longest);
-  ReplyParser parser(options);
-  ReplyPieces all;
-  const auto take = [&](const ReplyPieces& pieces) {
-    for (const ReplyPiece& piece : pieces) {
-      EXPECT_TRUE(is_utf8(piece.text));
-      add_piece(all, piece.kind, piece.text);
-    }
-  };
-  while (!text.empty()) {
-    size_t size = 0;
-    for (size_t n = 1 + random() % longest; n > 0 && size < text.size(); --n)
-      size += first_character(text.substr(size)).size;
-    take(parser.push(text.substr(0, size)));
-    text.remove_prefix(size);
-  }
-  take(parser.finish(stopped));
-  std::string shown;
-  for (const auto& [kind, piece] : all)
-    shown += std::array{"think[", "say[", "call[", "args["}[static_cast<size_t>(kind)] + piece + "]";
-  return shown + (parser.stop_string() ? "stop[" + *parser.stop_string() + "]" : "");
-}
-
-// Checks that the cuts make no difference.
 std::string parse(const ReplyParser::Options& options, std::string_view text, bool stopped = true) {
-  std::string whole = parse_in_pieces(options, text, stopped, 1 << 30);
-  for (size_t longest = 1; longest < 12; ++longest)
-    EXPECT_EQ(parse_in_pieces(options, text, stopped, longest), whole) << text;
-  return whole;
+  return read_reply(options, text, stopped).shown();
 }
 
 TEST(ReplyParser, PartsReasoningFromTheAnswer) {
@@ -140,23 +113,8 @@ TEST(ReplyParser, ReadsGemmasCalls) {
             "<|channel>thought\nHm.\n<channel|><|tool_call>call:f{s:<|\"|>a,}\n\"é<|\"|>,n:-1.5,"
             "o:{<|\"|>k k<|\"|>:[true,None,{}],e:[]}}<tool_call|><|tool_call>call:g{}<tool_call|>"),
       R"(think[Hm.]call[f]args[{"s": "a,}\n\"é", "n": -1.5, "o": {"k k": [true, null, {}], "e": []}}]call[g]args[{}])");
-  EXPECT_EQ(parse(kGemma, "<|tool_call>call:f{ s: http://x , n:, o:{a:1,<tool_call|>Done."),
-            R"(call[f]args[{"s": "http://x", "n": null, "o": {"a": 1}}]say[Done.])");
-  EXPECT_EQ(parse(kGemma, "<|tool_call>call:f{s:<|\"|>cu"), R"(call[f]args[{"s": "cu"}])");
-}
-
-TEST(ReplyParser, GemmasArgumentsAreJsonWhateverItWrites) {
-  constexpr std::array kWords = {"{", "}", "[", "]", ":", ",", "<|\"|>", "a", "1", " ", "\"", "<"};
-  std::mt19937 random(2);
-  for (int round = 0; round < 1000 && !HasFailure(); ++round) {
-    std::string text = "<|tool_call>call:f{";
-    for (size_t n = random() % 12; n > 0; --n) text += kWords[random() % kWords.size()];
-    parse(kGemma, text);
-    ReplyParser parser(kGemma);
-    ReplyPieces pieces = parser.push(text);
-    for (const ReplyPiece& piece : parser.finish(true)) add_piece(pieces, piece.kind, piece.text);
-    EXPECT_TRUE(nlohmann::json::accept(pieces.at(1).text)) << text << " gave " << pieces[1].text;
-  }
+  EXPECT_EQ(parse(kGemma, "<|tool_call>call:f{ s: http://x , o:{a:1,<tool_call|>Done."),
+            R"(call[f]args[{"s": "http://x", "o": {"a": 1}}]say[Done.])");
 }
 
 TEST(ReplyParser, ReadsMistralsCalls) {
@@ -166,6 +124,251 @@ TEST(ReplyParser, ReadsMistralsCalls) {
       parse(kNamed, R"([THINK]Hm.[/THINK]So:[TOOL_CALLS]f[ARGS]{"s": "}"}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{})"),
       R"(think[Hm.]say[So:]call[f]args[{"s": "}"}]call[g]args[{}])");
   EXPECT_EQ(parse(kNamed, "Write [TOOL_CALLS] and a name."), "say[Write [TOOL_CALLS] and a name.]");
+}
+
+// What the arguments of the one call are read as, or "text" if the whole reply goes back as it was written.
+std::string arguments(ReplyParser::Options options, const std::string& reply) {
+  options.start = Start::answer;
+  const ReadReply read = read_reply(options, reply);
+  if (read.pieces == ReplyPieces{{ReplyPiece::Kind::answer, reply}}) return "text";
+  return read.pieces.size() == 2 && read.pieces[0].text == "f" ? read.pieces[1].text : read.shown();
+}
+
+using Readings = std::vector<std::pair<std::string, std::string>>;
+
+TEST(ReplyParser, RepairsJsonThatHasOnePlainReading) {
+  const Readings readings = {
+      {R"({"s": "a", "l": ["b",],})", R"({"s": "a", "l": ["b"]})"},
+      {R"({'s': 'it\'s "so"', 'l': ('b', 'c'), 'b': True, 'u': None})",
+       R"({"s": "it's \"so\"", "l": ["b", "c"], "b": true, "u": null})"},
+      {R"({s: “a”, n = 1})", R"({"s": "a", "n": 1})"},
+      {R"({"s": "\d+\.x\n\u00e9\u12\ud83d\ude00\ud83d"})", R"({"s": "\\d+\\.x\n\u00e9\\u12\ud83d\ude00\\ud83d"})"},
+      {R"({"s": "C:\new\dir\"})", R"({"s": "C:\\new\\dir\\"})"},
+      {R"({"s": "A:\nyes"})", R"({"s": "A:\nyes"})"},
+      {R"({"s": "say "hi" now", "t": "x = {"k": "v"};"})", R"({"s": "say \"hi\" now", "t": "x = {\"k\": \"v\"};"})"},
+      {R"({'s': 'it's'})", R"({"s": "it's"})"},
+      {R"({"s": "a, "n": 1})", R"({"s": "a", "n": 1})"},
+      {R"({"n": 1, "s": "f() {}})", R"({"n": 1, "s": "f() {}"})"},
+      {R"({"l": ["a, "b"]})", R"({"l": ["a", "b"]})"},
+      {R"({"s": a, b", "n": 1})", R"({"s": "a, b", "n": 1})"},
+      {R"({"s": "a"", "n": 1})", R"({"s": "a", "n": 1})"},
+      {R"({"s": "a', "n": 1})", R"({"s": "a", "n": 1})"},
+      {R"({"s": "a" "n": 1})", R"({"s": "a", "n": 1})"},
+      {R"({"l": ["a"]], "o": {"k": 1}}, "n": 1})", R"({"l": ["a"], "o": {"k": 1}, "n": 1})"},
+      {R"({"l": ["a"})", R"({"l": ["a"]})"},
+      {R"("{'n': 1,}")", R"({"n": 1})"},
+      {R"({"s": 1, "n": "1", "other": [null, ", "]})", R"({"s": 1, "n": "1", "other": [null, ", "]})"},
+      {R"({"s": "5" tall", "n": 1})", "text"},
+      {R"({"s": "a" + "b"})", "text"},
+      {R"({"s": "a, "other": 1})", "text"},
+      {R"({"s": "a", "s": "b"})", "text"},
+      {R"({"n": four})", "text"},
+      {R"({"n": 1e999})", "text"},
+      {R"({"n": , "s": "a"})", "text"},
+      {R"({"o": {"k": 1, "n": 2})", "text"},
+      {R"(["a"])", "text"},
+      {R"("north")", "text"},
+      {R"({"o": )" + std::string(64, '[') + std::string(64, ']') + "}", "text"}};
+  for (const auto& [written, meant] : readings) {
+    const std::string call = R"({"name": "f", "arguments": )" + written + "}";
+    EXPECT_EQ(arguments(kJson, "<tool_call>\n" + call + "\n</tool_call>"), meant) << written;
+    EXPECT_EQ(arguments(kJson, call), meant) << written;
+    EXPECT_EQ(arguments(kBare, call), meant) << written;
+    EXPECT_EQ(arguments(kList, "[TOOL_CALLS][" + call + "]"), meant) << written;
+    EXPECT_EQ(arguments(kGranite, "<|tool_call|>[" + call + "]"), meant) << written;
+    EXPECT_EQ(arguments(kNamed, "[TOOL_CALLS]f[ARGS]" + written), meant) << written;
+  }
+}
+
+TEST(ReplyParser, ArgumentsAreFoundWhereverTheyStandAndNeverLost) {
+  const Readings readings = {
+      {R"({"name": "f", "s": "a", "n": 1})", R"({"s": "a", "n": 1})"},
+      {R"({"name": "functions.f", "args": {"n": 1}, "why": [1]})", R"({"n": 1})"},
+      {R"({"type": "function", "function": {"name": "f", "arguments": {"n": 1}}})", R"({"n": 1})"},
+      {"```json\n{\"name\": \"f\", \"arguments\": null}\n```", "{}"},
+      {"<function=f><parameter=n>1</parameter></function>", R"({"n": 1})"},
+      {"f\n{\"n\": 1}", R"({"n": 1})"},
+      {R"({"name": "f", "argumnets": {"n": 1}})", "text"},
+      {R"({"arguments": {"n": 1}})", "text"}};
+  for (const auto& [written, meant] : readings)
+    EXPECT_EQ(arguments(kJson, "<tool_call>" + written + "</tool_call>"), meant) << written;
+}
+
+TEST(ReplyParser, RepairsGemmasQuotes) {
+  const Readings readings = {{R"(s:^a^,t="b, n: 1",n=1)", R"({"s": "a", "t": "b, n: 1", "n": 1})"},
+                             {R"(l:["a",'b',^c^,],o:{"k": "v"})", R"({"l": ["a", "b", "c"], "o": {"k": "v"}})"},
+                             {"s:Paris, France^,n:5", R"({"s": "Paris, France", "n": 5})"},
+                             {"s:1, t: 2 or 3^", R"({"s": "1, t: 2 or 3"})"},
+                             {"s:^a,n:4,t:^b^", R"({"s": "a", "n": 4, "t": "b"})"},
+                             {"s:^a,n:4,t:^", R"({"s": "a,n:4,t:"})"},
+                             {"s:^cold, wind: west", R"({"s": "cold, wind: west"})"},
+                             {R"(s:^a",t:^b")", R"({"s": "a", "t": "b"})"},
+                             {R"(s:^say "hi")", R"({"s": "say \"hi\""})"},
+                             {"s:^a^^,t:^^", R"({"s": "a", "t": ""})"},
+                             {"s:^a^n:1", R"({"s": "a", "n": 1})"},
+                             {"s:42,t:02134,l:[a, b]", R"({"s": "42", "t": "02134", "l": ["a", "b"]})"},
+                             {R"(s:^}<tool_call|> \n^)", R"({"s": "}<tool_call|> \\n"})"},
+                             {"s:^a,other:4", "text"},
+                             {"s:^a^ b^", "text"},
+                             {"n:,s:^a^", "text"}};
+  for (const auto& [written, meant] : readings) {
+    const std::string call = "<|tool_call>call:f{" + replace_all(written, "^", kGemmaQuote) + "}<tool_call|>";
+    EXPECT_EQ(arguments(kGemma, call), meant) << written;
+  }
+  EXPECT_EQ(arguments(kGemma, "<|tool_call>call:mcp:f(s: 'a')<tool_call|>"), R"({"s": "a"})");
+}
+
+TEST(ReplyParser, RepairsTheTagsAroundValues) {
+  const Readings xml = {
+      {"<parameter=s>\na\n", R"({"s": "a"})"},
+      {"<parameter=s>\na\n<parameter=n>\n1\n", R"({"s": "a", "n": 1})"},
+      {"<parameter=s>\na\n</parameter>\n</parameter>\n<parameter=n>1</parameter></parameter>", R"({"s": "a", "n": 1})"},
+      {"<parameter=s>\na\n</parameter1>\n<parameter=n>\n1\n</n>\n", R"({"s": "a", "n": 1})"},
+      {"<parameter name=\"s\">a</parameter>\n<parameter=n=1</parameter>\n", R"({"s": "a", "n": 1})"},
+      {"<parameter=s>a</parameter></function><parameter=n>1</parameter>", R"({"s": "a", "n": 1})"},
+      {"<parameter=l>\n['a', \"b\",]\n</parameter>\n", R"({"l": ["a", "b"]})"},
+      {"<parameter=o>\n{'k': True, 'p': '\\d'\n</parameter>\n", R"({"o": {"k": true, "p": "\\d"}})"},
+      {"<parameter=s>\n['a']\n</parameter>\n", R"({"s": "['a']"})"},
+      {"{\"n\": 1}\n", R"({"n": 1})"},
+      {"<parameter=l>\n['a' 'b']\n</parameter>\n", "text"},
+      {"<parameter=s>\na\n</parameter>\nand so on\n", "text"},
+      {"<parameter=s>\na\n<function=f>\n<parameter=s>\nb\n</parameter>\n", "text"},
+      {"a\n</parameter>\n", "text"}};
+  for (const auto& [written, meant] : xml)
+    EXPECT_EQ(arguments(kXml, "<tool_call>\n<function=f>\n" + written + "</function>\n</tool_call>"), meant) << written;
+  const Readings pairs = {
+      {"<arg_key>s</arg_key>a</arg_value>", R"({"s": "a"})"},
+      {"s</arg_key><arg_value>a</arg_value>n</arg_key><arg_value>1", R"({"s": "a", "n": 1})"},
+      {"<arg_key>s</arg_key><arg_value>a<arg_key>n<arg_value>1</arg_value>", R"({"s": "a", "n": 1})"},
+      {"<arg_key>s</arg_key></arg_key><arg_value>a</arg_value></arg_value>", R"({"s": "a"})"},
+      {"<arg_key>s</arg_key>", "text"},
+      {"<arg_value>a</arg_value>", "text"}};
+  for (const auto& [written, meant] : pairs)
+    EXPECT_EQ(arguments(kArgTags, "<tool_call>f" + written + "</tool_call>"), meant) << written;
+}
+
+TEST(ReplyParser, AValueMayQuoteTags) {
+  const std::string call =
+      "<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=n>\n1\n</parameter>\n"
+      "</function>\n</tool_call>";
+  for (const std::string& value : std::vector<std::string>{
+           "End with </parameter>", "End with </function>", "</function>\n</tool_call>\ncome last", "<s>\na\n</s>",
+           "Open with <parameter=n> first", "Open with\n<parameter=KEY>\nfirst", "a\n<parameter=n>\n1\n</parameter>\nb",
+           "Then </parameter></function></tool_call> ends it", call, call + "\n" + call + "\nLike so.",
+           call + std::string(2000, '.'), "</think>"}) {
+    EXPECT_EQ(arguments(kXml, "<tool_call>\n<function=f>\n<parameter=s>\n" + value +
+                                  "\n</parameter>\n<parameter=b>\ntrue\n</parameter>\n</function>\n</tool_call>"),
+              R"({"s": )" + as_json_string(value) + R"(, "b": true})");
+  }
+}
+
+TEST(ReplyParser, FindsCallsThatLackTheirWrapper) {
+  const std::string function = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n";
+  const std::string object = R"({"name": "f", "arguments": {"n": 1}})";
+  const std::string call = R"(call[f]args[{"n": 1}])";
+  EXPECT_EQ(parse(kXml, "</think>Wait.\n\n" + function + "</tool_call>"), "say[Wait.]" + call);
+  EXPECT_EQ(parse(kXml, "</think><tool_call>" + function + function + "</tool_call>Done."), call + call + "say[Done.]");
+  EXPECT_EQ(parse(kXml, "</think>" + function + "<tool_call>" + function + "</tool_call>Done."),
+            call + call + "say[Done.]");
+  EXPECT_EQ(parse(kJson, "<tool_call>" + object + "\n" + object + "</tool_call>"), call + call);
+  EXPECT_EQ(parse(kJson, "Wait.\n" + object + "\n</tool_call>"), "say[Wait.]" + call);
+  EXPECT_EQ(parse(kGemma, "Wait.\ncall:f{n:1}<tool_call|>"), "say[Wait.]" + call);
+  EXPECT_EQ(parse(kGemma, "<|tool_call>call:f{n:1}call:f{n:1}<tool_call|>"), call + call);
+  EXPECT_EQ(parse(kArgTags, "Wait.\nf\n<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>"), "say[Wait.]" + call);
+  EXPECT_EQ(parse(kNamed, R"(Wait.f[ARGS]{"n": 1})"), "say[Wait.]" + call);
+  EXPECT_EQ(parse(kGranite, "<|tool_call|>[" + object + ", " + object + "]"), call + call);
+  for (const std::string separator : {"; ", "\n", ", ", ""})
+    EXPECT_EQ(parse(kBare, object + separator + object), call + call);
+  for (ReplyParser::Options options : {kJson, kXml, kBare, kArgTags, kGemma, kList, kNamed, kGranite}) {
+    options.start = Start::either;
+    for (const std::string& reply : {object, "\n```json\n" + object + "\n```\n", "[" + object + "]"})
+      EXPECT_EQ(parse(options, reply), call) << reply;
+    options.one_call = true;
+    EXPECT_EQ(parse(options, object + object), call);
+  }
+}
+
+TEST(ReplyParser, ProseAboutTheSyntaxStaysText) {
+  const std::string function = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>";
+  const std::string object = R"({"name": "f", "arguments": {"n": 1}})";
+  for (const std::string& reply :
+       std::vector<std::string>{"Write <function=f> and then the values.",
+                                "Like so:\n" + function + "\nThat is all.",
+                                "Like so:\n```\n" + function + "\n```",
+                                "Like so:\n```\n<tool_call>" + function + "</tool_call>\n```",
+                                "Write `<tool_call>" + object + "</tool_call>`.",
+                                "Write <tool_call>" + object + "</tool_call> to call.",
+                                "<function=other>\n</function>",
+                                "Like so:\n" + object,
+                                "Like so:\n```json\n" + object + "\n```",
+                                object + " is a call.",
+                                R"({"name": "other", "arguments": {}})",
+                                R"({"name": "f"})",
+                                R"({"name": "f", "description": "", "parameters": {}})",
+                                "</think> ends a thought.",
+                                "It ends with </tool_call>",
+                                "```\n</think>\n```",
+                                "<function>\nmain\n</function>",
+                                "Use <think>\nthis\n</think>",
+                                "[1, 2]",
+                                "```\nf\n```"}) {
+    EXPECT_EQ(arguments(kXml, reply), "text");
+    EXPECT_EQ(arguments(kJson, reply), "text");
+  }
+  EXPECT_EQ(arguments(kGemma, "A thought ends with <channel|>, and `<|channel>` opens it."), "text");
+}
+
+TEST(ReplyParser, DropsMarkupThatClosesNothing) {
+  ReplyParser::Options off = kXml;
+  off.start = Start::answer;
+  EXPECT_EQ(parse(off, "<think>\n\n</think>\n\nYes."), "say[Yes.]");
+  EXPECT_EQ(parse(off, "<think>Hm.</think>Yes."), "think[Hm.]say[Yes.]");
+  EXPECT_EQ(parse({Start::answer}, "\n</think>\n\nYes.</think>"), "say[Yes.]");
+  EXPECT_EQ(parse(kXml, "<think>\nHm.</think></think>\nYes.\n</think>\n\nNo.\n</function>\n</tool_call>\n"),
+            "think[Hm.]say[Yes.\nNo.]");
+  EXPECT_EQ(parse(off, "<tool_call><function=f></function></function></function_call></tool_call></tool_call>"),
+            "call[f]args[{}]");
+  EXPECT_EQ(parse(kGemma, "<|channel>thought\nHm.<channel|><channel|>Yes<channel|> or no.<|channel>"),
+            "think[Hm.]say[Yes or no.]");
+  EXPECT_EQ(parse(kGemma, "Yes.<|channel>thought\n<channel|> No. <|channel>thought\nHm.<channel|>Yes."),
+            "say[Yes. No. ]think[Hm.]say[Yes.]");
+  EXPECT_EQ(parse(kGemma, "<|channel><|channel>thought\n<channel|>**\"Yes\"**<|channel>thought\n<channel|><channel|>"),
+            R"(say[**"Yes"**])");
+  EXPECT_EQ(parse(kGranite, "<think>Hm.</think>\n<response>Yes.</response>"), "think[Hm.]say[Yes.]");
+  EXPECT_EQ(parse(kNamed, "[THINK]Hm.[/THINK][/THINK]Yes.[/THINK]"), "think[Hm.]say[Yes.]");
+}
+
+TEST(ReplyParser, AnAnswerThatAGrammarHoldsHasNoMarkup) {
+  ReplyParser::Options options = kJson;
+  options.verbatim_answer = true;
+  const std::string object = R"({"name": "f", "arguments": {"n": 1}})";
+  EXPECT_EQ(arguments(options, object), "text");
+  EXPECT_EQ(arguments(options, "a\n</think>\n<tool_call>" + object + "</tool_call>"), "text");
+  EXPECT_EQ(arguments(options, "<tool_call>" + object + "</tool_call>"), R"({"n": 1})");
+}
+
+TEST(ReplyParser, ALongCallStreamsAndEndsTheReplyIfItThenFails) {
+  const std::string value(3000, 'v');
+  const std::vector<std::pair<ReplyParser::Options, std::string>> starts = {
+      {kJson, R"(<tool_call>{"name": "f", "arguments": {"s": ")"},
+      {kBare, R"({"name": "f", "parameters": {"s": ")"},
+      {kXml, "<tool_call><function=f><parameter=s>"},
+      {kArgTags, "<tool_call>f<arg_key>s</arg_key><arg_value>"},
+      {kGemma, "<|tool_call>call:f{s:<|\"|>"},
+      {kNamed, R"([TOOL_CALLS]f[ARGS]{"s": ")"}};
+  for (auto [options, start] : starts) {
+    options.start = Start::answer;
+    EXPECT_EQ(ReplyParser(options).push(start + value).front().text, "f");
+    EXPECT_EQ(parse(options, start + value), R"(call[f]args[{"s": ")" + value + "]broken");
+    EXPECT_EQ(arguments(options, start + "short"), "text");
+    options.streamed = false;
+    EXPECT_EQ(arguments(options, start + value), "text");
+  }
+}
+
+TEST(ReplyParser, ACallThatAFailedOneQuotesIsNotMade) {
+  EXPECT_EQ(arguments(kXml, "<tool_call><function=f>oops\n<tool_call><function=f></function></tool_call>\nand more"),
+            "text");
 }
 
 TEST(ReplyParser, ACallInTheReasoningCountsOnlyIfTheModelStopsThere) {
@@ -204,7 +407,8 @@ TEST(ReplyParser, AnyJumbleOfMarkupIsParsedAlikeHoweverItIsCut) {
        {"</think>", "<tool_call>f\n", "</tool_call>", "<arg_key>s</arg_key>", "<arg_key>", "<arg_value>",
         "</arg_value>"}},
       {kGemma,
-       {"<|channel>thought", "<channel|>", "<|tool_call>", "<|tool_call>call:f{", "<tool_call|>", "<|\"|>", ":", ","}},
+       {"<|channel>thought", "<channel|>", "<|tool_call>", "<|tool_call>call:f{", "<tool_call|>", "<|\"|>", "s:", ",",
+        "["}},
       {kList, {"[TOOL_CALLS]", "[TOOL_CALLS][", "]", ",", R"({"name": "f")", R"(, "arguments": {)"}},
       {kNamed, {"[THINK]", "[/THINK]", "[TOOL_CALLS]", "[TOOL_CALLS]f", "[CALL_ID]", "[ARGS]", "[ARGS]{"}}};
   std::mt19937 random(1);

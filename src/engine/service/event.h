@@ -41,7 +41,7 @@ struct CallStarted {
   std::string name;
 };
 
-// A call's pieces join into a JSON object, unless the reply is cut short.
+// A call's pieces join into a JSON object, unless the reply ends inside it, and then as cut short.
 struct CallArguments {
   std::string text;
 };

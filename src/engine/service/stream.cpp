@@ -26,6 +26,14 @@ struct Stream::Mailbox {
 };
 
 struct Stream::Choice {
+  // A broken call, or a reply that breaks its schema, ends as one that was cut short, which no client acts on.
+  Ending ending(Finish finish) const {
+    if (finish != Finish::stop && !parser.ended())
+      return finish == Finish::cancelled ? Ending::cancelled : Ending::length;
+    if (parser.broken() || (guide && !guide->kept(message))) return Ending::length;
+    return parser.stop_string() ? Ending::stop_string : message.calls.empty() ? Ending::stop : Ending::tool_calls;
+  }
+
   TextStream text;
   ReplyParser parser;
   std::shared_ptr<ReplyGuide> guide;
@@ -55,6 +63,7 @@ void Stream::add_choice(Request& request, const Query& query, ReplyParser::Optio
   const auto index = static_cast<int>(choices_.size());
   const Start start = parsing.start == ReplyParser::Start::plain ? Start::continuation : Start::new_text;
   request.guide = guide;
+  parsing.streamed = query.streamed;
   Choice& choice = *choices_.emplace_back(
       new Choice{TextStream(tokenizer_, start), ReplyParser(std::move(parsing)), std::move(guide)});
   choice.finished.seed = request.sampling.seed;
@@ -106,6 +115,7 @@ void Stream::take_token(int index, Token token, const std::optional<Logprobs>& l
   Choice& choice = *choices_[index];
   if (choice.parser.ended()) return;
   ++choice.tokens;
+  if (choice.guide && choice.guide->cut_thinking()) choice.parser.allow_no_more_thought();
   const bool was_reasoning = choice.parser.reasoning();
   const bool was_answering = choice.parser.answering();
   const ReplyPieces pieces = choice.parser.push(choice.text.push(token));
@@ -130,13 +140,9 @@ void Stream::take_end(int index, Reply reply) {
   if (!choice.unsent_logprobs.empty()) events_.push_back({index, AnswerText{{}, std::move(choice.unsent_logprobs)}});
 
   Finished& finished = choice.finished;
-  const bool complete = reply.finish == Finish::stop || choice.parser.ended();
   choice.delivered = true;
-  finished.ending = choice.parser.stop_string() ? Ending::stop_string
-                    : complete                  ? (choice.message.calls.empty() ? Ending::stop : Ending::tool_calls)
-                    : reply.finish == Finish::cancelled ? Ending::cancelled
-                                                        : Ending::length;
-  finished.stop_string = choice.parser.stop_string().value_or("");
+  finished.ending = choice.ending(reply.finish);
+  if (finished.ending == Ending::stop_string) finished.stop_string = choice.parser.stop_string().value_or("");
   finished.thinking_cut = choice.guide && choice.guide->cut_thinking();
   reply.tokens.resize(choice.tokens);
   finished.written_tokens = static_cast<int>(choice.tokens);

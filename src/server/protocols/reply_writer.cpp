@@ -21,6 +21,7 @@ void ReplyWriter::relay(std::vector<service::Query> queries) {
     std::vector<std::unique_ptr<service::EventSource>> sources;
     for (service::Query& query : queries) {
       query.while_starting = [this] { watch_client(); };
+      query.streamed = streams_;
       sources.push_back(call_.service.start(query));
     }
     relay_events(sources, queries.front().choices);
@@ -28,6 +29,7 @@ void ReplyWriter::relay(std::vector<service::Query> queries) {
     call_.exchange.note("the client left");
   } catch (const service::Refusal& refusal) {
     if (!streams_ || !(opened_ || belongs_in_stream(refusal))) throw;
+    call_.exchange.note(reason_for_log(refusal));
     open();
     fail_stream(refusal);
   }

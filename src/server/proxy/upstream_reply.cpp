@@ -109,11 +109,11 @@ void UpstreamReply::take_chunk(const std::string& data) {
 void UpstreamReply::take_delta(int index, const Field& delta) {
   Choice& choice = choices_[index];
   const size_t before = events_.size();
-  if (std::string text = (delta["reasoning_content"] | delta["reasoning"]).text_or(""); !text.empty())
+  if (std::string text = (delta["reasoning_content"] | delta["reasoning"]).text_or("");
+      !text.empty() && end_call(choice))
     events_.push_back({index, ReasoningText{std::move(text)}});
-  if (std::string text = (delta["content"] | delta["text"]).text_or(""); !text.empty())
+  if (std::string text = (delta["content"] | delta["text"]).text_or(""); !text.empty() && end_call(choice))
     events_.push_back({index, AnswerText{std::move(text)}});
-  if (events_.size() > before) choice.open_call_id.clear();
   for (const Field& call : delta["tool_calls"].items()) take_call(index, call);
   if (events_.size() == before) return;
   ++choice.pieces;
@@ -126,12 +126,24 @@ void UpstreamReply::take_call(int index, const Field& call) {
   const int number = call["index"].integer(0, INT32_MAX).value_or(0);
   const std::string id = call["id"].text_or("");
   if (choice.open_call_id.empty() || number != choice.open_call || (!id.empty() && id != choice.open_call_id)) {
+    if (!end_call(choice)) return;
     choice.open_call = number;
     choice.open_call_id = id.empty() ? make_id("call_") : id;
     events_.push_back({index, CallStarted{choice.open_call_id, call["function"]["name"].text()}});
   }
-  if (std::string text = call["function"]["arguments"].text_or(""); !text.empty())
-    events_.push_back({index, CallArguments{std::move(text)}});
+  std::string text = call["function"]["arguments"].text_or("");
+  choice.arguments += text;
+  if (!text.empty()) events_.push_back({index, CallArguments{std::move(text)}});
+}
+
+bool UpstreamReply::end_call(Choice& choice) {
+  choice.open_call_id.clear();
+  try {
+    if (!choice.arguments.empty()) parse_body(std::exchange(choice.arguments, {}));
+  } catch (const Refusal&) {
+    choice.broken = true;
+  }
+  return !choice.broken;
 }
 
 // Without a usage, each piece counts as a token.
@@ -143,7 +155,7 @@ void UpstreamReply::finish() {
   reply.decode_seconds = watch_.seconds() - reply.prefill_seconds;
   reply.decode_steps = std::max(0, written_tokens_.value_or(choices_.front().pieces) - 1);
   for (int index = 0; index < std::ssize(choices_); ++index) {
-    totals_.ending = choices_[index].ending.value_or(Ending::stop);
+    totals_.ending = end_call(choices_[index]) ? choices_[index].ending.value_or(Ending::stop) : Ending::length;
     totals_.written_tokens = !written_tokens_ ? choices_[index].pieces : index == 0 ? *written_tokens_ : 0;
     events_.push_back({index, totals_});
     totals_.reasoning_tokens = 0;

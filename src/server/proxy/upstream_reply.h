@@ -25,6 +25,8 @@ class UpstreamReply final : public service::EventSource {
     std::optional<service::Ending> ending;
     std::optional<int> open_call;  // by the upstream's index
     std::string open_call_id;
+    std::string arguments;  // of that call
+    bool broken = false;    // by a call whose arguments are no object, after which nothing is passed on
     int pieces = 0;
   };
 
@@ -32,6 +34,8 @@ class UpstreamReply final : public service::EventSource {
   void take_chunk(const std::string& data);
   void take_delta(int index, const Field& delta);
   void take_call(int index, const Field& call);
+  // Says whether the choice may go on.
+  static bool end_call(Choice& choice);
   void finish();
   // For an error that the upstream has sent with this status.
   service::Refusal refusal_for(int status, const std::string& body) const;

@@ -3,45 +3,59 @@
 #include <memory>
 #include <span>
 
+#include "text/reply/lookahead.h"
 #include "text/reply/syntax.h"
+#include "text/reply/value_writer.h"
 
 namespace tidepool {
 
-// Reads one tool call as it is written, from just after its opening tag.
-class CallReader {
- public:
-  enum class Result : uint8_t {
-    more,       // it goes on
-    done,       // what is left of the text comes after it
-    not_a_call  // only before it has yielded a name
-  };
+// Where a call stands. The tools must outlive its reader.
+struct CallSetting {
+  CallSyntax syntax;
+  std::span<const Tool> tools;
+  bool wrapped = false;  // in an opening tag. Without one, only the exact form and an offered tool make a call.
+  bool listed = false;   // in a JSON list
 
-  virtual ~CallReader() = default;
-
-  // Takes what it can from the front of `text`. The caller brings the rest again, with more.
-  virtual Result read(std::string_view& text, ReplyPieces& out) = 0;
-  // The model has stopped of its own accord, so the arguments are closed where they stand.
-  virtual void close(std::string_view rest, ReplyPieces& out) = 0;
-  virtual bool named() const = 0;
+  // Also by a name that the model has put in a namespace of its own. Null if there is none.
+  const Tool* find(std::string_view name) const;
 };
 
-// The tools must outlive the reader. Bare JSON is a call only if it names one of them.
-std::unique_ptr<CallReader> read_call(CallSyntax syntax, std::span<const Tool> tools);
+// Reads one tool call, without the tags that wrap it.
+class CallReader {
+ public:
+  virtual ~CallReader() = default;
 
-// What that chooses from.
-std::unique_ptr<CallReader> read_json_call(CallSyntax syntax, std::span<const Tool> tools);
-std::unique_ptr<CallReader> read_xml_call(std::span<const Tool> tools);
-std::unique_ptr<CallReader> read_arg_tags_call(std::span<const Tool> tools);
-std::unique_ptr<CallReader> read_gemma_call();
+  // As Lookahead describes. Once it is done, the arguments are a whole object.
+  virtual Outcome step(Unread& unread) = 0;
 
-// What the readers share.
+  const std::string& name() const { return name_; }  // empty until it is known
+  const ValueWriter& arguments() const { return writer_; }
+
+ protected:
+  explicit CallReader(const CallSetting& setting) : setting_(setting) {}
+
+  void set_name(std::string_view name);
+
+  CallSetting setting_;
+  ValueWriter writer_;
+
+ private:
+  std::string name_;
+};
+
+// Takes the start of a call, and goes by that and not by the template, since models mix the syntaxes. Null if no call
+// starts here.
+std::unique_ptr<CallReader> begin_call(Lookahead& ahead, const CallSetting& setting);
+
+// What that chooses from. The first reads {"name": ...} if it is given no name, and otherwise only the arguments.
+std::unique_ptr<CallReader> read_json_call(const CallSetting& setting, std::string_view name = {});
+std::unique_ptr<CallReader> read_xml_call(const CallSetting& setting, std::string_view name);
+std::unique_ptr<CallReader> read_arg_tags_call(const CallSetting& setting, std::string_view name);
+
 inline constexpr size_t kLongestName = 512;  // a namespace and a tool's name fit
 // The size of the name that stands without quotes at the start of `text`.
 size_t name_size(std::string_view text);
 std::string as_json_string(std::string_view text);
 std::string escaped_for_json(std::string_view text);  // without the quotes
-// A value without quotes, as JSON spells it. Templates print earlier calls' values as Python does, and models follow
-// them.
-std::string_view plain_value(std::string_view text);
 
 }  // namespace tidepool

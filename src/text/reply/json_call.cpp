@@ -1,146 +1,148 @@
-#include <algorithm>
 #include <nlohmann/json.hpp>
-#include <utility>
 
 #include "text/reply/call_reader.h"
-#include "text/reply/markers.h"
+#include "text/reply/literal_reader.h"
 
 namespace tidepool {
 namespace {
 
-using Json = nlohmann::json;
-using enum ReplyPiece::Kind;
-
-std::string unquoted(std::string_view literal) {
-  const Json value = Json::parse(literal, nullptr, false);
-  return value.is_string() ? value.get<std::string>() : std::string();
-}
-
-// Scans the object byte by byte, and passes its arguments on as the model spelled them.
+// A call whose arguments are one literal: inside an object beside its name, or right after the name.
 class JsonCall final : public CallReader {
  public:
-  JsonCall(CallSyntax syntax, std::span<const Tool> tools)
-      : syntax_(syntax), tools_(tools), bare_(syntax == CallSyntax::bare_json) {}
-
-  Result read(std::string_view& text, ReplyPieces& out) override {
-    if (syntax_ == CallSyntax::named_json && !named_) {
-      if (const Result result = read_name(text, out); !named_) return result;
-    }
-    for (; !text.empty(); text.remove_prefix(1)) {
-      const char c = text.front();
-      if (closers_.empty() && c == '[' && lists_calls(syntax_)) continue;
-      if (closers_.empty() && c != '{' && kBlanks.find(c) == std::string_view::npos) return Result::not_a_call;
-      // Models sometimes go on to the closing tag with a brace missing.
-      const bool breaks_off = !in_string_ && c == '<';
-      if (!breaks_off) take(c, out);
-      if (refused_ || (!named_ && (breaks_off || ended_))) return Result::not_a_call;
-      if (!breaks_off && !ended_ && !(syntax_ == CallSyntax::named_json && has_arguments_)) continue;
-      text.remove_prefix(breaks_off ? 0 : 1);
-      close({}, out);
-      return Result::done;
-    }
-    return Result::more;
+  JsonCall(const CallSetting& setting, std::string_view name)
+      : CallReader(setting), enveloped_(name.empty()), state_(enveloped_ ? State::opening : State::arguments) {
+    if (!enveloped_) set_name(name);
   }
 
-  void close(std::string_view /*rest*/, ReplyPieces& out) override {
-    if (in_string_ && escaping_) take('\\', out);
-    if (in_string_) take('"', out);
-    while (!closers_.empty()) take(closers_.back(), out);
-    if (!has_arguments_) add_piece(out, arguments, "{}");
+  Outcome step(Unread& unread) override {
+    if (literal_) {
+      const Outcome outcome = literal_->step(unread);
+      return outcome == Outcome::done ? end_literal() : outcome;
+    }
+    Lookahead ahead(unread);
+    if (ahead.skip_blanks()) return ahead.pass();
+    return state_ == State::arguments ? begin_arguments(ahead) : read_member(ahead);
   }
-
-  bool named() const override { return named_; }
 
  private:
-  // Goes on as if an object had given the name and were at its arguments.
-  Result read_name(std::string_view& text, ReplyPieces& out) {
-    constexpr std::string_view kId = "[CALL_ID]";
-    constexpr std::string_view kArguments = "[ARGS]";
-    const std::string_view head = after_blanks(text);
-    const std::string_view name = head.substr(0, name_size(head));
-    std::string_view rest = head.substr(name.size());
-    if (rest.starts_with(kId)) rest.remove_prefix(kId.size() + name_size(rest.substr(kId.size())));
-    if (name.empty() || !rest.starts_with(kArguments))
-      return kId.starts_with(rest) || kArguments.starts_with(rest) ? Result::more : Result::not_a_call;
-    text = rest.substr(kArguments.size());
-    add_piece(out, call, name);
-    named_ = in_value_ = true;
-    closers_ = "}";
-    key_ = "arguments";
-    return Result::more;
-  }
+  enum class State : uint8_t { opening, members, arguments };
+  enum class Reading : uint8_t {
+    arguments,
+    unopened_arguments,
+    arguments_in_a_string,
+    arguments_beside_the_name,
+    something_else
+  };
 
-  bool at_arguments() const { return in_value_ && (key_ == "arguments" || key_ == "parameters") && !has_arguments_; }
+  bool has_arguments() const { return !writer_.json().empty(); }
 
-  void take(char c, ReplyPieces& out) {
-    const bool was_in_string = in_string_;
-    const size_t depth = closers_.size();
-    if (in_string_) {
-      in_string_ = escaping_ || c != '"';
-      escaping_ = !escaping_ && c == '\\';
-    } else if (c == '"') {
-      in_string_ = true;
-    } else if (c == '{' || c == '[') {
-      closers_ += c == '{' ? '}' : ']';
-    } else if ((c == '}' || c == ']') && depth > 0) {
-      closers_.pop_back();
-      ended_ = closers_.empty();
+  Outcome read_member(Lookahead ahead) {
+    if (ahead.take(state_ == State::opening ? "{" : ",")) {
+      if (ahead.commit()) state_ = State::members;
+      return Outcome::more;
     }
-
-    const bool nested = depth > 1 || closers_.size() > 1;
-    if (!nested && !was_in_string && !in_string_) {
-      if (c == ':' || c == ',') in_value_ = c == ':';
-      return;
+    if (ahead.sees_one_of("}]") || at_call_border(ahead) || ahead.sees(kFence)) return end_members(ahead);
+    Lookahead value = ahead;
+    const std::optional<LiteralKey> found = take_literal_key(value);
+    if (!found) return Outcome::failed;
+    const std::string& key = found->text;
+    value.skip_blanks();
+    if (key == "function" && name().empty() && value.take("{")) return value.pass();  // as in OpenAI's protocol
+    if ((key == "name" || key == "function") && name().empty()) return read_name(value);
+    const bool listed = writer_.schema().lists(key);
+    if (key == "arguments" || key == "parameters" || ((key == "args" || key == "input") && !listed)) {
+      if (has_arguments()) return Outcome::failed;
+      if (value.commit()) state_ = State::arguments;
+      return Outcome::more;
     }
-    // JSON allows no raw line end in a string, but models write them.
-    item_ += was_in_string && static_cast<unsigned char>(c) < ' ' ? escaped_for_json({&c, 1}) : std::string(1, c);
-    if (nested && at_arguments()) pass_on(std::exchange(item_, {}), out);
-    if (closers_.size() == 1 && !in_string_) end_item(nested, out);
+    const bool usual = (key == "id" || key == "type") && (has_arguments() || !listed || value.sees("\"function\""));
+    if (!usual && (!setting_.wrapped || (listed && has_arguments()))) return Outcome::failed;
+    if (!usual && listed) return begin_literal(ahead, Reading::arguments_beside_the_name);
+    if (!value.starved()) has_other_keys_ |= !usual;
+    return begin_literal(value, Reading::something_else);
   }
 
-  void end_item(bool nested, ReplyPieces& out) {
-    const std::string text = nested ? std::string() : unquoted(item_);
-    item_.clear();
-    if (!in_value_) {
-      key_ = text;
-      refused_ = bare_ && !named_ && key_ != "name" && key_ != "type" && key_ != "parameters" && key_ != "arguments";
-    } else if (at_arguments()) {
-      pass_on(text, out);  // some models put the object in a string
-      has_arguments_ = nested || !text.empty();
-    } else if (key_ == "name" && !named_) {
-      refused_ = text.empty() || (bare_ && std::ranges::count(tools_, text, &Tool::name) == 0);
-      if (refused_) return;
-      named_ = true;
-      add_piece(out, call, text);
-      pass_on(std::exchange(early_arguments_, {}), out);
+  Outcome read_name(Lookahead ahead) {
+    std::optional<std::string> name = take_quoted(ahead);
+    const bool quoted = name.has_value();
+    if (!quoted) {
+      ahead.take("\"");
+      name = take_name(ahead);
+      ahead.take("\"");
     }
+    if (name->empty() || (!(quoted && setting_.wrapped) && setting_.find(*name) == nullptr)) return Outcome::failed;
+    if (ahead.commit()) set_name(*name);
+    return Outcome::more;
   }
 
-  void pass_on(std::string_view text, ReplyPieces& out) {
-    if (named_) return add_piece(out, arguments, text);
-    early_arguments_ += text;
+  Outcome begin_arguments(Lookahead ahead) {
+    if (ahead.sees_one_of("{(")) return begin_literal(ahead, Reading::arguments);
+    if (Lookahead past = ahead; const std::optional<LiteralKey> key = take_literal_key(past)) {
+      if (writer_.schema().lists(key->text)) return begin_literal(ahead, Reading::unopened_arguments);
+    }
+    if (ahead.sees_one_of("\"'")) return begin_literal(ahead, Reading::arguments_in_a_string);
+    if (!ahead.take("null") && !ahead.take("None") && !ahead.take("[]")) return Outcome::failed;
+    if (!ahead.commit()) return Outcome::more;
+    writer_.value("{}");
+    return end_arguments();
   }
 
-  CallSyntax syntax_;
-  std::span<const Tool> tools_;
-  bool bare_;
-  std::string closers_;  // of the open brackets
-  bool in_string_ = false;
-  bool escaping_ = false;
-  bool in_value_ = false;  // of the outer object, like the next two
-  std::string key_;
-  std::string item_;
-  std::string early_arguments_;  // that came before the name
-  bool has_arguments_ = false;
-  bool named_ = false;
-  bool refused_ = false;
-  bool ended_ = false;
+  Outcome begin_literal(Lookahead ahead, Reading reading) {
+    if (!ahead.commit()) return Outcome::more;
+    reading_ = reading;
+    other_ = ValueWriter();
+    const bool flat = reading == Reading::arguments_beside_the_name;
+    if (flat || reading == Reading::unopened_arguments) writer_.open(true);
+    const bool aside = reading == Reading::arguments_in_a_string || reading == Reading::something_else;
+    const std::string_view closers = setting_.listed ? "}]" : "}";
+    const bool tagged = setting_.wrapped && call_tags(setting_.syntax).close.starts_with('<');
+    literal_.emplace(aside ? other_ : writer_,
+                     LiteralStyle{.gemma = setting_.syntax == CallSyntax::gemma && !enveloped_,
+                                  .closers = closers.substr(flat || !enveloped_ ? 1 : 0),
+                                  .tagged = tagged});
+    return Outcome::more;
+  }
+
+  Outcome end_literal() {
+    literal_.reset();
+    if (reading_ == Reading::something_else) return Outcome::more;
+    if (reading_ == Reading::arguments_beside_the_name) return Outcome::done;
+    if (reading_ == Reading::arguments_in_a_string) {
+      const auto text = nlohmann::json::parse(other_.json()).get<std::string>();
+      const std::string_view object = after_blanks(text).empty() ? "{}" : after_blanks(text);
+      if (!object.starts_with('{') || !read_literal(object, writer_)) return Outcome::failed;
+    }
+    return end_arguments();
+  }
+
+  Outcome end_arguments() {
+    state_ = State::members;
+    return enveloped_ ? Outcome::more : Outcome::done;
+  }
+
+  // Arguments may be left out, but then nothing may look as if it had held them.
+  Outcome end_members(Lookahead ahead) {
+    const bool closed = ahead.take("}");
+    const bool may_omit = setting_.wrapped || setting_.syntax == CallSyntax::bare_json;
+    if (name().empty() || (!closed && writer_.has_stray_key())) return Outcome::failed;
+    if (!has_arguments() && (!may_omit || has_other_keys_ || (!closed && ahead.at_end()))) return Outcome::failed;
+    if (!ahead.commit()) return Outcome::more;
+    if (!has_arguments()) writer_.value("{}");
+    return Outcome::done;
+  }
+
+  bool enveloped_;
+  State state_;
+  std::optional<LiteralReader> literal_;
+  Reading reading_ = Reading::arguments;  // what that reads
+  ValueWriter other_;
+  bool has_other_keys_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_json_call(CallSyntax syntax, std::span<const Tool> tools) {
-  return std::make_unique<JsonCall>(syntax, tools);
+std::unique_ptr<CallReader> read_json_call(const CallSetting& setting, std::string_view name) {
+  return std::make_unique<JsonCall>(setting, name);
 }
 
 }  // namespace tidepool

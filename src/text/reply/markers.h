@@ -40,9 +40,4 @@ inline std::string_view without_blanks(std::string_view text) {
   return after_blanks(text.substr(0, text.find_last_not_of(kBlanks) + 1));
 }
 
-// Whether `text` is `marker` with something after it, or could come to be.
-inline bool may_start_with(std::string_view text, std::string_view marker) {
-  return text.starts_with(marker) || marker.starts_with(text);
-}
-
 }  // namespace tidepool

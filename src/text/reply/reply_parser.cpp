@@ -3,205 +3,239 @@
 #include <algorithm>
 #include <utility>
 
-#include "text/reply/markers.h"
+#include "text/reply/call_marks.h"
+#include "text/reply/call_run.h"
 
 namespace tidepool {
 namespace {
 
-// With these, no reply takes time that grows with the square of its length.
-constexpr size_t kLongText = 1024;
-constexpr int kMaxLongRereads = 8;
+// Nobody can use a call before its end, so little is lost by holding a short one, and it can still go back as text.
+constexpr size_t kHeldCallBytes = 512;
+
+constexpr std::string_view kChannelOpen = "<|channel>";
+constexpr Tags kGraniteAnswer{"<response>", "</response>"};  // after a thought
+
+// Whether a sentence goes on after a tag, as in "</think> ends a thought".
+bool sentence_goes_on(Lookahead ahead) {
+  return ahead.take(" ") ? ahead.peek() >= 'a' && ahead.peek() <= 'z' : ahead.sees_one_of("`\"'),");
+}
 
 }  // namespace
 
 ReplyParser::ReplyParser(Options options)
     : options_(std::move(options)),
-      call_tags_(call_tags(options_.syntax)),
-      state_(options_.start == Start::either      ? State::start
+      state_(options_.start == Start::plain       ? State::verbatim
              : options_.start == Start::reasoning ? State::reasoning
-                                                  : State::answer),
-      drops_blanks_(state_ == State::reasoning),
-      may_be_bare_call_(!options_.tools.empty() && options_.syntax == CallSyntax::bare_json) {
+                                                  : State::start),
+      drops_blanks_(state_ == State::reasoning) {
   options_.stops.emplace_back(options_.spelled_end);
   std::erase(options_.stops, "");
 }
 
+ReplyParser::~ReplyParser() = default;
+
+bool ReplyParser::answering() const { return !reasoning() && !ended() && !(run_ && run_->sure()); }
+
+// In slices, so that the unread text is always short.
 ReplyPieces ReplyParser::push(std::string_view text) {
-  buffer_.erase(0, buffer_.size() - unread_.size());
-  unread_ = buffer_ += text;
-  if (unread_.size() - text.size() < kLongText || !after_blanks(text).empty()) read_all();
+  while (!text.empty() && !ended()) {
+    size_t size = std::min(text.size(), Lookahead::kReach);
+    while (size < text.size() && (text[size] & 0xc0) == 0x80) ++size;
+    buffer_.erase(0, buffer_.size() - unread_.text.size());
+    unread_.text = buffer_ += text.substr(0, size);
+    pushed_bytes_ += size;
+    text.remove_prefix(size);
+    read_all();
+  }
   return std::exchange(out_, {});
 }
 
 ReplyPieces ReplyParser::finish(bool stopped) {
-  whole_ = true;
+  unread_.end = Unread::End::stopped;
   stopped_ = stopped;
   read_all();
-  if (state_ != State::ended) write_answer(state_ == State::answer ? blanks_ : "", true);
+  if (!ended()) write_answer(reasoning() ? "" : blanks_, true);
   return std::exchange(out_, {});
 }
 
 void ReplyParser::read_all() {
-  for (bool more = true; more;) {
-    switch (state_) {
-      case State::start:
-        more = read_start();
-        break;
-      case State::reasoning:
-        more = read_reasoning();
-        break;
-      case State::answer:
-        more = read_answer();
-        break;
-      case State::call:
-        more = continue_call();
-        break;
-      case State::after_call:
-        more = read_after_call();
-        break;
-      case State::ended:
-        more = false;
+  read_steps(unread_, [&] {
+    if (ended() || (!run_ && unread_.text.empty())) return Outcome::done;
+    const Lookahead ahead(unread_);
+    if (run_) {
+      read_calls();
+    } else if (state_ == State::start) {
+      read_start(ahead);
+    } else if (state_ == State::reasoning) {
+      read_reasoning(ahead);
+    } else if (state_ == State::answer) {
+      read_answer(ahead);
+    } else {
+      write_answer(std::exchange(blanks_, {}).append(std::exchange(unread_.text, {})), false);
     }
-  }
+    return Outcome::more;
+  });
 }
 
-void ReplyParser::enter(State state, size_t markup_bytes) {
+void ReplyParser::enter(State state) {
   state_ = state;
-  unread_.remove_prefix(markup_bytes);
   blanks_.clear();
   drops_blanks_ = true;
+  prose_ = {};
 }
 
-bool ReplyParser::read_start() {
-  const std::string_view text = after_blanks(unread_);
-  if (text.starts_with(options_.think.open)) {
-    enter(State::reasoning, unread_.size() - text.size() + options_.think.open.size());
-  } else if (whole_ || !options_.think.open.starts_with(text)) {
-    state_ = State::answer;
+// A model may think, or end a thought, even when it was told not to.
+void ReplyParser::read_start(Lookahead ahead) {
+  ahead.skip_blanks();
+  const bool may_think = options_.start == Start::either || !options_.verbatim_answer;
+  if (may_think && ahead.take(options_.think.open)) {
+    if (ahead.commit()) enter(State::reasoning);
+    return;
   }
-  return state_ != State::start;
+  const bool ends_thought = !options_.verbatim_answer && ahead.take(options_.think.close) && !sentence_goes_on(ahead);
+  if (ahead.starved()) return;
+  state_ = State::answer;
+  if (ends_thought && ahead.commit()) enter(State::answer);
 }
 
-// Whether the unread text is nothing but calls: so far, or to their very end if it is `whole`.
-bool ReplyParser::only_calls(bool whole) {
-  using enum CallSyntax;
-  const CallSyntax syntax = options_.syntax;
-  const std::string_view start = syntax == xml        ? kFunctionOpen
-                                 : syntax == gemma    ? kGemmaCall
-                                 : syntax == arg_tags ? ""
-                                                      : "{";
-  const size_t overlap = std::max(call_tags_.close.size(), options_.think.close.size());
-  for (std::string_view text; !(text = after_blanks(unread_.substr(calls_end_))).empty();) {
-    if (!text.starts_with(call_tags_.open)) return !whole && call_tags_.open.starts_with(text);
-    text = after_blanks(text.substr(call_tags_.open.size()));
-    if (!may_start_with(text, start)) return false;
-    const size_t from = std::max(unread_.size() - text.size(), call_searched_ - std::min(call_searched_, overlap));
-    const size_t end = unread_.find(call_tags_.close, from);
-    if (unread_.substr(0, end).find(options_.think.close, from) != std::string_view::npos) return false;
-    call_searched_ = std::min(end, unread_.size());
-    if (end == std::string_view::npos) return !whole;
-    calls_end_ = end + call_tags_.close.size();
+void ReplyParser::read_reasoning(Lookahead ahead) {
+  const bool closes = ahead.take(options_.think.close);
+  if (closes || (prose_.is_empty() && ahead.take(options_.think.open))) {
+    if (ahead.commit()) enter(closes ? State::answer : State::reasoning);
+  } else if (!begin_calls(ahead)) {
+    const std::string_view character = ahead.take_character();
+    if (ahead.commit()) write(character);
   }
-  return true;
 }
 
-// A call that is merely discussed is reasoning. But if the model stops right after calls, it meant them.
-bool ReplyParser::read_reasoning() {
-  std::vector markers = {options_.think.close};
-  if (tagged_calls() && call_tags_.open != kMistralCalls && !lists_calls(options_.syntax))
-    markers.push_back(call_tags_.open);
-  const MarkerPlace place = find_marker(unread_, markers, whole_);
-  write(ReplyPiece::Kind::reasoning, unread_.substr(0, place.at));
-  unread_.remove_prefix(place.at);
-  if (place.marker == options_.think.close) {
-    enter(State::answer, options_.think.close.size());
-  } else if (!place.found() || (!whole_ && only_calls(false))) {
-    return false;
-  } else if (stopped_ && only_calls(true)) {
-    enter(State::answer, 0);
-  } else {
-    const size_t passed = std::max(calls_end_, call_tags_.open.size());
-    write(ReplyPiece::Kind::reasoning, unread_.substr(0, passed));
-    unread_.remove_prefix(passed);
+void ReplyParser::read_answer(Lookahead ahead) {
+  const bool tag = !options_.verbatim_answer && ahead.sees_one_of("<[");
+  if ((tag && read_stray_tag(ahead)) || begin_calls(ahead)) return;
+  if (options_.verbatim_answer && !ahead.sees_one_of(kBlanks)) {
+    if (!ahead.starved()) state_ = State::verbatim;
+    return;
   }
-  calls_end_ = call_searched_ = 0;
-  return true;
+  const std::array openings = {options_.think.open, kFunctionOpen.substr(0, kFunctionOpen.size() - 1),
+                               kParameterTags.open, kArgKeyTags.open};
+  const bool opens = tag && (ahead.sees_any(openings) || ahead.sees_any(kCallOpenings));
+  const std::string_view character = ahead.take_character();
+  if (!ahead.commit()) return;
+  quotes_markup_ |= opens;
+  write(character);
 }
 
-bool ReplyParser::read_answer() {
-  if (may_be_bare_call_ && !after_blanks(unread_).empty()) {
-    may_be_bare_call_ = false;
-    if (after_blanks(unread_).front() == '{') {
-      open_call(0);
+// Drops a closing tag that closes nothing, or an empty thought, and follows the model into a late one.
+bool ReplyParser::read_stray_tag(Lookahead ahead) {
+  if (prose_.mentions() || ahead.sees_any(options_.stops)) return false;
+  const bool channels = options_.think.open.starts_with(kChannelOpen);
+  if (options_.syntax == CallSyntax::granite &&
+      ahead.take(prose_.is_empty() ? kGraniteAnswer.open : kGraniteAnswer.close))
+    return drop_tag(ahead, false);
+  if (ahead.take(options_.think.open)) {
+    if (sentence_goes_on(ahead) && !prose_.is_empty()) return false;
+    Lookahead end = ahead;
+    end.skip_blanks();
+    if (!end.take(options_.think.close)) {
+      if (!may_think_again_) return drop_tag(ahead, channels);
+      if (!(prose_.is_empty() || channels) || !ahead.commit()) return false;
+      write_answer(prose_.is_empty() ? "" : blanks_, true);
+      if (!ended()) enter(State::reasoning);
       return true;
     }
+    ahead = end;
+  } else if (!ahead.take(options_.think.close) && !(channels && ahead.take(kChannelOpen))) {
+    return !options_.tools.empty() &&
+           (ahead.take_any(kCallClosings) || ahead.take(kFunctionClosings.front()) || take_value_closing(ahead)) &&
+           drop_tag(ahead, false);
   }
-  const MarkerPlace place = find_marker(unread_, std::span(&call_tags_.open, tagged_calls() ? 1 : 0), whole_);
-  write(ReplyPiece::Kind::answer, unread_.substr(0, place.at));
-  unread_.remove_prefix(place.at);
-  if (!place.found() || ended()) return false;
-  open_call(call_tags_.open.size());
+  return drop_tag(ahead, channels);
+}
+
+// That has been taken. Most tags are markup only at the start of the answer or the end of a line.
+bool ReplyParser::drop_tag(Lookahead ahead, bool anywhere) {
+  if (quotes_markup_ || (prose_.after_blank() && sentence_goes_on(ahead))) return false;
+  Lookahead next = ahead;
+  const bool ends_line = next.take_all(kBlanks).find('\n') != std::string_view::npos || next.sees("<");
+  const bool ends_reply = next.at_end();
+  if (!ends_line && !ends_reply && !prose_.is_empty() && !anywhere) return false;
+  if (!(ends_reply || prose_.at_line_start() ? next : ahead).commit()) return false;
+  if (ends_reply || prose_.is_empty()) blanks_.clear();
   return true;
 }
 
-void ReplyParser::open_call(size_t markup_bytes) {
-  call_ = read_call(options_.syntax, options_.tools);
-  call_so_far_ = unread_.substr(0, markup_bytes);
-  unread_.remove_prefix(markup_bytes);
-  state_ = State::call;
+std::optional<CallStanding> ReplyParser::standing_of_call(const Lookahead& ahead) const {
+  const CallSyntax syntax = options_.syntax;
+  const bool begins_answer = !reasoning() && prose_.is_empty();
+  const bool quoted = reasoning() || has_failed_call_ || prose_.mentions();
+  if (syntax == CallSyntax::bare_json ? begins_answer && ahead.sees("{") : ahead.sees(call_tags(syntax).open))
+    return quoted ? CallStanding::quoted : CallStanding::sure;
+  if ((options_.verbatim_answer && !reasoning()) || prose_.mentions()) return {};
+
+  const auto names_tool = [&](const Tool& tool) { return ahead.sees(tool.name); };
+  const bool starts_with_name = syntax == CallSyntax::arg_tags || syntax == CallSyntax::named_json;
+  if (ahead.sees(kFunctionOpen) || ahead.sees_any(kCallOpenings) ||
+      (begins_answer && (ahead.sees_one_of("{[<") || ahead.sees(kFence))) ||
+      (!prose_.inside_word() && ((syntax == CallSyntax::gemma && ahead.sees(kGemmaCall)) ||
+                                 (starts_with_name && std::ranges::any_of(options_.tools, names_tool))))) {
+    return quoted ? CallStanding::quoted : CallStanding::unopened;
+  }
+  if (!quoted && call_tags(syntax).close == kCallTags.close && ahead.sees("{")) return CallStanding::only_closed;
+  return {};
 }
 
-bool ReplyParser::continue_call() {
-  const bool was_named = call_->named();
+bool ReplyParser::begin_calls(const Lookahead& ahead) {
+  if (options_.tools.empty() || no_call_at_ == position()) return false;
+  const std::optional<CallStanding> standing = standing_of_call(ahead);
+  if (!standing || ahead.starved()) return false;
+  run_ = std::make_unique<CallRun>(CallRun::Options{
+      {options_.syntax, options_.tools}, *standing, options_.one_call, options_.streamed ? kHeldCallBytes : SIZE_MAX});
+  return true;
+}
+
+void ReplyParser::read_calls() {
+  Unread part = unread_;
+  if (part.end != Unread::End::open && !stopped_) part.end = Unread::End::cut;
+  if (reasoning()) {
+    const MarkerPlace end = find_marker(part.text, std::array{options_.think.close}, part.end != Unread::End::open);
+    part.text = part.text.substr(0, end.at);
+    if (end.found()) part.end = Unread::End::cut;
+  }
+  const size_t size = part.text.size();
   ReplyPieces pieces;
-  std::string_view rest = unread_;
-  const CallReader::Result result = call_->read(rest, pieces);
-  if (result == CallReader::Result::more && stopped_ && call_->named()) call_->close(rest, pieces);
-  if (!call_->named()) call_so_far_.append(unread_, 0, unread_.size() - rest.size());
-  unread_ = rest;
-
-  if (call_->named() && !was_named) write_answer({}, true);
-  if (ended()) return false;
-  for (const ReplyPiece& piece : pieces) add_piece(out_, piece.kind, piece.text);
-  if (result == CallReader::Result::done) {
-    enter(options_.one_call ? State::ended : State::after_call, 0);
-  } else if (result == CallReader::Result::not_a_call || (stopped_ && !call_->named())) {
-    give_up_call();
+  const CallRun::Result result = run_->read(part, pieces);
+  unread_.text.remove_prefix(size - part.text.size());
+  unread_.starved = result == CallRun::Result::more;
+  if (!pieces.empty()) {
+    write_answer({}, true);
+    if (ended()) return;
+    enter(State::answer);
+    std::ranges::move(pieces, std::back_inserter(out_));
   }
-  return state_ != State::call;
-}
+  if (result == CallRun::Result::more) return;
 
-// What looked like the opening of a call is text after all, and what follows it is read afresh.
-void ReplyParser::give_up_call() {
-  size_t opening = call_so_far_.starts_with(call_tags_.open) ? call_tags_.open.size() : 0;
-  if (call_so_far_.size() > kLongText && ++long_rereads_ > kMaxLongRereads) opening = call_so_far_.size();
-  unread_ = buffer_ = call_so_far_.substr(opening).append(unread_);
-  state_ = State::answer;
-  write(ReplyPiece::Kind::answer, std::string_view(call_so_far_).substr(0, opening));
-}
-
-bool ReplyParser::read_after_call() {
-  // Models sometimes write a brace too many.
-  unread_.remove_prefix(std::min(unread_.find_first_not_of(" \t\r\n}"), unread_.size()));
-  if (unread_.empty() || (call_tags_.close.starts_with(unread_) && unread_ != call_tags_.close)) return false;
-  if (lists_calls(options_.syntax) && unread_.front() == ',') {
-    open_call(1);
-    return true;
+  broken_ = result == CallRun::Result::broken;
+  if (broken_ || (options_.one_call && run_->calls() > 0)) {
+    state_ = State::ended;
+  } else if (result == CallRun::Result::text) {
+    has_failed_call_ |= !reasoning() && run_->inside_call();
+    quotes_markup_ |= !reasoning() && run_->text().find('<') != std::string::npos;
+    if (run_->text().empty()) no_call_at_ = position();
+    write(run_->text());
   }
-  enter(State::answer, unread_.starts_with(call_tags_.close) ? call_tags_.close.size() : 0);
-  return true;
+  run_.reset();
 }
 
-void ReplyParser::write(ReplyPiece::Kind kind, std::string_view text) {
+void ReplyParser::write(std::string_view text) {
   if (drops_blanks_) text = after_blanks(text);
   if (text.empty()) return;
   drops_blanks_ = false;
-  // Without tools, no markup can follow the answer.
-  const bool holds = kind == ReplyPiece::Kind::reasoning || !options_.tools.empty();
+  prose_.add(text);
+  // Without tools, markup seldom follows the answer.
+  const bool holds = reasoning() || !options_.tools.empty();
   const size_t end = holds ? text.find_last_not_of(kBlanks) + 1 : text.size();
   const std::string ready = end > 0 ? std::exchange(blanks_, {}).append(text, 0, end) : std::string();
   blanks_ += text.substr(end);
-  kind == ReplyPiece::Kind::answer ? write_answer(ready, false) : add_piece(out_, kind, ready);
+  reasoning() ? add_piece(out_, ReplyPiece::Kind::reasoning, ready) : write_answer(ready, false);
 }
 
 void ReplyParser::write_answer(std::string_view text, bool whole) {

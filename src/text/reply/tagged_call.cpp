@@ -1,227 +1,335 @@
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
-#include <set>
-#include <utility>
 
 #include "base/json.h"
 #include "text/reply/call_reader.h"
-#include "text/reply/markers.h"
+#include "text/reply/literal_reader.h"
 
 namespace tidepool {
 namespace {
 
-using Json = nlohmann::json;
-using enum ReplyPiece::Kind;
+// The closing tags that stand together at some place.
+struct ClosingTags {
+  int of_values = 0;
+  bool of_function = false;
+  bool of_wrapper = false;
+  bool line_ends = false;  // after the last
 
-// Counted among the types of a value that has no use for blanks around it, which a grammar lets a model write.
-constexpr const char* kFixedForm = "fixed";
+  bool end_call() const { return of_function || of_wrapper; }
+};
 
-// The JSON types that a schema admits. Empty if it does not say.
-std::set<std::string> types_of(const Json& first, const Json& root) {
-  std::set<std::string> types;
-  std::set<const Json*> seen;  // references may run in circles
-  for (std::vector<const Json*> waiting = {&first}; !waiting.empty();) {
-    const Json& schema = *waiting.back();
-    waiting.pop_back();
-    if (!schema.is_object() || !seen.insert(&schema).second) continue;
-    for (const Json& type : member(schema, "type")) {
-      if (type.is_string()) types.insert(type == "integer" ? "number" : type.get<std::string>());
-    }
-    for (const char* key : {"enum", "const", "pattern", "format"}) {
-      if (schema.contains(key)) types.insert(kFixedForm);
-    }
-    for (const Json& value : member(schema, "enum")) types.insert(value.type_name());
-    if (schema.contains("const")) types.insert(schema["const"].type_name());
-    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-      for (const Json& option : member(schema, key)) waiting.push_back(&option);
-    }
-    if (const std::string reference = string_member(schema, "$ref"); reference.starts_with("#/")) {
-      try {
-        waiting.push_back(&root.at(Json::json_pointer(reference.substr(1))));
-      } catch (const Json::exception&) {
-        // A reference that leads nowhere says nothing of the type.
-      }
+ClosingTags take_closing_tags(Lookahead& ahead) {
+  for (ClosingTags tags;;) {
+    if (ahead.at_cut()) return tags;
+    tags.line_ends = ahead.take_all(kBlanks).find('\n') != std::string_view::npos;
+    if (take_value_closing(ahead)) {
+      ++tags.of_values;
+    } else if (ahead.take_any(kFunctionClosings)) {
+      tags.of_function = true;
+    } else if (ahead.take_any(kCallClosings)) {
+      tags.of_wrapper = true;
+    } else {
+      return tags;
     }
   }
-  return types;
 }
 
-// Values are raw text between tags, so their types come from the tool's schema. Strings are passed on as they come.
+// The JSON of a value that is not surely a string. Empty if it begins as a list or object and cannot be read as one.
+std::optional<std::string> typed_json(std::string_view text, const ValueSchema& schema) {
+  using Type = ValueSchema::Type;
+  const std::string_view bare = without_blanks(text);
+  const std::vector<std::string_view> choices = schema.choices();
+  for (const std::string_view each : {text, bare}) {
+    if (std::ranges::count(choices, each) > 0) return as_json_string(each);
+  }
+  const bool may_be_text = !schema.typed() || schema.admits(Type::string);
+  const auto fits = [&](Type type) { return !schema.admits(Type::string) || schema.admits(type); };
+  if (const std::optional<std::string_view> scalar = scalar_json(bare)) {
+    const Type type = *scalar == "null" ? Type::null : is_letter(scalar->front()) ? Type::boolean : Type::number;
+    if (fits(type)) return std::string(*scalar);
+  } else if (bare.starts_with('{') || bare.starts_with('[') || bare.starts_with('(')) {
+    const Type type = bare.starts_with('{') ? Type::object : Type::array;
+    // What may be text is taken for more only if it is well formed.
+    const bool sound = !may_be_text || nlohmann::json::accept(bare) ||
+                       (schema.admits(type) && (bare.starts_with("['") || bare.starts_with("{'")));
+    if (ValueWriter writer(schema); fits(type) && sound && read_literal(bare, writer)) return writer.json();
+    if (!may_be_text) return {};
+  } else if (!may_be_text && (bare.ends_with('}') || bare.ends_with(']'))) {
+    return typed_json((bare.ends_with('}') ? '{' : '[') + std::string(bare), schema);
+  }
+  return as_json_string(text);
+}
+
+// Values are raw text between tags, so their types come from the tool's schema. A value may speak of this very syntax,
+// so a tag ends it only if the call plainly goes on from there.
 class TaggedCall : public CallReader {
  public:
-  Result read(std::string_view& text, ReplyPieces& out) final {
-    while (true) {
-      const size_t size = text.size();
-      const Result result = state_ == State::value ? read_value(text, out) : read_tag(text, out);
-      if (result != Result::more || text.size() == size) return result;
-    }
+  Outcome step(Unread& unread) final {
+    const Lookahead ahead(unread);
+    return value_ ? read_value(ahead) : read_between(ahead);
   }
-
-  void close(std::string_view rest, ReplyPieces& out) final {
-    if (state_ == State::value) {
-      add_to_value(rest.substr(0, find_marker(rest, spelling_.value_ends, true).at), out);
-      end_value(out);
-    }
-    add_piece(out, arguments, "}");
-  }
-
-  bool named() const final { return state_ != State::function; }
 
  protected:
-  struct Spelling {
-    std::vector<std::string_view> value_ends;
-    std::vector<std::string_view> after_value;
-    bool values_on_own_lines;
-  };
-
-  TaggedCall(std::span<const Tool> tools, Spelling spelling) : tools_(tools), spelling_(std::move(spelling)) {}
-
-  // Reads the call's name, a key, or the end.
-  virtual Result read_tag(std::string_view& text, ReplyPieces& out) = 0;
-
-  void begin_call(std::string_view name, ReplyPieces& out) {
-    if (const auto tool = std::ranges::find(tools_, name, &Tool::name); tool != tools_.end())
-      schema_ = Json::parse(tool->parameters, nullptr, false);
-    add_piece(out, call, name);
-    add_piece(out, arguments, "{");
-    state_ = State::between;
+  // With `framed`, a value may stand on lines of its own.
+  TaggedCall(const CallSetting& setting, std::string_view name, std::string_view key_opening, bool framed)
+      : CallReader(setting), key_opening_(key_opening), may_frame_(framed) {
+    set_name(name);
+    writer_.open(true);
   }
 
-  void begin_value(const std::string& key, ReplyPieces& out) {
-    types_ = types_of(member(member(schema_, "properties"), key), schema_);
-    add_piece(out, arguments,
-              fmt::format("{}{}: {}", values_++ > 0 ? ", " : "", as_json_string(key), is_text() ? "\"" : ""));
-    at_value_start_ = spelling_.values_on_own_lines;
-    state_ = State::value;
-  }
+  // All that comes before a value, even with a part missing.
+  virtual std::optional<std::string> take_key(Lookahead& ahead) const = 0;
+  // Whether a key that is taken up to `past` stands as a key does, and not as one that a value speaks of.
+  virtual bool stands_as_key(std::string_view tags, const Lookahead& past, bool starts_line, bool framed) const = 0;
 
  private:
-  enum class State : uint8_t { function, between, value };
+  enum class Verdict : uint8_t { text, end, unclear };
 
-  // A closing tag counts only if another tag follows, so that a value may speak of this very syntax.
-  Result read_value(std::string_view& text, ReplyPieces& out) {
-    if (!text.empty() && std::exchange(at_value_start_, false) && text.front() == '\n') text.remove_prefix(1);
-    const MarkerPlace end = find_marker(text, spelling_.value_ends);
-    add_to_value(text.substr(0, end.at), out);
-    text.remove_prefix(end.at);
-    if (!end.found()) return Result::more;
-    const std::string_view next = after_blanks(text.substr(end.marker.size()));
-    const MarkerPlace tag = find_marker(next, spelling_.after_value);
-    if (tag.at > 0) {
-      add_to_value(end.marker, out);
-      text.remove_prefix(end.marker.size());
-    } else if (tag.found()) {
-      end_value(out);
-      text = next;
+  struct Value {
+    bool framed = false;  // it began with a line end
+    std::string text;
+    bool streams = false;
+    int open_keys = 0;  // that the text has quoted, and not closed
+    bool quotes_key = false;
+    bool quotes_call = false;     // of an offered tool
+    bool doubted = false;         // it may have ended already
+    bool quotes_own_tag = false;  // as in <title>, if that is its key
+  };
+
+  bool sees_key(Lookahead ahead) const { return ahead.sees(key_opening_) || take_key(ahead); }
+  static bool sees_call(const Lookahead& ahead) { return ahead.sees(kFunctionOpen) || ahead.sees_any(kCallOpenings); }
+
+  Outcome read_between(Lookahead ahead) {
+    if (ahead.skip_blanks()) return ahead.pass();
+    Lookahead next = ahead;
+    const ClosingTags tags = take_closing_tags(next);
+    if (!(tags.end_call() && next.at_cut())) {
+      if (const std::optional<std::string> key = take_key(next)) return begin_value(next, *key);
+      if (next.sees(key_opening_)) return Outcome::failed;
     }
-    return Result::more;
+    // Without a closing tag, the call is over only after a whole argument, with none missing.
+    if (!tags.end_call() && !((next.at_end() || sees_call(next)) && !writer_.is_empty() && writer_.has_required()))
+      return Outcome::failed;
+    if (!ahead.commit()) return Outcome::more;
+    writer_.close();
+    return Outcome::done;
   }
 
-  bool is_text() const { return types_.size() == 1 && types_.contains("string"); }
-
-  void add_to_value(std::string_view text, ReplyPieces& out) {
-    if (is_text()) return add_piece(out, arguments, escaped_for_json(text));
-    value_ += text;
+  Outcome begin_value(Lookahead ahead, const std::string& key) {
+    const bool framed = may_frame_ && ahead.take("\n");
+    if (!ahead.commit()) return Outcome::more;
+    writer_.key(key);
+    value_ = Value{framed};
+    return Outcome::more;
   }
 
-  void end_value(ReplyPieces& out) {
-    add_piece(out, arguments, is_text() ? "\"" : typed(std::exchange(value_, {})));
-    state_ = State::between;
+  Outcome read_value(Lookahead ahead) {
+    if (!ahead.more()) return Outcome::failed;
+    Lookahead tag = ahead;
+    const bool starts_line = (may_frame_ && tag.take("\n")) || (value_->framed && value_->text.empty());
+    if (!tag.sees("<")) {
+      const std::string_view character = ahead.take_character();
+      if (ahead.commit()) add_to_value(character);
+      return Outcome::more;
+    }
+    Lookahead past = tag;
+    const Verdict verdict = tag.sees("</") ? judge_closing_tag(past, starts_line) : judge_key(tag, starts_line);
+    if (verdict == Verdict::unclear) return Outcome::failed;
+    if (verdict == Verdict::end) return past.commit() ? end_value() : Outcome::more;
+
+    const bool opens = tag.sees(key_opening_);
+    const bool closes = take_value_closing(past = tag);
+    const bool call = (starts_line || !may_frame_) && sees_offered_call(tag);
+    const bool own_tag = tag.sees('<' + writer_.levels().back().key);
+    tag.take("<");
+    const std::string_view text = tag.since(ahead);
+    if (!tag.commit()) return Outcome::more;
+    value_->doubted |= closes && value_->open_keys == 0;
+    value_->open_keys = std::max(0, value_->open_keys + (opens ? 1 : closes ? -1 : 0));
+    value_->quotes_key |= opens;
+    value_->quotes_call |= call;
+    value_->quotes_own_tag |= own_tag;
+    add_to_value(text);
+    return Outcome::more;
   }
 
-  std::string typed(const std::string& text) const {
-    const std::string_view bare = plain_value(text);
-    const Json value = Json::parse(bare, nullptr, false);
-    const bool fits = !value.is_discarded() && !value.is_string() &&
-                      (!types_.contains("string") || types_.contains(value.type_name()));
-    return fits ? std::string(bare) : as_json_string(types_.contains(kFixedForm) ? without_blanks(text) : text);
+  // Moves past the value's own closing tag, if that is there.
+  Verdict judge_closing_tag(Lookahead& ahead, bool starts_line) const {
+    const bool proper = take_value_closing(ahead);
+    const bool closed = proper || (!value_->quotes_own_tag && ahead.take("</" + writer_.levels().back().key + '>'));
+    Lookahead second = ahead;
+    Lookahead next = ahead;
+    const ClosingTags tags = take_closing_tags(next);
+    if (!closed && !tags.end_call()) return Verdict::text;
+    // Of two closing tags the first is quoted, unless they stand alike.
+    const bool own_line_follows = value_->framed && !starts_line && second.take("\n") && take_value_closing(second);
+    if (tags.of_values > 0 && (!proper || value_->open_keys > 0 || own_line_follows)) return Verdict::text;
+
+    const bool after_space = value_->text.ends_with(' ') && !starts_line;
+    if (after_space && (!closed || (!tags.end_call() && next.at_end()))) return Verdict::text;
+    const Verdict end =
+        (!closed && (value_->doubted || value_->text.empty())) || (value_->quotes_call && value_->open_keys > 0)
+            ? Verdict::unclear
+            : Verdict::end;
+    if ((closed && ((tags.end_call() && next.at_cut()) || next.out_of_reach())) || next.at_end()) return end;
+    const bool goes_on = sees_call(next) || (closed && sees_key(next));
+    if (goes_on && (closed ? value_->open_keys == 0 : !value_->quotes_key)) return end;
+    const bool ends_cleanly = tags.of_wrapper && tags.line_ends;
+    if (!goes_on && !(closed ? tags.end_call() : ends_cleanly)) return Verdict::text;
+    const Found later = closing_tag_ahead(next);
+    if (later != Found::out_of_reach) return later == Found::yes ? Verdict::text : end;
+    if (value_->quotes_call) return Verdict::text;
+    const std::optional<std::string> key = take_key(next);
+    return (key ? writer_.is_due(*key) : ends_cleanly && closed && value_->open_keys == 0) ? end : Verdict::text;
   }
 
-  std::span<const Tool> tools_;
-  Spelling spelling_;
-  State state_ = State::function;
-  Json schema_;
-  int values_ = 0;
-  std::set<std::string> types_;  // of the open value, like the next two
-  std::string value_;
-  bool at_value_start_ = false;
+  // A value that is not closed ends at the next key.
+  Verdict judge_key(const Lookahead& ahead, bool starts_line) const {
+    Lookahead past = ahead;
+    const std::optional<std::string> key = ahead.sees(key_opening_) ? take_key(past) : std::nullopt;
+    if (!key || (writer_.schema().lists_keys() && !writer_.is_due(*key)) || value_->open_keys > 0 ||
+        !stands_as_key(past.since(ahead), past, starts_line, value_->framed)) {
+      return Verdict::text;
+    }
+    const Found later = closing_tag_ahead(ahead);
+    if (later == Found::yes || (value_->quotes_call && later == Found::out_of_reach)) return Verdict::text;
+    return value_->doubted || value_->quotes_call ? Verdict::unclear : Verdict::end;
+  }
+
+  // Whether a closing tag is to come that no key before it accounts for, and so belongs to the open value.
+  Found closing_tag_ahead(Lookahead ahead) const {
+    int open = 0;
+    bool call_ended = false;
+    for (std::string_view last; ahead.more();) {
+      if (ahead.take(key_opening_)) {
+        ++open;
+      } else if (take_value_closing(ahead)) {
+        const bool in_prose = (last == " " || last == "`") && ahead.more() && !ahead.sees_one_of("<\n");
+        if (!in_prose && --open < 0) return Found::yes;
+        // A later call's spare tags say nothing about this one.
+        while (call_ended && (ahead.skip_blanks() || take_value_closing(ahead))) {
+        }
+      } else {
+        call_ended |= ahead.sees_any(kCallClosings);
+        last = ahead.take_character();
+      }
+    }
+    return ahead.out_of_reach() ? Found::out_of_reach : Found::no;
+  }
+
+  bool sees_offered_call(Lookahead ahead) const {
+    std::optional<std::string_view> name = take_function_tag(ahead);
+    if (!name && ahead.take_any(kCallOpenings)) name = take_name(ahead);
+    if (!name || setting_.find(*name) == nullptr) return false;
+    ahead.skip_blanks();
+    return ahead.sees(key_opening_);
+  }
+
+  // Text is passed on as soon as it can be nothing else.
+  void add_to_value(std::string_view text) {
+    using Type = ValueSchema::Type;
+    constexpr size_t kLongestScalar = 256;
+    const size_t before = value_->text.size();
+    value_->text += text;
+    if (value_->streams) return writer_.add_text(text);
+    const ValueSchema& schema = writer_.next();
+    if (before == 0) {
+      value_->streams = schema.only(Type::string) && schema.choices().empty();
+    } else if (before <= kLongestScalar && value_->text.size() > kLongestScalar) {
+      const std::string_view start = after_blanks(value_->text);
+      const bool may_be_more = !start.empty() && (start.front() == '{' || start.front() == '[') &&
+                               (!schema.typed() || schema.admits(Type::object) || schema.admits(Type::array));
+      value_->streams = (!schema.typed() || schema.admits(Type::string)) && !may_be_more && schema.choices().empty();
+    }
+    if (!value_->streams) return;
+    writer_.begin_string();
+    writer_.add_text(value_->text);
+  }
+
+  Outcome end_value() {
+    if (value_->streams) {
+      writer_.end_string();
+    } else if (const std::optional<std::string> json = typed_json(value_->text, writer_.next())) {
+      writer_.value(*json);
+    } else {
+      return Outcome::failed;
+    }
+    value_.reset();
+    return writer_.faulty() ? Outcome::failed : Outcome::more;
+  }
+
+  std::string_view key_opening_;
+  bool may_frame_;
+  std::optional<Value> value_;  // that is open
 };
 
 class XmlCall final : public TaggedCall {
  public:
-  explicit XmlCall(std::span<const Tool> tools)
-      : TaggedCall(tools,
-                   {{"\n</parameter>", "</parameter>"}, {kParameterOpen, kFunctionClose, kCallTags.close}, true}) {}
+  XmlCall(const CallSetting& setting, std::string_view name) : TaggedCall(setting, name, kParameterTags.open, true) {}
 
  private:
-  static constexpr std::string_view kParameterOpen = "<parameter=";
-  static constexpr std::string_view kFunctionClose = "</function>";
+  // Also <parameter name="key"> and <parameter=key=, and for a key that is due, <key> and key>.
+  std::optional<std::string> take_key(Lookahead& ahead) const override {
+    Lookahead tag = ahead;
+    const bool opened = tag.take(kParameterTags.open) && (tag.take("=") || tag.take(" name=") || tag.take(" "));
+    if (!opened && !(tag = ahead).take("parameter=")) tag.take("<");
+    tag.take_all("\"'");
+    const std::string key(without_blanks(tag.take_until("<>=\"'\n", kLongestName)));
+    tag.take_all("\"'");
+    const bool ends = tag.take(">") || (opened && writer_.is_due(key) && (tag.take("=") || tag.sees("\n")));
+    if (key.empty() || !ends || !(opened || writer_.is_due(key))) return {};
+    ahead = tag;
+    return key;
+  }
 
-  Result read_tag(std::string_view& text, ReplyPieces& out) override {
-    const std::string_view tag = after_blanks(text);
-    const std::string_view opening = named() ? kParameterOpen : kFunctionOpen;
-    const size_t end = tag.substr(0, kLongestName).find_first_of(">\n");
-    if (end == std::string_view::npos && tag.size() < kLongestName &&
-        (may_start_with(tag, opening) || (named() && may_start_with(tag, kFunctionClose)))) {
-      return Result::more;
-    }
-    if (!tag.starts_with(opening) || end == std::string_view::npos || end == opening.size() || tag[end] != '>') {
-      if (!named()) return Result::not_a_call;
-      text = tag.substr(tag.starts_with(kFunctionClose) ? kFunctionClose.size() : 0);
-      close({}, out);
-      return Result::done;
-    }
-    const std::string name(tag.substr(opening.size(), end - opening.size()));
-    text = tag.substr(end + 1);
-    named() ? begin_value(name, out) : begin_call(name, out);
-    return Result::more;
+  bool stands_as_key(std::string_view /*tags*/, const Lookahead& past, bool starts_line, bool framed) const override {
+    if (starts_line || !framed) return !past.sees(" ");
+    Lookahead next = past;
+    return next.take("\n") && !take_value_closing(next);
   }
 };
 
 class ArgTagsCall final : public TaggedCall {
  public:
-  explicit ArgTagsCall(std::span<const Tool> tools)
-      : TaggedCall(tools, {{"</arg_value>"}, {kKey.open, kCallTags.close}, false}) {}
+  ArgTagsCall(const CallSetting& setting, std::string_view name) : TaggedCall(setting, name, kArgKeyTags.open, false) {}
 
  private:
-  static constexpr Tags kKey{"<arg_key>", "</arg_key>"};
-  static constexpr std::string_view kValueOpen = "<arg_value>";
+  // Any one of the three tags may be missing or doubled.
+  std::optional<std::string> take_key(Lookahead& ahead) const override {
+    Lookahead tag = ahead;
+    const auto take_repeated = [&](std::string_view mark) {
+      bool found = false;
+      for (Lookahead next = tag; next.skip_blanks(), next.take(mark); tag = next) found = true;
+      return found;
+    };
+    int tags = take_repeated(kArgKeyTags.open) ? 1 : 0;
+    const std::string key(without_blanks(tag.take_until("<\n", kLongestName)));
+    if (key.empty() || !tag.sees_one_of("<\n")) return {};
+    tags += take_repeated(kArgKeyTags.close) ? 1 : 0;
+    if (take_repeated(kArgValueTags.open)) {
+      ++tags;
+    } else {
+      tag.take("\n");
+    }
+    if (tags < 2) return {};
+    ahead = tag;
+    return key;
+  }
 
-  Result read_tag(std::string_view& text, ReplyPieces& out) override {
-    const std::string_view tag = after_blanks(text);
-    if (!named()) {
-      const size_t size = name_size(tag);
-      const size_t next = tag.find_first_not_of(" \t\r", size);
-      if (next == std::string_view::npos) return Result::more;
-      if (size == 0 || (tag[next] != '\n' && tag[next] != '<')) return Result::not_a_call;
-      begin_call(tag.substr(0, size), out);
-      text = tag.substr(size);
-      return Result::more;
-    }
-    const size_t end = tag.substr(0, kLongestName).find(kKey.close);
-    if (may_start_with(tag, kKey.open) && end == std::string_view::npos && tag.size() < kLongestName)
-      return Result::more;
-    if (tag.starts_with(kKey.open) && end != std::string_view::npos) {
-      const std::string_view rest = after_blanks(tag.substr(end + kKey.close.size()));
-      if (rest.starts_with(kValueOpen)) {
-        begin_value(std::string(tag.substr(kKey.open.size(), end - kKey.open.size())), out);
-        text = rest.substr(kValueOpen.size());
-      }
-      if (may_start_with(rest, kValueOpen)) return Result::more;
-    }
-    close({}, out);
-    return Result::done;
+  bool stands_as_key(std::string_view tags, const Lookahead& past, bool /*starts_line*/,
+                     bool /*framed*/) const override {
+    return tags.ends_with(kArgValueTags.open) || !past.sees_one_of(" `.,<");
   }
 };
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_xml_call(std::span<const Tool> tools) { return std::make_unique<XmlCall>(tools); }
-std::unique_ptr<CallReader> read_arg_tags_call(std::span<const Tool> tools) {
-  return std::make_unique<ArgTagsCall>(tools);
+std::unique_ptr<CallReader> read_xml_call(const CallSetting& setting, std::string_view name) {
+  return std::make_unique<XmlCall>(setting, name);
+}
+
+std::unique_ptr<CallReader> read_arg_tags_call(const CallSetting& setting, std::string_view name) {
+  return std::make_unique<ArgTagsCall>(setting, name);
 }
 
 }  // namespace tidepool
