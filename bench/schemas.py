@@ -18,10 +18,17 @@ from typing import Any
 import jsonschema
 import numpy as np
 
+RANDOM, VALID, INVALID = "random replies", "valid examples", "tries at invalid examples"
+BROKEN = "schemas with a complete reply that is invalid"
 
-def examples_of(path: Path, folder: Path | None) -> list[Any]:
-    file = folder / f"{path.parent.name}---{path.name}" if folder else None
-    return [test["data"] for test in json.loads(file.read_text()).get("tests", [])] if file and file.exists() else []
+
+def cases_of(path: Path, examples: Path | None, replies: int) -> list[tuple[str, str]]:
+    """The kind of each reply, and the text that the writer tries for."""
+    file = examples / f"{path.parent.name}---{path.name}" if examples else None
+    tests = json.loads(file.read_text()).get("tests", []) if file and file.exists() else []
+    return [(RANDOM, "")] * replies + [
+        (VALID if test["valid"] else INVALID, json.dumps(test["data"], ensure_ascii=False)) for test in tests
+    ]
 
 
 def is_valid(schema: Any, text: str) -> bool:
@@ -31,16 +38,16 @@ def is_valid(schema: Any, text: str) -> bool:
         return False
 
 
-def tally(schema: Any, wanted: list[str], replies: list[dict[str, Any]]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for text, reply in zip(wanted, replies):
-        kind = "random replies" if not text else "valid examples" if is_valid(schema, text) else "invalid examples"
+def tally(schema: Any, cases: list[tuple[str, str]], replies: list[dict[str, Any]]) -> Counter[str]:
+    counts = Counter({"schemas accepted": 1})
+    for (kind, _), reply in zip(cases, replies, strict=True):
         counts[kind] += 1
-        counts[f"{kind} that end as complete"] += reply["complete"]
-        if kind == "valid examples":
-            counts["valid examples not written as they are"] += not (reply["followed"] and reply["complete"])
+        if kind == VALID:
+            counts[f"{kind} written as they are"] += reply["followed"] and reply["complete"]
+        else:
+            counts[f"{kind} that end as complete"] += reply["complete"]
         if reply["complete"] and not is_valid(schema, reply["value"]):
-            counts["schemas with a complete reply that is invalid"] = 1
+            counts[BROKEN] = 1
     return counts
 
 
@@ -62,24 +69,24 @@ def main() -> None:
 
     paths = random.Random(args.seed).sample(sorted(args.schemas.glob("*/*.json")), args.sample)
     schemas = [json.loads(path.read_text()) for path in paths]
-    wanted = [
-        [json.dumps(example, ensure_ascii=False) for example in examples_of(path, args.examples)] + [""] * args.replies
-        for path in paths
+    cases = [cases_of(path, args.examples, args.replies) for path in paths]
+    jobs = [
+        {"schema": json.dumps(schema, separators=(",", ":")), "wanted": [text for _, text in own]}
+        for schema, own in zip(schemas, cases, strict=True)
     ]
-    jobs = [{"schema": json.dumps(s, separators=(",", ":")), "wanted": texts} for s, texts in zip(schemas, wanted)]
     lines = "\n".join(map(json.dumps, jobs)).encode()
     output = subprocess.run([args.program, args.model], input=lines, stdout=subprocess.PIPE, check=True).stdout
 
-    counts = Counter({"schemas with a complete reply that is invalid": 0})
+    counts = Counter({BROKEN: 0})
     compiles, masks = [], []
-    for path, schema, texts, result in zip(paths, schemas, wanted, map(json.loads, output.splitlines())):
+    for path, schema, own, result in zip(paths, schemas, cases, map(json.loads, output.splitlines()), strict=True):
         if "refused" in result:
             print(f"{path}: {result['refused']}")
             continue
-        own = tally(schema, texts, result["replies"])
-        if own["schemas with a complete reply that is invalid"]:
+        found = tally(schema, own, result["replies"])
+        if found[BROKEN]:
             print(f"{path}: a complete reply is invalid")
-        counts.update(own + Counter({"schemas accepted": 1}))
+        counts.update(found)
         compiles.append(result["compile_us"])
         masks += [time for reply in result["replies"] for time in reply["mask_us"]]
     for name, count in sorted(counts.items()):

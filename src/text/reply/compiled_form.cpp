@@ -12,10 +12,12 @@
 namespace tidepool {
 namespace {
 
+constexpr int64_t kMostValidationSteps = 20'000'000;  // enough for the longest reply, and under a second
+
 bool follows(const schema::Document& document, std::string_view text) {
   if (measure_json(text).depth > kDeepestJson) return false;
   const schema::Json value = schema::Json::parse(text, nullptr, false);
-  int64_t steps = schema::kMostValidationSteps;
+  int64_t steps = kMostValidationSteps;
   return !value.is_discarded() && schema::is_valid({&document.root()}, value, steps);
 }
 

@@ -6,6 +6,8 @@ namespace tidepool::schema {
 namespace {
 
 constexpr size_t kMostTokenSets = 256;
+// Each costs some thousand steps. More come only from alternatives that differ in nothing written so far.
+constexpr int kMostTextThreads = 64;
 
 void add_tokens(std::span<uint32_t> to, const TokenSet& set) {
   for (size_t i = 0; i < set.size(); ++i) to[i] |= set[i];
@@ -21,6 +23,7 @@ std::string special_bytes(const Quoting& quoting) {
   std::string bytes(quoting.banned);
   bytes += {quoting.close.front(), quoting.close.back()};
   if (quoting.own_lines) bytes += '\n';
+  if (quoting.quotable) bytes += kAfterClose;
   if (quoting.escapes) bytes += '\\';
   for (char control = 0; quoting.escapes && control < ' '; ++control) bytes += control;
   return bytes;
@@ -36,12 +39,13 @@ void Masker::add_allowed(Matcher& matcher, std::span<uint32_t> allowed) {
     for (const Token stop : vocabulary_.stops()) add_token(allowed, stop);
   }
   std::vector<Thread> narrow;
+  int text_threads = 0;
   for (const Thread& thread : threads) {
     if (thread.mode == Thread::Mode::in_part && matcher.part(thread).kind == Part::Kind::prose) {
       add_within_prose(trial, thread, matcher.part(thread).text, allowed);
     } else if (thread.quoting != nullptr && thread.owed.empty() && thread.text.reader.idle() &&
                !thread.shape->text.words) {
-      add_within_text(trial, thread, allowed);
+      if (++text_threads <= kMostTextThreads) add_within_text(trial, thread, allowed);
     } else {
       narrow.push_back(thread);
     }

@@ -13,6 +13,7 @@ using Mode = Thread::Mode;
 
 constexpr size_t kMostThreads = 2048;
 constexpr int64_t kMostTrialSteps = 100'000;  // a few milliseconds
+constexpr int64_t kMostAcceptSteps = 10 * kMostTrialSteps;
 // A model that may write blanks for ever sometimes does.
 constexpr uint32_t kMostBlanks = 32;
 constexpr uint32_t kMostIndent = 4;  // more, for each level
@@ -35,7 +36,7 @@ std::string_view spelling_of(const Json& constant, bool python) {
 Matcher::Matcher(const Layout& layout, Shapes& shapes) : layout_(&layout), shapes_(&shapes) { enter_part(0); }
 
 bool Matcher::accept(std::string_view bytes) {
-  steps_ = kMostValidationSteps;
+  steps_ = kMostAcceptSteps;
   for (const char byte : bytes) {
     text_ += byte;
     const size_t before = threads_.size();
@@ -126,7 +127,10 @@ void Matcher::step_between(Thread thread, int byte) {
 void Matcher::step_text(Thread thread, uint8_t byte) {
   const Quoting& quoting = *thread.quoting;
   const TextRule& rule = thread.shape->text;
-  if (thread.text.reader.idle()) {
+  if (thread.count == quoting.close.size()) {
+    if (kAfterClose.find(static_cast<char>(byte)) != std::string_view::npos) return;
+    if (byte != ' ') thread.count = 0;
+  } else if (thread.text.reader.idle()) {
     if (quoting.own_lines && byte == '\n') {
       if (thread.text.length == 0 && !std::exchange(thread.past_line_end, true)) {
         ++thread.begin;
@@ -137,7 +141,7 @@ void Matcher::step_text(Thread thread, uint8_t byte) {
     if (byte == quoting.close.front() && !(quoting.own_lines && thread.text.length > 0 && text_.end()[-2] == '\n'))
       end_text(thread, quoting.close.substr(1));
     thread.count = seen_of(quoting.close, thread.count, byte);
-    if (thread.count == quoting.close.size() || (quoting.escapes && byte < ' ')) return;
+    if ((thread.count == quoting.close.size() && !quoting.quotable) || (quoting.escapes && byte < ' ')) return;
     if (!rule.words && quoting.banned.find(static_cast<char>(byte)) != std::string_view::npos) return;
   }
   if (!rule.advance(thread.text, byte, quoting.escapes)) return;

@@ -14,15 +14,19 @@ struct Quoting {
   std::string_view banned;
   bool escapes = false;    // JSON's, and then no control character may stand as it is
   bool own_lines = false;  // a line end after the opening and one before the close are no part of it
+  bool quotable = false;   // the close is text if more than spaces or a tag follows on its line
 };
+
+// After a quotable close, and any spaces, these show that it was meant.
+inline constexpr std::string_view kAfterClose = "<\n\r\t";
 
 inline constexpr Quoting kJsonQuoting{.close = "\"", .escapes = true};
 inline constexpr Quoting kGemmaQuoting{kGemmaQuote};
 inline constexpr Quoting kBareKeyQuoting{":", " \t\r\n,{}[]<\"'="};
 inline constexpr Quoting kXmlKeyQuoting{">", "\n<"};
-inline constexpr Quoting kXmlValueQuoting{.close = "</parameter>", .own_lines = true};
+inline constexpr Quoting kXmlValueQuoting{.close = "</parameter>", .own_lines = true, .quotable = true};
 inline constexpr Quoting kArgKeyQuoting{"</arg_key>"};
-inline constexpr Quoting kArgValueQuoting{"</arg_value>"};
+inline constexpr Quoting kArgValueQuoting{.close = "</arg_value>", .quotable = true};
 
 // The marks of an object in one notation.
 struct Marks {

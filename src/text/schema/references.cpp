@@ -39,13 +39,16 @@ std::string percent_decoded(std::string_view text) {
 
 }  // namespace
 
-References::References(const Json& root) { index(root, &named_.emplace("", &root).first->first); }
+References::References(const Json& root, bool ids_beside_references) : ids_beside_references_(ids_beside_references) {
+  index(root, &named_.emplace("", &root).first->first);
+}
 
 void References::index(const Json& value, const std::string* base) {
   if (value.is_object()) {
     for (const char* key : {"$id", "id"}) {
       const std::string id = string_member(value, key);
-      if (id.empty() || base->size() + id.size() > kLongestId) continue;
+      if (id.empty() || base->size() + id.size() > kLongestId || (!ids_beside_references_ && value.contains("$ref")))
+        continue;
       std::string uri = join_uri(*base, id);
       if (uri.ends_with('#')) uri.pop_back();
       const std::string& name = named_.emplace(uri, &value).first->first;
@@ -54,6 +57,9 @@ void References::index(const Json& value, const std::string* base) {
     }
     for (const char* key : {"$anchor", "$dynamicAnchor"}) {
       if (value.contains(key)) named_.emplace(*base + "#" + string_member(value, key), &value);
+    }
+    for (const char* key : {"$dynamicAnchor", "$recursiveAnchor"}) {
+      if (value.contains(key) && !dynamic_anchors_.insert(value[key]).second) rival_anchors_ = true;
     }
     if (!base->empty()) bases_[&value] = base;
   }

@@ -3,8 +3,8 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <new>
-#include <utility>
 
 #include "base/error.h"
 #include "base/printable.h"
@@ -15,7 +15,8 @@ namespace {
 
 constexpr uint32_t kMostHeapKiB = 64 << 10;
 
-// JavaScript reads the dash of [\w-.] as itself, and knows \p{Letter} by its long name too.
+// JavaScript reads the dash of [\w-.] as itself, and knows \p{Letter} by its long name too. Python reads
+// {,5} as {0,5}.
 std::string spelled_for_pcre2(std::string_view pattern) {
   std::string out;
   bool after_shorthand = false;
@@ -26,6 +27,9 @@ std::string spelled_for_pcre2(std::string_view pattern) {
       return text.size() > 1 && text[0] == '\\' && std::string_view("dDsSwW").find(text[1]) != std::string_view::npos;
     };
     out += item == "-" && (after_shorthand || is_shorthand(pattern)) ? "\\-" : item;
+    const size_t digits_end = item == "{" ? pattern.find_first_not_of("0123456789", 1) : 0;
+    if (pattern.starts_with(',') && digits_end > 1 && digits_end < pattern.size() && pattern[digits_end] == '}')
+      out += '0';
     after_shorthand = is_shorthand(item);
   }
   return replace_all(out, "\\p{Letter}", "\\p{L}");
@@ -37,10 +41,9 @@ std::shared_ptr<pcre2_code> compile(std::string_view pattern, uint32_t options) 
   if (!context) throw std::bad_alloc();
   pcre2_set_newline(context.get(), PCRE2_NEWLINE_LF);
   pcre2_set_compile_extra_options(context.get(), PCRE2_EXTRA_ALT_BSUX | PCRE2_EXTRA_ALLOW_SURROGATE_ESCAPES);
-  const std::string spelled = spelled_for_pcre2(pattern);
   int error = 0;
   PCRE2_SIZE offset = 0;
-  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(spelled.data()), spelled.size(),
+  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
                                    PCRE2_UTF | PCRE2_ALLOW_EMPTY_CLASS | PCRE2_NEVER_BACKSLASH_C | options, &error,
                                    &offset, context.get());
   if (code == nullptr) {
@@ -78,8 +81,9 @@ class Search {
 
 }  // namespace
 
-Regex::Regex(std::string source)
-    : source_(std::move(source)), dialects_{compile(source_, PCRE2_DOLLAR_ENDONLY), compile(source_, PCRE2_UCP)} {}
+Regex::Regex(std::string_view source)
+    : source_(spelled_for_pcre2(source)),
+      dialects_{compile(source_, PCRE2_DOLLAR_ENDONLY), compile(source_, PCRE2_UCP)} {}
 
 std::optional<bool> Regex::search(std::string_view text) const {
   Search search(text);

@@ -24,12 +24,13 @@ struct CodeRange {
 class Regex {
  public:
   // Throws Error if it does not compile.
-  explicit Regex(std::string source);
+  explicit Regex(std::string_view source);
 
   // Whether it matches some part of `text`, which is UTF-8. Empty if that takes too long to tell, or if JavaScript and
   // Python disagree, as they do on whether é is a \w.
   std::optional<bool> search(std::string_view text) const;
 
+  // In PCRE2's spelling.
   const std::string& source() const { return source_; }
 
  private:

@@ -19,7 +19,7 @@ struct RegexTree {
   size_t most = SIZE_MAX;
 };
 
-// Takes a pattern that Regex accepts. What is not regular, such as a lookahead, is replaced by something that matches
+// Takes the source of a Regex. What is not regular, such as a lookahead, is replaced by something that matches
 // more, and `exact` is cleared.
 RegexTree parse_regex(std::string_view pattern, bool& exact);
 

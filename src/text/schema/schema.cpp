@@ -49,7 +49,8 @@ Types types_named(const Json& name) {
 // Reads what the root leads to, one schema at a time.
 class Document::Reader {
  public:
-  Reader(const Json& root, Document& document) : document_(document), references_(root), draft_(draft_of(root)) {
+  Reader(const Json& root, Document& document)
+      : document_(document), draft_(draft_of(root)), references_(root, draft_ == Draft::later) {
     schema_at(root);
   }
 
@@ -147,8 +148,11 @@ class Document::Reader {
 
   void read_references(Schema& schema) {
     for (const char* keyword : {"$ref", "$dynamicRef", "$recursiveRef"}) {
-      if (const Json* reference = find(keyword, &Json::is_string, "a string"))
-        schema.all_of.push_back(schema_at(references_.resolve(*json_, reference->get<std::string>())));
+      const Json* reference = find(keyword, &Json::is_string, "a string");
+      if (reference == nullptr) continue;
+      if (keyword != std::string_view("$ref") && references_.has_rival_anchors())
+        fail("{} is served only where no two dynamic anchors have the same name", keyword);
+      schema.all_of.push_back(schema_at(references_.resolve(*json_, reference->get<std::string>())));
     }
   }
 
@@ -166,6 +170,8 @@ class Document::Reader {
       const bool listed = !schema.values || std::binary_search(schema.values->begin(), schema.values->end(), *value);
       schema.values = std::vector<Json>(listed ? 1 : 0, *value);
     }
+    const auto fits = [&](const Json& value) { return (schema.types & type_of(value, false)) != 0; };
+    if (schema.values && std::ranges::none_of(*schema.values, fits)) schema.types = 0;
   }
 
   void read_scalars(Schema& schema) {
@@ -223,6 +229,7 @@ class Document::Reader {
     schema.one_of = children("oneOf");
     if (member(*json_, "anyOf") == Json::array() || member(*json_, "oneOf") == Json::array()) schema.types = 0;
     schema.negated = child("not");
+    if (const Json& negated = member(*json_, "not"); negated == Json::object() || negated == true) schema.types = 0;
     schema.condition = child("if");
     if (schema.condition == nullptr) return;
     schema.if_true = child("then");
@@ -230,8 +237,8 @@ class Document::Reader {
   }
 
   Document& document_;
-  References references_;
   Draft draft_;
+  References references_;
   std::unordered_map<const Json*, Schema*> known_;
   std::vector<const Json*> unread_;
   const Json* json_ = nullptr;  // that is being read
@@ -242,6 +249,14 @@ Document::Document(std::string_view text) {
   const Json root = Json::parse(text, nullptr, false);
   if (root.is_discarded()) fail("it is not JSON");
   Reader(root, *this).read_all();
+}
+
+Types type_of(const Json& value, bool integers_have_no_point) {
+  if (value.is_number_float())
+    return !integers_have_no_point && std::trunc(value.get<double>()) == value.get<double>() ? kInteger : kFraction;
+  if (value.is_number()) return kInteger;
+  if (value.is_structured()) return value.is_array() ? kArray : kObject;
+  return value.is_string() ? kString : value.is_boolean() ? kBoolean : kNull;
 }
 
 Number number_of(const Json& value) {

@@ -85,6 +85,7 @@ class Document {
   std::map<std::string, Regex> patterns_;
 };
 
+Types type_of(const Json& value, bool integers_have_no_point);
 Number number_of(const Json& value);
 
 }  // namespace tidepool::schema

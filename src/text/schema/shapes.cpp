@@ -10,6 +10,7 @@ namespace tidepool::schema {
 namespace {
 
 constexpr int64_t kMostStepsForValues = 1'000'000;
+constexpr int kMostAutomata = 32;  // for one value, since each takes time for every token
 
 template <typename T>
 void sort_uniquely(std::vector<T>& items) {
@@ -41,6 +42,27 @@ Schemas property_schemas(const Schemas& parts, const std::string& key, const Sch
 
 bool has_patterns(const Schema* part) { return !part->pattern_properties.empty(); }
 
+bool says_yes(const Schema* schema) { return schema != nullptr && !admits_nothing(schema); }
+
+// Where keys may stand that the parts neither list nor have a pattern for, unless additionalProperties forbids them.
+enum class OtherKeys : uint8_t { anywhere, last, none };
+
+// A schema that lists properties and is silent on others admits them. But a model that may begin with keys of its own
+// might never come to the listed ones.
+OtherKeys other_keys_of(const Schemas& parts, bool arguments) {
+  bool lists = false, sealed = false, wants_more = false, overlaps = false;
+  for (const Schema* part : parts) {
+    if (part->other_properties != nullptr || says_yes(part->unevaluated_properties)) return OtherKeys::anywhere;
+    lists = lists || part->properties;
+    sealed = sealed || part->unevaluated_properties != nullptr;
+    wants_more = wants_more || has_patterns(part) || part->property_count.least > 1;
+    overlaps = overlaps || !part->any_of.empty();
+  }
+  if (sealed && !overlaps) return OtherKeys::none;
+  if (!lists || wants_more) return OtherKeys::anywhere;
+  return arguments ? OtherKeys::none : OtherKeys::last;
+}
+
 }  // namespace
 
 const Choices& Shapes::of(Schemas schemas, bool arguments) {
@@ -50,7 +72,9 @@ const Choices& Shapes::of(Schemas schemas, bool arguments) {
   if (!is_new) return known->second;
   Choices choices;
   std::vector<Json> values;
-  for (const Branch& branch : brancher_.branches(known->first)) {
+  std::vector<Branch> branches = brancher_.branches(known->first);
+  if (arguments && branches.size() > 1) share_keys(branches);
+  for (const Branch& branch : branches) {
     const auto lists = std::ranges::find_if(branch.parts, [](const Schema* part) { return part->values.has_value(); });
     if (lists == branch.parts.end()) {
       add_branch(choices, branch, known->first, arguments);
@@ -61,6 +85,22 @@ const Choices& Shapes::of(Schemas schemas, bool arguments) {
   sort_uniquely(values);
   add_values(choices, values, known->first);
   return known->second = std::move(choices);
+}
+
+// An argument that one branch lists is no invention in another.
+void Shapes::share_keys(std::vector<Branch>& branches) {
+  const Schema* anything = brancher_.keep({});
+  std::map<std::string, const Schema*> keys;
+  for (const Branch& branch : branches) {
+    for (const Schema* part : branch.parts) {
+      for (const std::string& key : part->required) keys.emplace(key, anything);
+      if (!part->properties) continue;
+      for (const auto& [key, property] : *part->properties) keys.emplace(key, anything);
+    }
+  }
+  if (keys.empty()) return;
+  const Schema* shared = brancher_.keep({.properties = std::move(keys)});
+  for (Branch& branch : branches) branch.parts.push_back(shared);
 }
 
 void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas) {
@@ -104,20 +144,15 @@ void Shapes::add_branch(Choices& choices, const Branch& branch, const Schemas& s
   for (const Json& value : {Json(), Json(false), Json(true)})
     add(value.is_null() ? kNull : kBoolean, [&](Shape& shape, bool&) { return shape.constant.emplace(value), true; });
   add(kNumber, [&](Shape& shape, bool& exact) { return make_number(shape, branch.types, exact); });
-  add(kString, [&](Shape& shape, bool& exact) { return make_string(shape, exact); });
+  add(kString, [&](Shape& shape, bool& exact) {
+    const auto has_automaton = [](const Shape& other) { return other.text.automaton != nullptr; };
+    return make_string(shape, std::ranges::count_if(choices, has_automaton) < kMostAutomata, exact);
+  });
   add(kArray, [&](Shape& shape, bool& exact) { return make_array(shape, exact); });
   add(kObject, [&](Shape& shape, bool& exact) {
-    const auto some = [&](const auto& has) { return branch.whole && std::ranges::any_of(branch.parts, has); };
-    const bool says_more = some([](const Schema* part) {
-      return part->other_properties != nullptr ||
-             (part->unevaluated_properties != nullptr && !admits_nothing(part->unevaluated_properties));
-    });
-    const bool lists = some([](const Schema* part) { return part->properties.has_value(); });
-    const bool sealed = some([](const Schema* part) { return admits_nothing(part->unevaluated_properties); });
-    const bool silent =
-        !says_more && !some(has_patterns) && !some([](const Schema* part) { return part->property_count.least > 1; });
-    if (!make_object(shape, !says_more && (sealed || (arguments && lists && silent)), exact)) return false;
-    shape.listed_first = lists && silent && !shape.keys.empty();
+    const OtherKeys others = branch.whole ? other_keys_of(branch.parts, arguments) : OtherKeys::anywhere;
+    if (!make_object(shape, others == OtherKeys::none, exact)) return false;
+    shape.listed_first = others == OtherKeys::last && !shape.keys.empty();
     return true;
   });
 }
@@ -137,7 +172,7 @@ bool Shapes::make_number(Shape& shape, Types types, bool& exact) {
   return !shape.number.empty();
 }
 
-bool Shapes::make_string(Shape& shape, bool& exact) {
+bool Shapes::make_string(Shape& shape, bool steered, bool& exact) {
   Counts length;
   std::vector<std::string_view> patterns;
   std::string_view format;
@@ -146,16 +181,23 @@ bool Shapes::make_string(Shape& shape, bool& exact) {
     if (part->pattern != nullptr) patterns.push_back(part->pattern->source());
     if (!part->format.empty()) format = part->format;
   }
-  // A format gives way to a pattern, which often means something else by it.
-  if (patterns.empty() && !format.empty()) patterns.push_back(format);
-  shape.text.length = length;
-  if (patterns.empty()) return !shape.text.empty();
-  const Automaton& automaton = automata_.try_emplace(patterns, patterns).first->second;
-  shape.text.automaton = &automaton;
-  shape.text.length.narrow(automaton.length());
-  if (shape.text.empty() && patterns.front() == format) shape.text = {.length = length};
-  exact = exact && automaton.exact();
+  const auto is_exact = [](const TextRule& rule) { return rule.automaton == nullptr || rule.automaton->exact(); };
+  shape.text = steered ? text_rule(length, patterns) : TextRule{.length = length};
+  exact = exact && is_exact(shape.text) && (steered || patterns.empty());
+  if (steered && !format.empty()) {
+    // A format gives way where it cannot be had together with the rest.
+    patterns.push_back(format);
+    const TextRule both = text_rule(length, patterns);
+    if (!both.empty() && (is_exact(both) || !is_exact(shape.text))) shape.text = both;
+  }
   return !shape.text.empty();
+}
+
+TextRule Shapes::text_rule(Counts length, const std::vector<std::string_view>& patterns) {
+  if (patterns.empty()) return {.length = length};
+  const Automaton& automaton = automata_.try_emplace(patterns, patterns).first->second;
+  length.narrow(automaton.length());
+  return {.automaton = &automaton, .length = length};
 }
 
 bool Shapes::make_array(Shape& shape, bool& exact) {
@@ -168,8 +210,11 @@ bool Shapes::make_array(Shape& shape, bool& exact) {
     exact = exact && part->contains == nullptr && part->unevaluated_items == nullptr;
   }
   const auto some = [&](const auto& has) { return std::ranges::any_of(shape.parts, has); };
-  if (some([](const Schema* part) { return admits_nothing(part->unevaluated_items); }) &&
-      !some([](const Schema* part) { return part->other_items != nullptr || part->contains != nullptr; }))
+  const auto evaluates_more = [](const Schema* part) {
+    return part->other_items != nullptr || part->contains != nullptr || says_yes(part->unevaluated_items) ||
+           !part->any_of.empty();
+  };
+  if (some([](const Schema* part) { return admits_nothing(part->unevaluated_items); }) && !some(evaluates_more))
     shape.count.narrow({0, positions});
   shape.children.resize(positions + 1);
   return !shape.count.empty();
@@ -189,9 +234,9 @@ bool Shapes::make_object(Shape& shape, bool closed, bool& exact) {
   }
   sort_uniquely(required);
   shape.keys.insert(shape.keys.end(), required.begin(), required.end());
-  add_other_keys(shape, closed, shape.keys);
+  add_other_keys(shape, closed);
   std::erase(names, nullptr);
-  int64_t steps = kMostValidationSteps;
+  int64_t steps = kMostStepsForValues;
   std::erase_if(shape.keys, [&](const std::string& key) {
     return std::ranges::any_of(property_schemas(shape.parts, key, nothing_), admits_nothing) ||
            (!names.empty() && !is_valid(names, key, steps));
@@ -204,15 +249,15 @@ bool Shapes::make_object(Shape& shape, bool closed, bool& exact) {
   return shape.required_count == std::ssize(required) && !shape.count.empty();
 }
 
-void Shapes::add_other_keys(Shape& object, bool closed, std::vector<std::string>& listed) {
+void Shapes::add_other_keys(Shape& object, bool closed) {
   Schemas names = {string_};
   for (const Schema* part : object.parts) names.push_back(part->property_names);
   const auto add = [&](const Schemas& schemas) {
     for (const Shape& key : of(schemas)) {
       if (!key.text.words) object.other_keys.push_back(&key);
       for (const std::u32string& word : key.text.words.value_or(std::vector<std::u32string>())) {
-        listed.emplace_back();
-        for (const char32_t code : word) append_utf8(listed.back(), code);
+        object.keys.emplace_back();
+        for (const char32_t code : word) append_utf8(object.keys.back(), code);
       }
     }
   };

@@ -52,15 +52,17 @@ class Shapes {
   const Choices& of(Schemas schemas, bool arguments);
   const Choices& of_property(const Shape& object, size_t slot, const std::string& key);
 
+  void share_keys(std::vector<Branch>& branches);
   void add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas);
   void add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool arguments);
 
   // Each fills in a shape from its parts, and says whether any value has it. It sets `exact` to false if need be.
   bool make_number(Shape& shape, Types types, bool& exact);
-  bool make_string(Shape& shape, bool& exact);
+  bool make_string(Shape& shape, bool steered, bool& exact);
   bool make_array(Shape& shape, bool& exact);
   bool make_object(Shape& shape, bool closed, bool& exact);
-  void add_other_keys(Shape& object, bool closed, std::vector<std::string>& listed);
+  void add_other_keys(Shape& object, bool closed);
+  TextRule text_rule(Counts length, const std::vector<std::string_view>& patterns);
 
   Brancher brancher_;
   std::map<Schemas, Choices> known_;

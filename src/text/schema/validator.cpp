@@ -1,7 +1,7 @@
 #include "text/schema/validator.h"
 
 #include <algorithm>
-#include <cmath>
+#include <utility>
 
 #include "text/schema/number_rule.h"
 
@@ -12,14 +12,6 @@ constexpr int kDeepestValidation = 512;
 constexpr int kBytesPerStep = 16;
 constexpr int kStepsPerSearch = 16;
 constexpr int kStepsPerFailedSearch = 20'000;
-
-Types type_of(const Json& value, bool integers_have_no_point) {
-  if (value.is_number_float())
-    return !integers_have_no_point && std::trunc(value.get<double>()) == value.get<double>() ? kInteger : kFraction;
-  if (value.is_number()) return kInteger;
-  if (value.is_structured()) return value.is_array() ? kArray : kObject;
-  return value.is_string() ? kString : value.is_boolean() ? kBoolean : kNull;
-}
 
 class Validator {
  public:

@@ -6,9 +6,6 @@
 
 namespace tidepool::schema {
 
-// Enough for the longest reply, and a fraction of a second.
-inline constexpr int64_t kMostValidationSteps = 20'000'000;
-
 // Whether the value is known to follow all the schemas. The work is taken from `steps`; if they run out, as they do
 // for references that run in circles, or if a pattern gives no answer, it is not known.
 bool is_valid(const Schemas& schemas, const Json& value, int64_t& steps);
