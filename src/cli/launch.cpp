@@ -32,11 +32,20 @@ struct Invocation {
   std::map<std::string, std::string> variables;  // an empty one is taken away
 };
 
+// It believes the window only of a model that it does not know, and gives up on a prefill after ten minutes of pings.
 Invocation for_claude(const Endpoint& server) {
+  constexpr const char* kPatienceMs = "7200000";
   return {{},
           {{"ANTHROPIC_BASE_URL", server.url},
            {"ANTHROPIC_AUTH_TOKEN", server.key},
            {"ANTHROPIC_API_KEY", ""},
+           {"ANTHROPIC_MODEL", "local"},
+           {"ANTHROPIC_DEFAULT_OPUS_MODEL", "local"},
+           {"ANTHROPIC_DEFAULT_SONNET_MODEL", "local"},
+           {"ANTHROPIC_DEFAULT_HAIKU_MODEL", "local"},
+           {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", std::to_string(server.window)},
+           {"CLAUDE_STREAM_IDLE_TIMEOUT_MS", kPatienceMs},
+           {"API_TIMEOUT_MS", kPatienceMs},
            {"CLAUDE_CODE_USE_BEDROCK", ""},
            {"CLAUDE_CODE_USE_VERTEX", ""},
            {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"}}};

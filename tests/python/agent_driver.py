@@ -1,5 +1,6 @@
-"""agent_driver.py codex|claude BUILD MODEL FOLDER: runs a real coding agent against a server, until it has sent back
-what its tool printed. It is meant for a network namespace of its own, and prints the requests that the agent made."""
+"""agent_driver.py codex|claude brief|defaults BUILD MODEL FOLDER: runs a real coding agent against a server, until it
+has sent back what its tool printed. It is meant for a network namespace of its own, and prints the requests that the
+agent made. With `defaults` the agent is told only where the server is."""
 
 import http.server
 import json
@@ -19,43 +20,24 @@ from servers import Server
 PRINTED = "tide-42"
 
 
-def codex(url):
+def codex(url, brief):
     provider = f'model_providers.tidepool={{name="Tidepool", base_url="{url}/v1", wire_api="responses"}}'
-    # Its own instructions would take the CPU most of a minute to read.
-    Path("brief.md").write_text("Use the shell.")
-    settings = [
-        "-c",
-        provider,
-        "-c",
-        'model_instructions_file="brief.md"',
-        "-c",
-        'model_provider="tidepool"',
-        "-m",
-        "scripted",
-    ]
-    return [
-        codex_cli_bin.bundled_codex_path(),
-        "exec",
-        *settings,
-        "--skip-git-repo-check",
-        "-s",
-        "danger-full-access",
-        "Go.",
-    ], {}
+    settings = ["-c", provider, "-c", 'model_provider="tidepool"']
+    if brief:
+        Path("brief.md").write_text("Use the shell.")
+        settings += ["-c", 'model_instructions_file="brief.md"', "-m", "scripted", "-s", "danger-full-access"]
+    return [codex_cli_bin.bundled_codex_path(), "exec", *settings, "--skip-git-repo-check", "Go."], {}
 
 
-def claude(url):
+def claude(url, brief):
     program = Path(claude_agent_sdk.__file__).parent / "_bundled" / "claude"
-    command = [program, "-p", "Go.", "--tools", "Bash", "--allowedTools", "Bash", "--system-prompt", "Use the shell."]
-    return command, {
-        "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_AUTH_TOKEN": "none",
-        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    }
+    settings = ["--tools", "Bash", "--allowedTools", "Bash", "--system-prompt", "Use the shell."] if brief else []
+    return [program, "-p", "Go.", *settings], {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": "none"}
 
 
-def main(agent, build, model, folder):
+def main(agent, settings, build, model, folder):
     os.chdir(folder)
+    Path("tide.txt").write_text(PRINTED)
     requests, done = [], threading.Event()
 
     class Recorder(http.server.BaseHTTPRequestHandler):
@@ -75,7 +57,8 @@ def main(agent, build, model, folder):
     with Server(Tidepool(Path(build), "cpu"), model) as server:
         recorder = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder)
         threading.Thread(target=recorder.serve_forever, daemon=True).start()
-        command, environment = {"codex": codex, "claude": claude}[agent](f"http://127.0.0.1:{recorder.server_port}")
+        url = f"http://127.0.0.1:{recorder.server_port}"
+        command, environment = {"codex": codex, "claude": claude}[agent](url, settings == "brief")
         environment |= {"HOME": folder, "PATH": os.environ["PATH"]}
         process = subprocess.Popen(
             command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
@@ -85,7 +68,7 @@ def main(agent, build, model, folder):
             pass
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
-        print(json.dumps({"requests": requests, "totals": server.stats()["totals"]}))
+    print(json.dumps({"requests": requests, "log": server.log()}))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def launch(offline, on_cpu, scripted_model, tmp_path):
 def test_a_real_agent_answers_and_its_settings_stay_as_they_were(launch, agent, tmp_path):
     if agent == "claude":
         program = Path(pytest.importorskip("claude_agent_sdk").__file__).parent / "_bundled/claude"
-        words = ["-p", "Go.", "--tools", "", "--system-prompt", "Be brief."]
+        words = ["-p", "Go.", "--tools", "", "--system-prompt", "Be brief.", "--output-format", "json"]
         own, settings = tmp_path / ".claude/settings.json", '{"theme": "dark"}'
     else:
         program = pytest.importorskip("codex_cli_bin").bundled_codex_path()
@@ -63,6 +63,9 @@ def test_a_real_agent_answers_and_its_settings_stay_as_they_were(launch, agent, 
     own.write_text(settings)
     process = launch(agent, *words)
     out, errors = process.communicate("", timeout=300)
+    if agent == "claude":
+        assert json.loads(out)["modelUsage"]["local"]["contextWindow"] == 131072
+        out = json.loads(out)["result"]
     assert (process.returncode, out.strip()) == (0, "High tide."), errors
     assert own.read_text() == settings
 
