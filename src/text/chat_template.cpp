@@ -145,8 +145,23 @@ MarkedText ChatTemplate::render(std::span<const ChatMessage> messages, const Cha
   ordered_json variables = {{"messages", ordered_json::array()},
                             {"add_generation_prompt", options.add_generation_prompt}};
   for (const auto& [role, content] : messages) variables["messages"].push_back({{"role", role}, {"content", content}});
-  if (options.enable_thinking) variables["enable_thinking"] = *options.enable_thinking;
+  if (options.enable_thinking) variables[thinking_switch()] = *options.enable_thinking;
   return render_variables(variables);
+}
+
+const char* ChatTemplate::thinking_switch() const {
+  const auto switches = [&](const char* name) {
+    const ordered_json messages = ordered_json::array({{{"role", "user"}, {"content", "Hello"}}});
+    const auto text_with = [&](bool on) {
+      return render_variables({{"messages", messages}, {"add_generation_prompt", true}, {name, on}}).text();
+    };
+    try {
+      return text_with(true) != text_with(false);
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  return !switches("enable_thinking") && switches("thinking") ? "thinking" : "enable_thinking";
 }
 
 MarkedText ChatTemplate::render_variables(const ordered_json& variables, std::string_view way_round) const {

@@ -32,6 +32,9 @@ class ChatTemplate {
 
   MarkedText render(std::span<const ChatMessage> messages, const ChatOptions& options = {}) const;
 
+  // The variable that turns thinking on and off: enable_thinking, or `thinking` if only that has an effect.
+  const char* thinking_switch() const;
+
   // `variables` is an object with `messages` and anything else that the template may read, such as `tools` and
   // `add_generation_prompt`. Its strings are marked as the user's, except for roles that are plain words.
   MarkedText render_variables(const nlohmann::ordered_json& variables,

@@ -184,11 +184,15 @@ def test_an_effort_reaches_the_template_as_the_nearest_that_it_takes(scripted_se
     assert [server.prompt_of(HI, reasoning_effort=effort)[1:].split("]")[0] for effort in efforts] == shown.split()
 
 
-def test_granites_switch_and_its_form_of_calls(scripted_server):
+def test_granites_switch_and_its_form_of_calls(on_cpu, scripted_model, scripted_server):
     own = "{% if messages[0].role != 'system' %}{{ '<|tool_call|>' if tools else '<think>!' if thinking }}{% endif %}"
-    server = scripted_server(("<think>", "Hm.", "</think>", "Yes."), template=own + "{{ tools | tojson }}" + PLAIN)
+    script, template = ("<think>", "Hm.", "</think>", "Yes."), own + "{{ tools | tojson }}" + PLAIN
+    model, server = scripted_model(*script, template=template), scripted_server(script, template=template)
     assert "<think>" in server.prompt_of(HI, reasoning_effort="low")
     assert "<think>" not in server.prompt_of(HI, reasoning_effort="none") + server.prompt_of(HI)
     assert content(server.chat(chat_template_kwargs={"thinking": True})) == "Yes."
+    ran = (on_cpu.call("run", model, "-p", "Hi", "--json", "--thinking", word).stdout for word in ("on", "off"))
+    on, off = (json.loads(report)["prompt_tokens"] for report in ran)
+    assert on > off
     prompt = server.prompt_of(history("sudtt"), tools=[WEATHER])
     assert prompt.count('<|tool_call|>[{"name": ') == 2 and prompt.count('{"name": "weather", "arguments"') == 2

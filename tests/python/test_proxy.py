@@ -176,7 +176,8 @@ def test_a_client_that_leaves_closes_the_upstream_connection(build_dir, recall_m
     mock.hung_up.clear()
     with proxy_to(build_dir, recall_model, f"http://127.0.0.1:{mock.server_port}") as proxy:
         events = proxy.events("/v1/chat/completions", {"messages": HI})
-        next(events)
+        # The first event comes before the upstream has been asked.
+        next(data for _, data in events if data["choices"][0]["delta"].get("content"))
         events.close()
         assert mock.hung_up.wait(120)
 

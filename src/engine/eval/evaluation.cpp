@@ -201,7 +201,7 @@ class Evaluation {
   Request request_for(std::span<const ChatMessage> messages, const Question& question) const {
     Request request = chat_request(tokenizer_, template_, messages, kThinking);
     request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
-    request.sampling.temperature = 0;
+    request.sampling = greedy_;
     return request;
   }
 
@@ -277,6 +277,7 @@ class Evaluation {
   }
 
   const Checkpoint& checkpoint_;
+  const Sampling greedy_{.temperature = 0, .logit_bias = recommended_sampling(checkpoint_).logit_bias};
   Tokenizer tokenizer_;
   ChatTemplate template_;
   const Progress& progress_;

@@ -150,11 +150,7 @@ class TemplateProbe {
 
   void find_thinking() {
     const Chat asked{history_of("u"), fewest_tools_};
-    const auto switches = [&] { return text_of(asked, true) != text_of(asked, false); };
-    if (!switches()) {
-      const char* usual = std::exchange(traits_.thinking_switch, "thinking");
-      if (!switches() || !text_of(asked, true) || !text_of(asked, false)) traits_.thinking_switch = usual;
-    }
+    traits_.thinking_switch = template_.thinking_switch();
     Chat reasoned{history_of("suct"), kTools};
     reasoned.messages[2].reasoning = "Hm.";
     const auto* think = std::ranges::find_if(kThinkTags, [&](const Tags& tags) {

@@ -17,6 +17,8 @@ constexpr int kMostLogprobs = 20;
 constexpr float kLeastLogprob = -9999;
 
 ToolCall read_function_call(std::string id, const Field& function) {
+  if (function["input"].is_text())
+    return {std::move(id), function["name"].text(), dump({{"input", function["input"].text()}})};
   const Field arguments = function["arguments"];
   return {std::move(id), function["name"].text(),
           arguments.is_object() ? *arguments.object_text() : arguments.text_or("")};
@@ -42,7 +44,7 @@ Message read_message(const Field& item, Attachments attachments) {
   message.reasoning = (item["reasoning_content"] | item["reasoning"]).text_or("");
   if (message.content.empty()) message.content = item["refusal"].text_or("");
   for (const Field& call : item["tool_calls"].items())
-    message.calls.push_back(read_function_call(call["id"].text_or(""), call["function"]));
+    message.calls.push_back(read_function_call(call["id"].text_or(""), call["function"] | call["custom"]));
   if (message.calls.empty() && item["function_call"].present())
     message.calls.push_back(read_function_call("", item["function_call"]));
   return message;

@@ -56,7 +56,7 @@ class MessagesReader {
 
   void read_message(const Field& item, Attachments attachments) {
     const Field role = item["role"].required();
-    const Field content = item["content"].required();
+    const Field content = role == "assistant" ? item["content"] : item["content"].required();
     if (role != "user" && role != "assistant" && role != "system") role.refuse("must be user, assistant or system");
     read_effort(item["output_config"]["effort"], chat_.thinking);
     if (role == "system" || !content.is_list()) {

@@ -135,7 +135,8 @@ class ResponsesReader {
 
   void read_message(const Field& item, Attachments attachments) {
     const Field role = item["role"].required();
-    const std::string text = read_text(item["content"].required(), role == "user" ? attachments : Attachments::replace);
+    if (role != "assistant") item["content"].required();
+    const std::string text = read_text(item["content"], role == "user" ? attachments : Attachments::replace);
     if (role == "assistant") {
       turn().content += text;
     } else if (role == "user" || role == "system" || role == "developer") {
