@@ -208,6 +208,7 @@ TEST(ReplyParser, RepairsGemmasQuotes) {
                              {"s:^a^n:1", R"({"s": "a", "n": 1})"},
                              {"s:42,t:02134,l:[a, b]", R"({"s": "42", "t": "02134", "l": ["a", "b"]})"},
                              {R"(s:^}<tool_call|> \n^)", R"({"s": "}<tool_call|> \\n"})"},
+                             {"s:[1] (a)^,l:[(b)^]", R"x({"s": "[1] (a)", "l": ["(b)"]})x"},
                              {"s:^a,other:4", "text"},
                              {"s:^a^ b^", "text"},
                              {"n:,s:^a^", "text"}};
@@ -233,6 +234,8 @@ TEST(ReplyParser, RepairsTheTagsAroundValues) {
       {"<parameter=l>\n['a' 'b']\n</parameter>\n", "text"},
       {"<parameter=s>\na\n</parameter>\nand so on\n", "text"},
       {"<parameter=s>\na\n<function=f>\n<parameter=s>\nb\n</parameter>\n", "text"},
+      {"<parameter=n>\n1\n<parameter=other>\n2\n</parameter>\n", "text"},
+      {"<parameter=s>a ", "text"},
       {"a\n</parameter>\n", "text"}};
   for (const auto& [written, meant] : xml)
     EXPECT_EQ(arguments(kXml, "<tool_call>\n<function=f>\n" + written + "</function>\n</tool_call>"), meant) << written;
@@ -255,7 +258,11 @@ TEST(ReplyParser, AValueMayQuoteTags) {
            "End with </parameter>", "End with </function>", "</function>\n</tool_call>\ncome last", "<s>\na\n</s>",
            "Open with <parameter=n> first", "Open with\n<parameter=KEY>\nfirst", "a\n<parameter=n>\n1\n</parameter>\nb",
            "Then </parameter></function></tool_call> ends it", call, call + "\n" + call + "\nLike so.",
-           call + std::string(2000, '.'), "</think>"}) {
+           call + std::string(2000, '.'), "Write\n<parameter=n>\nand a number",
+           "<tool_call>\n{}\n</tool_call>\n<tool_call>\n{}\n</tool_call>",
+           "<parameters>\n<parameter name=\"t\">a</parameter>\n<parameter name=\"n\">1</parameter>\n" +
+               std::string(2000, '.'),
+           "</think>"}) {
     EXPECT_EQ(arguments(kXml, "<tool_call>\n<function=f>\n<parameter=s>\n" + value +
                                   "\n</parameter>\n<parameter=b>\ntrue\n</parameter>\n</function>\n</tool_call>"),
               R"({"s": )" + as_json_string(value) + R"(, "b": true})");

@@ -24,6 +24,8 @@ Outcome LiteralReader::step(Unread& unread) {
 
 Outcome LiteralReader::read_value(Lookahead ahead) {
   if (ahead.sees_one_of("{[(")) {
+    if (place_.writer.next().only(ValueSchema::Type::string) && StringReader::is_inside(place_, ahead))
+      return read_word(ahead);
     const char bracket = ahead.take_character().front();
     if (!ahead.commit()) return Outcome::more;
     place_.writer.open(bracket == '{' || (bracket == '(' && place_.closers.empty() && !place_.style.delimited));
@@ -46,7 +48,7 @@ Outcome LiteralReader::read_word(Lookahead ahead) {
   const std::optional<std::string_view> scalar =
       scalar_json(past.take_while([](char c) { return in_word(c) || c == '-' || c == '+' || c == '.'; }));
   if (scalar && past.at_end() && !place_.style.delimited) return Outcome::failed;  // it may have lost digits
-  if (scalar && place_.value_may_end(past) && !(wants_text && StringReader::goes_on(place_, past))) {
+  if (scalar && place_.value_may_end(past) && !(wants_text && StringReader::is_inside(place_, past))) {
     if (!past.commit()) return Outcome::more;
     const bool as_text = wants_text && place_.style.gemma && !is_letter(scalar->front());
     place_.writer.value(as_text ? as_json_string(*scalar) : std::string(*scalar));

@@ -79,7 +79,7 @@ bool StringReader::is_unescaped_path(Lookahead ahead, std::string_view closing) 
   return unknown_escape && !ahead.out_of_reach();
 }
 
-bool StringReader::goes_on(const LiteralPlace& place, Lookahead ahead) {
+bool StringReader::is_inside(const LiteralPlace& place, Lookahead ahead) {
   return !place.closers.empty() &&
          closing_quote_ahead(place, ahead, usual_quote(place.style), !place.style.gemma, false) == Found::yes;
 }

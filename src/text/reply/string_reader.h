@@ -38,8 +38,8 @@ class StringReader {
 
   // Whether the string that starts here is a Windows path whose backslashes were not doubled.
   static bool is_unescaped_path(Lookahead ahead, std::string_view closing);
-  // Whether the word before this place is only the start of a string, whose opening quote is missing.
-  static bool goes_on(const LiteralPlace& place, Lookahead ahead);
+  // Whether this place is inside a string whose opening quote is missing.
+  static bool is_inside(const LiteralPlace& place, Lookahead ahead);
 
  private:
   enum class Likelihood : uint8_t { no, maybe, surely };

@@ -34,7 +34,16 @@ ClosingTags take_closing_tags(Lookahead& ahead) {
   }
 }
 
-// The JSON of a value that is not surely a string. Empty if it begins as a list or object and cannot be read as one.
+bool may_be_string(const ValueSchema& schema) { return !schema.typed() || schema.admits(ValueSchema::Type::string); }
+
+bool may_start_value(Lookahead ahead, const ValueSchema& schema) {
+  if (may_be_string(schema)) return true;
+  ahead.skip_blanks();
+  return ahead.sees_one_of("{[(") || scalar_json(without_blanks(ahead.take_until("<\n")));
+}
+
+// The JSON of a value that is not surely a string. One of the wrong type stays a string, for the client to complain
+// about. Empty if it is a list or object that cannot be read, or has run into the next tag.
 std::optional<std::string> typed_json(std::string_view text, const ValueSchema& schema) {
   using Type = ValueSchema::Type;
   const std::string_view bare = without_blanks(text);
@@ -42,7 +51,7 @@ std::optional<std::string> typed_json(std::string_view text, const ValueSchema& 
   for (const std::string_view each : {text, bare}) {
     if (std::ranges::count(choices, each) > 0) return as_json_string(each);
   }
-  const bool may_be_text = !schema.typed() || schema.admits(Type::string);
+  const bool may_be_text = may_be_string(schema);
   const auto fits = [&](Type type) { return !schema.admits(Type::string) || schema.admits(type); };
   if (const std::optional<std::string_view> scalar = scalar_json(bare)) {
     const Type type = *scalar == "null" ? Type::null : is_letter(scalar->front()) ? Type::boolean : Type::number;
@@ -57,6 +66,7 @@ std::optional<std::string> typed_json(std::string_view text, const ValueSchema& 
   } else if (!may_be_text && (bare.ends_with('}') || bare.ends_with(']'))) {
     return typed_json((bare.ends_with('}') ? '{' : '[') + std::string(bare), schema);
   }
+  if (!may_be_text && is_one_of('<', text)) return {};
   return as_json_string(text);
 }
 
@@ -89,13 +99,21 @@ class TaggedCall : public CallReader {
     bool framed = false;  // it began with a line end
     std::string text;
     bool streams = false;
-    int open_keys = 0;  // that the text has quoted, and not closed
-    bool quotes_key = false;
+    int open_keys = 0;            // that the text has quoted, and not closed
     bool quotes_call = false;     // of an offered tool
     bool doubted = false;         // it may have ended already
     bool quotes_own_tag = false;  // as in <title>, if that is its key
   };
 
+  // And not a longer word, such as <parameters>.
+  bool take_key_opening(Lookahead& ahead) const {
+    Lookahead past = ahead;
+    if (!past.take(key_opening_) || (!key_opening_.ends_with('>') && in_word(past.peek()))) return false;
+    ahead = past;
+    return true;
+  }
+  // A file of XML may have <parameter name="key"> too, so that spelling needs more proof.
+  static bool may_be_foreign(const Lookahead& ahead) { return ahead.sees("<parameter "); }
   bool sees_key(Lookahead ahead) const { return ahead.sees(key_opening_) || take_key(ahead); }
   static bool sees_call(const Lookahead& ahead) { return ahead.sees(kFunctionOpen) || ahead.sees_any(kCallOpenings); }
 
@@ -137,7 +155,7 @@ class TaggedCall : public CallReader {
     if (verdict == Verdict::unclear) return Outcome::failed;
     if (verdict == Verdict::end) return past.commit() ? end_value() : Outcome::more;
 
-    const bool opens = tag.sees(key_opening_);
+    const bool opens = take_key_opening(past = tag);
     const bool closes = take_value_closing(past = tag);
     const bool call = (starts_line || !may_frame_) && sees_offered_call(tag);
     const bool own_tag = tag.sees('<' + writer_.levels().back().key);
@@ -146,7 +164,6 @@ class TaggedCall : public CallReader {
     if (!tag.commit()) return Outcome::more;
     value_->doubted |= closes && value_->open_keys == 0;
     value_->open_keys = std::max(0, value_->open_keys + (opens ? 1 : closes ? -1 : 0));
-    value_->quotes_key |= opens;
     value_->quotes_call |= call;
     value_->quotes_own_tag |= own_tag;
     add_to_value(text);
@@ -167,18 +184,17 @@ class TaggedCall : public CallReader {
 
     const bool after_space = value_->text.ends_with(' ') && !starts_line;
     if (after_space && (!closed || (!tags.end_call() && next.at_end()))) return Verdict::text;
-    const Verdict end =
-        (!closed && (value_->doubted || value_->text.empty())) || (value_->quotes_call && value_->open_keys > 0)
-            ? Verdict::unclear
-            : Verdict::end;
+    const bool in_doubt = value_->doubted || value_->text.empty() || value_->text.ends_with(kFunctionClosings.front());
+    const bool began_again = value_->quotes_call && value_->open_keys > 0;
+    const Verdict end = (!closed && in_doubt) || began_again ? Verdict::unclear : Verdict::end;
     if ((closed && ((tags.end_call() && next.at_cut()) || next.out_of_reach())) || next.at_end()) return end;
     const bool goes_on = sees_call(next) || (closed && sees_key(next));
-    if (goes_on && (closed ? value_->open_keys == 0 : !value_->quotes_key)) return end;
+    if (goes_on && closed && value_->open_keys == 0) return end;
     const bool ends_cleanly = tags.of_wrapper && tags.line_ends;
     if (!goes_on && !(closed ? tags.end_call() : ends_cleanly)) return Verdict::text;
     const Found later = closing_tag_ahead(next);
     if (later != Found::out_of_reach) return later == Found::yes ? Verdict::text : end;
-    if (value_->quotes_call) return Verdict::text;
+    if (value_->quotes_call || may_be_foreign(next)) return Verdict::text;
     const std::optional<std::string> key = take_key(next);
     return (key ? writer_.is_due(*key) : ends_cleanly && closed && value_->open_keys == 0) ? end : Verdict::text;
   }
@@ -187,13 +203,16 @@ class TaggedCall : public CallReader {
   Verdict judge_key(const Lookahead& ahead, bool starts_line) const {
     Lookahead past = ahead;
     const std::optional<std::string> key = ahead.sees(key_opening_) ? take_key(past) : std::nullopt;
-    if (!key || (writer_.schema().lists_keys() && !writer_.is_due(*key)) || value_->open_keys > 0 ||
-        !stands_as_key(past.since(ahead), past, starts_line, value_->framed)) {
+    if (!key || (writer_.schema().lists_keys() && !writer_.is_due(*key))) return Verdict::text;
+    const bool in_prose = !starts_line && (value_->text.ends_with(' ') || value_->text.ends_with('`'));
+    if (in_prose || !stands_as_key(past.since(ahead), past, starts_line, value_->framed) ||
+        !may_start_value(past, writer_.schema().property(*key))) {
       return Verdict::text;
     }
     const Found later = closing_tag_ahead(ahead);
-    if (later == Found::yes || (value_->quotes_call && later == Found::out_of_reach)) return Verdict::text;
-    return value_->doubted || value_->quotes_call ? Verdict::unclear : Verdict::end;
+    if (later == Found::yes || (later == Found::out_of_reach && (value_->quotes_call || may_be_foreign(ahead))))
+      return Verdict::text;
+    return value_->doubted || value_->quotes_call || value_->open_keys > 0 ? Verdict::unclear : Verdict::end;
   }
 
   // Whether a closing tag is to come that no key before it accounts for, and so belongs to the open value.
@@ -201,7 +220,7 @@ class TaggedCall : public CallReader {
     int open = 0;
     bool call_ended = false;
     for (std::string_view last; ahead.more();) {
-      if (ahead.take(key_opening_)) {
+      if (take_key_opening(ahead)) {
         ++open;
       } else if (take_value_closing(ahead)) {
         const bool in_prose = (last == " " || last == "`") && ahead.more() && !ahead.sees_one_of("<\n");
@@ -239,7 +258,7 @@ class TaggedCall : public CallReader {
       const std::string_view start = after_blanks(value_->text);
       const bool may_be_more = !start.empty() && (start.front() == '{' || start.front() == '[') &&
                                (!schema.typed() || schema.admits(Type::object) || schema.admits(Type::array));
-      value_->streams = (!schema.typed() || schema.admits(Type::string)) && !may_be_more && schema.choices().empty();
+      value_->streams = may_be_string(schema) && !may_be_more && schema.choices().empty();
     }
     if (!value_->streams) return;
     writer_.begin_string();
