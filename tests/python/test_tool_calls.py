@@ -140,3 +140,5 @@ def test_a_proxy_never_presents_a_call_whose_arguments_do_not_parse(mock, mocked
     for ask in ROUTES:
         for stream in (False, True):
             assert ask(mocked, stream) == Reply("", [], True)
+    mock.script = (200, call(0, "") + chunk({}, "tool_calls"), False)
+    assert chat(mocked, True) == Reply("", ["{}"], False)

@@ -110,9 +110,9 @@ void UpstreamReply::take_delta(int index, const Field& delta) {
   Choice& choice = choices_[index];
   const size_t before = events_.size();
   if (std::string text = (delta["reasoning_content"] | delta["reasoning"]).text_or("");
-      !text.empty() && end_call(choice))
+      !text.empty() && end_call(index))
     events_.push_back({index, ReasoningText{std::move(text)}});
-  if (std::string text = (delta["content"] | delta["text"]).text_or(""); !text.empty() && end_call(choice))
+  if (std::string text = (delta["content"] | delta["text"]).text_or(""); !text.empty() && end_call(index))
     events_.push_back({index, AnswerText{std::move(text)}});
   for (const Field& call : delta["tool_calls"].items()) take_call(index, call);
   if (events_.size() == before) return;
@@ -126,7 +126,7 @@ void UpstreamReply::take_call(int index, const Field& call) {
   const int number = call["index"].integer(0, INT32_MAX).value_or(0);
   const std::string id = call["id"].text_or("");
   if (choice.open_call_id.empty() || number != choice.open_call || (!id.empty() && id != choice.open_call_id)) {
-    if (!end_call(choice)) return;
+    if (!end_call(index)) return;
     choice.open_call = number;
     choice.open_call_id = id.empty() ? make_id("call_") : id;
     events_.push_back({index, CallStarted{choice.open_call_id, call["function"]["name"].text()}});
@@ -136,8 +136,11 @@ void UpstreamReply::take_call(int index, const Field& call) {
   if (!text.empty()) events_.push_back({index, CallArguments{std::move(text)}});
 }
 
-bool UpstreamReply::end_call(Choice& choice) {
-  choice.open_call_id.clear();
+bool UpstreamReply::end_call(int index) {
+  Choice& choice = choices_[index];
+  const bool was_open = !std::exchange(choice.open_call_id, {}).empty();
+  if (was_open && choice.arguments.empty() && choice.ending != Ending::length)
+    events_.push_back({index, CallArguments{"{}"}});
   try {
     if (!choice.arguments.empty()) parse_body(std::exchange(choice.arguments, {}));
   } catch (const Refusal&) {
@@ -155,7 +158,7 @@ void UpstreamReply::finish() {
   reply.decode_seconds = watch_.seconds() - reply.prefill_seconds;
   reply.decode_steps = std::max(0, written_tokens_.value_or(choices_.front().pieces) - 1);
   for (int index = 0; index < std::ssize(choices_); ++index) {
-    totals_.ending = end_call(choices_[index]) ? choices_[index].ending.value_or(Ending::stop) : Ending::length;
+    totals_.ending = end_call(index) ? choices_[index].ending.value_or(Ending::stop) : Ending::length;
     totals_.written_tokens = !written_tokens_ ? choices_[index].pieces : index == 0 ? *written_tokens_ : 0;
     events_.push_back({index, totals_});
     totals_.reasoning_tokens = 0;

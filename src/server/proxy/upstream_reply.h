@@ -35,7 +35,7 @@ class UpstreamReply final : public service::EventSource {
   void take_delta(int index, const Field& delta);
   void take_call(int index, const Field& call);
   // Says whether the choice may go on.
-  static bool end_call(Choice& choice);
+  bool end_call(int index);
   void finish();
   // For an error that the upstream has sent with this status.
   service::Refusal refusal_for(int status, const std::string& body) const;
