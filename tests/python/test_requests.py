@@ -48,7 +48,7 @@ def test_the_fields_of_other_servers_are_served(noted, route):
     assert said(noted, route, n_predict=1) == said(noted, route, n_predict=-1, max_tokens=1) == "Noted"
     usage = noted.json(route, body_for(route, ignore_eos=True, max_tokens=5))["usage"]
     assert usage.get("completion_tokens", usage.get("output_tokens")) == 5
-    idle = {"grammar": "", "typical_p": 1.0, "mirostat": 0, "top_n_sigma": -1, "lora": [], "repeat_last_n": -1}
+    idle = {"grammar": "", "typical_p": 1.0, "xtc_probability": 0.0, "top_n_sigma": -1, "lora": [], "repeat_last_n": -1}
     assert said(noted, route, max_tokens=-1, **idle) == "Noted."
 
 

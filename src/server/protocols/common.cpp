@@ -16,19 +16,25 @@ struct UnservedField {
   bool (*is_idle)(const Json& value);
 };
 
-bool is_unset(const Json& value) { return value == false || value == 0 || value == "" || value.empty(); }
+bool is_unset(const Json& value) { return value == Json(value.type()); }  // false, 0, "", [] or {}
 bool is_not_positive(const Json& value) { return value.is_number() && value <= 0; }
-bool is_one(const Json& value) { return value == 1 || value == 0; }
+bool is_one_or_unset(const Json& value) { return value == 1 || is_unset(value); }
 
-constexpr std::array kUnservedFields = {
-    UnservedField{"guided_regex", is_unset},   UnservedField{"guided_choice", is_unset},
-    UnservedField{"regex", is_unset},          UnservedField{"grammar_lazy", is_unset},
-    UnservedField{"stop_token_ids", is_unset}, UnservedField{"allowed_token_ids", is_unset},
-    UnservedField{"bad_words", is_unset},      UnservedField{"min_tokens", is_unset},
-    UnservedField{"lora", is_unset},           UnservedField{"mirostat", is_unset},
-    UnservedField{"dry_multiplier", is_unset}, UnservedField{"xtc_probability", is_unset},
-    UnservedField{"dynatemp_range", is_unset}, UnservedField{"top_n_sigma", is_not_positive},
-    UnservedField{"typical_p", is_one}};
+constexpr std::array kUnservedFields = {UnservedField{"guided_regex", is_unset},
+                                        UnservedField{"guided_choice", is_unset},
+                                        UnservedField{"regex", is_unset},
+                                        UnservedField{"grammar_lazy", is_unset},
+                                        UnservedField{"stop_token_ids", is_unset},
+                                        UnservedField{"allowed_token_ids", is_unset},
+                                        UnservedField{"bad_words", is_unset},
+                                        UnservedField{"min_tokens", is_unset},
+                                        UnservedField{"lora", is_unset},
+                                        UnservedField{"mirostat", is_unset},
+                                        UnservedField{"dry_multiplier", is_unset},
+                                        UnservedField{"xtc_probability", is_unset},
+                                        UnservedField{"dynatemp_range", is_unset},
+                                        UnservedField{"top_n_sigma", is_not_positive},
+                                        UnservedField{"typical_p", is_one_or_unset}};
 
 void refuse_unserved(const Field& body) {
   for (const auto& [name, is_idle] : kUnservedFields) {
