@@ -116,8 +116,12 @@ TEST(Schema, KeysComeInAnyOrderAndOnce) {
   expect(R"({"properties": {"a": {}, "b": {}}, "required": ["b"], "maxProperties": 1})", {R"({"b":1})", R"({"^a":1})"});
 }
 
-TEST(Schema, UnlistedKeysWaitUnlessTheSchemaInvitesThem) {
-  expect(R"({"properties": {"a": {"type": "null"}}})", {R"({"a": null, "x": 1})", R"({"^x": 1})", R"({"a": ^1})"});
+TEST(Schema, UnlistedKeysComeOnlyIfTheSchemaInvitesThem) {
+  expect(R"({"properties": {"a": {"type": "null"}}})", {R"({"a": null^, "x": 1})", R"({"^x": 1})", R"({"a": ^1})"});
+  for (const char* schema : {R"({"type": "object"})", R"({"properties": {}})", R"({"not": {"required": ["a"]}})"})
+    expect(schema, {R"({"x": 1, "y": {"z": 2}})"});
+  expect(R"({"anyOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]})",
+         {R"({"b": 1, "a": 2})", R"({"^x": 1})"});
   expect(R"({"properties": {"a": {}}, "required": ["a"], "additionalProperties": {"type": "null"}})",
          {R"({"x": null, "a": 1})", R"({"x": ^1})"});
   expect(R"({"patternProperties": {"^n_": {"type": "null"}}, "propertyNames": {"maxLength": 3},
@@ -201,11 +205,11 @@ TEST(Schema, ForcedCallsBetweenTags) {
   AnswerForm form{.tools = {kLog}, .calls = AnswerForm::Calls::required, .syntax = CallSyntax::xml};
   expect(form,
          {"<tool_call>\n<function=log>\n<parameter=depth>\n4\n</parameter>\n<parameter=place>\n<b>\n\n</parameter>\n"
-          "</function>\n</tool_call>\n",
-          "<tool_call>\n<function=log>\n<^/function>", "<tool_call>\n<function=log>\n<parameter=^x>",
-          "<tool_call>\n<function=log>\n<parameter=place>\n</parameter>^\n",
-          "<tool_call><function=log><parameter=place>Use </parameter> here</parameter></function></tool_call>",
-          "<tool_call><function=log><parameter=place>a</parameter>\n^here"});
+          "</function>\n</tool_call>\n"});
+  expect(form, {"<tool_call>\n<function=log>\n<^/function>", "<tool_call>\n<function=log>\n<parameter=^x>",
+                "<tool_call>\n<function=log>\n<parameter=place>\n</parameter>^\n",
+                "<tool_call><function=log><parameter=place>Use </parameter> here</parameter></function></tool_call>",
+                "<tool_call><function=log><parameter=place>a</parameter>\n^here"});
   form.syntax = CallSyntax::gemma;
   expect(form,
          {R"(<|tool_call>call:log{depth:4,place:<|"|>a,"b"<|"|>}<tool_call|>)", "<|tool_call>call:log{depth:4^}"});

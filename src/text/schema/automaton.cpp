@@ -95,8 +95,7 @@ class Automaton::Nfa {
     if (too_large()) return next;
     switch (tree.kind) {
       case Kind::sequence:
-        for (auto child = tree.children.rbegin(); child != tree.children.rend(); ++child)
-          next = build(*child, next, exact);
+        for (size_t i = tree.children.size(); i > 0; --i) next = build(tree.children[i - 1], next, exact);
         return next;
       case Kind::choice: {
         Nodes options;

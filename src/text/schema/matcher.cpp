@@ -67,7 +67,8 @@ void Matcher::merge_threads(size_t first) {
   };
   const std::span fresh = std::span(threads_).subspan(first);
   std::ranges::sort(fresh, {}, future);
-  threads_.resize(threads_.size() - std::ranges::unique(fresh, {}, future).size());
+  const auto alike = [&](const Thread& a, const Thread& b) { return future(a) == future(b); };
+  threads_.resize(first + (std::unique(fresh.begin(), fresh.end(), alike) - fresh.begin()));
 }
 
 void Matcher::step(Thread thread, int byte) {
@@ -337,8 +338,7 @@ bool Matcher::can_add(const Frame& frame) const {
 bool Matcher::takes_other_keys(const Frame& frame) const {
   const Shape& object = *frame.shape;
   const int missing = object.required_count - frame.required;
-  return !object.other_keys.empty() && frame.count + missing < object.count.most &&
-         (!object.listed_first || (missing == 0 && frame.listed > 0));
+  return !object.other_keys.empty() && frame.count + missing < object.count.most;
 }
 
 // Whether one of these words of `shape` may still be a key or an item of the frame.

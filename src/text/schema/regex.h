@@ -17,7 +17,7 @@ struct CodeRange {
   char32_t first;
   char32_t last;
 
-  auto operator<=>(const CodeRange&) const = default;
+  auto operator<=>(const CodeRange&) const = default;  // NOLINT(modernize-use-nullptr): it misreads <=>
 };
 
 // A schema's `pattern`. Immutable.

@@ -10,6 +10,7 @@ namespace tidepool::schema {
 namespace {
 
 constexpr int64_t kMostStepsForValues = 1'000'000;
+constexpr size_t kMostSharingBranches = 32;
 constexpr int kMostAutomata = 32;  // for one value, since each takes time for every token
 
 template <typename T>
@@ -44,23 +45,19 @@ bool has_patterns(const Schema* part) { return !part->pattern_properties.empty()
 
 bool says_yes(const Schema* schema) { return schema != nullptr && !admits_nothing(schema); }
 
-// Where keys may stand that the parts neither list nor have a pattern for, unless additionalProperties forbids them.
-enum class OtherKeys : uint8_t { anywhere, last, none };
-
-// A schema that lists properties and is silent on others admits them. But a model that may begin with keys of its own
-// might never come to the listed ones.
-OtherKeys other_keys_of(const Schemas& parts, bool arguments) {
-  bool lists = false, sealed = false, wants_more = false, overlaps = false;
+// Whether an object is to have no keys but those that are listed or have a pattern, although additionalProperties does
+// not say so. A schema that lists properties and is silent on others admits them, but its author expects none, and a
+// model that may invent keys might never come to the listed ones, or to an end.
+bool is_closed(const Schemas& parts, bool arguments) {
+  const auto offered = [](const auto& property) { return !admits_nothing(property.second); };
+  bool lists = false, sealed = false, wants_more = false;
   for (const Schema* part : parts) {
-    if (part->other_properties != nullptr || says_yes(part->unevaluated_properties)) return OtherKeys::anywhere;
-    lists = lists || part->properties;
+    if (part->other_properties != nullptr || says_yes(part->unevaluated_properties)) return false;
+    lists = lists || (part->properties && (arguments || std::ranges::any_of(*part->properties, offered)));
     sealed = sealed || part->unevaluated_properties != nullptr;
-    wants_more = wants_more || has_patterns(part) || part->property_count.least > 1;
-    overlaps = overlaps || !part->any_of.empty();
+    wants_more = wants_more || has_patterns(part) || part->property_names != nullptr || part->property_count.least > 1;
   }
-  if (sealed && !overlaps) return OtherKeys::none;
-  if (!lists || wants_more) return OtherKeys::anywhere;
-  return arguments ? OtherKeys::none : OtherKeys::last;
+  return sealed || (lists && !wants_more);
 }
 
 }  // namespace
@@ -72,12 +69,12 @@ const Choices& Shapes::of(Schemas schemas, bool arguments) {
   if (!is_new) return known->second;
   Choices choices;
   std::vector<Json> values;
-  std::vector<Branch> branches = brancher_.branches(known->first);
-  if (arguments && branches.size() > 1) share_keys(branches);
+  const std::vector<Branch> branches = brancher_.branches(known->first);
+  const Schema* shared = branches.size() > 1 && branches.size() <= kMostSharingBranches ? all_keys(branches) : nullptr;
   for (const Branch& branch : branches) {
     const auto lists = std::ranges::find_if(branch.parts, [](const Schema* part) { return part->values.has_value(); });
     if (lists == branch.parts.end()) {
-      add_branch(choices, branch, known->first, arguments);
+      add_branch(choices, branch, known->first, branch.whole && is_closed(branch.parts, arguments), shared);
     } else {
       values.insert(values.end(), (*lists)->values->begin(), (*lists)->values->end());
     }
@@ -87,8 +84,8 @@ const Choices& Shapes::of(Schemas schemas, bool arguments) {
   return known->second = std::move(choices);
 }
 
-// An argument that one branch lists is no invention in another.
-void Shapes::share_keys(std::vector<Branch>& branches) {
+// A key that one branch lists is no invention in another.
+const Schema* Shapes::all_keys(const std::vector<Branch>& branches) {
   const Schema* anything = brancher_.keep({});
   std::map<std::string, const Schema*> keys;
   for (const Branch& branch : branches) {
@@ -98,9 +95,7 @@ void Shapes::share_keys(std::vector<Branch>& branches) {
       for (const auto& [key, property] : *part->properties) keys.emplace(key, anything);
     }
   }
-  if (keys.empty()) return;
-  const Schema* shared = brancher_.keep({.properties = std::move(keys)});
-  for (Branch& branch : branches) branch.parts.push_back(shared);
+  return brancher_.keep({.properties = std::move(keys)});
 }
 
 void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas) {
@@ -125,7 +120,8 @@ void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const
         if (value.is_array()) same.first_items.push_back(only(entry.value()));
         if (value.is_object()) same.properties->emplace(same.required.emplace_back(entry.key()), only(entry.value()));
       }
-      add_branch(choices, {{brancher_.keep(std::move(same))}, value.is_array() ? kArray : kObject}, schemas, false);
+      add_branch(choices, {{brancher_.keep(std::move(same))}, value.is_array() ? kArray : kObject}, schemas, false,
+                 nullptr);
     }
   }
   if (!words.empty()) choices.push_back({.type = kString, .text = one_of_words(words)});
@@ -133,7 +129,8 @@ void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const
   for (Shape& shape : choices) shape.check = &schemas;
 }
 
-void Shapes::add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool arguments) {
+void Shapes::add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool closed,
+                        const Schema* shared) {
   const auto add = [&](Types type, const auto& make) {
     Shape shape{.type = type, .parts = branch.parts};
     bool exact = branch.exact;
@@ -150,10 +147,8 @@ void Shapes::add_branch(Choices& choices, const Branch& branch, const Schemas& s
   });
   add(kArray, [&](Shape& shape, bool& exact) { return make_array(shape, exact); });
   add(kObject, [&](Shape& shape, bool& exact) {
-    const OtherKeys others = branch.whole ? other_keys_of(branch.parts, arguments) : OtherKeys::anywhere;
-    if (!make_object(shape, others == OtherKeys::none, exact)) return false;
-    shape.listed_first = others == OtherKeys::last && !shape.keys.empty();
-    return true;
+    if (closed && shared != nullptr) shape.parts.push_back(shared);
+    return make_object(shape, closed, exact);
   });
 }
 

@@ -31,7 +31,6 @@ struct Shape {
   std::vector<bool> required;     // of each
   int required_count = 0;
   std::vector<const Shape*> other_keys;
-  bool listed_first = false;  // other keys wait for all the required ones, and for some listed one
 
   mutable std::vector<const Choices*> children;  // as far as known: by key or index, and then one for all the others
 };
@@ -41,7 +40,7 @@ struct Shape {
 class Shapes {
  public:
   const Choices& of(Schemas schemas) { return of(std::move(schemas), false); }
-  // A function takes no argument that it does not list, unless its schema says so.
+  // Objects only. Here an empty `properties` means no arguments, and not any.
   const Choices& of_arguments(const Schema& schema) { return of({&schema, brancher_.keep({.types = kObject})}, true); }
 
   const Choices& of_item(const Shape& array, size_t index);
@@ -52,9 +51,10 @@ class Shapes {
   const Choices& of(Schemas schemas, bool arguments);
   const Choices& of_property(const Shape& object, size_t slot, const std::string& key);
 
-  void share_keys(std::vector<Branch>& branches);
+  const Schema* all_keys(const std::vector<Branch>& branches);
   void add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas);
-  void add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool arguments);
+  // An object that is `closed` has the keys of `shared` too.
+  void add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool closed, const Schema* shared);
 
   // Each fills in a shape from its parts, and says whether any value has it. It sets `exact` to false if need be.
   bool make_number(Shape& shape, Types types, bool& exact);

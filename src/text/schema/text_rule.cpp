@@ -126,9 +126,8 @@ bool TextRule::narrow_words(TextState& text) const {
   if (first != end && first->size() == text.length) ++first;
   const auto next_code = [at = text.length](const std::u32string& word) { return word[at]; };
   if (text.reader.idle()) {
-    const auto found = std::ranges::equal_range(first, end, text.reader.code(), {}, next_code);
-    first = found.begin();
-    end = found.end();
+    first = std::ranges::lower_bound(first, end, text.reader.code(), {}, next_code);
+    end = std::ranges::upper_bound(first, end, text.reader.code(), {}, next_code);
     ++text.length;
   } else {
     // Nobody escapes a letter or a digit, but a model that is kept from the word it wants might start to.
