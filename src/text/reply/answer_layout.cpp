@@ -8,7 +8,8 @@
 namespace tidepool {
 namespace {
 
-constexpr size_t kMostBlanksInMarkup = 8;
+constexpr size_t kMostBlanksInMarkup = 2;
+constexpr size_t kMostBlanksInList = 8;  // which some models indent
 constexpr size_t kCallIdSize = 9;
 constexpr std::string_view kBareCall = R"({"name":)";
 
@@ -54,7 +55,9 @@ class LayoutBuilder {
 
   void end(int from) { add(from, {Kind::end}); }
   int literal(int from, std::string_view text) { return add(from, {Kind::literal, std::string(text)}); }
-  int blanks(int from) { return add(from, {Kind::run, " \n", {0, kMostBlanksInMarkup}}); }
+  int blanks(int from) {
+    return add(from, {Kind::run, " \n", {0, lists_calls(form_.syntax) ? kMostBlanksInList : kMostBlanksInMarkup}});
+  }
 
   int value(int from, const schema::Choices* choices, schema::Notation notation) {
     return add(from, {.kind = Kind::value, .choices = choices, .notation = notation});

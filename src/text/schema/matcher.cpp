@@ -17,6 +17,7 @@ constexpr int64_t kMostAcceptSteps = 10 * kMostTrialSteps;
 // A model that may write blanks for ever sometimes does.
 constexpr uint32_t kMostBlanks = 32;
 constexpr uint32_t kMostIndent = 4;  // more, for each level
+constexpr uint32_t kMostBlanksAfterKey = 4;
 
 bool is_blank(int byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
 
@@ -99,7 +100,10 @@ void Matcher::step_part(Thread thread, int byte) {
 // Between keys and values.
 void Matcher::step_between(Thread thread, int byte) {
   if (is_blank(byte)) {
-    if (thread.frame >= 0 && ++thread.count <= kMostBlanks + kMostIndent * frames_[thread.frame].depth) go_on(thread);
+    if (thread.frame < 0) return;
+    const uint32_t most =
+        thread.mode == Mode::after_key ? kMostBlanksAfterKey : kMostBlanks + kMostIndent * frames_[thread.frame].depth;
+    if (++thread.count <= most) go_on(thread);
     return;
   }
   if (thread.mode == Mode::value) return begin_value(thread, byte);
