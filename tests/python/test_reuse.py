@@ -226,7 +226,7 @@ def test_the_budget_holds_and_clear_takes_only_our_own(disk):
 
 def test_files_of_format_1_still_open(on_cpu, recall_model, tmp_path):
     disk = Disk(on_cpu, recall_model, tmp_path / "cache")
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "disk-cache-v1", disk.folder)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "disk-cache-v1" / "recall", disk.folder)
     assert disk.manage("verify")[1]["chunks"] == 1
     text = question("walrus") + answer("123456")
     report = on_cpu.json(
