@@ -56,6 +56,8 @@ class Device {
   virtual std::unique_ptr<Matrix> load_matrix(const MatrixSource& source, std::byte* place) = 0;
   std::unique_ptr<Matrix> load_matrix(const MatrixSource& source) { return load_matrix(source, nullptr); }
   virtual std::unique_ptr<Experts> load_experts(const ExpertsSource& source, const ExpertSlots& slots) = 0;
+  // Whether loaded weights may go on reading their sources. Such a device's ops have ended when they return.
+  virtual bool reads_sources() const = 0;
 
   // Takes the workspace. Call it before the first op.
   virtual void reserve(const OpLimits& limits) = 0;
@@ -95,6 +97,7 @@ class Device {
   virtual void normalize(const NormArgs& args) = 0;
   virtual void gate(const GateArgs& args) = 0;
   virtual void cap(const CapArgs& args) = 0;
+  virtual void scale(const ScaleArgs& args) = 0;
   virtual void resize_rows(const ResizeArgs& args) = 0;
 
   virtual void append(const AppendArgs& args) = 0;

@@ -39,6 +39,15 @@ struct CapArgs {
   float cap = 0;
 };
 
+// value *= factor
+struct ScaleArgs {
+  float* values = nullptr;  // `width` of them every `stride`
+  int rows = 0;
+  int width = 0;
+  int stride = 0;
+  float factor = 1;
+};
+
 // Cuts each row short, or fills it up with zeros.
 struct ResizeArgs {
   const float* in = nullptr;  // [rows][in_width]

@@ -20,11 +20,11 @@ std::optional<RoutingProfile> open_profile(Model& model, const Plan& plan) {
 }
 
 Runner load_runner(Model model, std::vector<std::unique_ptr<Device>>& devices, const Plan& plan,
-                   const Progress& progress) {
+                   const Progress& progress, const Engine::DeviceOpener& open) {
   std::vector<Runner::Placement> placements;
   for (const ModelPart& part : plan.parts)
-    placements.push_back({devices.emplace_back(open_device(part.device)).get(), part.layers.end});
-  return {std::move(model), placements, plan.limits, progress};
+    placements.push_back({devices.emplace_back(open(part.device)).get(), part.layers.end});
+  return {std::move(model), placements, plan.limits, progress, plan.device.threads};
 }
 
 }  // namespace
@@ -46,11 +46,11 @@ void check_prompt(const Model& model, const Plan& plan, std::span<const Token> p
   }
 }
 
-Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress)
+Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress, const DeviceOpener& open)
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
       profile_(open_profile(model, plan)),
-      runner_(load_runner(std::move(model), devices_, plan, progress)),
+      runner_(load_runner(std::move(model), devices_, plan, progress, open)),
       scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
                                                         : nullptr),
       scheduler_(std::make_unique<Scheduler>(runner_, plan_, tokenizer_, scorer_.get())) {}

@@ -28,7 +28,10 @@ class Scheduler;
 // It is for one thread; see EngineThread.
 class Engine {
  public:
-  Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress = {});
+  using DeviceOpener = std::function<std::unique_ptr<Device>(const DeviceOptions&)>;
+
+  Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress = {},
+         const DeviceOpener& open = open_device);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   // Finishes writing to the disk cache, and saves the routing profile.

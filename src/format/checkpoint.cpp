@@ -86,6 +86,11 @@ const fs::path& Checkpoint::path() const { return contents_->path; }
 const nlohmann::json& Checkpoint::metadata() const { return contents_->metadata; }
 const Checkpoint::Tensors& Checkpoint::tensors() const { return contents_->weights.tensors; }
 
+void Checkpoint::check_unchanged() const {
+  if (!contents_) return;  // the model was built in memory
+  for (const MappedFile& file : contents_->weights.files) file.check_unchanged();
+}
+
 nlohmann::json Checkpoint::sidecar_json(std::string_view name) const {
   return has_sidecar(*this, name) ? read_json_file(path() / name) : nlohmann::json();
 }

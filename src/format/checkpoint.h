@@ -32,6 +32,10 @@ class Checkpoint {
   // Under the names that the files use, without those of vision and audio towers.
   const Tensors& tensors() const;
 
+  // Throws Error if a file of tensors has been written to since it was opened. Whatever was computed from the tensors
+  // before a call that returns can be trusted.
+  void check_unchanged() const;
+
   // A file beside the weights of a Hugging Face folder, such as tokenizer.json. Null or empty if there is none.
   nlohmann::json sidecar_json(std::string_view name) const;
   std::string sidecar_text(std::string_view name) const;

@@ -87,6 +87,11 @@ bool mixes_windows_and_full_attention(const Model& model) {
 
 }  // namespace
 
+void Model::check_files_unchanged() const {
+  checkpoint.check_unchanged();
+  if (drafter) drafter->check_files_unchanged();
+}
+
 Layer read_family_layer(const Reader& reader, int hidden) { return find_family(reader).read_layer(reader, hidden); }
 
 void apply_format(const KvFormat& format, Model& model) {

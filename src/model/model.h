@@ -53,6 +53,9 @@ struct AttentionMixer {
   int narrow_head = 0;          // unless 0, the projections have heads of this size, which zeros fill up to the shape's
   std::optional<int> kv_layer;  // it has no keys and values, and attends to those of this earlier layer
   Linear output_gate;  // if present, each head's result, or each of its values, is multiplied by softplus(this)
+  // What the projections' keys and values are multiplied by before they are stored; see choose_kv_scales().
+  float key_scale = 1;
+  float value_scale = 1;
 };
 
 struct DeltaMixer {
@@ -218,6 +221,8 @@ struct Model {
   bool stateful() const {
     return rings || std::ranges::any_of(layers, [](const Layer& layer) { return layer.attention() == nullptr; });
   }
+  // As Checkpoint::check_unchanged, for the drafter too.
+  void check_files_unchanged() const;
   bool tied() const { return head.source.parts.front().data == embedding.source.parts.front().data; }
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/assert.h"
+#include "model/kv_scales.h"
 
 namespace tidepool {
 namespace {
@@ -27,8 +28,11 @@ OpLimits op_limits(const Model& model, LayerRange range, bool with_drafter, cons
 
 }  // namespace
 
-Runner::Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress)
+Runner::Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress,
+               int threads)
     : model_(std::move(model)), limits_(limits), lengths_(limits.kv.sequences) {
+  choose_kv_scales(model_, threads);
+  if (model_.drafter) choose_kv_scales(*model_.drafter, threads);
   const Placement* of_drafter = nullptr;
   if (model_.drafter)
     of_drafter = placements.size() > 1 && placements.back().end == placements.rbegin()[1].end ? &placements.back()

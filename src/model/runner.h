@@ -38,7 +38,9 @@ class Runner {
     int end;
   };
 
-  Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress = {});
+  // `threads` of the host help to load it, as for ThreadPool.
+  Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress = {},
+         int threads = 1);
   Runner(const Runner&) = delete;  // the stages refer to model_
   Runner& operator=(const Runner&) = delete;
 

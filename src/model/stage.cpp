@@ -29,6 +29,7 @@ void Stage::forward(const StepInput& input, Stage* previous) {
   } else {
     enqueue(step);
   }
+  if (device_.reads_sources()) model_.check_files_unchanged();
   for (const Span& span : input.batch.spans()) {
     if (ring_ && span.kind != SpanKind::draft) ring_->close(span.sequence, span.start + span.rows);
   }

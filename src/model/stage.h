@@ -177,6 +177,7 @@ class Stage {
   const float* attend(int index, const Uploaded& step);
   const float* recur(int index, const Batch& batch);
   AppendArgs append_args(const AttentionMixer& attention, const Batch& batch) const;
+  void scale_keys_and_values(const AttentionMixer& attention, const AttentionShape& projected, int rows);
   void feed_forward(int index, float* residual, int rows);
   void mix_experts(const Layer& layer, const float* in, int rows, float* out);
   void gate_token_input(int index, int rows);

@@ -53,9 +53,11 @@ void Stage::follow(int target_layer, const Batch& batch) {
   for (int index = 0; index < range_.end; ++index) {
     project(bridge.keys_and_values[index], activations_->features, batch.row_count, bridge.feature_norm,
             activations_->projected);
-    AppendArgs append = append_args(std::get<AttentionMixer>(model_.layers[index].mixer), batch);
+    const AttentionMixer& attention = *model_.layers[index].attention();
+    AppendArgs append = append_args(attention, batch);
     append.kv = cache_->layer(index);
     append.kv.shape.heads = 0;
+    scale_keys_and_values(attention, append.kv.shape, batch.row_count);
     device_.append(append);
   }
 }

@@ -41,6 +41,19 @@ AppendArgs Stage::append_args(const AttentionMixer& attention, const Batch& batc
           .queries = activations_->queries};
 }
 
+void Stage::scale_keys_and_values(const AttentionMixer& attention, const AttentionShape& projected, int rows) {
+  const Projections layout{.gated = attention.gated};
+  for (const auto& [first, factor] : {std::pair(layout.keys_offset(projected), attention.key_scale),
+                                      std::pair(layout.values_offset(projected), attention.value_scale)}) {
+    if (factor == 1) continue;
+    device_.scale({.values = activations_->projected + first,
+                   .rows = rows,
+                   .width = projected.kv_heads * projected.head_size,
+                   .stride = layout.row_size(projected),
+                   .factor = factor});
+  }
+}
+
 void Stage::mix(int index, const Uploaded& step) {
   const Layer& layer = model_.layers[index];
   const int rows = step.batch.row_count;
@@ -65,6 +78,7 @@ const float* Stage::attend(int index, const Uploaded& step) {
     device_.resize_rows({activations_->branch, rows * (shape.heads + 2 * shape.kv_heads), attention.narrow_head,
                          shape.head_size, activations_->projected});
   }
+  if (!attention.kv_layer) scale_keys_and_values(attention, shape, rows);
 
   AppendArgs append = append_args(attention, step.batch);
   append.kv = in_ring ? ring_->layer(place) : cache_->layer(place);
@@ -84,8 +98,9 @@ const float* Stage::attend(int index, const Uploaded& step) {
     cache_->attend(attention.kv_layer.value_or(index), place, append, mixed);
   }
 
+  const int width = shape.heads * shape.head_size;
+  if (attention.value_scale != 1) device_.scale({mixed, rows, width, width, 1 / attention.value_scale});
   if (const Linear& gate = attention.output_gate; gate.present()) {
-    const int width = shape.heads * shape.head_size;
     project(gate, activations_->residual, rows, layer.mixer_norm, activations_->branch);
     device_.gate(
         {Activation::softplus, activations_->branch, rows, width, width / gate.source.outputs(), mixed, width, mixed});

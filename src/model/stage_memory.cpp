@@ -153,6 +153,7 @@ void Stage::load_weights(const Progress& progress) {
   };
   for_each_weight(model_, range_, Overloaded{load_linear, load_experts, load_constants});
   if (!model_.bridge && shares_embedding(model_, range_)) model_.head.loaded = model_.embedding.loaded;
+  model_.check_files_unchanged();
 }
 
 void Stage::free_weights() {

@@ -224,6 +224,12 @@ TEST_P(DeltaTest, LongPromptsUnderWeakAndStrongDecay) {
 
 TEST_P(DeltaTest, LargeInputs) { check({{1, 2}, 0.1F}, {{{prompt, 0, 70}}, {{reply, 0, 2}}}, 40); }
 
+TEST_P(DeltaTest, ValuesAndStatesBeyondTheRangeOfF16) {
+  Weights weights({1, 2}, 0.05F);
+  for (size_t i = 2 * kHead * kWidth; i < weights.conv.size(); ++i) weights.conv[i] *= 1e7F;
+  check(weights, {{{prompt, 0, 150}}, {{draft, 0, 5, {-1, 0, 0, 2, 3}, 0b11101}}, {{draft, 0, 33}}, {{reply, 0, 2}}});
+}
+
 TEST_P(DeltaTest, SpansShorterThanTheConvolution) {
   check({{1, 2}, 0.1F}, {{{prompt, 0, 1}}, {{prompt, 0, 2}}, {{reply, 0, 2}}, {{prompt, 0, 3}}, {{reply, 0, 1}}});
 }

@@ -158,6 +158,16 @@ TEST_P(ExpertsTest, TakesEveryType) {
   }
 }
 
+// The norm's weights set the size of the inputs, and its square is that of the inner values.
+TEST_P(ExpertsTest, TakesValuesBeyondTheRangeOfF16) {
+  for (const float size : {300.0F, 1e6F}) {
+    SCOPED_TRACE(size);
+    Problem problem({8, 2, true, SharedExpert::gated}, TensorType::f32);
+    for (float& weight : problem.norm) weight *= size;
+    check(problem, {1, 6, kRows}, on_gpu() ? 0x1p-12 : 0x1p-22, 4);
+  }
+}
+
 TEST_P(ExpertsTest, ARowDoesNotDependOnItsBatch) {
   const Problem problem({8, 3, true, SharedExpert::gated}, TensorType::q8_0);
   const std::vector<float> together = problem.run(device(), kRows);

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "base/error.h"
 #include "device/transfer.h"
 #include "support/devices.h"
 #include "support/random_tensor.h"
@@ -19,10 +20,12 @@ constexpr float kEpsilon = 1e-5F;
 constexpr float kPoison = std::numeric_limits<float>::quiet_NaN();
 constexpr int kGuardFloats = 64;
 constexpr int kInputBlock = 32;
+constexpr std::array kExtremeSizes = {1e5F, 1.0F, 1e-9F, 3e12F, 1e4F};
 
 enum class Inputs : uint8_t {
   ordinary,  // rows of very different sizes
   outliers,  // a few channels a thousand times the rest, and a row of zeros
+  extreme,   // rows far above and far below the range of f16, beside usual ones
   whole,     // whole numbers that both int8 and f16 hold exactly
   largest,   // all 127, against the largest codes
 };
@@ -43,6 +46,7 @@ struct Case {
   Inputs inputs = Inputs::ordinary;
   float weight_size = 1;
   Activation activation = Activation::silu;
+  float norm_size = 1;
 };
 
 struct Estimate {
@@ -58,6 +62,7 @@ std::vector<float> make_inputs(const Case& shape, Noise& noise) {
     const size_t row = i / shape.columns;
     if (shape.inputs == Inputs::ordinary) values[i] *= std::array{1.0F, 0.03F, 20.0F}[row % 3];
     if (shape.inputs == Inputs::outliers) values[i] *= row == 1 ? 0.0F : i % shape.columns % 331 == 5 ? 3000.0F : 1.0F;
+    if (shape.inputs == Inputs::extreme) values[i] *= kExtremeSizes[row % kExtremeSizes.size()];
     if (shape.inputs == Inputs::whole) values[i] = i % kInputBlock == 3 ? -127 : std::round(values[i] * 36);
     if (shape.inputs == Inputs::largest) values[i] = row % 2 == 0 ? 127 : -127;
   }
@@ -75,7 +80,7 @@ struct Problem {
     source.gated = shape.gated;
     source.activation = shape.activation;
     in = make_inputs(shape, noise);
-    if (shape.norm) norm = noise.bells(shape.columns, 0.3F, 1);
+    if (shape.norm) norm = noise.bells(shape.columns, 0.3F * shape.norm_size, shape.norm_size);
     if (shape.bias) bias = noise.bells(source.rows());
     before = noise.bells(static_cast<size_t>(shape.rows) * source.outputs());
     if (!shape.accumulate) std::ranges::fill(before, kPoison);
@@ -235,6 +240,31 @@ TEST_P(MatmulTest, UnusualInputs) {
   }
 }
 
+TEST_P(MatmulTest, InputsBeyondTheRangeOfF16) {
+  for (const TensorType type : {bf16, q4_k}) {
+    for (const int rows : {1, 6, 70, 520}) {
+      for (int options = 0; options < 4; ++options) {
+        SCOPED_TRACE(options);
+        check({.parts = {{type, 21}, {type, 21}},
+               .columns = 256,
+               .rows = rows,
+               .bias = options == 1,
+               .gated = options == 2,
+               .accumulate = options == 3,
+               .inputs = Inputs::extreme});
+      }
+      for (const float size : {1e6F, 1e-7F})
+        check({.parts = {{type, 21}}, .columns = 256, .rows = rows, .norm = true, .norm_size = size});
+    }
+  }
+}
+
+TEST_P(MatmulTest, AGpuRefusesWeightsThatItWouldClip) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU does not round weights to f16";
+  const RandomTensor tensor(bf16, 16, 256, 1, false, 1e7F);
+  EXPECT_THROW(device().load_matrix({{tensor.view()}}), Error);
+}
+
 TEST_P(MatmulTest, VeryLargeAndSmallWeights) {
   for (const TensorType type : {TensorType::q4_k, TensorType::q5_0, TensorType::q8_0}) {
     for (const float size : {0.05F, 3000.0F})
@@ -275,13 +305,21 @@ TEST_P(MatmulTest, PartsOfDifferentTypes) {
 }
 
 TEST_P(MatmulTest, FeedForwardGivesTheBitsOfTwoProducts) {
-  for (const int rows : {1, 2, 23, 41, 130, 600}) {
-    const Problem up({{{TensorType::q4_0, 608}, {TensorType::q4_0, 608}}, 96, rows, true, true, true});
+  for (const auto& [rows, inputs] : {std::pair{1, Inputs::ordinary},
+                                     {2, Inputs::ordinary},
+                                     {23, Inputs::ordinary},
+                                     {41, Inputs::ordinary},
+                                     {130, Inputs::ordinary},
+                                     {600, Inputs::ordinary},
+                                     {7, Inputs::extreme},
+                                     {130, Inputs::extreme}}) {
+    const bool usual = inputs == Inputs::ordinary;
+    const Problem up({{{TensorType::q4_0, 608}, {TensorType::q4_0, 608}}, 96, rows, usual, usual, true, false, inputs});
     const Problem down({{{TensorType::q8_0, 96}}, 608, rows});
     const std::array matrices = {device().load_matrix(up.source), device().load_matrix(down.source)};
     device().reserve({.rows = rows, .generated_rows = rows, .matrices = {up.source, down.source}});
     const Buffer norm = upload(device(), up.norm), bias = upload(device(), up.bias);
-    const auto run = [&](bool joined) {
+    const auto run = [&, rows = rows](bool joined) {
       const Buffer residual = upload(device(), up.in), between = upload(device(), up.before);
       const MatmulArgs first{matrices[0].get(), residual.data<float>(), rows,  norm.data<float>(),
                              kEpsilon,          bias.data<float>(),     false, between.data<float>()};

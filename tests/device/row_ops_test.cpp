@@ -70,6 +70,12 @@ TEST_P(RowOps, Caps) {
   }
 }
 
+TEST_P(RowOps, ScalesSomeColumns) {
+  float* values = on_device(in);
+  device().scale({.values = values + 5, .rows = kHeight, .width = 70, .stride = kLength, .factor = 0.25F});
+  expect(values, [&](int i) { return i % kLength >= 5 && i % kLength < 75 ? in[i] / 4 : in[i]; });
+}
+
 TEST_P(RowOps, Resizes) {
   float* out = on_device(in);
   device().resize_rows({on_device(in), kHeight, 80, kLength, out});

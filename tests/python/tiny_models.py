@@ -2,7 +2,8 @@
 
 import copy
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
 import tokenizers
@@ -96,6 +97,7 @@ class Recipe:
     seed: int = 0  # for a mixture, the first that gives no lead below LEAST_LEAD
     in_gguf: bool = True  # whether GGUF has the keys to describe it
     as_in_memory: bool = False  # with the experts stacked, and not as the family's first files had them
+    factors: dict = field(default_factory=dict)  # for the tensors whose names hold these words
 
 
 RECIPES = {
@@ -166,6 +168,35 @@ RECIPES = {
     "stablelm": Recipe("stablelm", {"use_qkv_bias": True}),
     "stablelm-parallel": Recipe("stablelm", {"use_parallel_residual": True}, in_gguf=False),
 }
+# In these, inner values, keys, values, recurrent state or the residual stream pass 65,504, the largest f16.
+HUGE = 2**16
+BRANCHES = dict.fromkeys(["embed_tokens", "v_proj", "mlp.up_proj"], HUGE)
+HUGE_KEYS = {"k_norm": 4 * HUGE, "q_norm": 1 / (4 * HUGE)}
+RECIPES |= {
+    "huge-keys-with-biases": Recipe(
+        "granite",
+        {"attention_bias": True, "attention_multiplier": 0.1 / HUGE},
+        in_gguf=False,
+        factors=BRANCHES | {"k_proj": HUGE},
+    ),
+    "huge-experts": Recipe(
+        "qwen3_moe",
+        EXPERTS,
+        seed=3,
+        in_gguf=False,
+        factors={"embed_tokens": HUGE, "v_proj": HUGE, "gate_up_proj": 2**8} | HUGE_KEYS,
+    ),
+    "huge-state": Recipe(
+        "qwen3_5_text", hybrid(2), in_gguf=False, factors=BRANCHES | {"conv1d": 16 * HUGE, "out_proj": HUGE}
+    ),
+    "huge-stream-shared-kv": Recipe(
+        "gemma4_text",
+        GEMMA4 | GEMMA4_SMALL,
+        in_gguf=False,
+        factors=dict.fromkeys(["post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer"], HUGE)
+        | HUGE_KEYS,
+    ),
+}
 IN_GGUF = [name for name, recipe in RECIPES.items() if recipe.in_gguf]
 
 
@@ -202,6 +233,7 @@ def build(recipe):
     for name, parameter in [*model.named_parameters(), *scalars]:
         # Values that every 16-bit format holds, so that all files are the same model.
         parameter.data = random_weights(name, parameter.shape, recipe.model_type).bfloat16().float()
+        parameter.data *= math.prod(factor for word, factor in recipe.factors.items() if word in name)
     return model.eval()
 
 

@@ -60,6 +60,7 @@ class CpuDevice final : public Device {
   std::unique_ptr<Experts> load_experts(const ExpertsSource& source, const ExpertSlots& /*slots*/) override {
     return cpu::load_experts(context_, source);
   }
+  bool reads_sources() const override { return true; }
   void reserve(const OpLimits& limits) override {
     context_.workspace = allocate(workspace_bytes(limits, context_.threads.size()));
   }
@@ -88,6 +89,7 @@ class CpuDevice final : public Device {
   void normalize(const NormArgs& args) override { cpu::normalize(context_, args); }
   void gate(const GateArgs& args) override { cpu::gate(context_, args); }
   void cap(const CapArgs& args) override { cpu::cap(context_, args); }
+  void scale(const ScaleArgs& args) override { cpu::scale(args); }
   void resize_rows(const ResizeArgs& args) override { cpu::resize_rows(args); }
 
   void append(const AppendArgs& args) override { cpu::append(context_, args); }

@@ -29,6 +29,7 @@ double measure_read_bandwidth(Context& context);
 void normalize(Context& context, const NormArgs& args);
 void gate(Context& context, const GateArgs& args);
 void cap(Context& context, const CapArgs& args);
+void scale(const ScaleArgs& args);
 void resize_rows(const ResizeArgs& args);
 
 size_t attention_workspace_bytes(const OpLimits& limits, int threads);

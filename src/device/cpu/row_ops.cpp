@@ -51,6 +51,12 @@ void cap(Context& context, const CapArgs& args) {
   });
 }
 
+void scale(const ScaleArgs& args) {
+  for (size_t row = 0; row < static_cast<size_t>(args.rows); ++row) {
+    for (int i = 0; i < args.width; ++i) args.values[row * args.stride + i] *= args.factor;
+  }
+}
+
 void resize_rows(const ResizeArgs& args) {
   const int kept = std::min(args.in_width, args.out_width);
   for (size_t row = 0; row < static_cast<size_t>(args.rows); ++row) {

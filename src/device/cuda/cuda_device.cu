@@ -64,6 +64,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<Experts> load_experts(const ExpertsSource& source, const ExpertSlots& slots) override {
     return cuda::load_experts(context(), host_memory_, source, slots);
   }
+  bool reads_sources() const override { return false; }
 
   void reserve(const OpLimits& limits) override {
     forget_replays();
@@ -119,6 +120,7 @@ class CudaDevice final : public Device {
   void normalize(const NormArgs& args) override { cuda::normalize(context(), args); }
   void gate(const GateArgs& args) override { cuda::gate(context(), args); }
   void cap(const CapArgs& args) override { cuda::cap(context(), args); }
+  void scale(const ScaleArgs& args) override { cuda::scale(context(), args); }
   void resize_rows(const ResizeArgs& args) override { cuda::resize_rows(context(), args); }
 
   void append(const AppendArgs& args) override { attention().append(args); }

@@ -183,6 +183,18 @@ __device__ void solve(int rows, DraftShared<kRows>& shared) {
   });
 }
 
+// Rounds a warp's part of the state, times `factor`. Returns the lane's largest magnitude before that.
+__device__ float load_state(const float* stored, float factor, uint32_t (&state)[kHeadTiles][4]) {
+  float largest = 0;
+  for_each_sum<kHeadTiles>([&](int tile, int e, int key) {
+    if (e % 2 == 1) return;
+    const float2 pair = __ldcg(reinterpret_cast<const float2*>(stored + Sums::row(e) * kDeltaHead + key));
+    largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    state[tile][e / 2] = pack_halves(pair.x * factor, pair.y * factor);
+  });
+  return largest;
+}
+
 // A warp to a row.
 template <int kRows>
 __device__ void gate_rows(const DeltaArgs& args, const Span& span, const float4& gain,
@@ -236,16 +248,15 @@ __global__ void __maxnreg__(kRows > kWarpSize ? 168 : 88) delta_draft_kernel(con
   uint32_t state[kHeadTiles][4];
   Sums values[kTiles], reads[kTiles];
   const float4 gain = reinterpret_cast<const float4*>(args.norm)[lane_index()];
+  float scale = 1;
   if (has_state) {
-    for_each_sum<kHeadTiles>([&](int tile, int e, int key) {
-      if (e % 2 == 1) return;
-      const float2 pair = __ldcg(reinterpret_cast<const float2*>(stored + Sums::row(e) * kDeltaHead + key));
-      state[tile][e / 2] = pack_halves_saturating(pair.x, pair.y);
-    });
+    const float largest = load_state(stored, 1, state);
     const float* waiting = head_outputs(args, span.first_row, blockIdx.x) + first_value;
     for_each_sum<kTiles>([&](int tile, int e, int row) {
       values[tile][e] = row < span.rows ? __ldcg(waiting + row * args.shape.outputs() + Sums::row(e)) : 0;
     });
+    scale = chunk_scale(fmaxf(largest, largest_of(values)));
+    if (scale != 1) load_state(stored, half_scale_inverse(scale), state), multiply(values, half_scale_inverse(scale));
   } else {
     multiply_rows(shared);
   }
@@ -263,8 +274,8 @@ __global__ void __maxnreg__(kRows > kWarpSize ? 168 : 88) delta_draft_kernel(con
     const int stride = args.shape.journal_floats();
     const int noted = args.journal != nullptr ? span.rows : 0;
     for_each_sum<kTiles>([&](int tile, int e, int row) {
-      shared.reads[row][first_value + Sums::row(e)] = reads[tile][e];
-      if (row < noted) changes[row * stride + Sums::row(e)] = values[tile][e];
+      shared.reads[row][first_value + Sums::row(e)] = reads[tile][e] * scale;
+      if (row < noted) changes[row * stride + Sums::row(e)] = values[tile][e] * scale;
     });
   }
   __syncthreads();

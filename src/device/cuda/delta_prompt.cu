@@ -238,7 +238,10 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(DeltaArgs args, Span spa
     wait_for_copies<0>();
     __syncthreads();
     if (stages == 2 && chunk + 1 < scratch.chunks) shared[(chunk + 1) % 2].fetch(args.shape, scratch, head, chunk + 1);
+    const float scale = chunk_scale(fmaxf(largest_of(state), largest_of(values)));
+    if (scale != 1) multiply(state, half_scale_inverse(scale)), multiply(values, half_scale_inverse(scale));
     scan_chunk(shared[chunk & (stages - 1)], state, values, reads);
+    if (scale != 1) multiply(state, scale), multiply(reads, scale);
     for_each_sum<kChunkTiles>([&](int tile, int e, int row) {
       if (row < rows) out[row * stride + Sums::row(e)] = reads[tile][e];
     });

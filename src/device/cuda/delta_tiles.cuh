@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/cuda/delta.cuh"
-#include "device/cuda/intrinsics.cuh"
+#include "device/cuda/half_range.cuh"
 
 // The algebra of delta_prompt.cu on tensor cores, which drafts share.
 namespace tidepool::cuda {
@@ -26,7 +26,7 @@ struct Sums {
   // As the left operand of a later product.
   __device__ void round(uint32_t (&a)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = pack_halves_saturating(at[i / 2][i % 2 * 2], at[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < 4; ++i) a[i] = pack_halves(at[i / 2][i % 2 * 2], at[i / 2][i % 2 * 2 + 1]);
   }
 };
 inline constexpr int kLaneSums = 8;
@@ -73,6 +73,22 @@ __device__ void for_each_sum(Visit visit) {
   for (int i = 0; i < kTiles * kLaneSums; ++i)
     visit(i / kLaneSums, i % kLaneSums, i / kLaneSums * kTile + Sums::column(i % kLaneSums));
 }
+
+template <int kTiles>
+__device__ float largest_of(Sums (&sums)[kTiles]) {
+  float largest = 0;
+  for_each_sum<kTiles>([&](int tile, int e, int) { largest = fmaxf(largest, fabsf(sums[tile][e])); });
+  return largest;
+}
+
+template <int kTiles>
+__device__ void multiply(Sums (&sums)[kTiles], float factor) {
+  for_each_sum<kTiles>([&](int tile, int e, int) { sums[tile][e] *= factor; });
+}
+
+// A chunk is linear in V and S together, so a warp may divide its part of both by this. A row adds at most its value's
+// square to the squared length of a column of S, so with 128 keys and 64 rows nothing grows sixteenfold.
+__device__ inline float chunk_scale(float lanes_largest) { return half_scale(16 * warp_max(lanes_largest)); }
 
 struct KeyProducts {
   Sums qk, kk;

@@ -12,6 +12,7 @@ void gather(const Context& context, const GatherArgs& args);
 void normalize(const Context& context, const NormArgs& args);
 void gate(const Context& context, const GateArgs& args);
 void cap(const Context& context, const CapArgs& args);
+void scale(const Context& context, const ScaleArgs& args);
 void resize_rows(const Context& context, const ResizeArgs& args);
 
 size_t delta_workspace_bytes(const OpLimits& limits);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cuda/context.cuh"
+#include "device/cuda/half_range.cuh"
 #include "device/cuda/short_inputs.cuh"
 #include "device/cuda/tile_product.cuh"
 #include "device/expert_ops.h"
@@ -48,6 +49,17 @@ struct Choice {
   float weight;
 };
 
+// On a choice's activated gates and its up projections. Few pass the usual bound, so few need raise it.
+struct InnerBounds {
+  static constexpr float kUsual = 32;
+
+  float gate = kUsual;
+  float up = kUsual;
+
+  __device__ float gate_scale() const { return half_scale(gate); }
+  __device__ float product_scale() const { return half_scale(gate * up); }
+};
+
 // One call's arrays in the workspace, and where the weights are.
 struct ExpertWork {
   ExpertWork(Carver& carver, const ExpertForm& expert_form, int row_count, int slots);
@@ -77,12 +89,14 @@ struct ExpertWork {
   InputSlice* inner_slices = nullptr;  // [choices][slices(widest)]
 
   // If they are grouped by expert.
-  int* counts = nullptr;     // [all experts]
-  int* lists = nullptr;      // [all experts][rows]: their choices, in any order
-  uint4* inputs = nullptr;   // [rows][entries(hidden)]
-  uint4* inner = nullptr;    // [choices][entries(widest)]
-  int slab = 0;              // outputs that are worked on at a time
-  float* results = nullptr;  // [choices][slab]
+  int* counts = nullptr;                // [all experts + 1]; the last is whether any inner bound was raised
+  int* lists = nullptr;                 // [all experts][rows]: their choices, in any order
+  uint4* inputs = nullptr;              // [rows][entries(hidden)]
+  float* input_scales = nullptr;        // [rows]
+  uint4* inner = nullptr;               // [choices][entries(widest)]
+  InnerBounds* inner_bounds = nullptr;  // [choices]
+  int slab = 0;                         // outputs that are worked on at a time
+  float* results = nullptr;             // [choices][slab]
 
   // If some are on the host.
   const std::byte** addresses = nullptr;  // [routed experts]: of those that were chosen

@@ -92,10 +92,12 @@ ExpertWork::ExpertWork(Carver& carver, const ExpertForm& expert_form, int row_co
   const size_t count = static_cast<size_t>(rows) * form.per_row;
   choices = carver.take<Choice>(count);
   if (form.groups(rows)) {
-    counts = carver.take<int>(routing.all_experts());
+    counts = carver.take<int>(routing.all_experts() + 1);
     lists = carver.take<int>(static_cast<size_t>(routing.all_experts()) * rows);
     inputs = carver.take<uint4>(static_cast<size_t>(rows) * entries(form.hidden));
+    input_scales = carver.take<float>(rows);
     inner = carver.take<uint4>(count * entries(form.widest));
+    inner_bounds = carver.take<InnerBounds>(count);
     const size_t slice_floats = count * kSliceColumns;
     const size_t floats = std::clamp(kResultBytes / sizeof(float), slice_floats, slice_floats * slices(form.hidden));
     slab = static_cast<int>(floats / slice_floats) * kSliceColumns;

@@ -75,26 +75,51 @@ class GroupStream {
   int taken_ = 0;
 };
 
-// The gate waits for the up projection in the place of their product.
-__device__ void store_inner(const ExpertWork& work, int projection, int choice, int output, float value) {
-  half& inner = reinterpret_cast<half*>(work.inner + static_cast<size_t>(choice) *
-                                                         work.entries(work.form.widest))[entry_place(output)];
-  value = projection == kGate ? activate(work.form.activation, value) : __half2float(inner) * value;
-  inner = __low2half(as_half2(pack_halves_saturating(value, 0)));
+// No block sees all of a choice's inner values. So the first pass takes their scale to be 1 and finds their bounds,
+// and the second computes again the rare groups in which some scale is not.
+enum class Pass : uint8_t { inner, rescaled_inner, down };
+
+// By each warp.
+__device__ bool needs_rescaling(const ExpertWork& work, const Group& group, int size) {
+  bool own = false;
+  for (int member = lane_index(); member < min(group.count, size); member += kWarpSize) {
+    own |= work.inner_bounds[group.choices[member]].product_scale() != 1;
+  }
+  return ballot(own) != 0;
 }
 
-// Grid: (bands from `first_output` on, groups). It runs the gate and the up projection, or else the down projection.
+// The gate waits for the up projection in the place of their product.
+__device__ void store_inner(const ExpertWork& work, Pass pass, int projection, int choice, int output, float value) {
+  InnerBounds& bounds = work.inner_bounds[choice];
+  if (projection == kGate) value = activate(work.form.activation, value);
+  if (pass == Pass::rescaled_inner) {
+    const float gate_scale = bounds.gate_scale();
+    value *=
+        projection == kGate ? half_scale_inverse(gate_scale) : gate_scale * half_scale_inverse(bounds.product_scale());
+  } else if (fabsf(value) > InnerBounds::kUsual) {
+    raise_magnitude(projection == kGate ? &bounds.gate : &bounds.up, fabsf(value));
+    work.counts[work.form.routing.all_experts()] = 1;
+  }
+  half& inner = reinterpret_cast<half*>(work.inner + static_cast<size_t>(choice) *
+                                                         work.entries(work.form.widest))[entry_place(output)];
+  inner = __float2half(projection == kGate ? value : __half2float(inner) * value);
+}
+
+// Grid: (bands from `first_output` on, groups).
 template <int kMmas>
 __global__ void __launch_bounds__(kThreads, 2)
-    multiply_group(const __grid_constant__ ExpertWork work, bool down, int first_output) {
+    multiply_group(const __grid_constant__ ExpertWork work, Pass pass, int first_output) {
   begin_kernel();
   const ExpertForm& form = work.form;
+  if (pass == Pass::rescaled_inner && work.counts[form.routing.all_experts()] == 0) return;
   const Group group = find_group(work, blockIdx.y, kMmas * kMmaRows);
   const ExpertLayout& layout = work.layout(group.expert);
+  const bool down = pass == Pass::down;
   const int inputs = down ? layout.width : form.hidden;
   const int outputs = down ? form.hidden : layout.width;
   const int band = first_output + blockIdx.x * kBandOutputs;
   if (group.count == 0 || band >= outputs) return;
+  if (pass == Pass::rescaled_inner && !needs_rescaling(work, group, kMmas * kMmaRows)) return;
   const int first = band + warp_index() * kTileRows;
   const size_t copied = group.choices[min(GroupStream<kMmas>::own_row(), group.count - 1)];
   const uint4* row = down ? work.inner + copied * work.entries(form.widest)
@@ -117,14 +142,15 @@ __global__ void __launch_bounds__(kThreads, 2)
       const int member = i / 2 * kMmaRows + 2 * quad_lane() + i % 2;
       if (member >= group.count) continue;
       const int choice = group.choices[member];
+      const float scale = down ? undo : undo * work.input_scales[choice / form.per_row];
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int output = first + side * kQuads + quad_index();
-        const float value = first < outputs ? sums[i / 2][2 * side + i % 2] * undo : 0;
+        const float value = first < outputs ? sums[i / 2][2 * side + i % 2] * scale : 0;
         if (down)
           work.results[static_cast<size_t>(choice) * work.slab + output - first_output] = value;
         else
-          store_inner(work, projection, choice, output, value);
+          store_inner(work, pass, projection, choice, output, value);
       }
     }
   }
@@ -139,8 +165,10 @@ __global__ void __launch_bounds__(kThreads)
   if (column >= min(work.slab, work.form.hidden - first_output)) return;
   float sum = 0;
 #pragma unroll 4
-  for (size_t choice = row * work.form.per_row; choice < (row + 1) * work.form.per_row; ++choice)
-    sum += work.choices[choice].weight * work.results[choice * work.slab + column];
+  for (size_t choice = row * work.form.per_row; choice < (row + 1) * work.form.per_row; ++choice) {
+    const float weight = work.choices[choice].weight * work.inner_bounds[choice].product_scale();
+    sum += weight * work.results[choice * work.slab + column];
+  }
   out[row * work.form.hidden + first_output + column] += sum;
 }
 
@@ -152,13 +180,14 @@ void multiply_groups(const Context& context, const ExpertWork& work, float* out)
   const int mmas = many ? kManyMmas : kFewMmas;
   const int choices = work.rows * form.per_row;
   const int groups = std::min(choices, choices / (mmas * kMmaRows) + form.routing.all_experts());
-  const auto multiply = [&](bool down, int first_output, int outputs) {
+  const auto multiply = [&](Pass pass, int first_output, int outputs) {
     const Grid grid{dim3(ceil_div(outputs, kBandOutputs), groups), kThreads, 2 * stage_size(mmas) * sizeof(uint4)};
-    context.launch(many ? multiply_group<kManyMmas> : multiply_group<kFewMmas>, grid, work, down, first_output);
+    context.launch(many ? multiply_group<kManyMmas> : multiply_group<kFewMmas>, grid, work, pass, first_output);
   };
-  multiply(false, 0, form.widest);
+  multiply(Pass::inner, 0, form.widest);
+  multiply(Pass::rescaled_inner, 0, form.widest);
   for (int first = 0; first < form.hidden; first += work.slab) {
-    multiply(true, first, work.slab);
+    multiply(Pass::down, first, work.slab);
     context.launch(add_results, {dim3(work.rows, ceil_div(work.slab, kThreads)), kThreads}, work, first, out);
   }
 }

@@ -6,20 +6,21 @@
 namespace tidepool::cuda {
 namespace {
 
-__device__ void store_run(const ExpertWork& work, int run, const uint4& halves) {
-  const uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
-  const size_t row = blockIdx.x;
-  if (work.inputs != nullptr) {
-    const int entries = work.entries(work.form.hidden);
-    auto* words = reinterpret_cast<uint32_t*>(work.inputs + row * entries);
-    for (int i = 0; i < 4 && run < entries; ++i) words[entry_place(run * kRunColumns + 2 * i) / 2] = pairs[i];
-    return;
+__device__ void prepare_row(const ExpertsArgs& args, const ExpertWork& work) {
+  const int hidden = work.form.hidden;
+  const InputRow row({.in = args.in, .norm = args.norm, .epsilon = args.epsilon}, hidden, gridDim.y - 1);
+  if (work.inputs == nullptr) {
+    InputSlice* slices = work.input_slices + size_t{blockIdx.x} * work.slices(hidden);
+    return row.for_each_run(
+        [&](int index, const Run& run) { round_run(run.at, index, work.slices(hidden) * kSliceRuns, slices); });
   }
-  float values[kRunColumns];
-  for (int i = 0; i < 4; ++i)
-    values[2 * i] = __low2float(as_half2(pairs[i])), values[2 * i + 1] = __high2float(as_half2(pairs[i]));
-  const int slices = work.slices(work.form.hidden);
-  round_run(values, run, slices * kSliceRuns, work.input_slices + row * slices);
+  if (threadIdx.x == 0 && blockIdx.y == 0) work.input_scales[blockIdx.x] = row.scale();
+  auto* words = reinterpret_cast<uint32_t*>(work.inputs + size_t{blockIdx.x} * work.entries(hidden));
+  row.for_each_run([&](int index, const Run& run) {
+    const uint4 halves = run.halves(row.scale());
+    const uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
+    for (int i = 0; i < 4; ++i) words[entry_place(index * kRunColumns + 2 * i) / 2] = pairs[i];
+  });
 }
 
 // Each thread counts the experts that are ahead of its own. `keys` has room for them all, rounded up to four.
@@ -62,8 +63,9 @@ __device__ void write_choices(const ExpertsArgs& args, const ExpertWork& work, c
       choice = {ranked[rank], score(ranked[rank]) / total * (args.scales != nullptr ? args.scales[ranked[rank]] : 1)};
     const int number = blockIdx.x * work.form.per_row + rank;
     work.choices[number] = choice;
-    if (work.lists != nullptr)
-      work.lists[choice.expert * work.rows + atomicAdd(work.counts + choice.expert, 1)] = number;
+    if (work.lists == nullptr) continue;
+    work.lists[choice.expert * work.rows + atomicAdd(work.counts + choice.expert, 1)] = number;
+    work.inner_bounds[number] = {};
   }
 }
 
@@ -72,10 +74,7 @@ __global__ void __launch_bounds__(kPrepareThreads)
     route_kernel(const __grid_constant__ ExpertsArgs args, const __grid_constant__ ExpertWork work) {
   extern __shared__ __align__(16) uint32_t keys[];
   let_next_kernel_start();
-  if (blockIdx.y + 1 < gridDim.y) {
-    return prepare_row({.in = args.in, .norm = args.norm, .epsilon = args.epsilon}, work.form.hidden,
-                       [&](int run, const uint4& halves) { store_run(work, run, halves); });
-  }
+  if (blockIdx.y + 1 < gridDim.y) return prepare_row(args, work);
   wait_for_earlier_kernels();
   const Routing& routing = work.form.routing;
   const float* logits = args.logits + static_cast<size_t>(blockIdx.x) * routing.logits();
@@ -89,8 +88,8 @@ __global__ void __launch_bounds__(kPrepareThreads)
 void route_rows(const Context& context, const ExpertsArgs& args, const ExpertWork& work) {
   const Routing& routing = work.form.routing;
   if (work.counts != nullptr)
-    TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(work.counts, 0, routing.all_experts() * sizeof(int), context.stream()));
-  const dim3 blocks(args.rows, ceil_div(work.form.hidden, kRunColumns * kPrepareThreads) + 1);
+    TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(work.counts, 0, (routing.all_experts() + 1) * sizeof(int), context.stream()));
+  const dim3 blocks(args.rows, blocks_for_row(work.form.hidden) + 1);
   context.launch(route_kernel, {blocks, kPrepareThreads, (round_up(routing.experts, 4) + routing.used) * sizeof(int)},
                  args, work);
 }

@@ -87,18 +87,6 @@ __device__ inline uint32_t as_bits(half2 pair) { return reinterpret_cast<uint32_
 __device__ inline half2 as_half2(uint32_t bits) { return reinterpret_cast<half2&>(bits); }
 __device__ inline uint32_t pack_halves(float first, float second) { return as_bits(__floats2half2_rn(first, second)); }
 
-// The same, with the largest half in place of an infinity.
-__device__ inline uint32_t pack_halves_saturating(float first, float second) {
-#if __CUDA_ARCH__ >= 800
-  uint32_t pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  return pair;
-#else
-  constexpr float kLargest = 65504;
-  return pack_halves(fminf(fmaxf(first, -kLargest), kLargest), fminf(fmaxf(second, -kLargest), kLargest));
-#endif
-}
-
 // (value & mask) | other in one instruction; left alone, the compiler spends one on each constant.
 __device__ inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) {
   uint32_t result;

@@ -25,28 +25,38 @@ void check_blas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLAS failed: {}; --device cpu avoids it", cublasGetStatusString(status));
 }
 
-// Into [row][runs], in the order of expand_rows().
-__global__ void __maxnreg__(40) prepare_many_rows(MatmulArgs args, int inputs, uint4* out) {
+// Into [row][runs], in the order of expand_rows(). What cuBLAS is to add to, if anything, gets the row's scale too.
+__global__ void __maxnreg__(40) prepare_many_rows(MatmulArgs args, int inputs, uint4* out, float* scales, int addends) {
   let_next_kernel_start();
-  prepare_row(args, inputs, [&](int run, const uint4& halves) {
-    const size_t runs = padded_inputs(inputs) / kRunColumns;
-    const int slice = run / kSliceRuns * kSliceRuns;
-    if (run < runs)
-      out[blockIdx.x * runs + slice + run % kGroupRuns * kQuadLanes + run / kGroupRuns % kQuadLanes] = halves;
+  const InputRow row(args, inputs, 1);
+  const float scale = row.scale();
+  if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+  const size_t runs = padded_inputs(inputs) / kRunColumns;
+  row.for_each_run([&](int index, const Run& run) {
+    const int slice = index / kSliceRuns * kSliceRuns;
+    if (index < runs)
+      out[blockIdx.x * runs + slice + index % kGroupRuns * kQuadLanes + index / kGroupRuns % kQuadLanes] =
+          run.halves(scale);
   });
+  if (scale == 1) return;
+  for (int i = threadIdx.x; i < addends; i += kPrepareThreads) args.out[size_t{blockIdx.x} * addends + i] /= scale;
 }
 
-__global__ void add_bias_kernel(MatmulArgs args, int outputs) {
+__global__ void finish_many_rows(MatmulArgs args, int outputs, const float* scales) {
   begin_kernel();
+  const float scale = scales[blockIdx.x];
+  if (scale == 1 && args.bias == nullptr) return;
+  float* out = args.out + size_t{blockIdx.x} * outputs;
   for (int i = threadIdx.x; i < outputs; i += kFinishThreads)
-    args.out[static_cast<size_t>(blockIdx.x) * outputs + i] += args.bias[i];
+    out[i] = out[i] * scale + (args.bias == nullptr ? 0 : args.bias[i]);
 }
 
 // `products` is [rows][2][count], for the outputs from `first` on.
 __global__ void gate_kernel(MatmulArgs args, Activation activation, int outputs, int first, int count,
-                            const float* products) {
+                            const float* products, const float* scales) {
   begin_kernel();
   const size_t row = blockIdx.x;
+  const float scale = scales[row];
   constexpr int kBatch = 4;  // loads in flight
   for (int start = threadIdx.x; start < count; start += kBatch * kFinishThreads) {
     float gates[kBatch];
@@ -54,8 +64,9 @@ __global__ void gate_kernel(MatmulArgs args, Activation activation, int outputs,
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
       const int i = min(start + j * kFinishThreads, count - 1);
-      gates[j] = products[2 * row * count + i] + (args.bias == nullptr ? 0 : args.bias[first + i]);
-      ups[j] = products[(2 * row + 1) * count + i] + (args.bias == nullptr ? 0 : args.bias[outputs + first + i]);
+      gates[j] = products[2 * row * count + i] * scale + (args.bias == nullptr ? 0 : args.bias[first + i]);
+      ups[j] =
+          products[(2 * row + 1) * count + i] * scale + (args.bias == nullptr ? 0 : args.bias[outputs + first + i]);
     }
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
@@ -80,6 +91,7 @@ struct Slabs {
     Carver carver(workspace);
     blas = carver.take<std::byte>(kBlasBytes);
     inputs = carver.take<uint4>(rows * columns / kRunColumns);
+    scales = carver.take<float>(rows);
     Carver slab(carver.take<std::byte>(slab_bytes));
     weights = slab.take<half>((gated ? 2 : 1) * slab_outputs * columns);
     products = slab.take<float>(gated ? size_t{2} * slab_outputs * rows : 0);
@@ -89,6 +101,7 @@ struct Slabs {
   int slab_outputs;
   std::byte* blas;
   uint4* inputs;
+  float* scales;
   half* weights;
   float* products;
   size_t bytes;
@@ -131,8 +144,7 @@ size_t matmul_workspace_bytes(const OpLimits& limits) {
   for (const MatrixSource& matrix : limits.matrices) {
     const int most = most_direct_rows(matrix.rows());
     const int rows = std::min(round_up(limits.rows, kMaxPassRows), most);
-    const size_t handed_over =
-        matrix.gated ? rows * round_up<size_t>(matrix.outputs(), kStageColumns) * sizeof(half) : 0;
+    const size_t handed_over = matrix.gated ? FewRows(nullptr, rows, matrix.outputs(), 0).input_bytes : 0;
     bytes = std::max(bytes, handed_over + FewRows(nullptr, rows, matrix.inputs(), matrix.rows()).bytes);
     if (limits.rows > most)
       bytes = std::max(bytes, Slabs(nullptr, limits.rows, matrix.inputs(), matrix.outputs(), matrix.gated).bytes);
@@ -161,9 +173,9 @@ void Matmul::run(const Context& context, const MatmulArgs& args) const {
 void Matmul::feed_forward(const Context& context, const MatmulArgs& gated, const MatmulArgs& down) const {
   if (gated.rows == 0 || !is_direct(gated) || !is_direct(down)) return run(context, gated), run(context, down);
   const FewRows second = few_rows(context, down, context.workspace().data());
-  const FewRows first = few_rows(context, gated, reinterpret_cast<std::byte*>(second.pieces));
+  const FewRows first = few_rows(context, gated, context.workspace().data() + second.input_bytes);
   prepare_inputs(context, gated, first);
-  matvec(context, gated, first, second.inputs);
+  matvec(context, gated, first, &second);
   matvec(context, down, second);
 }
 
@@ -173,11 +185,13 @@ void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const
   TIDEPOOL_ASSERT(blas_ != nullptr && slabs.bytes <= context.workspace().bytes());
   check_blas(cublasSetStream(blas_.get(), context.stream()));
   check_blas(cublasSetWorkspace(blas_.get(), slabs.blas, kBlasBytes));
-  context.launch(prepare_many_rows, prepare_grid(args), args, matrix.inputs, slabs.inputs);
+  const bool adds = args.accumulate && !matrix.gated;
+  context.launch(prepare_many_rows, {args.rows, kPrepareThreads}, args, matrix.inputs, slabs.inputs, slabs.scales,
+                 adds ? matrix.outputs : 0);
 
   const int columns = padded_inputs(matrix.inputs);
   const float one = 1;
-  const float keep = args.accumulate && !matrix.gated ? 1 : 0;
+  const float keep = adds ? 1 : 0;
   for (int first = 0; first < matrix.outputs; first += slabs.slab_outputs) {
     const int count = std::min(slabs.slab_outputs, matrix.outputs - first);
     const int weight_rows = expand_slab(context, matrix, first, count, slabs.weights);
@@ -187,10 +201,9 @@ void Matmul::run_many_rows(const Context& context, const MatmulArgs& args) const
                             matrix.gated ? weight_rows : matrix.outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
     if (matrix.gated)
       context.launch(gate_kernel, {args.rows, kFinishThreads}, args, matrix.activation, matrix.outputs, first, count,
-                     slabs.products);
+                     slabs.products, slabs.scales);
   }
-  if (args.bias != nullptr && !matrix.gated)
-    context.launch(add_bias_kernel, {args.rows, kFinishThreads}, args, matrix.outputs);
+  if (!matrix.gated) context.launch(finish_many_rows, {args.rows, kFinishThreads}, args, matrix.outputs, slabs.scales);
 }
 
 }  // namespace tidepool::cuda

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+#include "device/cuda/half_range.cuh"
 #include "device/cuda/weight_step.cuh"
 #include "format/awq.h"
 
@@ -142,7 +144,7 @@ __device__ void pack_scales(const FileGroup& group, int side, Step<kType>& step)
   } else if constexpr (kLayout.scaling == Scaling::lattice) {
     put(step.short_quad[0], kType == TensorType::iq1_m ? group.lattice<kType>().spread_factor() : group.half_at(0));
   } else if constexpr (kType == TensorType::mxfp4) {
-    put(words[0], pack_halves_saturating(ldexpf(1, group.block[0] - 128), 0));
+    put(words[0], pack_halves(ldexpf(1, group.block[0] - 128), 0));
   } else if constexpr (kLayout.scaling == Scaling::k_affine) {
     put(step.quad[0], group.half_at(0));
     put(step.quad[1], group.half_at(2) ^ 0x8000);  // minima are subtracted
@@ -156,9 +158,14 @@ __device__ void pack_scales(const FileGroup& group, int side, Step<kType>& step)
   }
 }
 
+struct Largest {
+  float factor;  // of a quantised group
+  float weight;  // in f32 or bf16
+};
+
 template <TensorType kType>
 __device__ void pack_step(Step<kType> step, const TensorView& file, const TypeInfo& info, std::byte* out,
-                          int* largest) {
+                          Largest* largest) {
   constexpr WeightLayout kLayout = layout_of(kType);
   int index = 0;
   if (!find_step(kLayout, file.columns, index)) return;
@@ -182,19 +189,25 @@ __device__ void pack_step(Step<kType> step, const TensorView& file, const TypeIn
     }
   }
   step.store(out + blockIdx.x * kLayout.tile_bytes(file.columns) + index * kLayout.step_bytes());
-  if constexpr (kLayout.scaling != Scaling::none) {
-    float own = 0;
+  float own = 0;
 #pragma unroll
-    for (int run = 0; run < step.kRuns; ++run) {
+  for (int run = 0; run < step.kRuns; ++run) {
+    if constexpr (kLayout.scaling != Scaling::none) {
       const float2 sides = __half22float2(__habs2(step.factors(run)));
       own = fmaxf(own, fmaxf(sides.x, sides.y));
+    } else if constexpr (kType != TensorType::f16) {
+#pragma unroll
+      for (int i = 0; i < kRunColumns; ++i) {
+        const float2 pair = step.floats(run, i % 2, i / 2);
+        own = fmaxf(own, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      }
     }
-    if (const int bits = __float_as_int(warp_max(own)); lane_index() == 0 && bits > *largest) atomicMax(largest, bits);
   }
+  float* so_far = kLayout.scaling != Scaling::none ? &largest->factor : &largest->weight;
+  if (own = warp_max(own); lane_index() == 0 && own > *so_far) raise_magnitude(so_far, own);
 }
 
-// `largest` holds the bits of a float, the largest factor so far.
-__global__ void pack_kernel(TensorView file, TypeInfo info, std::byte* out, int* largest) {
+__global__ void pack_kernel(TensorView file, TypeInfo info, std::byte* out, Largest* largest) {
   wait_for_earlier_kernels();
   with_step(file.type, [&](auto step) { pack_step(step, file, info, out, largest); });
 }
@@ -207,8 +220,8 @@ size_t packed_bytes(const TensorView& tensor) {
                   kAllocationGrain);
 }
 
-Packer::Packer(const Context& context) : context_(context), largest_(context.allocate(sizeof(int))) {
-  TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(largest_.data(), 0, sizeof(int), context.stream()));
+Packer::Packer(const Context& context) : context_(context), largest_(context.allocate(sizeof(Largest))) {
+  TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(largest_.data(), 0, sizeof(Largest), context.stream()));
 }
 
 void Packer::pack(const TensorView& tensor, std::byte* out) const {
@@ -222,10 +235,16 @@ void Packer::pack(const TensorView& tensor, std::byte* out) const {
         cudaMemcpyAsync(staging.data(), part.row(row), rows.bytes(), cudaMemcpyDefault, context_.stream()));
     context_.launch(pack_kernel, step_grid(ceil_div(rows.rows, kTileRows), part.type, part.columns), rows,
                     type_info(part.type), out + row / kTileRows * layout_of(part.type).tile_bytes(part.columns),
-                    largest_.data<int>());
+                    largest_.data<Largest>());
   }
 }
 
-float Packer::finish() const { return read_back(context_, largest_.data<float>(), 1)[0]; }
+float Packer::finish() const {
+  constexpr float kLargestHalf = 65504;
+  const Largest largest = read_back(context_, largest_.data<Largest>(), 1)[0];
+  if (std::max(largest.factor, largest.weight) > kLargestHalf)
+    fail("the model has a weight beyond {}, which a GPU's f16 cannot hold; use --device cpu", kLargestHalf);
+  return largest.factor;
+}
 
 }  // namespace tidepool::cuda

@@ -14,7 +14,8 @@ class Packer {
 
   // `out` is on the device or pinned.
   void pack(const TensorView& tensor, std::byte* out) const;
-  // Waits, since kernels that start early read weights at once. Returns the largest factor of any group.
+  // Waits, since kernels that start early read weights at once. Returns the largest factor of any group, and
+  // throws if f16 cannot hold a weight.
   float finish() const;
 
  private:

@@ -52,6 +52,12 @@ __global__ void cap_kernel(CapArgs args) {
   if (const int i = blockIdx.y * kThreads + threadIdx.x; i < args.width) row[i] = args.cap * tanhf(row[i] / args.cap);
 }
 
+__global__ void scale_kernel(ScaleArgs args) {
+  begin_kernel();
+  if (const int i = blockIdx.y * kThreads + threadIdx.x; i < args.width)
+    args.values[size_t{blockIdx.x} * args.stride + i] *= args.factor;
+}
+
 __global__ void resize_kernel(ResizeArgs args) {
   begin_kernel();
   const size_t row = blockIdx.x;
@@ -71,6 +77,10 @@ void gate(const Context& context, const GateArgs& args) {
 
 void cap(const Context& context, const CapArgs& args) {
   context.launch(cap_kernel, value_grid(args.rows, args.width), args);
+}
+
+void scale(const Context& context, const ScaleArgs& args) {
+  context.launch(scale_kernel, value_grid(args.rows, args.width), args);
 }
 
 void resize_rows(const Context& context, const ResizeArgs& args) {

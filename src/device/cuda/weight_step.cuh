@@ -111,7 +111,7 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
         pairs[pair] = group(run, side)[4 * run + pair];
       } else if constexpr (kLayout.scaling == Scaling::none) {
         const float2 values = floats(run, side, pair);
-        pairs[pair] = pack_halves_saturating(values.x, values.y);
+        pairs[pair] = pack_halves(values.x, values.y);
       } else {
         const half2 values = codes(run, side, pair);
         const half2 factor = both(factors(run), side);

@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <cmath>
 #include <type_traits>
 #include <vector>
 
@@ -90,6 +91,7 @@ void describe_weights(const Model& model, bool indexed, Description& all) {
       all.add(indexed ? shape.index_bits : 0, attention->gated, attention->score_scale, attention->rope.adjacent,
               attention->rope.magnitude);
       all.add_if_any(shape.score_cap, attention->norms_values, attention->kv_layer.value_or(-1) + 1);
+      all.add_if_any(std::log2(attention->key_scale), std::log2(attention->value_scale));
     } else {
       const DeltaShape& shape = std::get<DeltaMixer>(layer.mixer).shape;
       all.add(shape.key_heads, shape.value_heads, shape.tiled);
@@ -115,7 +117,9 @@ Digest fingerprint(const Model& model, const Plan& plan, size_t state_bytes) {
     all.add(drafter->epsilon, drafter->embedding_scale);
     describe_weights(*drafter, false, all);
   }
-  return all.digest(plan.device.threads);
+  const Digest digest = all.digest(plan.device.threads);
+  model.check_files_unchanged();  // or these were not the weights that the devices have
+  return digest;
 }
 
 }  // namespace tidepool

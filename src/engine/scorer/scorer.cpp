@@ -9,17 +9,17 @@
 namespace tidepool {
 namespace {
 
-Runner load(const ScorerPlan& plan, Device& device, const Progress& progress) {
+Runner load(const ScorerPlan& plan, Device& device, int threads, const Progress& progress) {
   Model model = read_model(Checkpoint::open(plan.model), {});
   model.layers.resize(plan.depth);
   const std::array placements = {Runner::Placement{&device, plan.depth}};
-  return {std::move(model), placements, plan.limits, progress};
+  return {std::move(model), placements, plan.limits, progress, threads};
 }
 
 }  // namespace
 
 Scorer::Scorer(const ScorerPlan& plan, const DeviceOptions& device, const Progress& progress)
-    : plan_(plan), device_(open_device(device)), runner_(load(plan, *device_, progress)) {}
+    : plan_(plan), device_(open_device(device)), runner_(load(plan, *device_, device.threads, progress)) {}
 
 std::vector<std::vector<float>> Scorer::weigh(const Digest& owner, std::span<const Token> part,
                                               std::span<const std::vector<Token>> questions,
