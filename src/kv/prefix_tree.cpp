@@ -159,16 +159,16 @@ void PrefixTree::erase(PrefixNode& leaf, Freed& freed) {
 
 // A state spares the tokens since the one before it. The last of a text is where its next turn will resume, so it is
 // credited with all of them.
-std::optional<int> PrefixTree::drop_worst_state() {
+std::optional<PrefixTree::OwnedState> PrefixTree::worst_state() {
   struct Candidate {
     PrefixNode* node;
-    const SavedState* state;
+    SavedState* state;
     const SavedState* before;
   };
   std::vector<Candidate> candidates;
   std::unordered_set<const SavedState*> followed;
   for (auto& [chunk, node] : nodes_) {
-    for (const SavedState& state : node.states) {
+    for (SavedState& state : node.states) {
       candidates.push_back({&node, &state, state_before(node, state.length)});
       followed.insert(candidates.back().before);
     }
@@ -179,9 +179,7 @@ std::optional<int> PrefixTree::drop_worst_state() {
     const auto age = static_cast<double>(clock_ - each.state->used_at + 1);
     return std::pair((each.state->length - since) / age, each.state->slot);
   });
-  const int slot = worst.state->slot;
-  std::erase_if(worst.node->states, [slot](const SavedState& state) { return state.slot == slot; });
-  return slot;
+  return OwnedState{worst.node, worst.state};
 }
 
 PrefixNode* PrefixTree::node_of(int chunk) {

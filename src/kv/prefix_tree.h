@@ -89,8 +89,12 @@ class PrefixTree {
   }
   void erase(PrefixNode& leaf, Freed& freed);
 
-  // Forgets the state that saves the least for its age, and returns its slot.
-  std::optional<int> drop_worst_state();
+  struct OwnedState {
+    PrefixNode* owner;
+    SavedState* state;
+  };
+  // The state that saves the least for its age.
+  std::optional<OwnedState> worst_state();
 
   PrefixNode* node_of(int chunk);
   const PrefixNode* root(const Digest& name) const;

@@ -16,9 +16,13 @@ DiskKey key_of(const PrefixNode& node, int end, DiskKey::Part part) {
           end, part};
 }
 
+bool is_unwritten(const PrefixNode& owner, const SavedState& state) {
+  return !state.on_disk && state.length <= owner.exactness.tokens;
+}
+
 SavedState* unwritten_state(PrefixNode& node) {
-  const auto found = std::ranges::find_if(
-      node.states, [&](const SavedState& state) { return !state.on_disk && state.length <= node.exactness.tokens; });
+  const auto found =
+      std::ranges::find_if(node.states, [&](const SavedState& each) { return is_unwritten(node, each); });
   return found == node.states.end() ? nullptr : &*found;
 }
 
@@ -29,7 +33,9 @@ bool unwritten_chunk(const PrefixNode& node) { return !node.on_disk && node.exac
 DiskCache::DiskCache(Runner& runner, MemoryCache& memory, const CacheSettings& settings)
     : runner_(runner),
       memory_(memory),
-      tier_(settings.folder.value(), settings.folder_bytes.value_or(kDefaultFolderBytes)) {}
+      tier_(settings.folder.value(), settings.folder_bytes.value_or(kDefaultFolderBytes)) {
+  memory.set_backing_store(this);
+}
 
 void DiskCache::load(const Digest& root, std::span<const Token> tokens, int resumable) {
   PrefixTree::Match known = memory_.tree().find(root, tokens, true);
@@ -146,32 +152,45 @@ void DiskCache::remember(const PrefixTree::Match& text) {
       if (state.on_disk && state.used_at == memory_.tree().now())
         used.push_back(key_of(*node, state.length, DiskKey::Part::state));
     }
-    if (unwritten_chunk(*node) || unwritten_state(*node) != nullptr) unwritten_.push_back(node->chunk);
+    if ((unwritten_chunk(*node) || unwritten_state(*node) != nullptr) && queued_.insert(node->chunk).second)
+      unwritten_.push_back(node->chunk);
   }
   tier_.touch(std::move(used));
 }
 
 bool DiskCache::write_next() {
   for (; !unwritten_.empty() && tier_.ready_to_write(); unwritten_.pop_front()) {
-    PrefixNode* node = memory_.tree().node_of(unwritten_.front());
-    if (node == nullptr) continue;
-    if (unwritten_chunk(*node)) {
-      write_chunk(*node, node->exactness.tokens);
-      node->on_disk = true;
-      return true;
+    if (PrefixNode* node = memory_.tree().node_of(unwritten_.front())) {
+      if (unwritten_chunk(*node)) return save_chunk(*node), true;
+      if (SavedState* state = unwritten_state(*node)) return save(*node, *state), true;
     }
-    if (SavedState* state = unwritten_state(*node)) {
-      // A text that parts from this one just after the state has to find the chunk too.
-      if (state->length < node->exactness.tokens) write_chunk(*node, state->length);
-      auto bytes = std::make_shared<std::vector<std::byte>>();
-      for (const std::span<std::byte> part : runner_.slot_parts(state->slot))
-        bytes->insert(bytes->end(), part.begin(), part.end());
-      tier_.write(key_of(*node, state->length, DiskKey::Part::state), std::move(bytes));
-      state->on_disk = true;
-      return true;
-    }
+    queued_.erase(unwritten_.front());
   }
   return false;
+}
+
+void DiskCache::save(PrefixNode& node) {
+  save_chunk(node);
+  for (SavedState& state : node.states) save(node, state);
+}
+
+void DiskCache::save(PrefixNode& owner, SavedState& state) {
+  if (!is_unwritten(owner, state)) return;
+  // A text that parts from this one just after the state has to find the chunk too. And a longer chunk may replace a
+  // partial one before that is written.
+  if (state.length < owner.exactness.tokens) write_chunk(owner, state.length);
+  if (state.length == owner.exactness.tokens) save_chunk(owner);
+  auto bytes = std::make_shared<std::vector<std::byte>>();
+  for (const std::span<std::byte> part : runner_.slot_parts(state.slot))
+    bytes->insert(bytes->end(), part.begin(), part.end());
+  tier_.write(key_of(owner, state.length, DiskKey::Part::state), std::move(bytes));
+  state.on_disk = true;
+}
+
+void DiskCache::save_chunk(PrefixNode& node) {
+  if (!unwritten_chunk(node)) return;
+  write_chunk(node, node.exactness.tokens);
+  node.on_disk = true;
 }
 
 void DiskCache::write_chunk(const PrefixNode& node, int end) {

@@ -28,9 +28,7 @@ bool MemoryCache::make_room(int chunks, const PrefixNode* spared, bool force) {
     const bool idle = leaf != nullptr;
     if (!idle && force) leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; });
     if (leaf == nullptr) return false;
-    PrefixTree::Freed freed;
-    tree_.erase(*leaf, freed);
-    release(freed);
+    evict(*leaf);
     ++evictions_;
     // That frees nothing, but its sequence may now need no copy: the caller must count again.
     if (!idle) return false;
@@ -39,14 +37,24 @@ bool MemoryCache::make_room(int chunks, const PrefixNode* spared, bool force) {
 }
 
 void MemoryCache::clear() {
-  PrefixTree::Freed freed;
-  while (PrefixNode* leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; }))
-    tree_.erase(*leaf, freed);
-  release(freed);
+  while (PrefixNode* leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; })) evict(*leaf);
 }
 
 std::optional<int> MemoryCache::take_slot() {
-  return free_slots_.empty() ? tree_.drop_worst_state() : free_slots_.extract(free_slots_.begin()).value();
+  if (!free_slots_.empty()) return free_slots_.extract(free_slots_.begin()).value();
+  const std::optional<PrefixTree::OwnedState> worst = tree_.worst_state();
+  if (!worst) return {};
+  if (backing_store_ != nullptr) backing_store_->save(*worst->owner, *worst->state);
+  const int slot = worst->state->slot;
+  std::erase_if(worst->owner->states, [slot](const SavedState& state) { return state.slot == slot; });
+  return slot;
+}
+
+void MemoryCache::evict(PrefixNode& leaf) {
+  if (backing_store_ != nullptr) backing_store_->save(leaf);
+  PrefixTree::Freed freed;
+  tree_.erase(leaf, freed);
+  release(freed);
 }
 
 void MemoryCache::release(const PrefixTree::Freed& freed) {

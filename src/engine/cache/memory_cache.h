@@ -10,10 +10,23 @@
 
 namespace tidepool {
 
+// Where the memory cache leaves what it is about to give up.
+class BackingStore {
+ public:
+  // The node's chunk and all its states.
+  virtual void save(PrefixNode& node) = 0;
+  virtual void save(PrefixNode& owner, SavedState& state) = 0;
+
+ protected:
+  ~BackingStore() = default;
+};
+
 // Keeps a runner's chunks and states after their requests have gone, in the room that running ones leave.
 class MemoryCache {
  public:
   explicit MemoryCache(Runner& runner);
+
+  void set_backing_store(BackingStore* store) { backing_store_ = store; }
 
   PrefixTree& tree() { return tree_; }
   const TextFinder& finder() const { return finder_; }
@@ -34,9 +47,11 @@ class MemoryCache {
   uint64_t evictions() const { return evictions_; }
 
  private:
+  void evict(PrefixNode& leaf);
   void release(const PrefixTree::Freed& freed);
 
   Runner& runner_;
+  BackingStore* backing_store_ = nullptr;
   PrefixTree tree_;
   TextFinder finder_;
   std::set<int> free_slots_;  // the lowest are taken first, since their memory is pinned on first use

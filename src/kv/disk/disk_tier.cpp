@@ -52,6 +52,11 @@ class DiskTier::Writer {
     changed_.wait(lock, [&] { return jobs_.empty(); });
   }
 
+  void wait_until_short() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return queued_bytes < kShortQueueBytes; });
+  }
+
   bool will_write(const DiskKey& key) {
     const std::lock_guard lock(mutex_);
     return std::ranges::any_of(jobs_, [&](const Job& job) { return job.written == key; });
@@ -116,6 +121,7 @@ bool DiskTier::read(const DiskKey& key, std::span<const std::span<std::byte>> in
 
 void DiskTier::write(const DiskKey& key, Bytes bytes) {
   const size_t size = bytes->size();
+  writer_->wait_until_short();
   writer_->enqueue([this, key, payload = std::move(bytes)] { writer_->keeper.write(key, *payload); }, size, key);
 }
 

@@ -30,7 +30,8 @@ class DiskTier {
   // Fills the parts in turn. False unless the entry is intact and exactly that long. Any thread may call it.
   bool read(const DiskKey& key, std::span<const std::span<std::byte>> into);
 
-  // Queues a write, which does nothing if the entry is there. Old entries make room for it.
+  // Queues a write, which does nothing if the entry is there. Old entries make room for it. It first waits
+  // until the queue is short.
   void write(const DiskKey& key, Bytes bytes);
   // Whether the queue is short. It does not wait.
   bool ready_to_write() const;
