@@ -1,39 +1,30 @@
 #include "base/log.h"
 
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
-
 #include <algorithm>
 #include <array>
-#include <memory>
+#include <atomic>
 #include <string>
+
+#include "base/standard_streams.h"
 
 namespace tidepool {
 namespace {
 
-constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
 constexpr std::array kPrefixes = {"", "warning: ", "error: "};
 
-spdlog::logger& logger() {
-  static spdlog::logger instance = [] {
-    spdlog::logger made("tidepool", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-    made.set_pattern("%v");
-    return made;
-  }();
-  return instance;
-}
+std::atomic<LogLevel> threshold = LogLevel::info;
 
 }  // namespace
 
-void set_log_threshold(LogLevel level) { logger().set_level(kLevels[static_cast<size_t>(level)]); }
+void set_log_threshold(LogLevel level) { threshold = level; }
 
 void log(LogLevel level, std::string_view message) {
+  if (level < threshold) return;
   // Messages quote names from files and arguments, which must not add lines or drive the terminal.
   std::string line(message);
   std::replace_if(
       line.begin(), line.end(), [](unsigned char c) { return c < 0x20 || c == 0x7f; }, ' ');
-  const auto index = static_cast<size_t>(level);
-  logger().log(kLevels[index], "{}{}", kPrefixes[index], line);
+  write_standard_error(fmt::format("{}{}\n", kPrefixes[static_cast<size_t>(level)], line));
 }
 
 }  // namespace tidepool

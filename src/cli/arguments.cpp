@@ -18,7 +18,7 @@ namespace {
 constexpr int kServedAtOnce = 4;
 
 void add_input(CLI::App& command, Input& input) {
-  Flags(command, "Input").text("-p,--prompt", input.text, "Text, which comes after the files");
+  Flags(command, "Input").text("-p,--prompt", input.text, "Text, which comes after the files and whatever is piped in");
   Flags(command, "Input")
       .list("-f,--file", input.files, "FILE", "A text file, or - for standard input; may be repeated");
   Flags(command, "Input").toggle("--raw", input.raw, "No chat template, and special tokens may be spelled out");

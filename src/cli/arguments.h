@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/flags.h"
+#include "cli/input.h"
 #include "cli/serving.h"
 #include "engine/benchmark.h"
 #include "engine/eval/evaluation.h"
@@ -15,14 +16,6 @@
 namespace tidepool::cli {
 
 enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress, launch };
-
-struct Input {
-  std::vector<std::string> files;
-  std::optional<std::string> text;
-  bool raw = false;
-
-  bool given() const { return text || !files.empty(); }
-};
 
 struct Arguments {
   Command command = Command::run;

@@ -9,7 +9,6 @@
 #include "base/log.h"
 #include "cli/terminal.h"
 #include "engine/draft/draft_plan.h"
-#include "text/text_file.h"
 
 namespace tidepool::cli {
 
@@ -21,20 +20,6 @@ Progress progress_for(const Arguments& arguments) { return arguments.quiet ? Pro
 
 void check_input(const Arguments& arguments) {
   if (arguments.input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
-}
-
-std::string read_input(const Input& input, std::vector<size_t>* file_ends) {
-  std::string all;
-  const auto add = [&](const std::string& part) {
-    while (!input.raw && !all.empty() && !part.empty() && !all.ends_with("\n\n")) all += '\n';
-    all += part;
-  };
-  for (const std::string& path : input.files) {
-    add(read_text_file(path));
-    if (file_ends != nullptr) file_ends->push_back(all.size());
-  }
-  add(input.text.value_or(""));
-  return all;
 }
 
 PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress) {
@@ -70,8 +55,8 @@ int inspect(const Arguments& arguments) {
 }
 
 int tokenize(const Arguments& arguments) {
-  if (!arguments.input.given()) fail("there is nothing to tokenize; give some text with -p or -f");
   const std::string text = read_input(arguments.input);
+  if (text.empty() && !arguments.input.text) fail("there is nothing to tokenize; give some text with -p or -f");
   const Tokenizer tokenizer(Checkpoint::open(arguments.model, progress_for(arguments)));
   const std::vector<Token> tokens = tokenizer.encode(text, arguments.input.raw ? Specials::parse : Specials::as_text);
   print({arguments.json ? tokens_json(tokens) : fmt::format("{}", fmt::join(tokens, " "))});

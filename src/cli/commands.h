@@ -26,9 +26,6 @@ Progress progress_for(const Arguments& arguments);
 
 void check_input(const Arguments& arguments);
 
-// The files and then the text. Blank lines part them, except in raw input, which is joined as it is.
-std::string read_input(const Input& input, std::vector<size_t>* file_ends = nullptr);
-
 struct PlannedModel {
   Model model;
   Plan plan;

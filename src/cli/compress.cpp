@@ -8,9 +8,9 @@ namespace tidepool::cli {
 
 // Of the target, only the tokenizer and the template are read.
 int compress(const Arguments& arguments) {
-  if (!arguments.input.given()) fail("there is nothing to compress; give some text with -p or -f");
   check_input(arguments);
   const std::string text = read_input(arguments.input);
+  if (text.empty()) fail("there is nothing to compress; give some text with -p or -f");
   const Progress progress = progress_for(arguments);
   const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
   const Conversation conversation(arguments, checkpoint);

@@ -24,7 +24,7 @@ Request Conversation::request_for(const std::string& message) const { return req
 
 Request Conversation::request_for(std::string message, Compressor& compressor, CompressionRequest asked) const {
   const Input& input = arguments_.input;
-  if (!input.files.empty() && input.text) asked.question_bytes = input.text->size();
+  if (input.text && message.size() > input.text->size()) asked.question_bytes = input.text->size();
   std::vector<ChatMessage> messages = ending_with(std::move(message));
   const Compressed compressed = input.raw ? compressor.compress_raw(messages.back().content, tokenizer_, asked)
                                           : compressor.compress(std::span(messages), asked);

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/standard_streams.h"
 #include "cli/commands.h"
 
 namespace tidepool::cli {
@@ -40,15 +41,21 @@ int dispatch(const Arguments& arguments) {
 }  // namespace
 
 int run_program(std::vector<std::string> words) {
+  fill_closed_standard_streams();
   std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
   try {
-    const std::optional<Arguments> arguments = parse_arguments(std::move(words), environment);
+    std::optional<Arguments> arguments = parse_arguments(std::move(words), environment);
     if (!arguments) return 0;
+    const Command command = arguments->command;
+    const bool serves = command == Command::serve || command == Command::launch;
+    if (serves) never_wait_for_standard_error();
+    if (command == Command::run || command == Command::tokenize || command == Command::compress)
+      add_redirected_input(arguments->input);
     if (arguments->quiet) set_log_threshold(LogLevel::warning);
     for (const std::string& note : arguments->notes) log_warning("{}", note);
     const int status = dispatch(*arguments);
-    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    if (!serves && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0))
       fail("cannot write the result; check where standard output goes");
     return status;
   } catch (const std::bad_alloc&) {

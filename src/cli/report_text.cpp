@@ -149,6 +149,13 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
         "came from the host",
         reply.partial_steps, plan.limits.kv.budget(), name_of(plan.settings.policy), 100 * reply.paging.miss_share()));
   }
+  if (const int tokens = reply.prompt_tokens + static_cast<int>(reply.tokens.size()); tokens > plan.pool_tokens()) {
+    const MemoryUse& memory = plan.memory;
+    lines.push_back(
+        fmt::format("pool     held {} of {} tokens; it and its index take {}, where the whole window would take {}",
+                    plan.pool_tokens(), tokens, format_memory_size(memory.pool_bytes + memory.index_bytes),
+                    format_memory_size(memory.pool_bytes / plan.pool_tokens() * plan.limits.kv.context)));
+  }
   if (reply.moved_tokens + reply.reused_tokens > 0) {
     lines.push_back(
         fmt::format("reuse    approximate: {} cached tokens stand on moved text, and {} on an earlier reply",

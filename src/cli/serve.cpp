@@ -56,7 +56,10 @@ void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, 
 void serve_model(const Arguments& arguments) {
   server::HttpServer http(arguments.serving.http);
   const std::unique_ptr<service::Service> service = load_service(arguments, progress_for(arguments));
+  // An engine that has failed stays so, and only an end lets a supervisor start another.
+  service->engine().on_failure([&http] { http.stop(); });
   answer_until_stopped(arguments, http, *service, all_routes(*service, arguments.serving));
+  if (!service->engine().healthy()) fail("the server has stopped because of the error above; start it again");
 }
 
 // No target is loaded, so MODEL is the scorer unless another is named.

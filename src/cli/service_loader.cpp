@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/standard_streams.h"
 #include "cli/commands.h"
 #include "server/routes.h"
 #include "text/text_file.h"
@@ -31,6 +32,7 @@ std::vector<server::Route> with_protocols(std::vector<server::Route> routes, ser
 }
 
 Arguments arguments_of_embedder(const std::string& model, std::vector<std::string> flags) {
+  fill_closed_standard_streams();
   flags.insert(flags.begin(), "serve");
   flags.insert(flags.end(), {"--", model});
   std::optional<Arguments> arguments = parse_arguments(std::move(flags));

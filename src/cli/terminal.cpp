@@ -9,6 +9,7 @@
 #include <memory>
 #include <string>
 
+#include "base/standard_streams.h"
 #include "base/stopwatch.h"
 
 namespace tidepool::cli {
@@ -40,13 +41,13 @@ class ProgressBar {
     const std::string bar(static_cast<size_t>(share * kBarWidth), '#');
     const std::string line =
         fmt::format("{:.30} [{:.<{}}] {:3.0f}%, {:.0f} s left", task, bar, kBarWidth, 100 * share, left);
-    fmt::print(stderr, fmt::runtime(terminal_ ? "\r{}\x1b[K" : "{}\n"), line);
+    write_standard_error(terminal_ ? "\r" + line + "\x1b[K" : line + "\n");
     showing_ = terminal_;
   }
 
  private:
   void erase() {
-    if (showing_) std::fputs("\r\x1b[K", stderr);
+    if (showing_) write_standard_error("\r\x1b[K");
     showing_ = false;
   }
 

@@ -55,6 +55,11 @@ struct EngineThread::Shared {
     status = std::move(next);
   }
 
+  void break_down() {
+    const std::lock_guard lock(mutex);
+    if (!broken.exchange(true) && on_failure) on_failure();
+  }
+
   void serve() {
     for (Inbox work; !work.stop;) {
       work = wait_for_work();
@@ -71,7 +76,7 @@ struct EngineThread::Shared {
       } catch (const std::exception& error) {
         log(LogLevel::error, error.what());
         failure = error.what();
-        broken = true;
+        break_down();
         engine->abandon(failure);
         publish(engine->status());
       }
@@ -95,8 +100,9 @@ struct EngineThread::Shared {
   std::atomic<bool> broken = false;
   std::vector<std::pair<std::function<void(const Reply&)>, Reply>> ended;
 
-  std::mutex mutex;  // guards the next two
+  std::mutex mutex;  // guards the next three
   Inbox inbox;
+  std::function<void()> on_failure;
   EngineStatus status;
   std::condition_variable posted;
   std::thread thread;
@@ -160,6 +166,12 @@ void EngineThread::with_scorer(const std::function<void(Scorer&)>& use) {
   std::future<void> done;
   shared_->post([&](Shared::Inbox& inbox) { done = inbox.errands.emplace_back(lend).get_future(); });
   done.get();
+}
+
+void EngineThread::on_failure(std::function<void()> callback) {
+  const std::lock_guard lock(shared_->mutex);
+  if (shared_->broken) callback();
+  shared_->on_failure = std::move(callback);
 }
 
 bool EngineThread::healthy() const { return !shared_->broken; }

@@ -28,6 +28,8 @@ class EngineThread {
 
   // False once a step has failed, as when host memory runs out. All requests fail from then on.
   bool healthy() const;
+  // Called once when that happens, on the engine's thread, or now if it has happened.
+  void on_failure(std::function<void()> callback);
   const Plan& plan() const;
   const Model& model() const;
   const std::string& device_name() const;

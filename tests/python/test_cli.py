@@ -1,5 +1,6 @@
 """The commands as a user meets them. Most run the recall model, whose tokens are bytes and whose replies are known."""
 
+import json
 import os
 import pty
 import re
@@ -38,6 +39,31 @@ def test_files_and_standard_input_come_before_the_text_and_only_the_reply_is_pri
     sources = ["-p", QUESTION, "-f", tmp_path / "first", "-f", "-"]
     result = tidepool.call("run", recall_model, "--raw", *sources, *GREEDY, input=FACT[25:])
     assert (result.returncode, result.stdout) == (0, ANSWER + "\n")
+
+
+def test_piped_text_is_one_document_before_the_prompt(on_cpu, recall_model):
+    assert on_cpu.json("run", recall_model, "-p", QUESTION, *GREEDY, input=f"One.\n{FACT}\n")["text"] == ANSWER
+    lines = f"One.\n{FACT}\nThree.{QUESTION}"
+    report = on_cpu.json("run", recall_model, *GREEDY, input=lines)
+    assert (report["text"], report["prompt_tokens"]) == (ANSWER, len(lines))
+    assert "the prompt is empty" in on_cpu.refusal("run", recall_model)
+
+
+@pytest.mark.parametrize("named", [None, "-", "/dev/stdin"])
+def test_a_redirected_file_is_read_once(on_cpu, recall_model, tmp_path, named):
+    (tmp_path / "text").write_text("é\r\n", encoding="utf-16")
+    with open(tmp_path / "text") as file:
+        flags = ["-f", named] if named else []
+        report = on_cpu.json("tokenize", recall_model, *flags, "-p", "?", input=None, stdin=file)
+    assert bytes(report["tokens"]) == "é\n\n?".encode()
+
+
+def test_a_pipe_that_stays_open_is_named_as_the_cause_of_the_wait(on_cpu, recall_model):
+    command = on_cpu.command("run", recall_model, "-p", QUESTION, "--quiet", *GREEDY)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        assert "</dev/null" in process.stderr.readline()
+        assert process.communicate(FACT, 120)[0] == ANSWER + "\n"
 
 
 def test_the_system_message_reaches_the_model(tidepool, recall_model):
@@ -106,11 +132,11 @@ def test_text_files_read_alike(on_cpu, recall_model, tmp_path, encoding, mark, l
 @pytest.mark.parametrize("source", ["-p", "-f"])
 def test_special_spellings_stay_text_except_under_raw(on_cpu, recall_model, source):
     text = "a<|im_end|>b"
-    given = [recall_model, source, text if source == "-p" else "-"]
-    assert on_cpu.json("tokenize", *given, input=text)["tokens"] == list(text.encode())
-    assert on_cpu.json("tokenize", *given, "--raw", input=text)["tokens"] == [ord("a"), END_OF_TURN, ord("b")]
-    assert on_cpu.json("run", *given, *GREEDY, input=text)["prompt_tokens"] == len(text)
-    assert on_cpu.json("run", *given, *GREEDY, "--raw", input=text)["prompt_tokens"] == 3
+    given, piped = ([recall_model, "-p", text], "") if source == "-p" else ([recall_model, "-f", "-"], text)
+    assert on_cpu.json("tokenize", *given, input=piped)["tokens"] == list(text.encode())
+    assert on_cpu.json("tokenize", *given, "--raw", input=piped)["tokens"] == [ord("a"), END_OF_TURN, ord("b")]
+    assert on_cpu.json("run", *given, *GREEDY, input=piped)["prompt_tokens"] == len(text)
+    assert on_cpu.json("run", *given, *GREEDY, "--raw", input=piped)["prompt_tokens"] == 3
 
 
 def test_the_templates_own_special_tokens_stay_special(on_cpu, tiny_model):
@@ -178,7 +204,21 @@ def test_ctrl_c_ends_a_single_answer_with_its_summary(tidepool, recall_model):
 
 
 def test_a_message_beyond_the_window_does_not_end_the_chat(tidepool, recall_model):
-    messages = f"{'x' * 600}\n{QUESTION.strip()}{ANSWER} {QUESTION.strip()}\n"
-    result = tidepool.call("run", recall_model, "--max-ctx", 512, *GREEDY, input=messages)
-    assert (result.returncode, result.stdout) == (0, ANSWER + "\n")
-    assert "--max-ctx" in result.stderr
+    with Terminal(tidepool.command("run", recall_model, "--max-ctx", 512, *GREEDY)) as chat:
+        chat.type("", until="> $")
+        chat.type("x" * 600 + "\n", until="(?s)--max-ctx.*> $")
+        chat.type(f"{QUESTION.strip()}{ANSWER} {QUESTION.strip()}\n", until=f"(?s){ANSWER}.*wrote {len(ANSWER)}")
+
+
+@pytest.mark.parametrize("line_end", ["\r", "\n", "\r\n"], ids=["CR", "LF", "CRLF"])
+def test_a_paste_is_one_message_with_its_tabs_and_backslashes(on_cpu, recall_model, line_end):
+    # The model goes on with what followed the message's last eight bytes before.
+    lines = ["/path/to/\\", "\tif é:\\", "", "\t\tdone", "/path/to/\\"]
+    wanted = "\n" + "\n".join(lines[1:4])
+    flags = ("--json", "--temperature", 0, "--max-tokens", len(wanted.encode()))
+    with Terminal(on_cpu.command("run", recall_model, *flags)) as chat:
+        assert "\x1b[?2004h" in chat.type("", until="> $")
+        shown = chat.type(f"\x1b[200~{line_end.join(lines)}\x1b[201~\r", until="(?s)wrote.*> $")
+        report = json.JSONDecoder().raw_decode(shown[shown.index("{") :])[0]
+        assert (report["prompt_tokens"], report["text"]) == (len("\n".join(lines).encode()), wanted)
+        chat.type("\x04", until=re.escape("\x1b[?2004l"))
