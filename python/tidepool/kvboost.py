@@ -60,6 +60,7 @@ class GenerationResult:
     prompt_tokens: int
     cached_tokens: int
     first_token_logits: Any = field(default=None, repr=False)  # a numpy array, if numpy is there
+    exact: bool = False  # as in Reply; moved text makes it an approximation
 
 
 class KVBoost:
@@ -243,4 +244,5 @@ def _result(mode: GenerationMode, prompt: str, reply: Reply, seconds: float) -> 
         prompt_tokens=reply.prompt_tokens,
         cached_tokens=reply.cached_tokens,
         first_token_logits=logits,
+        exact=reply.exact,
     )

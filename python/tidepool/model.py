@@ -41,7 +41,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    exact: bool = True  # whether every token attended to the whole of the input, read in its own order
+    exact: bool = False  # set at its end, if every token attended to the whole of the input, read in its own order
     seed: int = 0
     first_token_seconds: float = 0  # from the call, with tokenizing and the queue
     decode_seconds: float = 0

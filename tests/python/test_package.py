@@ -59,6 +59,16 @@ def test_a_drafter_shows_in_the_reply(package, recall_model):
     assert reply.text == answer(code) and reply.tokens_per_step > 2
 
 
+def test_a_reply_is_not_called_exact_before_its_end(package, recall_model):
+    prompt = DOCUMENT + question(next(iter(FACTS)))
+    with package.load(recall_model, device="cpu", kvflash=512, max_ctx="2K", temperature=0) as model:
+        with model.stream(prompt) as stream:
+            next(stream), next(stream)
+        assert (stream.reply.finish_reason, stream.reply.exact) == ("cancelled", False)
+        assert not model.generate(prompt, max_tokens=LENGTH).exact
+        assert model.generate("abcdefgh abcdefgh", max_tokens=3).exact
+
+
 def test_warm_batch_and_threads_share_one_cache(package, recall_model):
     model = package.load(recall_model, device="cpu", kvflash=512, max_ctx="2K", temperature=0)
     assert model.warm(DOCUMENT).prompt_tokens == 1000
@@ -102,7 +112,15 @@ def test_mistakes_raise_ordinary_exceptions(package, recall_model, tmp_path):
         model.generate("x")
 
 
-def test_ctrl_c_stops_a_call_that_other_threads_outrun(package, scripted_model):
+@pytest.fixture
+def keyboard_interrupts():
+    """Python leaves SIGINT alone if it finds it ignored, as it is for a shell's background jobs."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_ctrl_c_stops_a_call_that_other_threads_outrun(package, scripted_model, keyboard_interrupts):
     model = package.load(scripted_model(*HELLO), device="cpu", threads=1)
 
     def interrupt():
@@ -133,6 +151,7 @@ def test_a_kvboost_program(package, recall_model):
     }
     assert {result.output_text for result in results.values()} == {answer(code)}
     assert results["baseline"].kv_reuse_ratio == 0 and results["chunk_kv_reuse"].kv_reuse_ratio > 0.9
+    assert results["baseline"].exact and not results["chunk_kv_reuse"].exact
     assert results["baseline"].first_token_logits.argmax() == ord(answer(code)[0])
     exact = engine.generate("Elsewhere. " + DOCUMENT, 1, package.GenerationMode.PREFIX_CACHE)
     assert exact.cached_tokens == 0 and 0 < exact.ttft_ms <= exact.total_ms
