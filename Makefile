@@ -7,14 +7,15 @@
 #   make sanitize [SANITIZERS=address,undefined or thread]
 
 DEFAULT_FILE := /usr/share/common-licenses/Apache-2.0
-DEFAULT_PROMPT := According to this license, does it let me use the Licensor's trademarks?
+# The passage lies 2,000 tokens back, and each token of the answer is over three times as likely as the next best.
+DEFAULT_PROMPT := Complete this sentence from the license: "ownership of fifty percent (50%) or more of the ..."
 
 MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
 FILE := $(DEFAULT_FILE)
 ifeq ($(value FILE),$(DEFAULT_FILE))
 PROMPT := $(DEFAULT_PROMPT)
 # A pool shorter than the document, and the same answer every time.
-DEMO := --kvflash 1024 $(if $(filter file,$(origin MODEL)),--temperature 0)
+DEMO := --kvflash 1024 $(if $(filter file,$(origin MODEL)),--temperature 0) </dev/null
 else
 PROMPT := $(if $(value FILE),Summarise this document.)
 DEMO :=
@@ -49,6 +50,7 @@ build:
 	@cmake --build $(BUILD) --target tidepool >&2
 
 run: build
+	@[[ -z "$(DEMO)" ]] || printf 'asking   about %s: %s\n' "$$FILE" "$$PROMPT" >&2
 	@$(BUILD)/tidepool run "$${MODEL/#\~\//$$HOME/}" $${FILE:+-f "$${FILE/#\~\//$$HOME/}"} \
 	    $${PROMPT:+-p "$$PROMPT"} $(DEMO)
 

@@ -1,5 +1,7 @@
-"""What `make run` passes to the program, seen by a stand-in that prints its arguments."""
+"""What `make run` answers, and what it passes to the program, seen by a stand-in that prints its arguments."""
 
+import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -28,6 +30,19 @@ def test_the_default_asks_about_a_document_from_a_small_pool(make_run):
     assert (command, flags) == ("run", ["--kvflash", "1024", "--temperature", "0"])
     assert "/" in model and question != "a shell's own"
     assert document == "/usr/share/common-licenses/Apache-2.0"
+
+
+def test_the_demonstration_quotes_a_passage_that_has_left_the_pool(build_dir, smollm2):  # skipped without the hub
+    command = ["make", "--no-print-directory", "--assume-old=build", "run", f"BUILD={build_dir}"]
+    environment = {name: value for name, value in os.environ.items() if name != "MAKEFLAGS"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    passage = (
+        "ownership of fifty percent (50%) or more of the outstanding shares, or (iii) beneficial ownership of such"
+    )
+    assert result.stdout == f'"{passage} entity."\n'
+    assert passage in " ".join(Path("/usr/share/common-licenses/Apache-2.0").read_text().split()[:200])
+    pool, whole = re.search(r"held 1024 of 2\d\d\d tokens.* take (\S+) MiB.* take (\S+) MiB", result.stderr).groups()
+    assert float(whole) > 2 * float(pool)
 
 
 @pytest.mark.parametrize("text", ['it\'s "so"  ; `false` \\n * #1', "$5 $HOME $$ $(error expanded) ${", "a\nb, é)"])
