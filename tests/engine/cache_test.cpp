@@ -95,6 +95,49 @@ TEST_P(Caching, ANewProcessResumesFromTheDisk) {
   }
 }
 
+// Memory holds three of the texts, and the engine is never idle.
+TEST_P(Caching, TextReachesTheDiskBeforeMemoryLetsItGo) {
+  constexpr int kTexts = 24;
+  const auto document = [](int seed) {
+    Request asked = request(text(650, seed), 2);
+    asked.stable_tokens = 640;
+    return asked;
+  };
+  use_disk();
+  settings.default_parallel = 2;
+  settings.live_tokens = settings.context;
+  {
+    Engine busy = engine();
+    for (int i = 0; i < kTexts; ++i) submit(busy, document(i));
+    drain(busy);
+    EXPECT_GT(busy.status().cache.evictions, 100U);
+    busy.clear_cache();
+  }
+  Engine restarted = engine();
+  for (int i = 0; i < kTexts; ++i) {
+    const Heard heard = ask(restarted, document(i));
+    EXPECT_GE(heard.reply->cached_tokens, 640) << i;
+    if (i % 8 == 0) expect_as_if_cold(heard, document(i));
+  }
+}
+
+// Memory holds all their chunks, but too few states.
+TEST_P(Caching, AStateReachesTheDiskBeforeItsSlotIsTaken) {
+  if (!recurrent()) GTEST_SKIP() << "the model has no states";
+  use_disk();
+  int texts = 0;
+  {
+    Engine busy = engine();
+    texts = busy.plan().limits.saved_states + 8;
+    for (int i = 0; i < texts; ++i) submit(busy, request(text(40, i), 0));
+    drain(busy);
+    EXPECT_EQ(busy.status().cache.evictions, 0U);
+  }
+  Engine restarted = engine();
+  for (int i = 0; i < texts; ++i)
+    EXPECT_EQ(ask(restarted, request(joined({text(40, i), {1}}), 1)).reply->cached_tokens, 40) << i;
+}
+
 TEST_P(Caching, WhatTheFolderHasLostIsWrittenAgain) {
   use_disk();
   for (const bool loses : {false, true}) {

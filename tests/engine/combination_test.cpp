@@ -100,9 +100,8 @@ class Combinations : public EngineSuite {
                                (used.policy == Policy::qk && reply.partial_steps > 0);
       EXPECT_FALSE(asked.exact_only && reply.moved_tokens + reply.reused_tokens + reply.sparse_tokens > 0);
       if (approximate || reply.finish == Finish::cancelled || asked.max_tokens == 0) continue;
-      asked.cancelled = {};
       asked.read_cache = false;
-      expect_same(*heard, ask(plain, asked));
+      expect_same(*heard, asked, plain);
     }
   }
 

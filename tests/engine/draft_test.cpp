@@ -16,15 +16,22 @@ using enum Kind;
 // Only a few tokens, other ones at each position. With so few, even a random drafter is often right.
 class FewTokens final : public Guide {
  public:
+  static bool allows(size_t place, Token token) {
+    return is_free(place) || (token < 4 && (mask(place) >> token & 1) != 0);
+  }
+
   bool restrict(std::span<uint32_t> allowed) override {
     std::ranges::fill(allowed, 0);
-    allowed[0] = written_ % 5 == 0 ? 0b0110 : 0b1011;
-    return written_ % 7 != 6;
+    allowed[0] = mask(written_);
+    return !is_free(written_);
   }
   void accept(Token /*token*/) override { ++written_; }
 
  private:
-  int written_ = 0;
+  static uint32_t mask(size_t place) { return place % 5 == 0 ? 0b0110 : 0b1011; }
+  static bool is_free(size_t place) { return place % 7 == 6; }
+
+  size_t written_ = 0;
 };
 
 class Speculation : public EngineSuite {
@@ -50,21 +57,6 @@ class Speculation : public EngineSuite {
     std::fill_n(model.head.bias.values.begin(), 4, 0);
   }
 
-  // On a GPU, rounding may part two replies; up to there they must agree closely.
-  static void expect_same_reply(const Heard& drafted, const Heard& plain) {
-    expect_same(drafted, plain);
-    const int shared = shared_prefix(drafted.reply->tokens, plain.reply->tokens);
-    double error = 0;
-    for (int i = 0; i < shared; ++i) error += std::pow(drafted.logprobs[i] - plain.logprobs[i], 2) / 2 / shared;
-    EXPECT_LT(error, 1e-3);
-    EXPECT_EQ(drafted.reply->partial_steps, plain.reply->partial_steps);
-  }
-
-  // A GPU's bound is for the same pages. Under `head` its rounding tips close rankings; `lru` goes by position alone.
-  void hold_page_choice() {
-    if (on_gpu()) settings.policy = Policy::lru;
-  }
-
   static Request greedy(Request asked) {
     asked.sampling.temperature = 0;
     return asked;
@@ -80,19 +72,16 @@ class Speculation : public EngineSuite {
 
 // The reply crosses chunks and, if paged, the dense length.
 TEST_P(Speculation, NoDrafterChangesAReply) {
-  hold_page_choice();
   std::vector<Request> asked = {greedy(request(text(470, 1), 90)), request(text(470, 1), 90), request(text(30, 2), 70)};
   asked.back().sampling.presence_penalty = 0.5F;
   Engine plain = drafting({});
-  std::vector<Heard> wanted;
-  for (const Request& each : asked) wanted.push_back(ask(plain, each));
   for (const Kind kind : kKinds) {
     SCOPED_TRACE(static_cast<int>(kind));
     Engine engine = drafting(kind);
     int accepted = 0;
-    for (size_t i = 0; i < asked.size(); ++i) {
-      const Heard heard = ask(engine, asked[i]);
-      expect_same_reply(heard, wanted[i]);
+    for (const Request& each : asked) {
+      const Heard heard = ask(engine, each);
+      expect_same(heard, each, plain);
       accepted += heard.reply->accepted_tokens;
     }
     EXPECT_GT(accepted, 10);
@@ -101,14 +90,12 @@ TEST_P(Speculation, NoDrafterChangesAReply) {
 
 TEST_P(Speculation, APinnedSystemPromptChangesNothingEither) {
   settings.pin = true;
-  hold_page_choice();
   Request asked = request(text(600, 1), 20);
   asked.system_tokens = 100;
   Engine plain = drafting({});
-  const Heard wanted = ask(plain, asked);
   for (const Kind kind : {twin, prediction_head, block}) {
     Engine engine = drafting(kind);
-    expect_same_reply(ask(engine, asked), wanted);
+    expect_same(ask(engine, asked), asked, plain);
   }
 }
 
@@ -118,20 +105,21 @@ TEST_P(Speculation, ATwinIsAlmostAlwaysRightEvenWhenSampling) {
 }
 
 TEST_P(Speculation, GuidesAndBatchesChangeNothingEither) {
-  const auto run = [&](std::optional<Kind> kind) {
-    Engine engine = drafting(kind);
-    Request guided = request(text(500, 1), 60);
-    guided.guide = std::make_shared<FewTokens>();
-    std::vector heard = {submit(engine, guided), submit(engine, request(text(90, 2), 80)),
-                         submit(engine, greedy(request(text(520, 1), 33)))};
-    drain(engine);
-    return heard;
-  };
-  const auto wanted = run({});
+  Engine plain = drafting({});
+  std::vector asked = {request(text(500, 1), 60), request(text(90, 2), 80), greedy(request(text(520, 1), 33))};
+  asked.front().guide = std::make_shared<FewTokens>();
+  const Tokens guided = ask(plain, asked.front()).reply->tokens;
   for (const Kind kind : {twin, tree, prediction_head}) {
-    const auto heard = run(kind);
-    for (size_t i = 0; i < heard.size(); ++i) expect_same_reply(*heard[i], *wanted[i]);
-    EXPECT_GT(heard.front()->reply->accepted_tokens, 0);
+    Engine engine = drafting(kind);
+    asked.front().guide = std::make_shared<FewTokens>();
+    std::vector<std::shared_ptr<Heard>> heard;
+    for (const Request& each : asked) heard.push_back(submit(engine, each));
+    drain(engine);
+    for (size_t i = 0; i < heard.size(); ++i) expect_same(*heard[i], asked[i], plain);
+    const Reply& reply = heard.front()->reply.value();
+    EXPECT_TRUE(on_gpu() || reply.tokens == guided);
+    for (size_t i = 0; i < reply.tokens.size(); ++i) EXPECT_TRUE(FewTokens::allows(i, reply.tokens[i])) << i;
+    EXPECT_GT(reply.accepted_tokens, 0);
   }
 }
 
@@ -145,7 +133,7 @@ TEST_P(Speculation, OtherPoliciesGiveTheirOwnReplies) {
     Engine plain = drafting({});
     Engine engine = drafting(kind);
     const Heard heard = ask(engine, request(text(800, 1), 100));
-    expect_same_reply(heard, ask(plain, request(text(800, 1), 100)));
+    expect_same(heard, request(text(800, 1), 100), plain);
     EXPECT_EQ(heard.reply->exact(), policy == Policy::exact);
     EXPECT_GT(heard.reply->accepted_tokens, 20);
   }
@@ -155,6 +143,7 @@ TEST_P(Speculation, ADrafterSeesCachedTextAsItSeesFreshText) {
   for (const Kind kind : {stranger, tree, prediction_head}) {
     SCOPED_TRACE(static_cast<int>(kind));
     settings.cache = {};
+    Engine plain = drafting({});
     Engine cold = drafting(kind);
     use_disk();
     std::optional<Request> next;
@@ -168,7 +157,7 @@ TEST_P(Speculation, ADrafterSeesCachedTextAsItSeesFreshText) {
     heard.push_back(ask(restarted, *next));
     const Heard wanted = ask(cold, *next);
     for (const Heard& each : heard) {
-      expect_same_reply(each, wanted);
+      expect_same(each, *next, plain);
       EXPECT_GE(each.reply->cached_tokens, 256);
       EXPECT_TRUE(on_gpu() || each.reply->accepted_tokens == wanted.reply->accepted_tokens);
     }

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "engine/teacher.h"
 #include "support/devices.h"
+#include "support/page_choices.h"
 #include "support/tiny_model.h"
 #include "text/tokenizer_spec.h"
 
@@ -40,43 +42,28 @@ inline Request request(Tokens prompt, int max_tokens, uint64_t seed = 1) {
 struct Heard {
   std::optional<Reply> reply;
   std::vector<float> first_logits;
-  std::vector<float> logprobs;
-};
+  std::vector<std::vector<float>> logprobs;  // [token of the reply][vocabulary], if it asked for them
 
-inline std::shared_ptr<Heard> submit(Engine& engine, Request asked) {
-  auto heard = std::make_shared<Heard>();
-  asked.on_first_logits = [heard](std::span<const float> logits) {
-    heard->first_logits.assign(logits.begin(), logits.end());
+  // Where it began, where it began again after each preemption, and where it ended.
+  struct Mark {
+    size_t tokens;
+    size_t choices;  // that the suite had recorded
   };
-  asked.on_logprobs = [heard](const Logprobs& each) { heard->logprobs.push_back(each.chosen.value); };
-  asked.on_finish = [heard](const Reply& reply) { heard->reply = reply; };
-  engine.submit(std::move(asked));
-  return heard;
-}
+  std::vector<Mark> marks;
+};
 
 inline void drain(Engine& engine) {
   while (engine.has_requests()) engine.step();
 }
 
-inline Heard ask(Engine& engine, Request asked) {
-  const std::shared_ptr<Heard> heard = submit(engine, std::move(asked));
-  drain(engine);
-  return *heard;
-}
-
-inline double divergence(const Heard& a, const Heard& b) {
-  const Logprobs first = logprobs_of(a.first_logits, 0, TinyModel::kVocabulary);
-  double sum = 0;
-  for (const auto& [token, value] : first.top)
-    sum += std::exp(value) * (value - logprobs_of(b.first_logits, token, 0).chosen.value);
-  return sum;
-}
+inline double divergence(const Heard& a, const Heard& b) { return divergence(a.first_logits, b.first_logits); }
 
 struct EngineCase {
   std::string name;
   DeviceKind device;
   bool recurrent;
   bool paged;
+  bool fused;  // requests leave their logits on the device, which then samples within the step and may run ahead
 };
 
 inline std::ostream& operator<<(std::ostream& out, const EngineCase& each) { return out << each.name; }
@@ -84,10 +71,12 @@ inline std::ostream& operator<<(std::ostream& out, const EngineCase& each) { ret
 inline auto engine_cases(bool with_recurrent = true) {
   std::vector<EngineCase> cases;
   for (const DeviceKind device : {DeviceKind::cpu, DeviceKind::cuda}) {
-    for (int kind = 0; kind < (with_recurrent ? 4 : 2); ++kind) {
-      cases.push_back({fmt::format("{}_{}_{}", device == DeviceKind::cpu ? "cpu" : "cuda",
-                                   kind / 2 ? "hybrid" : "dense", kind % 2 ? "paged" : "unpaged"),
-                       device, kind / 2 == 1, kind % 2 == 1});
+    for (int kind = 0; kind < 8; ++kind) {
+      const bool paged = (kind & 1) != 0, recurrent = (kind & 2) != 0, fused = (kind & 4) != 0;
+      if ((recurrent && !with_recurrent) || (fused && device == DeviceKind::cpu && !(paged && recurrent))) continue;
+      cases.push_back({fmt::format("{}_{}_{}{}", device == DeviceKind::cpu ? "cpu" : "cuda",
+                                   recurrent ? "hybrid" : "dense", paged ? "paged" : "unpaged", fused ? "_fused" : ""),
+                       device, recurrent, paged, fused});
     }
   }
   return ::testing::ValuesIn(cases);
@@ -121,23 +110,72 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
     if (change) change(model);
     Plan plan = make_plan(model, settings, find_resources(settings));
     plan.steps_ahead = steps_ahead.value_or(plan.steps_ahead);
-    return {std::move(model), tokenizer_stopping_at(stops), plan};
+    const auto open = [&](const DeviceOptions& options) {
+      return std::make_unique<ChoiceSpy>(open_device(options), choices_);
+    };
+    return {std::move(model), tokenizer_stopping_at(stops), plan, {}, open};
   }
 
-  // Bit for bit on the CPU; on a GPU, within the promised divergence.
-  static void expect_same(const Heard& a, const Heard& b) {
-    EXPECT_LT(divergence(a, b), 1e-3);
-    if (on_gpu()) return;
-    EXPECT_EQ(a.first_logits, b.first_logits);
-    EXPECT_EQ(a.logprobs, b.logprobs);
-    EXPECT_EQ(a.reply->tokens, b.reply->tokens);
+  std::shared_ptr<Heard> submit(Engine& engine, Request asked) {
+    auto heard = std::make_shared<Heard>(Heard{.marks = {{0, choices_.recorded()}}});
+    asked.on_first_logits = [heard](std::span<const float> logits) {
+      heard->first_logits.assign(logits.begin(), logits.end());
+    };
+    if (!GetParam().fused || asked.guide) {
+      asked.top_logprobs = TinyModel::kVocabulary;
+      asked.on_logprobs = [heard](const Logprobs& each) {
+        std::vector<float>& row = heard->logprobs.emplace_back(each.top.size());
+        for (const auto& [token, value] : each.top) row[token] = value;
+      };
+    }
+    asked.on_finish = [this, heard](const Reply& reply) {
+      heard->reply = reply;
+      heard->marks.push_back({reply.tokens.size(), choices_.recorded()});
+    };
+    const auto number = std::make_shared<uint64_t>();
+    asked.cancelled = [this, &engine, heard, number, cancelled = asked.cancelled] {  // asked before each step
+      for (const RequestStatus& each : engine.status().requests) {
+        const auto tokens = static_cast<size_t>(each.reply_tokens);
+        if (each.number == *number && each.phase == Phase::waiting && tokens > heard->marks.back().tokens)
+          heard->marks.push_back({tokens, choices_.recorded()});
+      }
+      return cancelled && cancelled();
+    };
+    engine.submit(std::move(asked));
+    *number = std::ranges::max(engine.status().requests, {}, &RequestStatus::number).number;
+    return heard;
+  }
+
+  Heard ask(Engine& engine, Request asked) {
+    const std::shared_ptr<Heard> heard = submit(engine, std::move(asked));
+    drain(engine);
+    return *heard;
+  }
+
+  // Teacher-forces the whole reply on the reference, with the page choice held. The CPU must agree bit for bit, and a
+  // GPU within the promised divergence.
+  void expect_same(const Heard& heard, const Request& asked, Engine& reference) {
+    const Reply& reply = heard.reply.value();
+    ASSERT_FALSE(reply.tokens.empty()) << reply.failure;
+    ASSERT_EQ(std::ssize(reply.tokens),
+              std::min<int>(asked.max_tokens.value(), *settings.context - asked.prompt.size()));
+    const Heard wanted = force(heard, asked, reference);
+    ASSERT_EQ(wanted.reply.value().tokens, reply.tokens);
+    EXPECT_EQ(wanted.reply->partial_steps, reply.partial_steps);
+    EXPECT_LT(divergence(wanted, heard), kMostDivergence);
+    EXPECT_TRUE(on_gpu() || wanted.first_logits == heard.first_logits);
+    if (!asked.guide) {
+      EXPECT_EQ(stray_tokens(asked, reply.tokens, wanted.logprobs, on_gpu() ? kGpuMargin : kRoundingMargin),
+                std::vector<size_t>());
+    }
+    if (!GetParam().fused || asked.guide) expect_close(wanted.logprobs, heard.logprobs);
   }
 
   void expect_as_if_cold(const Heard& heard, const Request& asked) {
     const Settings own = settings;
     settings.cache = {};
     Engine cold = engine();
-    expect_same(heard, ask(cold, asked));
+    expect_same(heard, asked, cold);
     settings = own;
   }
 
@@ -147,6 +185,39 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
   Tokens stops;
 
  private:
+  static constexpr double kMostDivergence = 1e-3;
+  static constexpr float kGpuMargin = 0.045F;      // the deviation of the logits at that divergence
+  static constexpr float kRoundingMargin = 1e-5F;  // between logits and log probabilities
+
+  // A preempted reply computes its tokens again, and may then choose other pages. So each stretch has a run of its own.
+  Heard force(const Heard& heard, Request asked, Engine& reference) {
+    asked.cancelled = {};
+    Heard forced;
+    for (auto end = heard.marks.begin() + 1; end != heard.marks.end(); ++end) {
+      asked.max_tokens = end->tokens;
+      asked.guide = std::make_shared<Teacher>(heard.reply->tokens);
+      const std::vector<std::vector<float>> earlier = std::move(forced.logprobs);
+      const double overruled = choices_.hold(end[-1].choices, end->choices, [&] { forced = ask(reference, asked); });
+      EXPECT_LE(overruled, on_gpu() ? kMostOverruledShare : 0);
+      std::ranges::copy(earlier, forced.logprobs.begin());
+    }
+    return forced;
+  }
+
+  // One wrong row must not hide in the mean of a long reply.
+  static void expect_close(const std::vector<std::vector<float>>& wanted, const std::vector<std::vector<float>>& got) {
+    ASSERT_EQ(got.size(), wanted.size());
+    EXPECT_TRUE(on_gpu() || got == wanted);
+    double sum = 0;
+    for (size_t i = 0; i < got.size(); ++i) {
+      const double own = divergence(wanted[i], got[i]);
+      ASSERT_LT(own, 10 * kMostDivergence) << "at token " << i;
+      sum += own;
+    }
+    EXPECT_LT(sum / static_cast<double>(got.size()), kMostDivergence);
+  }
+
+  PageChoices choices_;
   std::optional<std::string> folder_;
   TinyModel tiny_{GetParam().recurrent};
 };

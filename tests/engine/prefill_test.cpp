@@ -24,7 +24,7 @@ TEST_P(SparsePrefill, AtFullDensityItEqualsExactPrefill) {
   Engine sparse = engine();
   const Heard heard = ask(sparse, asked);
   EXPECT_GT(heard.reply->sparse_tokens, 0);
-  expect_same(heard, ask(exact, asked));
+  expect_same(heard, asked, exact);
 }
 
 TEST_P(SparsePrefill, ItsChunksServeOnlyRequestsThatAllowThem) {
@@ -51,17 +51,18 @@ TEST_P(SparsePrefill, ItsChunksServeOnlyRequestsThatAllowThem) {
   }
   // The means come back from the disk with their chunks.
   const Request longer = request(joined({asked.prompt, text(600, 2)}), 4);
-  const auto after = [&](Engine& reader) { return ask(reader, asked), ask(reader, longer); };
   Heard restarted;
   {
     Engine second = engine();
-    restarted = after(second);
+    ask(second, asked);
+    restarted = ask(second, longer);
     EXPECT_GT(restarted.reply->cached_tokens, 1000);
   }
   settings.cache = {};
   Engine unbroken = engine();
   ask(unbroken, asked);
-  expect_same(restarted, after(unbroken));
+  ask(unbroken, asked);
+  expect_same(restarted, longer, unbroken);
 }
 
 TEST_P(SparsePrefill, AWindowLeavesBlocksOutOfLongPromptsOnly) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "support/devices.h"
+#include "support/page_choices.h"
 #include "support/tiny_model.h"
 
 // Output depends on the tokens and the settings, and on nothing else.
@@ -55,12 +56,13 @@ class Session {
     Offload offload;
   };
 
-  Session(DeviceOptions device, const Options& options) {
+  Session(DeviceOptions device, const Options& options, PageChoices& choices) {
     if (options.pageable) device.max_pinned_bytes = 0;
     Model model = tiny_.make();
+    const auto open = [&] { return devices_.emplace_back(new ChoiceSpy(open_device(device), choices)).get(); };
     std::vector<Runner::Placement> placements;
-    if (options.two_devices) placements.push_back({devices_.emplace_back(open_device(device)).get(), 2});
-    placements.push_back({devices_.emplace_back(open_device(device)).get(), static_cast<int>(model.layers.size())});
+    if (options.two_devices) placements.push_back({open(), 2});
+    placements.push_back({open(), static_cast<int>(model.layers.size())});
     const KvConfig kv{kContext, options.sequences, kStep, 16, options.pool, options.recall, options.pins};
     runner_.emplace(std::move(model), placements,
                     StepLimits{.kv = kv, .output_rows = kStep, .offload = options.offload});
@@ -97,7 +99,7 @@ class Session {
 
 class RunnerTest : public DeviceTest {
  protected:
-  static Session session(const Session::Options& options) { return {GetParam().options, options}; }
+  Session session(const Session::Options& options) { return {GetParam().options, options, choices_}; }
 
   // Bit for bit on the CPU. A GPU may add in another order when rows are split otherwise.
   static void expect_same(const Logits& a, const Logits& b) {
@@ -106,9 +108,17 @@ class RunnerTest : public DeviceTest {
     EXPECT_TRUE(on_gpu() || a == b);
   }
 
-  // On a GPU, another split may tip a close ranking, so those comparisons use a choice that position fixes.
-  static Recall comparable_recall() { return on_gpu() ? kNewest : kHead; }
+  // Gives the reference the pages that were chosen since forget_choices().
+  void expect_same(const Logits& got, const std::function<Logits()>& reference) {
+    Logits wanted;
+    const double overruled = choices_.hold(first_choice_, choices_.recorded(), [&] { wanted = reference(); });
+    EXPECT_LE(overruled, on_gpu() ? kMostOverruledShare : 0);
+    expect_same(got, wanted);
+  }
+  void forget_choices() { first_choice_ = choices_.recorded(); }
 
+  PageChoices choices_;
+  size_t first_choice_ = 0;
   const std::vector<Token> text_ = TinyModel::tokens(1300, 1);
 };
 
@@ -159,10 +169,12 @@ TEST_P(RunnerTest, ABatchMayChooseFourTimesWhatThePoolHolds) {
 }
 
 TEST_P(RunnerTest, TheSizeOfPrefillStepsChangesNothing) {
-  const Session::Options options{.pool = 512, .recall = comparable_recall()};
+  const Session::Options options{.pool = 512, .recall = kHead};
   const Tokens text = Tokens(text_).first(800);
-  const Logits expected = session(options).answer(text, 20);
-  for (const int step : {7, 64, 191}) expect_same(session(options).answer(text, 20, step), expected);
+  for (const int step : {7, 64, 191}) {
+    forget_choices();
+    expect_same(session(options).answer(text, 20, step), [&] { return session(options).answer(text, 20); });
+  }
 }
 
 TEST_P(RunnerTest, PromptAndReplyRowsAgreeUnderFullAttention) {
@@ -174,7 +186,7 @@ TEST_P(RunnerTest, RowsOfATreeEqualPlainDecodingAndLeaveNoTrace) {
   constexpr std::array kParents = {-1, 0, 0, 1, -1, 2, 3, 4, 5, 6, 2, 9};
   constexpr auto kNodes = static_cast<int>(kParents.size());
   const Tokens nodes = Tokens(text_).last(kNodes);
-  Session tree = session({.pool = 512, .recall = comparable_recall()});
+  Session tree = session({.pool = 512, .recall = kHead});
   tree.feed(SpanKind::prompt, Tokens(text_).first(64 * 14 - 3), kStep);
   const Snapshot root = tree.runner().snapshot(0);
   const Logits drafted = tree.step(std::array{Extension{0, SpanKind::draft, nodes, kParents}});
@@ -182,8 +194,8 @@ TEST_P(RunnerTest, RowsOfATreeEqualPlainDecodingAndLeaveNoTrace) {
   for (int node = kNodes - 1; node >= 0; --node) {
     std::vector<Token> path;
     for (int at = node; at >= 0; at = kParents[at]) path.insert(path.begin(), nodes[at]);
-    const Logits decoded = tree.feed(SpanKind::reply, path, 1);
-    expect_same(rows_of(drafted, node, 1), rows_of(decoded, static_cast<int>(path.size()) - 1, 1));
+    expect_same(rows_of(drafted, node, 1),
+                [&] { return rows_of(tree.feed(SpanKind::reply, path, 1), static_cast<int>(path.size()) - 1, 1); });
     tree.runner().rewind(0, root);
   }
 }
@@ -191,14 +203,14 @@ TEST_P(RunnerTest, RowsOfATreeEqualPlainDecodingAndLeaveNoTrace) {
 TEST_P(RunnerTest, SharingARaggedBatchChangesNothing) {
   const Tokens first = Tokens(text_).first(705);
   const Tokens second = Tokens(text_).last(200);
-  const Recall recall = comparable_recall();
-  Session shared = session({.pool = 512, .recall = recall, .sequences = 2});
+  Session shared = session({.pool = 512, .recall = kHead, .sequences = 2});
   shared.feed(SpanKind::prompt, first.first(702), kStep, 1);
   shared.feed(SpanKind::prompt, second.first(90), kStep, 0);
   const Logits both = shared.step(std::array{Extension{1, SpanKind::reply, first.last(3)},
                                              Extension{0, SpanKind::prompt, second.last(110), {}, 2}});
 
-  expect_same(rows_of(both, 0, 3), rows_of(session({.pool = 512, .recall = recall}).answer(first, 3), 702, 3));
+  expect_same(rows_of(both, 0, 3),
+              [&] { return rows_of(session({.pool = 512, .recall = kHead}).answer(first, 3), 702, 3); });
   expect_same(rows_of(both, 3, 2), rows_of(session({}).answer(second, 0), 198, 2));
 }
 

@@ -4,15 +4,20 @@ import bisect
 import json
 import os
 
+import numpy as np
 import pytest
 
 import synth_gguf
+from measures import relative_error
 from programs import Tidepool
 from servers import Server, cached
+from test_logits import GPU_TOLERANCE
+from tiny_models import reference_logits
 
 FAMILIES = ["qwen3", "qwen35-ratio2", "mistral-window", "mixtral", "granitemoe", "qwen3moe", "qwen35moe"]
 FAMILIES += ["gemma2", "gemma4", "gemma4-moe", "gemma4-shared-kv", "laguna", "phi2"]
 PROMPT = "The tide came in, and the tide went out. " * 17
+RECALL = ("--kvflash-dense", 256, "--kvflash-budget", 384)
 FEATURES = {
     "short steps": ("--step-tokens", 37, "--threads", 1),
     "paging": ("--kvflash", 512, "--kvflash-policy", "exact"),
@@ -41,8 +46,10 @@ def test_features_change_speed_only(on_cpu, tiny_model, name, tmp_path):
     assert len(set(plain["tokens"])) > 3
     for feature, flags in FEATURES.items():
         assert run(*flags)["tokens"] == plain["tokens"], feature
-    for policy in ("head", "qk", "lru"):
-        assert run("--kvflash", 512, "--kvflash-policy", policy)["tokens"][0] == plain["tokens"][0], policy
+    recalled = run(*RECALL, "--kvflash", 512)
+    assert not recalled["kv"]["exact"] and recalled["kv"]["pages_in"] > 0
+    for feature in ("short steps", "speculation"):
+        assert run(*RECALL, "--kvflash", 768, *FEATURES[feature])["tokens"] == recalled["tokens"], feature
 
     with Server(on_cpu, folder, "--kv-cache-dir", tmp_path) as server:
         batch = server.json("/v1/completions", {"prompt": [PROMPT[::-1], PROMPT], "seed": 3, "max_tokens": 24})
@@ -50,6 +57,20 @@ def test_features_change_speed_only(on_cpu, tiny_model, name, tmp_path):
     restarted = run("--kv-cache-dir", tmp_path)
     assert restarted["tokens"] == plain["tokens"]
     assert restarted["cached_tokens"] > cached(batch)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "mistral-window"])  # which never looks far back
+def test_the_default_policy_follows_full_attention_through_a_reply(tidepool, tiny_model, name):
+    model = tiny_model(name)
+    tokens, prompt = np.random.default_rng(1).integers(0, 256, 760), 700
+    full = reference_logits(model.model, tokens)[prompt:]
+
+    def error(*flags):
+        return np.median(relative_error(tidepool.logits(model.folder, tokens, prompt, *flags)[prompt:], full))
+
+    # Random weights spread their attention, so leaving pages out shows, and leaving few out shows less.
+    exact, most, few = (error("--kvflash", 768, "--kvflash-dense", 256, "--kvflash-budget", n) for n in (768, 672, 256))
+    assert exact < GPU_TOLERANCE < most < few / 3
 
 
 @pytest.mark.parametrize("name", ["qwen35-ratio2", "gemma4-shared-kv", "laguna"])
