@@ -26,7 +26,6 @@ for group in "$@"; do
       header libedit-dev histedit.h
       header libfmt-dev fmt/core.h
       header libpcre2-dev pcre2.h
-      header libspdlog-dev spdlog/spdlog.h
       header libssl-dev openssl/evp.h
       header libutf8proc-dev utf8proc.h
       header libxxhash-dev xxhash.h

@@ -6,7 +6,7 @@ set -euo pipefail
 build=$(realpath -m "$1")
 shift
 root=$build/sysroot
-libraries=(boost cli11 curl4-openssl edit fmt gmock gtest pcre2 rapidcheck spdlog ssl utf8proc xxhash)
+libraries=(boost cli11 curl4-openssl edit fmt gmock gtest pcre2 rapidcheck ssl utf8proc xxhash)
 
 if [[ ! -d $root ]]; then
   mkdir -p "$build"
