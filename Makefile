@@ -82,7 +82,7 @@ test-arm:
 
 CHECKED = -DTIDEPOOL_TESTS=ON -DTIDEPOOL_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
     "-DCMAKE_CXX_FLAGS=-O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=$(1)"
-SERVER_TESTS := $(patsubst %,tests/python/test_%.py,anthropic dialects openai proxy reuse server thinking)
+SERVER_TESTS := $(patsubst %,tests/python/test_%.py,anthropic dialects histories openai proxy requests reuse schemas server thinking tool_calls)
 WITH_FUZZER := fuzzer-no-link,address,undefined
 
 fuzz: venv
@@ -91,12 +91,11 @@ fuzz: venv
 	cmake --build $(BUILD)/fuzz --target fuzz_parsers
 	$(VENV)/bin/python tests/fuzz/run.py $(BUILD)/fuzz/fuzz_parsers $(SECONDS) $(PARSERS)
 
-# The grammar of sixty tools would take too long here.
 sanitize: venv
 	@scripts/configure.sh $(BUILD)/sanitize $(call CHECKED,$(SANITIZERS))
 	cmake --build $(BUILD)/sanitize
 	ctest --test-dir $(BUILD)/sanitize --output-on-failure --parallel 2 --timeout 7200
-	TIDEPOOL_BUILD=$(BUILD)/sanitize $(VENV)/bin/python -m pytest $(SERVER_TESTS) -k 'not cuda and not sixty'
+	TIDEPOOL_BUILD=$(BUILD)/sanitize $(VENV)/bin/python -m pytest $(SERVER_TESTS) -k 'not cuda'
 
 lint: configure-all venv
 	@scripts/install-packages.sh lint

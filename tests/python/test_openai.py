@@ -95,8 +95,7 @@ def test_a_forced_tool_overrules_the_model(caller):
     schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
     other = {"type": "function", "function": {"name": "thermometer", "parameters": schema}}
     forced = {"type": "function", "function": {"name": "thermometer"}}
-    # Off its script the model draws at random, and may think for half of its cap before it fills the call with blanks.
-    (call,) = chat(caller, tools=[WEATHER, other], tool_choice=forced, max_tokens=800).choices[0].message.tool_calls
+    (call,) = chat(caller, tools=[WEATHER, other], tool_choice=forced, max_tokens=400).choices[0].message.tool_calls
     assert call.function.name == "thermometer" and json.loads(call.function.arguments)["unit"] in ("C", "F")
     silent = chat(caller, tools=[WEATHER], tool_choice="none", max_tokens=20).choices[0].message
     assert silent.tool_calls is None and "<tool_call>" not in silent.content

@@ -59,6 +59,7 @@ def test_a_bad_body_is_refused_in_the_protocols_form(hello, path, body, named):
         ({"messages": "Hi"}, "messages"),
         ({"messages": []}, "messages"),
         ({"tools": [{"type": "function", "function": {"name": "get weather"}}]}, "tools[0].function.name"),
+        ({"tools": [{"type": "custom", "custom": {"name": "patch"}}]}, "tools[0]"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
         ({"messages": [user(5)]}, "messages[0].content"),
         ({"max_tokens": -2}, "max_tokens"),

@@ -256,6 +256,7 @@ Chat read_openai_chat(const Field& body) {
     chat.messages.push_back(read_message(item, &item == &items.back() ? Attachments::refuse : Attachments::replace));
   if (body["functions"].present()) body["functions"].refuse("is not supported; send tools");
   for (const Field& tool : body["tools"].items(kMostTools)) {
+    if (tool["type"] == "custom") tool.refuse("is a custom tool, which only /v1/responses serves; make it a function");
     if (tool["type"].text_or("function") == "function")
       chat.tools.push_back(read_tool(tool["function"].required(), tool["function"]["parameters"]));
   }
