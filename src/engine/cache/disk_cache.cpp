@@ -34,7 +34,7 @@ DiskCache::DiskCache(Runner& runner, MemoryCache& memory, const CacheSettings& s
     : runner_(runner),
       memory_(memory),
       tier_(settings.folder.value(), settings.folder_bytes.value_or(kDefaultFolderBytes)) {
-  memory.set_backing_store(this);
+  memory.set_lower_tier(this);
 }
 
 void DiskCache::load(const Digest& root, std::span<const Token> tokens, int resumable) {

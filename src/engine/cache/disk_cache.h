@@ -13,7 +13,7 @@ namespace tidepool {
 
 // Moves exact chunks and states between the memory cache and a folder. They are written when the engine has time, and
 // at the latest when memory gives them up.
-class DiskCache final : public BackingStore {
+class DiskCache final : public LowerTier {
  public:
   DiskCache(Runner& runner, MemoryCache& memory, const CacheSettings& settings);
 

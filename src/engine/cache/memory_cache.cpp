@@ -44,14 +44,14 @@ std::optional<int> MemoryCache::take_slot() {
   if (!free_slots_.empty()) return free_slots_.extract(free_slots_.begin()).value();
   const std::optional<PrefixTree::OwnedState> worst = tree_.worst_state();
   if (!worst) return {};
-  if (backing_store_ != nullptr) backing_store_->save(*worst->owner, *worst->state);
+  if (lower_tier_ != nullptr) lower_tier_->save(*worst->owner, *worst->state);
   const int slot = worst->state->slot;
   std::erase_if(worst->owner->states, [slot](const SavedState& state) { return state.slot == slot; });
   return slot;
 }
 
 void MemoryCache::evict(PrefixNode& leaf) {
-  if (backing_store_ != nullptr) backing_store_->save(leaf);
+  if (lower_tier_ != nullptr) lower_tier_->save(leaf);
   PrefixTree::Freed freed;
   tree_.erase(leaf, freed);
   release(freed);

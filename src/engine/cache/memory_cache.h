@@ -11,14 +11,14 @@
 namespace tidepool {
 
 // Where the memory cache leaves what it is about to give up.
-class BackingStore {
+class LowerTier {
  public:
   // The node's chunk and all its states.
   virtual void save(PrefixNode& node) = 0;
   virtual void save(PrefixNode& owner, SavedState& state) = 0;
 
  protected:
-  ~BackingStore() = default;
+  ~LowerTier() = default;
 };
 
 // Keeps a runner's chunks and states after their requests have gone, in the room that running ones leave.
@@ -26,7 +26,7 @@ class MemoryCache {
  public:
   explicit MemoryCache(Runner& runner);
 
-  void set_backing_store(BackingStore* store) { backing_store_ = store; }
+  void set_lower_tier(LowerTier* tier) { lower_tier_ = tier; }
 
   PrefixTree& tree() { return tree_; }
   const TextFinder& finder() const { return finder_; }
@@ -51,7 +51,7 @@ class MemoryCache {
   void release(const PrefixTree::Freed& freed);
 
   Runner& runner_;
-  BackingStore* backing_store_ = nullptr;
+  LowerTier* lower_tier_ = nullptr;
   PrefixTree tree_;
   TextFinder finder_;
   std::set<int> free_slots_;  // the lowest are taken first, since their memory is pinned on first use
