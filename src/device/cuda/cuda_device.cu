@@ -6,17 +6,17 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "device/cuda/attention.cuh"
-#include "device/cuda/chain.cuh"
-#include "device/cuda/context.cuh"
+#include "device/cuda/attention/attention.cuh"
 #include "device/cuda/dense.cuh"
-#include "device/cuda/drafts.cuh"
-#include "device/cuda/energy.cuh"
-#include "device/cuda/experts.cuh"
-#include "device/cuda/host_memory.cuh"
-#include "device/cuda/matmul.cuh"
-#include "device/cuda/matrix.cuh"
-#include "device/cuda/reuse.cuh"
+#include "device/cuda/experts/experts.cuh"
+#include "device/cuda/matmul/matmul.cuh"
+#include "device/cuda/matmul/matrix.cuh"
+#include "device/cuda/recall/reuse.cuh"
+#include "device/cuda/runtime/chain.cuh"
+#include "device/cuda/runtime/context.cuh"
+#include "device/cuda/runtime/energy.cuh"
+#include "device/cuda/runtime/host_memory.cuh"
+#include "device/cuda/sampling/drafts.cuh"
 
 namespace tidepool::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/context.cuh"
+#include "device/cuda/runtime/context.cuh"
 #include "device/device.h"
 
 // The dense ops that keep nothing between calls.

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "device/cuda/experts/expert_work.cuh"
+
+namespace tidepool::cuda {
+
+// What the kernels keep of an ExpertCache from step to step.
+struct ExpertTables {
+  struct Counters {
+    unsigned long long chosen;  // the type is that of CUDA's atomics
+    unsigned long long missed;
+    uint32_t clock;  // steps so far
+  };
+
+  ExpertTables(Carver& carver, int experts, int slot_count)
+      : slots(slot_count),
+        counters(carver.take<Counters>(1)),
+        heat(carver.take<float>(experts)),
+        slot_of(carver.take<int>(experts)),
+        owners(carver.take<int>(slots)),
+        used_at(carver.take<uint32_t>(slots)),
+        bytes(static_cast<int>(carver.bytes() / 16 * 16)) {}
+
+  int slots;
+  Counters* counters;
+  float* heat;
+  int* slot_of;  // or -1
+  int* owners;
+  uint32_t* used_at;
+  int bytes;                         // of all those, in whole lines of a prefetch
+  std::byte* held = nullptr;         // [slots] experts
+  const std::byte* homes = nullptr;  // [experts], pinned
+};
+
+// Some of a layer's routed experts on the GPU, as ExpertSlots describes. Kernels decide and copy, so a step replays.
+class ExpertCache {
+ public:
+  // Fills the slots at `held` from the homes, where the experts lie packed.
+  ExpertCache(const Context& context, const ExpertForm& form, const ExpertSlots& slots, std::byte* held, Buffer homes);
+
+  // Between routing and the products: brings the chosen experts and writes work.addresses.
+  void fetch(const ExpertWork& work) const;
+  ExpertUse read_use() const;
+
+ private:
+  const Context& context_;
+  int experts_;
+  Buffer homes_;
+  Buffer storage_;
+  ExpertTables tables_;
+};
+
+}  // namespace tidepool::cuda

@@ -1,0 +1,195 @@
+#include <algorithm>
+
+#include "device/cuda/experts/expert_work.cuh"
+#include "device/cuda/rows/activations.cuh"
+
+// The experts' products on tensor cores. A block takes a group, which is some choices of one expert, through a band of
+// that expert's rows. A result does not depend on the choice's place in its group, and each row adds its results in the
+// order of rank, so a step repeats bit for bit.
+namespace tidepool::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kBandOutputs = kWarps * kTileRows;
+static_assert(kBandOutputs == kSliceColumns);  // so that the gate's bands fill up the last slice
+constexpr int kFewMmas = 2;
+constexpr int kManyMmas = 8;
+
+struct Group {
+  int expert = 0;
+  const int* choices = nullptr;
+  int count = 0;  // at least that many; none past the last group
+};
+
+// By each warp. Every expert's list is cut into groups of `size`, and those are numbered through.
+__device__ Group find_group(const ExpertWork& work, int number, int size) {
+  const int experts = work.form.routing.all_experts();
+  for (int first = 0; first < experts; first += kWarpSize) {
+    const int count = first + lane_index() < experts ? work.counts[first + lane_index()] : 0;
+    const int end = inclusive_sum(ceil_div(count, size));
+    if (const int lane = __popc(ballot(end <= number)); lane < kWarpSize) {
+      const int skipped = shuffle(number - end + ceil_div(count, size), lane) * size;
+      return {first + lane, work.lists + (first + lane) * work.rows + skipped, shuffle(count, lane) - skipped};
+    }
+    number -= shuffle(end, kWarpSize - 1);
+  }
+  return {};
+}
+
+// The inputs of a group. A stage arrives while the one before it is in use, and each thread copies from one row.
+template <int kMmas>
+class GroupStream {
+ public:
+  __device__ static int own_row() { return warp_index() % kMmas * kMmaRows + lane_index() % kMmaRows; }
+
+  __device__ GroupStream(const uint4* row, int columns) : row_(row), stages_(ceil_div(columns, kStageColumns)) {
+    __syncthreads();  // an earlier stream is done with
+    fetch(0);
+  }
+
+  // By the whole block.
+  __device__ const uint4* next() {
+    wait_for_copies<0>();
+    __syncthreads();
+    if (taken_ + 1 < stages_) fetch(taken_ + 1);
+    return place(taken_++);
+  }
+
+ private:
+  __device__ static uint4* place(int stage) {
+    extern __shared__ __align__(128) uint4 stages[];
+    return stages + (stage & 1) * stage_size(kMmas);
+  }
+
+  __device__ void fetch(int stage) const {
+    const int first = warp_index() / kMmas * 4 + lane_index() / kMmaRows;
+#pragma unroll
+    for (int i = 0, entry = first; i < kMmas; ++i, entry += kStageEntries / kMmas)
+      copy_async(place(stage) + entry * kMmas * kMmaRows + own_row(), row_ + stage * kStageEntries + entry);
+    commit_copies();
+  }
+
+  const uint4* row_;
+  int stages_;
+  int taken_ = 0;
+};
+
+// No block sees all of a choice's inner values. So the first pass takes their scale to be 1 and finds their bounds,
+// and the second computes again the rare groups in which some scale is not.
+enum class Pass : uint8_t { inner, rescaled_inner, down };
+
+// By each warp.
+__device__ bool needs_rescaling(const ExpertWork& work, const Group& group, int size) {
+  bool own = false;
+  for (int member = lane_index(); member < min(group.count, size); member += kWarpSize) {
+    own |= work.inner_bounds[group.choices[member]].product_scale() != 1;
+  }
+  return ballot(own) != 0;
+}
+
+// The gate waits for the up projection in the place of their product.
+__device__ void store_inner(const ExpertWork& work, Pass pass, int projection, int choice, int output, float value) {
+  InnerBounds& bounds = work.inner_bounds[choice];
+  if (projection == kGate) value = activate(work.form.activation, value);
+  if (pass == Pass::rescaled_inner) {
+    const float gate_scale = bounds.gate_scale();
+    value *=
+        projection == kGate ? half_scale_inverse(gate_scale) : gate_scale * half_scale_inverse(bounds.product_scale());
+  } else if (fabsf(value) > InnerBounds::kUsual) {
+    raise_magnitude(projection == kGate ? &bounds.gate : &bounds.up, fabsf(value));
+    work.counts[work.form.routing.all_experts()] = 1;
+  }
+  half& inner = reinterpret_cast<half*>(work.inner + static_cast<size_t>(choice) *
+                                                         work.entries(work.form.widest))[entry_place(output)];
+  inner = __float2half(projection == kGate ? value : __half2float(inner) * value);
+}
+
+// Grid: (bands from `first_output` on, groups).
+template <int kMmas>
+__global__ void __launch_bounds__(kThreads, 2)
+    multiply_group(const __grid_constant__ ExpertWork work, Pass pass, int first_output) {
+  begin_kernel();
+  const ExpertForm& form = work.form;
+  if (pass == Pass::rescaled_inner && work.counts[form.routing.all_experts()] == 0) return;
+  const Group group = find_group(work, blockIdx.y, kMmas * kMmaRows);
+  const ExpertLayout& layout = work.layout(group.expert);
+  const bool down = pass == Pass::down;
+  const int inputs = down ? layout.width : form.hidden;
+  const int outputs = down ? form.hidden : layout.width;
+  const int band = first_output + blockIdx.x * kBandOutputs;
+  if (group.count == 0 || band >= outputs) return;
+  if (pass == Pass::rescaled_inner && !needs_rescaling(work, group, kMmas * kMmaRows)) return;
+  const int first = band + warp_index() * kTileRows;
+  const size_t copied = group.choices[min(GroupStream<kMmas>::own_row(), group.count - 1)];
+  const uint4* row = down ? work.inner + copied * work.entries(form.widest)
+                          : work.inputs + static_cast<int>(copied) / form.per_row * work.entries(form.hidden);
+
+#pragma unroll 1
+  for (int projection = down ? kDown : kGate; projection <= (down ? kDown : kUp); ++projection) {
+    float sums[kMmas][4] = {};
+    float undo = 1;
+    GroupStream<kMmas> stream(row, inputs);
+    const std::byte* matrix = work.matrix(group.expert, projection);
+    with_step(layout.types[projection], [&]<TensorType kType>(Step<kType> step) {
+      constexpr WeightLayout kLayout = layout_of(kType);
+      const int tile = min(first, outputs - 1) / kTileRows;
+      multiply_tile(step, work.gain, matrix + tile * kLayout.tile_bytes(inputs), kLayout.steps(inputs), stream, sums);
+      if (kLayout.scaling != Scaling::none) undo = work.gain.undo;
+    });
+#pragma unroll
+    for (int i = 0; i < 2 * kMmas; ++i) {
+      const int member = i / 2 * kMmaRows + 2 * quad_lane() + i % 2;
+      if (member >= group.count) continue;
+      const int choice = group.choices[member];
+      const float scale = down ? undo : undo * work.input_scales[choice / form.per_row];
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const int output = first + side * kQuads + quad_index();
+        const float value = first < outputs ? sums[i / 2][2 * side + i % 2] * scale : 0;
+        if (down)
+          work.results[static_cast<size_t>(choice) * work.slab + output - first_output] = value;
+        else
+          store_inner(work, pass, projection, choice, output, value);
+      }
+    }
+  }
+}
+
+// Grid: (rows, outputs of the slab / kThreads).
+__global__ void __launch_bounds__(kThreads)
+    add_results(const __grid_constant__ ExpertWork work, int first_output, float* out) {
+  begin_kernel();
+  const size_t row = blockIdx.x;
+  const int column = blockIdx.y * kThreads + threadIdx.x;
+  if (column >= min(work.slab, work.form.hidden - first_output)) return;
+  float sum = 0;
+#pragma unroll 4
+  for (size_t choice = row * work.form.per_row; choice < (row + 1) * work.form.per_row; ++choice) {
+    const float weight = work.choices[choice].weight * work.inner_bounds[choice].product_scale();
+    sum += weight * work.results[choice * work.slab + column];
+  }
+  out[row * work.form.hidden + first_output + column] += sum;
+}
+
+}  // namespace
+
+void multiply_groups(const Context& context, const ExpertWork& work, float* out) {
+  const ExpertForm& form = work.form;
+  const bool many = work.rows * form.routing.used > kFewMmas * kMmaRows * form.routing.experts;
+  const int mmas = many ? kManyMmas : kFewMmas;
+  const int choices = work.rows * form.per_row;
+  const int groups = std::min(choices, choices / (mmas * kMmaRows) + form.routing.all_experts());
+  const auto multiply = [&](Pass pass, int first_output, int outputs) {
+    const Grid grid{dim3(ceil_div(outputs, kBandOutputs), groups), kThreads, 2 * stage_size(mmas) * sizeof(uint4)};
+    context.launch(many ? multiply_group<kManyMmas> : multiply_group<kFewMmas>, grid, work, pass, first_output);
+  };
+  multiply(Pass::inner, 0, form.widest);
+  multiply(Pass::rescaled_inner, 0, form.widest);
+  for (int first = 0; first < form.hidden; first += work.slab) {
+    multiply(Pass::down, first, work.slab);
+    context.launch(add_results, {dim3(work.rows, ceil_div(work.slab, kThreads)), kThreads}, work, first, out);
+  }
+}
+
+}  // namespace tidepool::cuda
