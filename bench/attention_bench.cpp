@@ -14,7 +14,7 @@
 
 #include "base/error.h"
 #include "device/devices.h"
-#include "engine/settings.h"
+#include "plan/settings.h"
 #include "support/attention_rig.h"
 
 namespace tidepool {

@@ -3,7 +3,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-layers=(base format text device kv model engine server cli api)
+layers=(base format text device kv model plan engine service eval server cli api)
 found=$(
   for ((i = 0; i + 1 < ${#layers[@]}; ++i)); do
     above=$(IFS='|' && echo "${layers[*]:i+1}")

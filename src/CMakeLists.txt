@@ -26,17 +26,20 @@ add_layer(text tidepool_format PkgConfig::PCRE2 PkgConfig::UTF8PROC xgrammar)
 add_subdirectory(device)
 add_layer(kv tidepool_device PkgConfig::XXHASH)
 add_layer(model tidepool_kv)
-add_layer(engine tidepool_model tidepool_text)
+add_layer(plan tidepool_model tidepool_text)
+add_layer(engine tidepool_plan)
+add_layer(service tidepool_engine)
+add_layer(eval tidepool_engine)
 add_subdirectory(server)
-add_layer(cli tidepool_server CLI11::CLI11 PkgConfig::EDIT)
+add_layer(cli tidepool_server tidepool_eval CLI11::CLI11 PkgConfig::EDIT)
 # Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.
 target_compile_options(tidepool_cli PRIVATE -O0)
 target_compile_definitions(tidepool_cli PUBLIC TIDEPOOL_VERSION="${PROJECT_VERSION}")
 
 # Of a template's many copies the linker keeps the first, so the optimised layers must come before that one.
 function(link_all_layers target)
-  target_link_libraries(${target} PRIVATE -Wl,--whole-archive tidepool_text tidepool_engine -Wl,--no-whole-archive
-                                          tidepool_cli)
+  target_link_libraries(${target} PRIVATE -Wl,--whole-archive tidepool_text tidepool_engine tidepool_service
+                                          -Wl,--no-whole-archive tidepool_cli)
 endfunction()
 
 add_executable(tidepool main.cpp)

@@ -12,6 +12,7 @@ foreach(layer base format text device kv model engine)
   endif()
   add_test(NAME ${layer} COMMAND ${layer}_test)
 endforeach()
+target_link_libraries(engine_test PRIVATE tidepool_eval)
 find_library(rapidcheck rapidcheck REQUIRED)
 target_link_libraries(model_test PRIVATE ${rapidcheck})
 

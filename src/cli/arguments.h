@@ -8,10 +8,10 @@
 #include "cli/flags.h"
 #include "cli/input.h"
 #include "cli/serving.h"
-#include "engine/benchmark.h"
-#include "engine/eval/evaluation.h"
 #include "engine/sampling.h"
-#include "engine/settings.h"
+#include "eval/benchmark.h"
+#include "eval/evaluation.h"
+#include "plan/settings.h"
 
 namespace tidepool::cli {
 

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/terminal.h"
-#include "engine/draft/draft_plan.h"
+#include "plan/draft_plan.h"
 
 namespace tidepool::cli {
 

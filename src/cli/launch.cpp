@@ -14,8 +14,8 @@
 #include "base/printable.h"
 #include "cli/commands.h"
 #include "cli/service_loader.h"
-#include "engine/service/random_id.h"
 #include "server/http/http_server.h"
+#include "service/random_id.h"
 
 // An agent learns of the server through its arguments and environment alone, so the user's files stay as they are.
 namespace tidepool::cli {

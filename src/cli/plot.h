@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "engine/eval/evaluation.h"
+#include "eval/evaluation.h"
 
 namespace tidepool::cli {
 

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/benchmark.h"
 #include "engine/engine.h"
-#include "engine/eval/evaluation.h"
+#include "eval/benchmark.h"
+#include "eval/evaluation.h"
 
 // What the commands say, for people as lines and for programs as JSON.
 namespace tidepool::cli {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "cli/arguments.h"
-#include "engine/service/service.h"
 #include "server/exchange.h"
+#include "service/service.h"
 
 // From flags to a service and its routes, for `serve`, `launch` and programs that embed the engine.
 namespace tidepool::cli {

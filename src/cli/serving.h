@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/service/options.h"
 #include "server/http/connection.h"
 #include "server/proxy/upstream.h"
+#include "service/options.h"
 
 namespace tidepool::cli {
 

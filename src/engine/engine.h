@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "base/stopwatch.h"
-#include "engine/planner.h"
 #include "engine/request.h"
 #include "engine/routing_profile.h"
 #include "engine/scorer/scorer.h"
 #include "engine/status.h"
 #include "model/runner.h"
+#include "plan/planner.h"
 #include "text/tokenizer.h"
 
 namespace tidepool {

@@ -5,7 +5,7 @@ file(CONFIGURE OUTPUT status_page.inc CONTENT "R\"page(@status_page@)page\"" @ON
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(tidepool_server STATIC ${sources})
 target_include_directories(tidepool_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(tidepool_server PUBLIC tidepool_engine)
+target_link_libraries(tidepool_server PUBLIC tidepool_service)
 compile_in_batches(tidepool_server)
 # More would double this layer's compile time, for microseconds a token.
 target_compile_options(tidepool_server PRIVATE -Og)

@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "engine/service/refusal.h"
 #include "server/exchange.h"
+#include "service/refusal.h"
 
 // Errors as JSON, in the words of each protocol.
 namespace tidepool::server {

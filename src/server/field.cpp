@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/printable.h"
-#include "engine/service/refusal.h"
+#include "service/refusal.h"
 #include "text/unicode.h"
 
 namespace tidepool::server {

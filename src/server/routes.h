@@ -4,8 +4,8 @@
 #include <nlohmann/json_fwd.hpp>
 #include <vector>
 
-#include "engine/service/service.h"
 #include "server/exchange.h"
+#include "service/service.h"
 
 namespace tidepool::server {
 

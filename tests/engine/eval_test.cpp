@@ -4,9 +4,9 @@
 #include <cmath>
 #include <sstream>
 
-#include "engine/eval/evaluation.h"
-#include "engine/eval/statistics.h"
-#include "engine/eval/tasks.h"
+#include "eval/evaluation.h"
+#include "eval/statistics.h"
+#include "eval/tasks.h"
 
 namespace tidepool::eval {
 namespace {

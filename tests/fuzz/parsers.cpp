@@ -8,12 +8,12 @@
 
 #include "base/assert.h"
 #include "base/log.h"
-#include "engine/service/prompter.h"
 #include "kv/disk/entry_file.h"
 #include "model/model.h"
 #include "replies.h"
 #include "server/field.h"
 #include "server/routes.h"
+#include "service/prompter.h"
 #include "text/text_stream.h"
 #include "text/unicode.h"
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "engine/cache/memory_cache.h"
-#include "engine/settings.h"
 #include "kv/disk/disk_tier.h"
+#include "plan/settings.h"
 
 namespace tidepool {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/digest.h"
-#include "engine/planner.h"
+#include "plan/planner.h"
 
 namespace tidepool {
 

@@ -4,7 +4,7 @@
 
 #include "engine/cache/memory_cache.h"
 #include "engine/job.h"
-#include "engine/settings.h"
+#include "plan/settings.h"
 
 namespace tidepool {
 

@@ -5,8 +5,8 @@
 #include "engine/cache/disk_cache.h"
 #include "engine/cache/memory_cache.h"
 #include "engine/job.h"
-#include "engine/planner.h"
 #include "engine/status.h"
+#include "plan/planner.h"
 
 namespace tidepool {
 

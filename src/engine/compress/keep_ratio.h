@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/settings.h"
+#include "plan/settings.h"
 
 namespace tidepool {
 

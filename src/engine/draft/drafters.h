@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "engine/draft/draft.h"
-#include "engine/planner.h"
 #include "model/runner.h"
+#include "plan/planner.h"
 
 namespace tidepool {
 

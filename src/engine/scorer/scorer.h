@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/digest.h"
-#include "engine/scorer/scorer_plan.h"
 #include "model/runner.h"
+#include "plan/scorer_plan.h"
 #include "text/tokenizer.h"
 
 namespace tidepool {

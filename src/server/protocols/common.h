@@ -3,9 +3,9 @@
 #include <chrono>
 #include <string>
 
-#include "engine/service/answerer.h"
 #include "server/exchange.h"
 #include "server/field.h"
+#include "service/answerer.h"
 
 // What the adapters share. Each turns a body into a Query, and events into its own JSON.
 namespace tidepool::server {

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/service/random_id.h"
 #include "server/protocols/content.h"
 #include "server/protocols/reply_writer.h"
 #include "server/protocols/tool_set.h"
+#include "service/random_id.h"
 
 // OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
 namespace tidepool::server {

@@ -1,9 +1,9 @@
 #include <array>
 #include <utility>
 
-#include "engine/service/random_id.h"
 #include "server/protocols/messages_request.h"
 #include "server/protocols/reply_writer.h"
+#include "service/random_id.h"
 
 // Anthropic's /v1/messages.
 namespace tidepool::server {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/service/query.h"
 #include "server/field.h"
+#include "service/query.h"
 
 namespace tidepool::server {
 

@@ -1,8 +1,8 @@
 #include <utility>
 
-#include "engine/service/random_id.h"
 #include "server/protocols/reply_writer.h"
 #include "server/protocols/responses_request.h"
+#include "service/random_id.h"
 
 // OpenAI's /v1/responses, without stored state.
 namespace tidepool::server {

@@ -4,8 +4,8 @@
 #include <map>
 #include <string>
 
-#include "engine/service/query.h"
 #include "server/field.h"
+#include "service/query.h"
 
 namespace tidepool::server {
 

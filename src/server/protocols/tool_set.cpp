@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/service/messages.h"
-#include "engine/service/refusal.h"
+#include "service/messages.h"
+#include "service/refusal.h"
 #include "text/reply/call_reader.h"
 
 namespace tidepool::server {

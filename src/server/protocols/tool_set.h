@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/service/query.h"
 #include "server/field.h"
+#include "service/query.h"
 
 namespace tidepool::server {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/assert.h"
-#include "engine/service/refusal.h"
+#include "service/refusal.h"
 
 namespace tidepool::server {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "engine/service/shorten.h"
 #include "server/proxy/upstream_reply.h"
+#include "service/shorten.h"
 
 namespace tidepool::server {
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "engine/compress/compressor.h"
-#include "engine/service/answerer.h"
-#include "engine/service/options.h"
 #include "server/proxy/upstream.h"
+#include "service/answerer.h"
+#include "service/options.h"
 
 namespace tidepool::server {
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "base/printable.h"
-#include "engine/service/random_id.h"
 #include "server/proxy/upstream_request.h"
+#include "service/random_id.h"
 
 namespace tidepool::server {
 namespace {

@@ -3,9 +3,9 @@
 #include <deque>
 #include <vector>
 
-#include "engine/service/answerer.h"
 #include "server/field.h"
 #include "server/proxy/event_client.h"
+#include "service/answerer.h"
 
 namespace tidepool::server {
 

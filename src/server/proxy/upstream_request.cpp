@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engine/service/messages.h"
+#include "service/messages.h"
 
 namespace tidepool::server {
 namespace {

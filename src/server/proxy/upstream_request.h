@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "engine/service/query.h"
 #include "server/field.h"
+#include "service/query.h"
 
 namespace tidepool::server {
 

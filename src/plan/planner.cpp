@@ -1,0 +1,166 @@
+#include "plan/planner.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "model/runner.h"
+#include "plan/offload_plan.h"
+#include "plan/window_planner.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kLeastUsefulWindow = 4096;
+constexpr int kOffloadPool = 4096;
+constexpr int kOffloadStep = 2048;  // weights cross the bus once for each
+
+// The CPU is the slowest, so beside GPUs it gets the fewest layers that let them hold the rest.
+WindowPlanner planner_for(const Model& model, const Settings& settings, const Resources& resources, int window) {
+  const std::vector<DeviceName>& devices = settings.split.devices;
+  const auto cpus = std::ranges::count(devices, DeviceKind::cpu, &DeviceName::kind);
+  int layers = 1;
+  for (;
+       cpus > 0 && cpus < std::ssize(devices) && settings.split.shares.empty() && layers + 1 < std::ssize(model.layers);
+       ++layers) {
+    const WindowPlanner planner(model, settings, resources, layers);
+    if (planner.fits_device(planner.for_window(window))) break;
+  }
+  return {model, settings, resources, layers};
+}
+
+// A modest pool and step, and a window whose index is small, leave the GPU to the weights. Of those as few as possible
+// stay on the host.
+std::optional<Plan> plan_offload(const Model& model, Settings settings, const Resources& resources, int window) {
+  const PoolRequest::Kind asked = settings.pool.kind;
+  if (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::automatic)
+    settings.pool = {PoolRequest::Kind::tokens, std::max(kOffloadPool, settings.budget.value_or(0))};
+  const std::vector<Offload> ladder = offload_ladder(model, settings);
+  const WindowPlanner smallest(model, settings, resources, 0, ladder.back());
+  for (; !settings.context && window > kLeastUsefulWindow; window /= 2) {
+    const Plan plan = smallest.for_window(window);
+    if (smallest.fits_device(plan) && plan.memory.host_bytes <= resources.host_kv_bytes &&
+        plan.memory.index_bytes <= resources.rooms.front().bytes / 16)
+      break;
+  }
+  if (!settings.step_tokens)
+    settings.step_tokens = std::min(kOffloadStep, smallest.for_window(window).limits.kv.step_rows);
+  const auto enough = std::ranges::partition_point(ladder, [&](const Offload& offload) {
+    const WindowPlanner planner(model, settings, resources, 0, offload);
+    return !planner.fits_device(planner.for_window(window));
+  });
+  if (enough == ladder.end()) return {};
+  const WindowPlanner planner(model, settings, resources, 0, *enough);
+  const Plan plan = planner.for_window(window);
+  return planner.fits(plan) ? std::optional(planner.with_room_to_spare(plan)) : std::nullopt;
+}
+
+// Experts on the host cost little, so they make room for the window. Streaming is so slow that the window gives way.
+bool needs_offload(const Model& model, const Settings& settings, const WindowPlanner& planner, const Plan& wanted) {
+  if (wanted.parts.size() > 1 || wanted.device.kind != DeviceKind::cuda) return false;
+  if (settings.keeps_layers()) return true;
+  return !planner.fits_device(wanted) &&
+         (most_experts(model) > 0 ||
+          !planner.fits_device(planner.for_window(std::min(wanted.limits.kv.context, kLeastUsefulWindow))));
+}
+
+Plan plan_target(const Model& model, const Settings& settings, const Resources& resources) {
+  const int longest = std::min(model.trained_context, settings.live_tokens.value_or(kMaxLiveTokens));
+  const WindowPlanner planner = planner_for(model, settings, resources, settings.context.value_or(longest));
+  Plan plan = planner.for_window(settings.context.value_or(longest));
+  if (needs_offload(model, settings, planner, plan)) {
+    if (const auto offloaded = plan_offload(model, settings, resources, plan.limits.kv.context)) return *offloaded;
+    if (settings.keeps_layers())
+      fail(
+          "the layers that are to stay on the GPU, or the others in host memory, do not fit; leave out --keep-first-k "
+          "and --keep-last-k");
+  }
+  if (!planner.fits(plan)) {
+    if (settings.context) planner.refuse(plan);
+    plan = planner.for_window(planner.largest_window(longest).value_or(kMinPool));
+    if (!planner.fits(plan)) planner.refuse(plan);
+  }
+  return planner.with_room_to_spare(plan);
+}
+
+// The scorer's memory is set aside first, for the most text that the target could hold. If that costs some of the
+// window and only compression needs the scorer, the two take turns.
+Plan plan_with_scorer(const Model& model, const Settings& settings, Resources resources) {
+  Plan alone = plan_target(model, settings, resources);
+  const auto scorer_for = [&](const Plan& target, bool for_policy) {
+    return plan_scorer(model.checkpoint.path(), settings, target.device, for_policy ? settings.sequences() : 0,
+                       target.live_tokens());
+  };
+  const bool for_policy = settings.policy == Policy::drafter;
+  const ScorerPlan most = scorer_for(alone, for_policy);
+  size_t& room = resources.rooms.front().bytes;
+  room -= std::min(room, most.memory.device_bytes());
+  resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.memory.host_bytes);
+  const WindowPlanner beside = planner_for(model, settings, resources, alone.limits.kv.context);
+  const size_t freed =
+      Stage::plan_memory(alone.device.kind, model, alone.parts.front().layers, alone.limits).weights_bytes;
+  if (!for_policy && !alone.limits.offload.any() && most.memory.device_bytes() <= freed &&
+      !beside.fits(beside.for_window(alone.limits.kv.context))) {
+    alone.scorer.emplace(most).parks_target = true;
+    return alone;
+  }
+  Plan plan = plan_target(model, settings, resources);
+  const bool scored = for_policy && plan.limits.kv.scored();
+  if (!scored && !settings.may_compress()) return plan;
+  const MemoryUse& memory = plan.scorer.emplace(scorer_for(plan, scored)).memory;
+  plan.memory.weights_bytes += memory.weights_bytes;
+  plan.memory.scratch_bytes += memory.device_bytes() - memory.weights_bytes;
+  plan.memory.host_bytes += memory.host_bytes;
+  return plan;
+}
+
+// The host costs each step some tens of microseconds, which only short steps notice. A new request waits for a whole
+// run of them.
+int steps_ahead(const Plan& plan) {
+  constexpr size_t kRunBytes = size_t{12} << 30;
+  constexpr size_t kMostSteps = 7;
+  if (plan.device.kind != DeviceKind::cuda || plan.parts.size() > 1 || plan.draft_width > 0 ||
+      plan.limits.offload.any())
+    return 0;
+  return static_cast<int>(std::min(kRunBytes / plan.memory.weights_bytes, kMostSteps));
+}
+
+void check_budget(const Settings& settings, const Plan& plan) {
+  if (!settings.budget) return;
+  if (*settings.budget < kMinBudget)
+    fail("--kvflash-budget {} leaves no room for recall; use at least {}", *settings.budget, kMinBudget);
+  if (plan.limits.kv.paged() && *settings.budget > plan.pool_tokens()) {
+    fail("--kvflash-budget {0} is more than the pool holds; use --kvflash-budget {1} or --kvflash {0}",
+         *settings.budget, plan.pool_tokens());
+  }
+}
+
+}  // namespace
+
+Recall Plan::recall_with_budget(int budget) const {
+  Settings changed = settings;
+  changed.budget = budget;
+  return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxLiveTokens, limits.kv.context);
+}
+
+Recall Plan::drafting_recall() const {
+  Settings changed = settings;
+  changed.policy = Policy::head;
+  return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxAutomaticPool, limits.kv.context);
+}
+
+Plan make_plan(const Model& model, const Settings& settings, const Resources& resources) {
+  if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
+    fail("--live-tokens {} cannot hold one window; raise it to {} or lower --max-ctx", *settings.live_tokens,
+         *settings.context);
+  const bool scores = settings.policy == Policy::drafter || settings.may_compress();
+  Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
+  check_budget(settings, plan);
+  plan.steps_ahead = steps_ahead(plan);
+  if (settings.keeps_layers() && (plan.parts.size() > 1 || plan.device.kind != DeviceKind::cuda))
+    log_warning("--keep-first-k and --keep-last-k have no effect: layers are streamed only to a single GPU");
+  return plan;
+}
+
+}  // namespace tidepool

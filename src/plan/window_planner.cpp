@@ -1,0 +1,259 @@
+#include "plan/window_planner.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/memory_size.h"
+#include "model/runner.h"
+#include "plan/draft_plan.h"
+
+namespace tidepool {
+namespace {
+
+constexpr int kGranule = 256;   // of pools and of windows that we choose
+constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
+constexpr int kCpuStep = 256;
+constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
+constexpr int kMinStep = 256;
+constexpr size_t kUsualSavedStates = 8;
+constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
+constexpr size_t kMaxSavedStates = 256;
+
+// The largest multiple of kGranule in [low, high] that passes, where all below a passing one pass too.
+template <typename Test>
+std::optional<int> largest_passing(int low, int high, const Test& passes) {
+  std::optional<int> best;
+  for (low = ceil_div(low, kGranule), high /= kGranule; low <= high;) {
+    const int middle = (low + high) / 2;
+    if (passes(middle * kGranule)) {
+      best = middle * kGranule;
+      low = middle + 1;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return best;
+}
+
+bool on_gpu(const ModelPart& part) { return part.device.kind == DeviceKind::cuda; }
+
+// What the parts of a plan take of one device. The CPU's share includes what any device pages out.
+MemoryUse use_of(const Plan& plan, const DeviceRoom& room) {
+  MemoryUse use;
+  for (const ModelPart& part : plan.parts) {
+    if (name_of(part.device) == name_of(room.device)) use += part.memory;
+  }
+  use.host_bytes = room.device.kind == DeviceKind::cpu ? plan.memory.host_bytes : 0;
+  return use;
+}
+
+}  // namespace
+
+WindowPlanner::WindowPlanner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
+                             const Offload& offload)
+    : model_(model),
+      settings_(settings),
+      resources_(resources),
+      parts_(divide_layers(model, settings.split, resources.rooms, cpu_layers)),
+      offload_(offload),
+      sequences_(settings.sequences()),
+      draft_width_(draft_width(model, settings.draft)) {}
+
+Plan WindowPlanner::for_window(int context) const {
+  if (const std::optional<Plan> plan = unpaged(context, kQuickStep)) return *plan;
+  Plan plan;
+  for (const int step : steps()) {
+    plan = with_pool(context, choose_pool(context, step), step);
+    const bool pool_wants_room = settings_.pool.kind != PoolRequest::Kind::tokens && plan.limits.kv.paged();
+    if (fits_device(plan) && !(pool_wants_room && crowds_pool(plan))) break;
+  }
+  return fits(plan) ? plan : unpaged(context, kMinStep).value_or(plan);
+}
+
+Plan WindowPlanner::with_room_to_spare(Plan plan) const {
+  const KvConfig kv = plan.limits.kv;
+  const auto windows = static_cast<int64_t>(std::max(sequences_, settings_.default_parallel));
+  const auto most = static_cast<int>(std::min<int64_t>(kMaxLiveTokens, windows * kv.context));
+  // Unless a size was asked for, a pool that holds a window holds them all.
+  const PoolRequest::Kind asked = settings_.pool.kind;
+  const bool grows = !kv.paged() && (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::off);
+  const auto with_live = [&](int live) {
+    return with_pool(kv.context, grows ? live : choose_pool(kv.context, kv.step_rows), kv.step_rows, live);
+  };
+  if (!settings_.live_tokens && most > kv.context) {
+    const auto roomy = [&](int live) {
+      return fits(with_saved_states(with_live(live), usual_saved_states(with_live(live))));
+    };
+    if (const auto live = roomy(most) ? most : largest_passing(kv.context, most, roomy)) plan = with_live(*live);
+  }
+  int states = usual_saved_states(plan);
+  while (states > 1 && !fits(with_saved_states(plan, states))) --states;
+  return with_saved_states(plan, states);
+}
+
+bool WindowPlanner::fits_device(const Plan& plan) const { return overfull_room(plan) == nullptr; }
+
+bool WindowPlanner::fits(const Plan& plan) const { return fits_device(plan) && fits_host(plan); }
+
+bool WindowPlanner::fits_host(const Plan& plan) const {
+  return host_kv_bytes(plan) <= resources_.host_kv_bytes &&
+         host_kv_bytes(plan) + plan.memory.host_weights_bytes <= resources_.uncapped_host_bytes;
+}
+
+std::optional<int> WindowPlanner::largest_window(int limit) const {
+  return largest_passing(kMinPool, limit, [&](int context) { return fits(for_window(context)); });
+}
+
+void WindowPlanner::refuse(const Plan& plan) const {
+  const int context = plan.limits.kv.context;
+  const DeviceRoom* room = overfull_room(plan);
+  if (room == nullptr) {
+    const size_t needed = host_kv_bytes(plan);
+    fail("keys and values for {} tokens need {} of host memory and {} is allowed; {}, or {}", context,
+         format_memory_size(needed), format_memory_size(resources_.host_kv_bytes), way_to_need_less(plan),
+         needed <= resources_.uncapped_host_bytes ? "raise --host-memory" : "free some memory");
+  }
+  const MemoryUse use = use_of(plan, *room);
+  const bool gpu = room->device.kind == DeviceKind::cuda;
+  const std::string_view more = !gpu                                         ? "free some memory"
+                                : use.device_bytes() <= room->uncapped_bytes ? "raise --gpu-memory"
+                                : parts_.size() > 1                          ? "give it fewer layers"
+                                                                             : "use --target-devices cuda:0,cpu";
+  fail("a window of {} tokens needs {} of {} memory{}, {} of it for weights, and {} is available; {}, or {}", context,
+       format_memory_size(use.device_bytes() + room->context_bytes), gpu ? "GPU" : "host",
+       gpu && parts_.size() > 1 ? " on " + spelling_of(name_of(room->device)) : "",
+       format_memory_size(use.weights_bytes), format_memory_size(room->bytes + room->context_bytes),
+       way_to_need_less(plan), more);
+}
+
+// The mildest change that fits.
+std::string WindowPlanner::way_to_need_less(const Plan& plan) const {
+  const KvConfig& kv = plan.limits.kv;
+  const auto step = largest_passing(kMinStep, kv.step_rows,
+                                    [&](int rows) { return fits(with_pool(kv.context, plan.pool_tokens(), rows)); });
+  if (step) return fmt::format("use --step-tokens {}", *step);
+  const auto pool = largest_passing(kMinPool, plan.pool_tokens(),
+                                    [&](int tokens) { return fits(with_pool(kv.context, tokens, kv.step_rows)); });
+  if (pool) return fmt::format("use --kvflash {}", *pool);
+  if (kv.live_tokens > kv.context) return "lower --live-tokens";
+  const std::optional<int> window = largest_window(kv.context);
+  if (!window && sequences_ > 1) return "lower --parallel";
+  if (window) return fmt::format("use --max-ctx {}", *window);
+  const bool one_gpu = plan.parts.size() == 1 && plan.device.kind == DeviceKind::cuda;
+  return one_gpu ? "use --target-devices cuda:0,cpu or a smaller model" : "choose a smaller model";
+}
+
+// Longest first.
+std::vector<int> WindowPlanner::steps() const {
+  std::vector<int> result = {settings_.step_tokens.value_or(std::ranges::all_of(parts_, on_gpu) ? kGpuStep : kCpuStep)};
+  while (!settings_.step_tokens && result.back() > kMinStep) result.push_back(result.back() / 2);
+  return result;
+}
+
+std::optional<Plan> WindowPlanner::unpaged(int context, int shortest_step) const {
+  if (settings_.pool.kind != PoolRequest::Kind::largest) return {};
+  for (const int step : steps()) {
+    Plan plan = with_pool(context, least_live(context), step);
+    if (step >= shortest_step && fits(plan)) return plan;
+  }
+  return {};
+}
+
+// Null if the plan fits them all, perhaps with room for its pool once more.
+const DeviceRoom* WindowPlanner::overfull_room(const Plan& plan, bool spare_pool) const {
+  for (const DeviceRoom& room : resources_.rooms) {
+    const MemoryUse use = use_of(plan, room);
+    if (use.device_bytes() + (spare_pool ? use.pool_bytes : use.host_bytes) > room.bytes) return &room;
+  }
+  return nullptr;
+}
+
+size_t WindowPlanner::host_kv_bytes(const Plan& plan) {
+  size_t bytes = plan.memory.host_bytes;
+  for (const ModelPart& part : plan.parts) bytes += on_gpu(part) ? 0 : part.memory.pool_bytes;
+  return bytes;
+}
+
+// Whether scratch takes over a third of what the weights leave of some device.
+bool WindowPlanner::crowds_pool(const Plan& plan) const {
+  return std::ranges::any_of(resources_.rooms, [&](const DeviceRoom& room) {
+    const MemoryUse use = use_of(plan, room);
+    return use.scratch_bytes > (room.bytes - std::min(room.bytes, use.weights_bytes)) / 3;
+  });
+}
+
+int WindowPlanner::least_live(int context) const { return std::max(context, settings_.live_tokens.value_or(0)); }
+
+Plan WindowPlanner::with_pool(int context, int pool, int step, std::optional<int> live_tokens) const {
+  const int live = live_tokens.value_or(least_live(context));
+  pool = std::min(pool, live);
+  step = std::max(std::min(step, context), (sequences_ > 1 ? 2 * sequences_ : 1) + draft_width_);
+  const KvConfig kv{.context = context,
+                    .sequences = sequences_,
+                    .step_rows = step,
+                    .generated_rows = sequences_ + draft_width_,
+                    .pool_tokens = pool < live ? pool : 0,
+                    .recall = make_recall(settings_, pool < live ? pool : kMaxLiveTokens, context),
+                    .pins = settings_.pin,
+                    .live_tokens = live,
+                    .ranker = ranker_of(settings_.policy),
+                    .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
+                    .drafts_by_index = settings_.draft.source == DraftSettings::kSelf,
+                    .prefill = make_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
+  return measured({.kv = kv,
+                   .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
+                   .saved_states = model_.stateful() ? 1 : 0,
+                   .moves_text = settings_.cache.recompute != Recompute::all && !model_.stateful(),
+                   .accepts_drafts = draft_width_ > 0,
+                   .offload = offload_});
+}
+
+Plan WindowPlanner::measured(const StepLimits& limits) const {
+  Plan plan{.settings = settings_,
+            .device = parts_.front().device,
+            .parts = parts_,
+            .limits = limits,
+            .draft_width = draft_width_};
+  for (ModelPart& part : plan.parts)
+    plan.memory += part.memory = Runner::plan_memory(part.device, model_, part.layers, part.has_drafter, limits);
+  return plan;
+}
+
+Plan WindowPlanner::with_saved_states(Plan plan, int states) const {
+  plan.limits.saved_states = states;
+  return measured(plan.limits);
+}
+
+// A quarter of the chunks' memory, or enough for a conversation on each sequence, up to a cap.
+int WindowPlanner::usual_saved_states(const Plan& plan) const {
+  if (!model_.stateful()) return 0;
+  const MemoryUse memory = with_saved_states(plan, 0).memory;
+  const size_t least = std::max(kUsualSavedStates, kStatesPerSequence * sequences_);
+  const size_t chunks = plan.limits.kv.paged() ? memory.host_bytes : memory.pool_bytes;
+  return static_cast<int>(
+      std::clamp(chunks / 4 / (memory.state_bytes / sequences_), std::min(least, kMaxSavedStates), kMaxSavedStates));
+}
+
+int WindowPlanner::choose_pool(int context, int step) const {
+  const auto largest = [&](int limit, const auto& passes) {
+    return largest_passing(kMinPool, limit, [&](int pool) { return passes(with_pool(context, pool, step)); })
+        .value_or(kMinPool);
+  };
+  switch (settings_.pool.kind) {
+    case PoolRequest::Kind::off:
+      return least_live(context);
+    case PoolRequest::Kind::tokens:
+      return std::max(kMinPool, round_up(settings_.pool.tokens, kGranule));
+    case PoolRequest::Kind::automatic:
+      return largest(settings_.pool.tokens > 0 ? settings_.pool.tokens : kMaxAutomaticPool,
+                     [&](const Plan& plan) { return overfull_room(plan, true) == nullptr; });
+    case PoolRequest::Kind::largest:
+      break;
+  }
+  // On the CPU a pool is a second copy, so paging would save nothing.
+  const int live = least_live(context);
+  if (std::ranges::none_of(parts_, on_gpu) || fits_device(with_pool(context, live, step))) return live;
+  return largest(live - 1, [&](const Plan& plan) { return fits_device(plan); });
+}
+
+}  // namespace tidepool

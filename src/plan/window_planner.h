@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/planner.h"
+
+namespace tidepool {
+
+inline constexpr int kMaxLiveTokens = 1 << 24;
+inline constexpr int kMinPool = 512;
+inline constexpr int kMaxAutomaticPool = 16384;
+
+// Sizes the pool, the steps and the live tokens for a window, once it is settled where the weights lie.
+class WindowPlanner {
+ public:
+  WindowPlanner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
+                const Offload& offload = {});
+
+  // The best plan for this window or, if none fits, the smallest. Unless a pool was asked for, full attention in
+  // shorter steps is better than paging in longer ones.
+  Plan for_window(int context) const;
+
+  // Spends what a plan leaves on live tokens, up to a window for each sequence, and then on saved states.
+  Plan with_room_to_spare(Plan plan) const;
+
+  bool fits_device(const Plan& plan) const;
+  bool fits(const Plan& plan) const;
+
+  std::optional<int> largest_window(int limit) const;
+
+  [[noreturn]] void refuse(const Plan& plan) const;
+
+ private:
+  bool fits_host(const Plan& plan) const;
+  std::string way_to_need_less(const Plan& plan) const;
+  std::vector<int> steps() const;
+  std::optional<Plan> unpaged(int context, int shortest_step) const;
+  const DeviceRoom* overfull_room(const Plan& plan, bool spare_pool = false) const;
+  static size_t host_kv_bytes(const Plan& plan);
+  bool crowds_pool(const Plan& plan) const;
+  int least_live(int context) const;
+  Plan with_pool(int context, int pool, int step, std::optional<int> live_tokens = {}) const;
+  Plan measured(const StepLimits& limits) const;
+  Plan with_saved_states(Plan plan, int states) const;
+  int usual_saved_states(const Plan& plan) const;
+  int choose_pool(int context, int step) const;
+
+  const Model& model_;
+  const Settings& settings_;
+  const Resources& resources_;
+  std::vector<ModelPart> parts_;
+  Offload offload_;
+  int sequences_;
+  int draft_width_;
+};
+
+}  // namespace tidepool

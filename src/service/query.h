@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "engine/sampling.h"
+#include "plan/settings.h"
+#include "text/reply/syntax.h"
+
+// A request in text, the same whatever protocol or language it came in.
+namespace tidepool::service {
+
+enum class Role : uint8_t { system, user, assistant, tool };
+
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments;  // the text of a JSON object, if the client sent a valid one
+};
+
+struct Message {
+  Role role = Role::user;
+  std::string content;
+  std::string reasoning;        // of an assistant
+  std::vector<ToolCall> calls;  // of an assistant
+  std::string call_id;          // of a tool: the call that it answers
+};
+
+enum class ToolChoice : uint8_t { automatic, none, required, named };
+enum class Effort : uint8_t { low, medium, high, x_high, max };
+
+inline constexpr std::array<std::string_view, 5> kEffortNames = {"low", "medium", "high", "x-high", "max"};
+
+struct Thinking {
+  std::optional<bool> enabled;  // unset: on if there is an effort or a budget, else the model's own default
+  std::optional<Effort> effort;
+  std::optional<int> budget_tokens;
+  std::optional<int> reserve_tokens;  // kept for the answer
+};
+
+// Messages are as the client sent them. The service merges leading system messages, renders later ones as the user's,
+// drops billing lines, and continues a last message that is the assistant's.
+struct Chat {
+  std::vector<Message> messages;
+  std::vector<Tool> tools;
+  std::set<std::string> deferred_tools;                // of those: left to the message that loads them to define
+  std::optional<std::set<std::string>> allowed_tools;  // set: only these may be called, though all are shown
+  ToolChoice tool_choice = ToolChoice::automatic;      // if named, one call of the one allowed tool
+  std::optional<std::string> answer_schema;            // that of the Query, to be shown beside tools
+  bool parallel_calls = true;
+  Thinking thinking;
+  std::string template_variables;  // empty, or the text of a JSON object
+};
+
+// Read without a template, so it may spell special tokens.
+struct RawText {
+  std::string text;
+  bool plain = false;  // unless this is set
+};
+
+using Prompt = std::variant<Chat, RawText, std::vector<Token>>;
+
+struct Query {
+  Prompt prompt;
+  std::optional<int> max_tokens;  // lowered to what the window leaves. 0 only warms the cache.
+  Sampling sampling;              // what is unset comes from the service's defaults; its seed is ignored
+  std::optional<uint64_t> seed;   // unset: random
+  std::vector<std::string> stops;
+  std::optional<std::string> schema;   // the text of a JSON schema that the answer must follow
+  std::optional<std::string> grammar;  // or GBNF
+  bool ignore_eos = false;             // the model may not end the reply
+  std::optional<int> top_logprobs;     // set: the answer's tokens come with their probabilities
+  int choices = 1;
+  bool streamed = true;  // if not, a call is held to its end, so that a broken one can still go back as text
+  std::string cache_salt;
+  bool read_cache = true;
+  bool exact_only = false;    // as in Request
+  bool first_logits = false;  // whether Finished carries them
+
+  bool exact_prefill = false;              // as in Request
+  std::optional<Compression> compression;  // unset: as the settings say, like the next
+  std::optional<float> keep_ratio;
+  std::string model;    // that the client named, which only a proxy passes on
+  std::string session;  // whose keep ratio adapts
+  // Called now and then while starting takes long, perhaps on another thread. It may throw, to give up.
+  std::function<void()> while_starting;
+};
+
+// Only reads the prompt into the cache. It stays whole, since the question that would guide compression is yet to come.
+inline Query warming(Prompt prompt) {
+  return {.prompt = std::move(prompt), .max_tokens = 0, .exact_only = true, .compression = Compression::off};
+}
+
+}  // namespace tidepool::service

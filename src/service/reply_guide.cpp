@@ -1,0 +1,74 @@
+#include "service/reply_guide.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "text/reply/markers.h"
+
+namespace tidepool::service {
+namespace {
+
+using enum ReplyParser::Start;
+
+void set_bit(std::span<uint32_t> bits, Token token, bool value) {
+  if (token / 32 >= std::ssize(bits)) return;
+  bits[token / 32] = (bits[token / 32] & ~(1U << token % 32)) | static_cast<uint32_t>(value) << token % 32;
+}
+
+}  // namespace
+
+ReplyGuide::ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
+                       std::string_view closing_words, const std::optional<GrammarWalk>& grammar)
+    : tokenizer_(std::move(tokenizer)),
+      think_(think),
+      phase_(start),
+      thinking_left_(thinking_tokens),
+      grammar_(grammar) {
+  const std::string_view tag = think.open.substr(0, think.open.find_first_of(">]") + 1);  // a word may follow it
+  if (const std::vector<Token> opening = tokenizer_.encode(tag, Specials::parse); opening.size() == 1)
+    think_token_ = opening.front();
+  const std::string_view words = closing_words.substr(0, closing_words.find(think_.close));
+  closing_ =
+      tokenizer_.encode(std::string(words.empty() ? "\n" : "\n\n").append(words).append(think_.close), Specials::parse);
+}
+
+bool ReplyGuide::restrict(std::span<uint32_t> allowed) {
+  if (phase_ == reasoning && thinking_left_ <= 0) {
+    std::ranges::fill(allowed, 0);
+    set_bit(allowed, closing_[closed_], true);
+    return true;
+  }
+  if (!grammar_) return false;
+  if (phase_ == reasoning) {
+    // An answer is owed, so the reply cannot end here.
+    std::ranges::fill(allowed, UINT32_MAX);
+    for (const Token stop : tokenizer_.stops()) set_bit(allowed, stop, false);
+    return true;
+  }
+  grammar_->allowed(allowed);
+  if (phase_ == either && think_token_) set_bit(allowed, *think_token_, true);
+  return true;
+}
+
+void ReplyGuide::accept(Token token) {
+  recent_ += tokenizer_.piece(token);
+  if (phase_ == reasoning) {
+    const bool forced = thinking_left_-- <= 0;
+    cut_ = cut_ || forced;
+    if (forced ? ++closed_ == closing_.size() : recent_.find(think_.close) != std::string::npos) phase_ = answer;
+  } else if (phase_ == either && (token == think_token_ || after_blanks(recent_).starts_with(think_.open))) {
+    phase_ = reasoning;
+  } else {
+    if (!think_.open.starts_with(after_blanks(recent_))) phase_ = answer;
+    if (grammar_) grammar_->accept(token);
+  }
+  if (phase_ != either) recent_.erase(0, recent_.size() - std::min(recent_.size(), think_.close.size()));
+}
+
+bool ReplyGuide::kept(const Message& reply) const {
+  std::vector<GrammarWalk::Call> calls;
+  for (const ToolCall& call : reply.calls) calls.push_back({call.name, call.arguments});
+  return !grammar_ || grammar_->keeps(reply.content, calls);
+}
+
+}  // namespace tidepool::service
