@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/stopwatch.h"
-#include "kv/text_finder.h"
+#include "kv/prefix/text_finder.h"
 #include "support/random_tensor.h"
 #include "text/reply/reply_parser.h"
 

@@ -8,7 +8,7 @@
 #include "base/digest.h"
 #include "base/stopwatch.h"
 #include "engine/request.h"
-#include "kv/prefix_tree.h"
+#include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
 

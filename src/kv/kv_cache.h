@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "kv/chunk_store.h"
-#include "kv/page_pool.h"
 #include "kv/paging_stats.h"
-#include "kv/rank_data.h"
+#include "kv/recall/page_pool.h"
+#include "kv/recall/rank_data.h"
+#include "kv/store/chunk_store.h"
 
 namespace tidepool {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kv/kv_config.h"
-#include "kv/mirrored_table.h"
+#include "kv/store/mirrored_table.h"
 
 namespace tidepool {
 

@@ -4,8 +4,8 @@
 #include <set>
 #include <span>
 
-#include "kv/prefix_tree.h"
-#include "kv/text_finder.h"
+#include "kv/prefix/prefix_tree.h"
+#include "kv/prefix/text_finder.h"
 #include "model/runner.h"
 
 namespace tidepool {

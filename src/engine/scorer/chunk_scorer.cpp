@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "engine/request.h"
-#include "kv/prefix_tree.h"
+#include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
 namespace {

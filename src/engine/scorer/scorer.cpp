@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "kv/prefix_tree.h"
+#include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
 namespace {

@@ -1,4 +1,4 @@
-#include "kv/rank_data.h"
+#include "kv/recall/rank_data.h"
 
 #include <utility>
 

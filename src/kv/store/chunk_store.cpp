@@ -1,4 +1,4 @@
-#include "kv/chunk_store.h"
+#include "kv/store/chunk_store.h"
 
 #include "base/assert.h"
 

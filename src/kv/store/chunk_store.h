@@ -6,9 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "kv/host_tier.h"
 #include "kv/kv_config.h"
-#include "kv/mirrored_table.h"
+#include "kv/store/host_tier.h"
+#include "kv/store/mirrored_table.h"
 
 namespace tidepool {
 

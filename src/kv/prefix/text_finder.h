@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kv/prefix_tree.h"
+#include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
 

@@ -1,4 +1,4 @@
-#include "kv/text_finder.h"
+#include "kv/prefix/text_finder.h"
 
 #include <xxhash.h>
 

@@ -1,4 +1,4 @@
-#include "kv/page_pool.h"
+#include "kv/recall/page_pool.h"
 
 #include "device/transfer.h"
 

@@ -1,4 +1,4 @@
-#include "kv/prefix_tree.h"
+#include "kv/prefix/prefix_tree.h"
 
 #include <algorithm>
 #include <bit>
