@@ -103,9 +103,14 @@ TEST(Schema, NumbersStopAtTheFirstDigitThatCannotFit) {
   expect(R"({"minimum": 0.3, "maximum": 5, "exclusiveMaximum": true})", {"0.3", "0.^2", "^5"});
   expect(R"({"type": "integer", "maximum": 18446744073709551615})", {"18446744073709551615", "1844674407370955161^6"});
   expect(R"({"minimum": -1.7976931348623157e308, "maximum": 1e20})", {"-1e308", "1e+20", "1e2^1", "123456789012.5"});
-  expect(R"({"multipleOf": 0.01, "exclusiveMinimum": 1})", {"19.99", "19.99^1", "1.0^0"});
+  expect(R"({"multipleOf": 0.01, "exclusiveMinimum": 1})", {"19.98", "19.98^1", "1.0^0"});
   expect(R"({"type": "integer", "multipleOf": 5, "maximum": 99, "minimum": 0})", {"95", "9^", "9^1"});
   expect(R"({"enum": [1, 12, 2.5, null]})", {"1", "12", "2.5", "null", "1^3", "^true"});
+}
+
+TEST(Schema, AMultipleIsKeptOnlyIfDecimalAndBinaryDivisionAgree) {
+  expect(R"({"multipleOf": 0.01})", {"19.98", "19.99^"});
+  expect(R"({"type": "number", "not": {"multipleOf": 0.1}})", {"0.35", "0.3^", "0.5^"});
 }
 
 TEST(Schema, KeysComeInAnyOrderAndOnce) {
@@ -171,7 +176,17 @@ TEST(Schema, References) {
   expect(R"({"$ref": "#"})", {"1^"});
 }
 
+// With commas between them. {0} in `item` stands for its index.
+std::string many(int count, std::string_view item) {
+  std::string list;
+  for (int i = 0; i < count; ++i) list += (i > 0 ? "," : "") + fmt::format(fmt::runtime(item), i);
+  return list;
+}
+
 TEST(Schema, BadSchemasAreRefusedWithTheReason) {
+  expect_refusal({.schema = R"({"pattern": "a)(b"})"}, "does not compile");
+  const Tool bulky{"f", "", R"({"properties": {"a": {"pattern": "(ab){1,3000}"}}})", true};
+  expect_refusal({.tools = std::vector(1000, bulky)}, "patterns compile to over");
   expect_refusal({.schema = R"({"$ref": "http://127.0.0.1/a.json"})"}, "names nothing");
   expect_refusal({.schema = R"({"pattern": "("})"}, "does not compile");
   expect_refusal({.schema = R"({"minLength": "1"})"}, "minLength must be a number");
@@ -185,8 +200,35 @@ TEST(Schema, CostlySchemasStayBounded) {
   expect(R"({"pattern": "^(a{200}b{200}){200}$"})", {R"("a^")"});
   std::string doubling;
   for (int i = 0; i < 60; ++i)
-    doubling += fmt::format(R"("{0}": {{"anyOf": [{{"$ref": "#/$defs/{1}"}}, {{"$ref": "#/$defs/{1}"}}]}},)", i, i + 1);
+    doubling += fmt::format(R"("{0}": {{"allOf": [{{"$ref": "#/$defs/{1}"}}, {{"$ref": "#/$defs/{1}"}}]}},)", i, i + 1);
   expect(fmt::format(R"({{"$ref": "#/$defs/0", "$defs": {{{} "60": {{}}}}}})", doubling).c_str(), {"[1]^"});
+}
+
+TEST(Schema, APatternThatIsTooLargeStillSteersWithoutItsCounts) {
+  expect(R"({"pattern": "^(\\w+[ ,.]*){1,200}$"})", {R"("Ebb, then flow.")", R"("Ebb^!")"});
+}
+
+TEST(Schema, ASearchPaysForEveryPlaceWhereItStarts) {
+  const Regex regex("[ab]*[ac]*[de]");
+  int64_t steps = 1000;
+  EXPECT_EQ(regex.search("xxabe", steps), true);
+  EXPECT_EQ(regex.search(std::string(300, 'a'), steps), std::nullopt);
+  EXPECT_LT(steps, 0);
+}
+
+TEST(Schema, WhatIsTooLargeToExpandIsCheckedWhereItEnds) {
+  expect(fmt::format(R"({{"enum": [{}]}})", many(20'000, "[{0}]")).c_str(), {"[19999]", "[20000^]"});
+  const std::string product =
+      fmt::format(R"({{"type": "object", "properties": {{{}}}, "anyOf": [{}]}})",
+                  many(5000, R"("k{0}": {{"type": "null"}})"), many(1000, R"({{"minProperties": 1}})"));
+  expect(product.c_str(), {R"({"k1": null})", R"({"k1": 1^})", "^1"});
+}
+
+TEST(Schema, RecursiveAlternativesAreValidatedOnce) {
+  expect(R"({"type": "array", "anyOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}, "maxItems": 9}]})",
+         {std::string(30, '[') + std::string(30, ']')});
+  expect(R"({"anyOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}], "unevaluatedProperties": false})",
+         {R"({"a": 1, "b": 2})"});
 }
 
 TEST(Schema, AnAnswerWithNoWayOnEndsAndIsNotKept) {

@@ -34,10 +34,11 @@ CompiledForm::CompiledForm(AnswerForm form, std::shared_ptr<const schema::Vocabu
       fail("the schema{} cannot be enforced: {}", whose, error.what());
     }
   };
+  size_t pattern_bytes = 0;
   const schema::Choices* answer = nullptr;
   if (form_.schema)
     answer = compile(
-        "", [&]() -> auto& { return shapes_.of({&answer_.emplace(*form_.schema).root()}); });
+        "", [&]() -> auto& { return shapes_.of({&answer_.emplace(*form_.schema, pattern_bytes).root()}); });
   std::vector<const schema::Choices*> arguments;
   if (form_.calls == AnswerForm::Calls::forbidden) form_.tools.clear();
   for (const Tool& tool : form_.tools) {
@@ -45,7 +46,7 @@ CompiledForm::CompiledForm(AnswerForm form, std::shared_ptr<const schema::Vocabu
         fmt::format(" of '{}'", printable(tool.name)), [&]() -> auto& {
           const bool typed = tool.strict || form_.calls == AnswerForm::Calls::required;
           return shapes_.of_arguments(
-              arguments_.emplace_back(typed ? std::string_view(tool.parameters) : "true").root());
+              arguments_.emplace_back(typed ? std::string_view(tool.parameters) : "true", pattern_bytes).root());
         }));
   }
   layout_ = lay_out(form_, answer, arguments);

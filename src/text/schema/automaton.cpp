@@ -37,6 +37,9 @@ class Automaton::Nfa {
     int set = 0;  // of a character: its index in `sets`
   };
 
+  // An item that may come more often than `most_copies` may come any number of times.
+  explicit Nfa(size_t most_copies) : most_copies_(most_copies) {}
+
   void add_pattern(const RegexTree& tree, bool& exact) {
     const RegexTree anything{.kind = Kind::character, .codes = {{0, kLastCode}}};
     const int matched = build(anything, static_cast<int>(nodes.size()), exact);
@@ -114,39 +117,48 @@ class Automaton::Nfa {
   int build_repeat(const RegexTree& tree, int next, bool& exact) {
     const RegexTree& item = tree.children.front();
     int first = next;
-    if (tree.most > kMostCopies) {
-      exact = exact && tree.most == SIZE_MAX && tree.least <= kMostCopies;
+    if (tree.most > most_copies_) {
+      exact = exact && tree.most == SIZE_MAX && tree.least <= most_copies_;
       first = add({Kind::choice, {next}});
       const int again = build(item, first, exact);
       nodes[first].next.push_back(again);
     } else {
       for (size_t i = tree.least; i < tree.most; ++i) first = add({Kind::choice, {build(item, first, exact), next}});
     }
-    for (size_t i = 0; i < std::min(tree.least, kMostCopies); ++i) first = build(item, first, exact);
+    for (size_t i = 0; i < std::min(tree.least, most_copies_); ++i) first = build(item, first, exact);
     return first;
   }
 
+  size_t most_copies_;
   std::vector<std::pair<int, int>> extents_;  // of each pattern: the node where it has matched, and its last
   std::vector<int> visited_;
   int visit_ = 0;
 };
 
-Automaton::Automaton(std::span<const std::string_view> patterns) {
-  Nfa nfa;
-  for (const std::string_view pattern : patterns) {
-    RegexTree tree = parse_regex(pattern, exact_);
-    length_.narrow(lift_length(tree));
-    if (!nfa.too_large()) nfa.add_pattern(tree, exact_);
-  }
-  if (nfa.too_large() || !determinize(nfa)) {
-    *this = Automaton({});
+Automaton::Automaton(std::span<const std::string_view> patterns, int64_t& steps) {
+  std::vector<RegexTree> trees;
+  for (const std::string_view pattern : patterns)
+    length_.narrow(lift_length(trees.emplace_back(parse_regex(pattern, exact_, steps))));
+  const auto build = [&](size_t most_copies) {
+    Nfa nfa(most_copies);
+    for (const RegexTree& tree : trees) nfa.add_pattern(tree, exact_);
+    const bool built = !nfa.too_large() && determinize(nfa);
+    steps -= nfa.steps;
+    return built;
+  };
+  // Counts are what makes most patterns too large, and without them a pattern still says which characters may come.
+  if (!(steps >= 0 && build(kMostCopies)) && !(steps >= 0 && build(1))) {
     exact_ = false;
-    return;
+    trees.clear();
+    build(1);
   }
   measure_distances();
 }
 
 bool Automaton::determinize(Nfa& nfa) {
+  stretch_class_.clear();
+  next_.clear();
+  to_go_.clear();
   std::set<char32_t> edges = {0, 0xD800, 0xE000};
   for (const auto& [codes, set] : nfa.sets) {
     for (const CodeRange& range : codes) edges.insert({range.first, range.last + 1});

@@ -14,7 +14,8 @@ namespace tidepool::schema {
 // A DFA over characters, for the strings in which each of some patterns finds a match. It starts in state 0. Immutable.
 class Automaton {
  public:
-  explicit Automaton(std::span<const std::string_view> patterns);
+  // The work is taken from `steps`.
+  Automaton(std::span<const std::string_view> patterns, int64_t& steps);
 
   // If not, it accepts other strings too, because a pattern is not regular or needs too many states.
   bool exact() const { return exact_; }

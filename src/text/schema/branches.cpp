@@ -18,10 +18,11 @@ void leave_open(std::vector<Branch>& branches) {
 
 }  // namespace
 
-std::vector<Branch> Brancher::branches(const Schemas& schemas) {
+std::vector<Branch> Brancher::branches(const Schemas& schemas, int64_t& steps) {
   steps_ = kMostBranchingSteps;
   std::vector<Branch> branches(1);
   for (const Schema* schema : schemas) conjoin(branches, schema, 0);
+  steps -= kMostBranchingSteps - steps_;
   return branches;
 }
 
@@ -44,6 +45,7 @@ void Brancher::conjoin(std::vector<Branch>& branches, const Schema* schema, int 
 }
 
 void Brancher::choose(std::vector<Branch>& branches, const Schemas& options, int depth) {
+  if (steps_ < 0) return leave_open(branches);
   const size_t most = std::max(branches.size(), branches.size() == 1 ? kMostOptions : kMostProducts);
   std::vector<Branch> all;
   for (const Schema* option : options) {

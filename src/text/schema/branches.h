@@ -19,8 +19,8 @@ struct Branch {
 // Multiplies out allOf, anyOf, oneOf, not, if and dependencies. Owns the schemas that it makes up on the way.
 class Brancher {
  public:
-  // Every value that follows all the schemas follows one of the branches.
-  std::vector<Branch> branches(const Schemas& schemas);
+  // Every value that follows all the schemas follows one of the branches. The work is taken from `steps`.
+  std::vector<Branch> branches(const Schemas& schemas, int64_t& steps);
 
   const Schema* keep(Schema schema) { return &made_.emplace_back(std::move(schema)); }
 

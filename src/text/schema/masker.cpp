@@ -8,6 +8,7 @@ namespace {
 constexpr size_t kMostTokenSets = 256;
 // Each costs some thousand steps. More come only from alternatives that differ in nothing written so far.
 constexpr int kMostTextThreads = 64;
+constexpr int kTrieNodesPerMove = 4;
 
 void add_tokens(std::span<uint32_t> to, const TokenSet& set) {
   for (size_t i = 0; i < set.size(); ++i) to[i] |= set[i];
@@ -45,7 +46,8 @@ void Masker::add_allowed(Matcher& matcher, std::span<uint32_t> allowed) {
       add_within_prose(trial, thread, matcher.part(thread).text, allowed);
     } else if (thread.quoting != nullptr && thread.owed.empty() && thread.text.reader.idle() &&
                !thread.shape->text.words) {
-      if (++text_threads <= kMostTextThreads) add_within_text(trial, thread, allowed);
+      if (++text_threads == 1 || (text_threads <= kMostTextThreads && !trial.spent()))
+        add_within_text(trial, thread, allowed);
     } else {
       narrow.push_back(thread);
     }
@@ -74,7 +76,7 @@ void Masker::add_within_text(Matcher::Trial& trial, const Thread& thread, std::s
       long_close && rule.automaton == nullptr && room >= vocabulary_.longest() && thread.count == 0;
   const Vocabulary::Slices& slices =
       only_marker ? vocabulary_.slices({}, quoting.close) : vocabulary_.slices(special_bytes(quoting), {});
-  add_plain(thread, slices, allowed);
+  add_plain(trial, thread, slices, allowed);
   if (long_close || rule.automaton != nullptr || room < Vocabulary::kShort) {
     trial.start({&thread, 1});
     return add_passing(trial, slices.rest, allowed);
@@ -93,7 +95,8 @@ void Masker::add_within_text(Matcher::Trial& trial, const Thread& thread, std::s
   add_passing(trial, slices.long_rest, allowed);
 }
 
-void Masker::add_plain(const Thread& thread, const Vocabulary::Slices& slices, std::span<uint32_t> allowed) {
+void Masker::add_plain(Matcher::Trial& trial, const Thread& thread, const Vocabulary::Slices& slices,
+                       std::span<uint32_t> allowed) {
   const TextRule& rule = thread.shape->text;
   const size_t room = rule.length.most - thread.text.length;
   const TokenSet* plain = &slices.plain;
@@ -103,7 +106,7 @@ void Masker::add_plain(const Thread& thread, const Vocabulary::Slices& slices, s
     if (!automaton->endless())
       ahead.length.least = rule.length.least - std::min<size_t>(rule.length.least, thread.text.length);
     if (automaton->farthest() > 0 && room < vocabulary_.longest() + automaton->farthest()) ahead.length.most = room;
-    plain = &matching(ahead, thread.text.state, slices);
+    plain = &matching(trial, ahead, thread.text.state, slices);
   }
   if (room >= vocabulary_.longest()) return add_tokens(allowed, *plain);
   TokenSet fitting = *plain;
@@ -113,15 +116,21 @@ void Masker::add_plain(const Thread& thread, const Vocabulary::Slices& slices, s
   add_tokens(allowed, fitting);
 }
 
-const TokenSet& Masker::matching(const TextRule& rule, int state, const Vocabulary::Slices& slices) {
+const TokenSet& Masker::matching(Matcher::Trial& trial, const TextRule& rule, int state,
+                                 const Vocabulary::Slices& slices) {
   const std::tuple key(rule.automaton, state, rule.length.least, rule.length.most, &slices);
   if (const auto known = matching_.find(key); known != matching_.end()) return known->second;
   if (matching_.size() == kMostTokenSets) matching_.clear();
   TokenSet& set = matching_[key] = TokenSet(slices.plain.size());
   std::vector<TextState> path(vocabulary_.longest() + 1, {.state = state});
+  int64_t nodes = 0;
   vocabulary_.all().walk(
-      [&](size_t depth, int byte) { return rule.advance(path[depth + 1] = path[depth], byte, false); },
+      [&](size_t depth, int byte) {
+        ++nodes;
+        return rule.advance(path[depth + 1] = path[depth], byte, false);
+      },
       [&](size_t, Token token) { add_token(set, token); });
+  trial.spend(nodes / kTrieNodesPerMove);
   for (size_t i = 0; i < set.size(); ++i) set[i] &= slices.plain[i];
   return set;
 }

@@ -23,8 +23,9 @@ class Masker {
   void add_within_prose(Matcher::Trial& trial, const Thread& thread, std::string_view marker,
                         std::span<uint32_t> allowed);
   void add_within_text(Matcher::Trial& trial, const Thread& thread, std::span<uint32_t> allowed);
-  void add_plain(const Thread& thread, const Vocabulary::Slices& slices, std::span<uint32_t> allowed);
-  const TokenSet& matching(const TextRule& rule, int state, const Vocabulary::Slices& slices);
+  void add_plain(Matcher::Trial& trial, const Thread& thread, const Vocabulary::Slices& slices,
+                 std::span<uint32_t> allowed);
+  const TokenSet& matching(Matcher::Trial& trial, const TextRule& rule, int state, const Vocabulary::Slices& slices);
 
   const Vocabulary& vocabulary_;
   // By automaton, state, bounds on the characters to come, and slices.

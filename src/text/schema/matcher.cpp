@@ -14,6 +14,10 @@ using Mode = Thread::Mode;
 constexpr size_t kMostThreads = 2048;
 constexpr int64_t kMostTrialSteps = 100'000;  // a few milliseconds
 constexpr int64_t kMostAcceptSteps = 10 * kMostTrialSteps;
+constexpr int64_t kMostTrialMoves = 1'000'000;  // some tens of milliseconds
+constexpr size_t kFewThreads = 4;
+constexpr int kMovesPerNumber = 16;
+constexpr int kMovesPerExponent = 2048;  // since hundreds of them may be tried
 // A model that may write blanks for ever sometimes does.
 constexpr uint32_t kMostBlanks = 32;
 constexpr uint32_t kMostIndent = 4;  // more, for each level
@@ -38,6 +42,7 @@ Matcher::Matcher(const Layout& layout, Shapes& shapes) : layout_(&layout), shape
 
 bool Matcher::accept(std::string_view bytes) {
   steps_ = kMostAcceptSteps;
+  moves_ = 10 * kMostTrialMoves;
   for (const char byte : bytes) {
     text_ += byte;
     const size_t before = threads_.size();
@@ -52,6 +57,7 @@ bool Matcher::step_all(size_t first, size_t end, int byte) {
   ended_value_ = false;
   last_check_ = {};
   for (size_t i = first; i < end && threads_.size() - before < kMostThreads; ++i) {
+    if (--moves_ < 0 && i >= first + kFewThreads) break;
     const Thread& thread = threads_[i];
     if (thread.owed.empty() || byte == static_cast<uint8_t>(thread.owed.front())) step(thread, byte);
   }
@@ -160,6 +166,7 @@ void Matcher::step_text(Thread thread, uint8_t byte) {
 void Matcher::step_number(const Thread& thread, int byte) {
   const std::string_view text = std::string_view(text_).substr(thread.begin);
   if ((byte >= '0' && byte <= '9') || byte == '.' || byte == 'e' || byte == 'E' || byte == '+' || byte == '-') {
+    moves_ -= text.find_first_of("eE") == std::string_view::npos ? kMovesPerNumber : kMovesPerExponent;
     if (thread.shape->number.admits_start(text)) threads_.push_back(thread);
     return;
   }
@@ -238,6 +245,7 @@ void Matcher::begin_value(const Thread& thread, int byte) {
   const Marks& marks = marks_of(notation(thread));
   const bool digit = byte == '-' || (byte >= '0' && byte <= '9');
   if (!digit && std::string_view("\"<[{tfnTFN").find(static_cast<char>(byte)) == std::string_view::npos) return;
+  moves_ -= std::ssize(expected(thread));
   for (const Shape& shape : expected(thread)) {
     if (digit != (shape.type == kNumber) || (thread.frame >= 0 && is_used_up(frames_[thread.frame], shape))) continue;
     if (shape.type == kNumber) {
@@ -289,7 +297,7 @@ void Matcher::end_key(const Thread& thread, Item key, std::string_view owed) {
     for (int other = frame.last; other >= 0; other = items_[other].previous) {
       if (items_[items_[other].key].hash == key.hash) return;
     }
-    frame.expected = &shapes_->of_other(object, name);
+    frame.expected = &shapes_->of_other(object, name, moves_);
   } else {
     frame.expected = &shapes_->of({});
   }
@@ -413,6 +421,7 @@ Matcher::Trial::Trial(Matcher& matcher)
       frames_(matcher.frames_.size()),
       threads_(matcher.threads_.size()) {
   matcher.steps_ = kMostTrialSteps;
+  matcher.moves_ = kMostTrialMoves;
 }
 
 Matcher::Trial::~Trial() { start({}); }

@@ -133,6 +133,7 @@ class Matcher {
   } last_check_;
 
   int64_t steps_ = 0;     // left for checks; once they are spent, values pass unchecked
+  int64_t moves_ = 0;     // left for threads; once they are spent, only the first few go on
   bool blind_ = false;    // text_ lacks some characters of the open string
   bool doubted_ = false;  // so something has passed unchecked
 };
@@ -152,6 +153,10 @@ class Matcher::Trial {
   bool step(size_t depth, int byte);
   // Whether the first `depth` bytes passed only because of what a blind trial cannot see.
   bool doubted(size_t depth) const { return levels_[depth].doubted; }
+
+  // The work for one mask is bounded. Past that, a trial refuses some continuations that are possible.
+  void spend(int64_t moves) { matcher_.moves_ -= moves; }
+  bool spent() const { return matcher_.moves_ < 0; }
 
   bool takes(std::string_view bytes);
   bool can_end() { return step(0, kEnd); }

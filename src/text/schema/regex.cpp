@@ -14,6 +14,9 @@ namespace tidepool::schema {
 namespace {
 
 constexpr uint32_t kMostHeapKiB = 64 << 10;
+constexpr int64_t kFirstMatchLimit = 64;
+constexpr int kMatchesPerStep = 4;
+constexpr int kScannedBytesPerStep = 16;
 
 // JavaScript reads the dash of [\w-.] as itself, and knows \p{Letter} by its long name too. Python reads
 // {,5} as {0,5}.
@@ -54,13 +57,28 @@ std::shared_ptr<pcre2_code> compile(std::string_view pattern, uint32_t options) 
   return {code, pcre2_code_free};
 }
 
+// PCRE2 counts its limit anew at each start, so the pattern gets one start and skips ahead by itself.
+std::shared_ptr<pcre2_code> compile_search(const std::string& pattern, uint32_t options) {
+  return compile("(?s:.*?)(?:" + pattern + ")", PCRE2_ANCHORED | options);
+}
+
 // One text's searches, within limits.
 class Search {
  public:
   explicit Search(std::string_view text) : text_(text) {
     if (!match_ || !limits_) throw std::bad_alloc();
-    pcre2_set_match_limit(limits_.get(), std::min<size_t>(50'000 + 100 * text.size(), UINT32_MAX));
     pcre2_set_heap_limit(limits_.get(), kMostHeapKiB);
+  }
+
+  // PCRE2 does not tell what a search cost, so its limit is raised until that is enough.
+  std::optional<bool> find_within(const pcre2_code& code, int64_t& steps) {
+    const int64_t most = std::min<int64_t>(200'000 + 400 * std::ssize(text_), UINT32_MAX);
+    for (int64_t limit = kFirstMatchLimit; limit <= most && steps >= 0; limit *= 4) {
+      steps -= limit / kMatchesPerStep + std::ssize(text_) / kScannedBytesPerStep;
+      pcre2_set_match_limit(limits_.get(), limit);
+      if (const std::optional<bool> found = find(code)) return found;
+    }
+    return {};
   }
 
   std::optional<bool> find(const pcre2_code& code, size_t from = 0) {
@@ -81,14 +99,21 @@ class Search {
 
 }  // namespace
 
-Regex::Regex(std::string_view source)
-    : source_(spelled_for_pcre2(source)),
-      dialects_{compile(source_, PCRE2_DOLLAR_ENDONLY), compile(source_, PCRE2_UCP)} {}
+Regex::Regex(std::string_view source) : source_(spelled_for_pcre2(source)) {
+  compile(source_, 0);  // by itself, since a)(b would pass within a group
+  dialects_ = {compile_search(source_, PCRE2_DOLLAR_ENDONLY), compile_search(source_, PCRE2_UCP)};
+}
 
-std::optional<bool> Regex::search(std::string_view text) const {
+std::optional<bool> Regex::search(std::string_view text, int64_t& steps) const {
   Search search(text);
-  const std::optional<bool> found = search.find(*dialects_[0]);
-  return found && found == search.find(*dialects_[1]) ? found : std::nullopt;
+  const std::optional<bool> found = search.find_within(*dialects_[0], steps);
+  return found && found == search.find_within(*dialects_[1], steps) ? found : std::nullopt;
+}
+
+size_t Regex::compiled_bytes() const {
+  size_t bytes = 0;
+  pcre2_pattern_info(dialects_[0].get(), PCRE2_INFO_SIZE, &bytes);
+  return bytes * dialects_.size();
 }
 
 std::vector<CodeRange> property_ranges(std::string_view escape) {

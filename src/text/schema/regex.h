@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,8 +28,10 @@ class Regex {
   explicit Regex(std::string_view source);
 
   // Whether it matches some part of `text`, which is UTF-8. Empty if that takes too long to tell, or if JavaScript and
-  // Python disagree, as they do on whether é is a \w.
-  std::optional<bool> search(std::string_view text) const;
+  // Python disagree, as they do on whether é is a \w. The work is taken from `steps`.
+  std::optional<bool> search(std::string_view text, int64_t& steps) const;
+
+  size_t compiled_bytes() const;
 
   // In PCRE2's spelling.
   const std::string& source() const { return source_; }

@@ -41,7 +41,7 @@ RegexTree any_text() { return {.kind = RegexTree::Kind::repeat, .children = {one
 // PCRE2 has limited the depth of the groups.
 class RegexParser {
  public:
-  RegexParser(std::string_view pattern, bool& exact) : rest_(pattern), exact_(exact) {}
+  RegexParser(std::string_view pattern, bool& exact, int64_t& steps) : rest_(pattern), exact_(exact), steps_(steps) {}
 
   RegexTree parse() {
     RegexTree tree = choice();
@@ -60,7 +60,7 @@ class RegexParser {
   }
 
   char32_t take_character() {
-    if (rest_.empty()) return give_up(), 0;
+    if (rest_.empty() || (steps_ -= kStepsPerCharacter) < 0) return give_up(), 0;
     const Utf8Character character = first_character(rest_);
     rest_.remove_prefix(character.size);
     return character.code;
@@ -176,7 +176,8 @@ class RegexParser {
     if (letter == 'p' || letter == 'P') {
       rest_.starts_with('{') ? void(take_through('}')) : void(take_character());
       const auto [known, is_new] = properties_.try_emplace(begin.substr(0, begin.size() - rest_.size()));
-      if (properties_.size() > kMostProperties) return give_up(), Codes();
+      steps_ -= is_new ? kStepsPerLookup : kStepsPerCharacter * std::ssize(known->second);
+      if (steps_ < 0) return give_up(), Codes();
       if (is_new) known->second = property_ranges(known->first);
       return known->second;
     }
@@ -210,16 +211,20 @@ class RegexParser {
     return inverse ? complement(codes) : codes;
   }
 
-  static constexpr size_t kMostProperties = 8;  // each takes milliseconds to look up
+  static constexpr int kStepsPerCharacter = 8;
+  static constexpr int kStepsPerLookup = 400'000;  // of a property, which takes milliseconds
 
   std::string_view rest_;
   bool& exact_;
+  int64_t& steps_;
   bool understood_ = true;
   std::map<std::string_view, Codes> properties_;
 };
 
 }  // namespace
 
-RegexTree parse_regex(std::string_view pattern, bool& exact) { return RegexParser(pattern, exact).parse(); }
+RegexTree parse_regex(std::string_view pattern, bool& exact, int64_t& steps) {
+  return RegexParser(pattern, exact, steps).parse();
+}
 
 }  // namespace tidepool::schema

@@ -20,7 +20,7 @@ struct RegexTree {
 };
 
 // Takes the source of a Regex. What is not regular, such as a lookahead, is replaced by something that matches
-// more, and `exact` is cleared.
-RegexTree parse_regex(std::string_view pattern, bool& exact);
+// more, and `exact` is cleared. So is the whole pattern if `steps` run out.
+RegexTree parse_regex(std::string_view pattern, bool& exact, int64_t& steps);
 
 }  // namespace tidepool::schema

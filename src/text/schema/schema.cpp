@@ -18,6 +18,8 @@ enum class Draft : uint8_t { four, six, seven, later };
 
 namespace {
 
+constexpr size_t kMostPatternBytes = 16 << 20;  // (ab){1,3000} alone takes some 100 KiB
+
 Draft draft_of(const Json& root) {
   const std::string uri = string_member(root, "$schema");
   if (uri.starts_with("http://json-schema.org/draft-04/schema")) return Draft::four;
@@ -49,8 +51,11 @@ Types types_named(const Json& name) {
 // Reads what the root leads to, one schema at a time.
 class Document::Reader {
  public:
-  Reader(const Json& root, Document& document)
-      : document_(document), draft_(draft_of(root)), references_(root, draft_ == Draft::later) {
+  Reader(const Json& root, Document& document, size_t& pattern_bytes)
+      : document_(document),
+        pattern_bytes_(pattern_bytes),
+        draft_(draft_of(root)),
+        references_(root, draft_ == Draft::later) {
     schema_at(root);
   }
 
@@ -83,7 +88,11 @@ class Document::Reader {
   }
 
   const Regex* regex(const std::string& source) {
-    return &document_.patterns_.try_emplace(source, source).first->second;
+    const auto [known, is_new] = document_.patterns_.try_emplace(source, source);
+    if (is_new) pattern_bytes_ += known->second.compiled_bytes();
+    if (pattern_bytes_ > kMostPatternBytes)
+      fail("the patterns compile to over {} MiB; use fewer, or smaller counts in them", kMostPatternBytes >> 20);
+    return &known->second;
   }
 
   // Null if the keyword is absent, or unknown to the draft.
@@ -237,6 +246,7 @@ class Document::Reader {
   }
 
   Document& document_;
+  size_t& pattern_bytes_;
   Draft draft_;
   References references_;
   std::unordered_map<const Json*, Schema*> known_;
@@ -244,11 +254,11 @@ class Document::Reader {
   const Json* json_ = nullptr;  // that is being read
 };
 
-Document::Document(std::string_view text) {
+Document::Document(std::string_view text, size_t& pattern_bytes) {
   if (measure_json(text).depth > kDeepestJson) fail("it is nested more than {} deep", kDeepestJson);
   const Json root = Json::parse(text, nullptr, false);
   if (root.is_discarded()) fail("it is not JSON");
-  Reader(root, *this).read_all();
+  Reader(root, *this, pattern_bytes).read_all();
 }
 
 Types type_of(const Json& value, bool integers_have_no_point) {

@@ -71,8 +71,9 @@ struct Schema {
 // Owns a schema and all that it refers to. Immutable.
 class Document {
  public:
-  // Throws Error if a keyword is malformed, or a reference leads out of the document or nowhere.
-  explicit Document(std::string_view text);
+  // Throws Error if a keyword is malformed, or a reference leads out of the document or nowhere. The memory
+  // of its patterns is added to `pattern_bytes`, which has one limit for all the documents that share it.
+  Document(std::string_view text, size_t& pattern_bytes);
   Document(const Document&) = delete;
   Document& operator=(const Document&) = delete;
 

@@ -9,7 +9,10 @@
 namespace tidepool::schema {
 namespace {
 
-constexpr int64_t kMostStepsForValues = 1'000'000;
+// For one value, and as many again for its automata. Other requests may have to wait for them.
+constexpr int64_t kMostStepsForValue = 4'000'000;
+constexpr size_t kStepsPerShape = 400;  // or made-up schema, mostly for its memory
+constexpr size_t kStepsPerWord = 24;
 constexpr size_t kMostSharingBranches = 32;
 constexpr int kMostAutomata = 32;  // for one value, since each takes time for every token
 
@@ -33,13 +36,16 @@ TextRule one_of_words(std::vector<std::string>& words) {
 bool admits_nothing(const Schema* schema) { return schema != nullptr && schema->types == 0; }
 
 // A key on which a pattern gives no answer is admitted `nothing`.
-Schemas property_schemas(const Schemas& parts, const std::string& key, const Schema* nothing) {
+Schemas property_schemas(const Schemas& parts, const std::string& key, const Schema* nothing, int64_t& steps) {
   Schemas schemas;
   for (const Schema* part : parts) {
-    if (!each_property_schema(*part, key, [&](const Schema& schema) { schemas.push_back(&schema); })) return {nothing};
+    if (!each_property_schema(*part, key, steps, [&](const Schema& schema) { schemas.push_back(&schema); }))
+      return {nothing};
   }
   return schemas;
 }
+
+size_t key_count(const Schema& part) { return part.required.size() + (part.properties ? part.properties->size() : 0); }
 
 bool has_patterns(const Schema* part) { return !part->pattern_properties.empty(); }
 
@@ -63,25 +69,42 @@ bool is_closed(const Schemas& parts, bool arguments) {
 }  // namespace
 
 const Choices& Shapes::of(Schemas schemas, bool arguments) {
+  const int64_t granted = steps_ = automaton_steps_ = std::min(kMostStepsForValue, all_steps_);
+  const Choices& choices = work_out(std::move(schemas), arguments);
+  all_steps_ -= (granted - steps_) + (granted - automaton_steps_);
+  return choices;
+}
+
+const Choices& Shapes::work_out(Schemas schemas, bool arguments) {
   std::erase(schemas, nullptr);
   sort_uniquely(schemas);
   const auto [known, is_new] = known_.try_emplace(std::move(schemas));
   if (!is_new) return known->second;
   Choices choices;
-  std::vector<Json> values;
-  const std::vector<Branch> branches = brancher_.branches(known->first);
+  Schemas lists;
+  const std::vector<Branch> branches = brancher_.branches(known->first, steps_);
   const Schema* shared = branches.size() > 1 && branches.size() <= kMostSharingBranches ? all_keys(branches) : nullptr;
   for (const Branch& branch : branches) {
-    const auto lists = std::ranges::find_if(branch.parts, [](const Schema* part) { return part->values.has_value(); });
-    if (lists == branch.parts.end()) {
+    const auto list = std::ranges::find_if(branch.parts, [](const Schema* part) { return part->values.has_value(); });
+    if (list == branch.parts.end()) {
       add_branch(choices, branch, known->first, branch.whole && is_closed(branch.parts, arguments), shared);
     } else {
-      values.insert(values.end(), (*lists)->values->begin(), (*lists)->values->end());
+      lists.push_back(*list);
     }
   }
-  sort_uniquely(values);
-  add_values(choices, values, known->first);
-  return known->second = std::move(choices);
+  sort_uniquely(lists);
+  add_values(choices, lists, known->first);
+  return known->second = steps_ >= 0 ? std::move(choices) : unsteered(branches, known->first);
+}
+
+Choices Shapes::unsteered(const std::vector<Branch>& branches, const Schemas& schemas) const {
+  Types types = 0;
+  for (const Branch& branch : branches) types |= branch.types;
+  Choices choices;
+  for (const Shape& shape : *anything_) {
+    if ((shape.type & types) != 0) choices.emplace_back(shape).check = &schemas;
+  }
+  return choices;
 }
 
 // A key that one branch lists is no invention in another.
@@ -90,6 +113,7 @@ const Schema* Shapes::all_keys(const std::vector<Branch>& branches) {
   std::map<std::string, const Schema*> keys;
   for (const Branch& branch : branches) {
     for (const Schema* part : branch.parts) {
+      if (!afford(kStepsPerWord * key_count(*part))) return nullptr;
       for (const std::string& key : part->required) keys.emplace(key, anything);
       if (!part->properties) continue;
       for (const auto& [key, property] : *part->properties) keys.emplace(key, anything);
@@ -98,12 +122,18 @@ const Schema* Shapes::all_keys(const std::vector<Branch>& branches) {
   return brancher_.keep({.properties = std::move(keys)});
 }
 
-void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas) {
+void Shapes::add_values(Choices& choices, const Schemas& lists, const Schemas& schemas) {
   const auto only = [&](const Json& value) { return brancher_.keep({.values = std::vector<Json>(1, value)}); };
-  int64_t steps = kMostStepsForValues;
+  std::vector<Json> values;
+  for (const Schema* list : lists) {
+    if (!afford(kStepsPerWord * list->values->size())) return;
+    values.insert(values.end(), list->values->begin(), list->values->end());
+  }
+  sort_uniquely(values);
   std::vector<std::string> words;
   for (const Json& value : values) {
-    if (steps >= 0 && !is_valid(schemas, value, steps) && steps >= 0) continue;
+    if (!is_valid(schemas, value, steps_)) continue;
+    if (!afford(value.is_string() ? value.get_ref<const std::string&>().size() : kStepsPerShape * value.size())) return;
     if (value.is_string()) {
       words.push_back(value.get<std::string>());
     } else if (value.is_number()) {
@@ -125,16 +155,15 @@ void Shapes::add_values(Choices& choices, const std::vector<Json>& values, const
     }
   }
   if (!words.empty()) choices.push_back({.type = kString, .text = one_of_words(words)});
-  if (steps >= 0) return;
-  for (Shape& shape : choices) shape.check = &schemas;
 }
 
 void Shapes::add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool closed,
                         const Schema* shared) {
   const auto add = [&](Types type, const auto& make) {
+    if ((branch.types & type) == 0 || !afford(kStepsPerShape + branch.parts.size())) return;
     Shape shape{.type = type, .parts = branch.parts};
     bool exact = branch.exact;
-    if ((branch.types & type) == 0 || !make(shape, exact)) return;
+    if (!make(shape, exact)) return;
     shape.check = exact ? nullptr : &schemas;
     choices.push_back(std::move(shape));
   };
@@ -190,7 +219,7 @@ bool Shapes::make_string(Shape& shape, bool steered, bool& exact) {
 
 TextRule Shapes::text_rule(Counts length, const std::vector<std::string_view>& patterns) {
   if (patterns.empty()) return {.length = length};
-  const Automaton& automaton = automata_.try_emplace(patterns, patterns).first->second;
+  const Automaton& automaton = automata_.try_emplace(patterns, patterns, automaton_steps_).first->second;
   length.narrow(automaton.length());
   return {.automaton = &automaton, .length = length};
 }
@@ -212,7 +241,7 @@ bool Shapes::make_array(Shape& shape, bool& exact) {
   if (some([](const Schema* part) { return admits_nothing(part->unevaluated_items); }) && !some(evaluates_more))
     shape.count.narrow({0, positions});
   shape.children.resize(positions + 1);
-  return !shape.count.empty();
+  return afford(positions) && !shape.count.empty();
 }
 
 // `closed` leaves it no keys but those that some part lists or has a pattern for.
@@ -220,6 +249,7 @@ bool Shapes::make_object(Shape& shape, bool closed, bool& exact) {
   std::vector<std::string> required;
   Schemas names;
   for (const Schema* part : shape.parts) {
+    if (!afford(kStepsPerWord * key_count(*part))) return false;
     shape.count.narrow(part->property_count);
     required.insert(required.end(), part->required.begin(), part->required.end());
     names.push_back(part->property_names);
@@ -231,10 +261,10 @@ bool Shapes::make_object(Shape& shape, bool closed, bool& exact) {
   shape.keys.insert(shape.keys.end(), required.begin(), required.end());
   add_other_keys(shape, closed);
   std::erase(names, nullptr);
-  int64_t steps = kMostStepsForValues;
   std::erase_if(shape.keys, [&](const std::string& key) {
-    return std::ranges::any_of(property_schemas(shape.parts, key, nothing_), admits_nothing) ||
-           (!names.empty() && !is_valid(names, key, steps));
+    return !afford(key.size() + shape.parts.size()) ||
+           std::ranges::any_of(property_schemas(shape.parts, key, nothing_, steps_), admits_nothing) ||
+           !is_valid(names, key, steps_);
   });
   shape.text = one_of_words(shape.keys);
   for (const std::string& key : shape.keys) shape.required.push_back(std::ranges::binary_search(required, key));
@@ -248,9 +278,14 @@ void Shapes::add_other_keys(Shape& object, bool closed) {
   Schemas names = {string_};
   for (const Schema* part : object.parts) names.push_back(part->property_names);
   const auto add = [&](const Schemas& schemas) {
-    for (const Shape& key : of(schemas)) {
-      if (!key.text.words) object.other_keys.push_back(&key);
-      for (const std::u32string& word : key.text.words.value_or(std::vector<std::u32string>())) {
+    if (!afford(schemas.size())) return;
+    for (const Shape& key : work_out(schemas, false)) {
+      if (!key.text.words) {
+        object.other_keys.push_back(&key);
+        continue;
+      }
+      for (const std::u32string& word : *key.text.words) {
+        if (!afford(kStepsPerWord + word.size())) return;
         object.keys.emplace_back();
         for (const char32_t code : word) append_utf8(object.keys.back(), code);
       }
@@ -261,6 +296,7 @@ void Shapes::add_other_keys(Shape& object, bool closed) {
   if (!closed && strict == object.parts.end()) return add(names);
   for (const Schema* part : closed ? object.parts : Schemas{*strict}) {
     for (const auto& [pattern, property] : part->pattern_properties) {
+      if (!afford(kStepsPerShape)) return;
       names.push_back(brancher_.keep({.pattern = pattern}));
       if (!admits_nothing(property)) add(names);
       names.pop_back();
@@ -278,16 +314,18 @@ const Choices& Shapes::of_item(const Shape& array, size_t index) {
 
 const Choices& Shapes::of_listed(const Shape& object, int key) { return of_property(object, key, object.keys[key]); }
 
-const Choices& Shapes::of_other(const Shape& object, const std::string& key) {
+const Choices& Shapes::of_other(const Shape& object, const std::string& key, int64_t& steps) {
   const auto lists = [&](const Schema* part) { return part->properties && part->properties->contains(key); };
-  if (std::ranges::any_of(object.parts, has_patterns) || std::ranges::any_of(object.parts, lists))
-    return of(property_schemas(object.parts, key, nothing_));
-  return of_property(object, object.keys.size(), key);
+  if (std::ranges::none_of(object.parts, has_patterns) && std::ranges::none_of(object.parts, lists))
+    return of_property(object, object.keys.size(), key);
+  Schemas schemas = property_schemas(object.parts, key, nothing_, steps);
+  return steps >= 0 ? of(std::move(schemas)) : *anything_;
 }
 
 const Choices& Shapes::of_property(const Shape& object, size_t slot, const std::string& key) {
   const Choices*& child = object.children[slot];
-  if (child == nullptr) child = &of(property_schemas(object.parts, key, nothing_));
+  int64_t steps = kMostStepsForValue;
+  if (child == nullptr) child = &of(property_schemas(object.parts, key, nothing_, steps));
   return *child;
 }
 

@@ -36,7 +36,8 @@ struct Shape {
 };
 
 // Works out shapes as values come to need them, so a large schema costs only what is used of it. They live as long as
-// this does, and the schemas must too.
+// this does, and the schemas must too. A value whose shapes would take too much work gets those of any value of its
+// types, with a check.
 class Shapes {
  public:
   const Choices& of(Schemas schemas) { return of(std::move(schemas), false); }
@@ -45,14 +46,20 @@ class Shapes {
 
   const Choices& of_item(const Shape& array, size_t index);
   const Choices& of_listed(const Shape& object, int key);
-  const Choices& of_other(const Shape& object, const std::string& key);
+  // Matching the key with patterns is paid from `steps`. If they run out, any value will do.
+  const Choices& of_other(const Shape& object, const std::string& key, int64_t& steps);
 
  private:
   const Choices& of(Schemas schemas, bool arguments);
   const Choices& of_property(const Shape& object, size_t slot, const std::string& key);
 
+  // Within the steps that are left for the current value.
+  const Choices& work_out(Schemas schemas, bool arguments);
+  Choices unsteered(const std::vector<Branch>& branches, const Schemas& schemas) const;
+  bool afford(size_t steps) { return (steps_ -= static_cast<int64_t>(steps)) >= 0; }
+
   const Schema* all_keys(const std::vector<Branch>& branches);
-  void add_values(Choices& choices, const std::vector<Json>& values, const Schemas& schemas);
+  void add_values(Choices& choices, const Schemas& lists, const Schemas& schemas);
   // An object that is `closed` has the keys of `shared` too.
   void add_branch(Choices& choices, const Branch& branch, const Schemas& schemas, bool closed, const Schema* shared);
 
@@ -64,11 +71,16 @@ class Shapes {
   void add_other_keys(Shape& object, bool closed);
   TextRule text_rule(Counts length, const std::vector<std::string_view>& patterns);
 
+  int64_t all_steps_ = 100'000'000;  // that are left, which bounds the memory too
+  int64_t steps_ = 0;                // for the current value, like the next
+  int64_t automaton_steps_ = 0;
+
   Brancher brancher_;
   std::map<Schemas, Choices> known_;
   std::map<std::vector<std::string_view>, Automaton> automata_;
   const Schema* string_ = brancher_.keep({.types = kString});
   const Schema* nothing_ = brancher_.keep({.types = 0});
+  const Choices* anything_ = &of({});
 };
 
 }  // namespace tidepool::schema

@@ -1,6 +1,7 @@
 #include "text/schema/validator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "text/schema/number_rule.h"
@@ -10,8 +11,6 @@ namespace {
 
 constexpr int kDeepestValidation = 512;
 constexpr int kBytesPerStep = 16;
-constexpr int kStepsPerSearch = 16;
-constexpr int kStepsPerFailedSearch = 20'000;
 
 class Validator {
  public:
@@ -37,23 +36,30 @@ class Validator {
     if (schema->values && !std::binary_search(schema->values->begin(), schema->values->end(), value)) return false;
     Evaluated own;
     ++depth_;
+    const bool collected = collecting_;
+    collecting_ = collected || schema->unevaluated_items != nullptr || schema->unevaluated_properties != nullptr;
     const bool valid = (!value.is_number() || number_follows(*schema, number_of(value))) &&
                        (!value.is_string() || string_follows(*schema, value.get_ref<const std::string&>())) &&
                        (!value.is_array() || array_follows(*schema, value, own)) &&
                        (!value.is_object() || object_follows(*schema, value, own)) &&
                        logic_follows(*schema, value, own) && rest_follows(*schema, value, own);
+    collecting_ = collected;
     --depth_;
     if (valid) evaluated.insert(evaluated.end(), own.begin(), own.end());
     return valid;
   }
 
-  void give_up_search() {
-    unsure_ = true;
-    steps_ -= kStepsPerFailedSearch;
-  }
-
-  static bool number_follows(const Schema& schema, Number number) {
-    return schema.range.holds(number) && (schema.multiple_of == 0 || is_multiple(number, schema.multiple_of));
+  bool number_follows(const Schema& schema, Number number) {
+    if (!schema.range.holds(number)) return false;
+    const Number step = schema.multiple_of;
+    if (step == 0) return true;
+    const bool multiple = is_multiple(number, step);
+    if (std::trunc(step) != step) {
+      // Many validators divide doubles, and find that 19.99 is no multiple of 0.01.
+      const double quotient = static_cast<double>(number) / static_cast<double>(step);
+      unsure_ = unsure_ || !std::isfinite(quotient) || multiple != (std::trunc(quotient) == quotient);
+    }
+    return multiple;
   }
 
   bool string_follows(const Schema& schema, const std::string& text) {
@@ -61,9 +67,8 @@ class Validator {
     if (!schema.length.holds(std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; })))
       return false;
     if (schema.pattern == nullptr) return true;
-    steps_ -= kStepsPerSearch;
-    const std::optional<bool> found = schema.pattern->search(text);
-    if (!found) give_up_search();
+    const std::optional<bool> found = schema.pattern->search(text, steps_);
+    unsure_ = unsure_ || !found;
     return found == true;
   }
 
@@ -91,12 +96,12 @@ class Validator {
     bool valid = schema.property_count.holds(object.size()) &&
                  std::ranges::all_of(schema.required, [&](const std::string& key) { return object.contains(key); });
     for (auto property = object.begin(); valid && property != object.end(); ++property) {
-      steps_ -= 1 + kStepsPerSearch * std::ssize(schema.pattern_properties);
-      const bool told = each_property_schema(schema, property.key(), [&](const Schema& own) {
+      --steps_;
+      const bool told = each_property_schema(schema, property.key(), steps_, [&](const Schema& own) {
         valid = valid && follows(&own, *property);
         evaluated.push_back(&*property);
       });
-      if (!told) give_up_search();
+      unsure_ = unsure_ || !told;
       valid =
           valid && !unsure() && (schema.property_names == nullptr || follows(schema.property_names, property.key()));
     }
@@ -107,9 +112,11 @@ class Validator {
 
   bool logic_follows(const Schema& schema, const Json& value, Evaluated& evaluated) {
     const auto holds = [&](const Schema* part) { return follows(part, value, evaluated); };
-    // Every option is tried, since each that holds evaluates something.
-    return std::ranges::all_of(schema.all_of, holds) &&
-           (schema.any_of.empty() || std::ranges::count_if(schema.any_of, holds) > 0) &&
+    // Each option that holds evaluates something. Trying all at every level of a recursive schema is exponential.
+    const auto some_hold = [&](const Schemas& options) {
+      return collecting_ ? std::ranges::count_if(options, holds) > 0 : std::ranges::any_of(options, holds);
+    };
+    return std::ranges::all_of(schema.all_of, holds) && (schema.any_of.empty() || some_hold(schema.any_of)) &&
            (schema.one_of.empty() || std::ranges::count_if(schema.one_of, holds) == 1) &&
            (schema.negated == nullptr || !follows(schema.negated, value)) &&
            holds(holds(schema.condition) ? schema.if_true : schema.if_false);
@@ -128,6 +135,7 @@ class Validator {
 
   int64_t& steps_;
   int depth_ = 0;
+  bool collecting_ = false;  // some enclosing schema asks what was evaluated
   bool unsure_ = false;
 };
 
