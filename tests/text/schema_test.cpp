@@ -189,6 +189,7 @@ TEST(Schema, BadSchemasAreRefusedWithTheReason) {
   expect_refusal({.tools = std::vector(1000, bulky)}, "patterns compile to over");
   expect_refusal({.schema = R"({"$ref": "http://127.0.0.1/a.json"})"}, "names nothing");
   expect_refusal({.schema = R"({"pattern": "("})"}, "does not compile");
+  expect_refusal({.schema = R"({"maxItems": -1})"}, "maxItems must be 0 or more");
   expect_refusal({.schema = R"({"minLength": "1"})"}, "minLength must be a number");
   expect_refusal({.schema = R"({"type": "integer", "minimum": 1.2, "maximum": 1.8})"}, "no value follows");
   expect_refusal({.tools = {{"f", "", R"({"type": "string"})", true}}}, "of 'f'");

@@ -136,7 +136,10 @@ class Document::Reader {
   void read_counts(const char* least, const char* most, Counts& counts) const {
     const auto count = [](Number value) { return static_cast<size_t>(std::clamp<Number>(value, 0, SIZE_MAX)); };
     if (const std::optional<Number> value = number(least)) counts.least = count(std::ceil(*value));
-    if (const std::optional<Number> value = number(most)) counts.most = count(*value);
+    if (const std::optional<Number> value = number(most)) {
+      if (*value < 0) fail("{} must be 0 or more", most);
+      counts.most = count(*value);
+    }
   }
 
   // `inward` is the end of the range that lies opposite.
