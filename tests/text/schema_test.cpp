@@ -209,12 +209,14 @@ TEST(Schema, APatternThatIsTooLargeStillSteersWithoutItsCounts) {
   expect(R"({"pattern": "^(\\w+[ ,.]*){1,200}$"})", {R"("Ebb, then flow.")", R"("Ebb^!")"});
 }
 
-TEST(Schema, ASearchPaysForEveryPlaceWhereItStarts) {
+TEST(Schema, ASearchPaysForItsStartsAndItsGroups) {
   const Regex regex("[ab]*[ac]*[de]");
   int64_t steps = 1000;
   EXPECT_EQ(regex.search("xxabe", steps), true);
   EXPECT_EQ(regex.search(std::string(300, 'a'), steps), std::nullopt);
   EXPECT_LT(steps, 0);
+  steps = 1000;
+  EXPECT_EQ(Regex(many(3000, "(a)")).search("b", steps), std::nullopt);
 }
 
 TEST(Schema, WhatIsTooLargeToExpandIsCheckedWhereItEnds) {

@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint32_t kMostHeapKiB = 64 << 10;
 constexpr int64_t kFirstMatchLimit = 64;
-constexpr int kMatchesPerStep = 4;
+constexpr int kFrameBytesPerStep = 640;
 constexpr int kScannedBytesPerStep = 16;
 
 // JavaScript reads the dash of [\w-.] as itself, and knows \p{Letter} by its long name too. Python reads
@@ -73,8 +73,11 @@ class Search {
   // PCRE2 does not tell what a search cost, so its limit is raised until that is enough.
   std::optional<bool> find_within(const pcre2_code& code, int64_t& steps) {
     const int64_t most = std::min<int64_t>(200'000 + 400 * std::ssize(text_), UINT32_MAX);
-    for (int64_t limit = kFirstMatchLimit; limit <= most && steps >= 0; limit *= 4) {
-      steps -= limit / kMatchesPerStep + std::ssize(text_) / kScannedBytesPerStep;
+    size_t frame = 0;  // copied wherever it may backtrack, and larger with each group
+    pcre2_pattern_info(&code, PCRE2_INFO_FRAMESIZE, &frame);
+    for (int64_t limit = kFirstMatchLimit; limit <= most; limit *= 4) {
+      steps -= limit * static_cast<int64_t>(frame) / kFrameBytesPerStep + std::ssize(text_) / kScannedBytesPerStep;
+      if (steps < 0) break;
       pcre2_set_match_limit(limits_.get(), limit);
       if (const std::optional<bool> found = find(code)) return found;
     }
