@@ -83,6 +83,11 @@ TEST(Schema, LengthsCountCharactersHoweverTheyAreSpelled) {
   expect(R"({"maxLength": 1e30, "minLength": 0})", {R"("ebb")"});
 }
 
+TEST(Schema, NoEscapeBeginsWhereOnlyLettersAndDigitsFit) {
+  expect(R"({"pattern": "^door-[0-9]$"})", {R"("door\u002d7")", R"("^\u0064oor-7")", R"("door-^\u0037")"});
+  expect(R"({"enum": ["a<b"]})", {R"("a\u003cb")", R"("^\u0061<b")"});
+}
+
 TEST(Schema, StringsAreSoundJson) {
   expect("{}", {"\"^\x01\"", "\"^\t\"", R"("\^d")", R"("\ud83e^")", R"("\ud^d91")", "\"\xC3^\"", "\"\xED^\xA0\x80\"",
                 "\"^\xC0\x80\""});

@@ -17,6 +17,17 @@ bool has_codes(CodeRange range) { return range.first <= range.last; }
 CodeRange overlap(CodeRange a, CodeRange b) { return {std::max(a.first, b.first), std::min(a.last, b.last)}; }
 char32_t paired(char32_t high, char32_t low) { return 0x10000 + ((high - kHighSurrogate) << 10) + low - kLowSurrogate; }
 
+// Whether `fits` holds for some range of the characters that an unfinished one may become. An escape does not lead to
+// a letter or a digit: nobody writes one so, but a model that is kept from the text it wants might start to.
+bool any_candidate(const CharacterReader& reader, const auto& fits) {
+  static constexpr auto kEscapable = std::to_array<CodeRange>({{0, '/'}, {':', '@'}, {'[', '`'}, {'{', kLastCode}});
+  const auto some_fit = [&](CodeRange codes) { return has_codes(codes) && fits(codes); };
+  return std::ranges::any_of(reader.candidates(), [&](CodeRange codes) {
+    if (!reader.in_escape()) return some_fit(codes);
+    return std::ranges::any_of(kEscapable, [&](CodeRange escapable) { return some_fit(overlap(codes, escapable)); });
+  });
+}
+
 }  // namespace
 
 bool CharacterReader::take(uint8_t byte, bool escapes) {
@@ -115,9 +126,7 @@ bool TextRule::advance(TextState& text, uint8_t byte, bool escapes) const {
   }
   const auto wanted = [&](int state) { return can_finish(state, text.length + 1); };
   if (automaton == nullptr) return wanted(0);
-  return std::ranges::any_of(text.reader.candidates(), [&](CodeRange codes) {
-    return has_codes(codes) && automaton->any_next(text.state, codes, wanted);
-  });
+  return any_candidate(text.reader, [&](CodeRange codes) { return automaton->any_next(text.state, codes, wanted); });
 }
 
 bool TextRule::narrow_words(TextState& text) const {
@@ -130,13 +139,9 @@ bool TextRule::narrow_words(TextState& text) const {
     end = std::ranges::upper_bound(first, end, text.reader.code(), {}, next_code);
     ++text.length;
   } else {
-    // Nobody escapes a letter or a digit, but a model that is kept from the word it wants might start to.
-    const auto cannot_be = [&, candidates = text.reader.candidates()](const std::u32string& word) {
+    const auto cannot_be = [&](const std::u32string& word) {
       const char32_t code = next_code(word);
-      return (text.reader.in_escape() && code < 0x80 && std::isalnum(static_cast<int>(code)) != 0) ||
-             std::ranges::none_of(candidates, [&](CodeRange codes) {
-               return has_codes(overlap(codes, {code, code}));
-             });
+      return !any_candidate(text.reader, [&](CodeRange codes) { return codes.first <= code && code <= codes.last; });
     };
     if (first != end && !text.reader.in_escape() && next_code(end[-1]) < 0x80) return false;
     while (first != end && cannot_be(*first)) ++first;
