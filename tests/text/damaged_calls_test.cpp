@@ -154,13 +154,14 @@ class DamagedCalls : public testing::TestWithParam<CallSyntax> {
     return list[random_() % list.size()];
   }
 
-  // It begins and ends with a word: a blank or a quote beside a missing mark could belong to either side of it.
+  // It begins with a word or an indent, and ends with a word: one blank or a quote beside a missing mark could belong
+  // to either side of it.
   std::string draw_text() {
     constexpr std::array kWords = {"reef", "é😀", "42", "true", "x_1"};
     constexpr std::array kBetween = {" ",    " ",     ", ", ": ",  "\n",   "\\d+", " \"so\" ",       "'",
                                      " {} ", " [1] ", "(",  " < ", " } ",  "=",    " </parameter> ", " </tool_call> ",
                                      "<b>",  ". ",    "\t", ";",   "\"\"", "/",    " <tool_call> ",  " </arg_value> "};
-    std::string text = pick(kWords);
+    std::string text = std::string(random_() % 8 == 0 ? pick(std::array{"    ", "\t"}) : "") + pick(kWords);
     for (size_t n = random_() % 4; n > 0; --n) text.append(pick(kBetween)).append(pick(kWords));
     return random_() % 40 == 0 ? text + std::string(600, 'v') : text;
   }

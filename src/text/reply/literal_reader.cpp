@@ -18,7 +18,10 @@ Outcome LiteralReader::step(Unread& unread) {
     string_.reset();
     return end_value();
   }
-  if (ahead.skip_blanks()) return ahead.pass();
+  if (const std::string_view blanks = ahead.take_all(kBlanks); !blanks.empty()) {
+    padded_ |= blanks != " " && !(place_.writer.in_list() && is_one_of(blanks.front(), "\r\n"));
+    return ahead.pass();
+  }
   return wants_value_ ? read_value(ahead) : read_between(ahead);
 }
 
@@ -54,7 +57,7 @@ Outcome LiteralReader::read_word(Lookahead ahead) {
     place_.writer.value(as_text ? as_json_string(*scalar) : std::string(*scalar));
     return end_value();
   }
-  if (place_.closers.empty() || (schema.typed() && !schema.admits(ValueSchema::Type::string)) ||
+  if (padded_ || place_.closers.empty() || (schema.typed() && !schema.admits(ValueSchema::Type::string)) ||
       ahead.sees_one_of(",}])") || at_call_border(ahead)) {
     return Outcome::failed;
   }
@@ -75,6 +78,7 @@ Outcome LiteralReader::read_between(Lookahead ahead) {
   if (!ahead.commit()) return Outcome::more;
   place_.writer.key(key->text);
   wants_value_ = true;
+  padded_ = false;
   return Outcome::more;
 }
 
@@ -120,7 +124,7 @@ bool LiteralReader::close_level(bool guessed) {
 }
 
 Outcome LiteralReader::end_value() {
-  wants_value_ = false;
+  wants_value_ = padded_ = false;
   after_item_ = true;
   return place_.writer.faulty() ? Outcome::failed : place_.closers.empty() ? Outcome::done : Outcome::more;
 }

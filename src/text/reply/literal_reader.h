@@ -29,6 +29,7 @@ class LiteralReader {
   std::optional<StringReader> string_;
   bool wants_value_;
   bool after_item_ = false;  // and before its comma
+  bool padded_ = false;      // by blanks that could be the start of a string without its opening quote
   bool guessed_string_end_ = false;
   bool guessed_bracket_ = false;
 };
