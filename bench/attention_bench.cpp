@@ -96,9 +96,9 @@ class Bench {
     fmt::print("{}, after {} tokens. The median of {} runs, per layer:\n", device_->name(), options_.depth,
                options_.repeats);
     dense_decode();
-    prefill("prompt, homes on the device");
+    prefill("prompt, backings on the device");
     for (AttentionRig& layer : layers_) layer.move_to_host(0, options_.depth);
-    prefill("prompt, homes on the host");
+    prefill("prompt, backings on the host");
     paged_decode("decode, repeated queries", false);
     paged_decode("decode, fresh queries", true);
   }

@@ -24,7 +24,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
 PAGE, QUESTIONS = 16, 10
-SPREAD = 0.75  # the engine's
+NOISE_SCALE = 0.75  # the engine's
 STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
@@ -61,7 +61,7 @@ def code(bits: int, *, centred: bool = False, scale: str = "dropped", pooled: in
     return coder
 
 
-def luck(layer: int, kv_heads: int, pages: Tensor) -> Tensor:
+def noise(layer: int, kv_heads: int, pages: Tensor) -> Tensor:
     """[kv head, 1, page], as in attention_ops.h."""
     heads = torch.arange(kv_heads, device=pages.device)[:, None, None]
     turns = (pages * 0x9E3779B9 + layer * 0xC13FA9A9 + heads * 0x91E10DA5) % 2**32
@@ -75,7 +75,7 @@ class Way:
     page: int = PAGE
     best_head: bool = False  # rank by the largest share of any head, not by their sum
     unread: bool = False  # the mean value stands in for the pages left out
-    spread: float = 0  # how much luck counts beside a page's rank; a page that needed it gets a boost
+    noise_scale: float = 0  # how much noise counts beside a page's rank; a page that needed it is weighted up
     stands_for: float | None = None  # the most pages that a drawn one does, if not as in the engine
 
 
@@ -85,12 +85,12 @@ WAYS = [
     Way("oracle, pages of 64", page=64),
     Way("oracle, best head", best_head=True),
     Way("oracle, with the unread share", unread=True),
-    Way("oracle, drawn", spread=SPREAD),
+    Way("oracle, drawn", noise_scale=NOISE_SCALE),
     Way("4 bits", code(4)),
-    Way("4 bits, drawn", code(4), spread=SPREAD),
-    Way("4 bits, drawn, for 8 at most", code(4), spread=SPREAD, stands_for=8),
-    Way("4 bits, drawn, for 64 at most", code(4), spread=SPREAD, stands_for=64),
-    Way("4 bits, drawn without bias", code(4), spread=1, stands_for=math.inf),
+    Way("4 bits, drawn", code(4), noise_scale=NOISE_SCALE),
+    Way("4 bits, drawn, for 8 at most", code(4), noise_scale=NOISE_SCALE, stands_for=8),
+    Way("4 bits, drawn, for 64 at most", code(4), noise_scale=NOISE_SCALE, stands_for=64),
+    Way("4 bits, drawn without bias", code(4), noise_scale=1, stands_for=math.inf),
     Way("4 bits, own scale", code(4, scale="kept")),
     Way("2 bits", code(2)),
     Way("2 bits, own scale", code(2, scale="kept")),
@@ -101,8 +101,8 @@ WAYS = [
     Way("2 bits, pages of 4", code(2), page=4),
     Way("2 bits, best head", code(2), best_head=True),
     Way("2 bits, with the unread share", code(2), unread=True),
-    Way("2 bits, drawn", code(2), spread=SPREAD),
-    Way("2 bits, drawn, for 8 at most", code(2), spread=SPREAD, stands_for=8),
+    Way("2 bits, drawn", code(2), noise_scale=NOISE_SCALE),
+    Way("2 bits, drawn, for 8 at most", code(2), noise_scale=NOISE_SCALE, stands_for=8),
     Way("1 bit", code(1)),
     Way("1 bit, centred", code(1, centred=True)),
     Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
@@ -163,7 +163,7 @@ class Recall:
         shares = masses.masked_fill(~older, -math.inf).log_softmax(-1)
         ranks = shares.amax(2) if way.best_head else shares.logsumexp(2)
         ranked = pages - first - recent
-        best = (ranks + way.spread * luck(self.layer, ranks.shape[1], numbers)).topk(ranked)
+        best = (ranks + way.noise_scale * noise(self.layer, ranks.shape[1], numbers)).topk(ranked)
         chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(-1, best.indices, True)
         left_out = (older & ~chosen & partial)[:, :, None]
 
@@ -172,10 +172,10 @@ class Recall:
         self.sums += torch.stack([(true * chosen).sum(), true.sum(), again.sum(), chosen[:, :, 1:].sum()]).cpu()
         paged = scores.unflatten(-1, (-1, way.page))
         paged.masked_fill_(left_out[..., None], -math.inf)
-        if way.spread:
-            most_boost = math.log(way.stands_for or max(8, ranked / 3))
-            boost = ((best.values[..., -1:] - ranks) / way.spread).clamp(0, most_boost)
-            paged += boost.where(chosen & partial, 0)[:, :, None, :, :, None]
+        if way.noise_scale:
+            max_log_weight = math.log(way.stands_for or max(8, ranked / 3))
+            log_weight = ((best.values[..., -1:] - ranks) / way.noise_scale).clamp(0, max_log_weight)
+            paged += log_weight.where(chosen & partial, 0)[:, :, None, :, :, None]
         return masses.masked_fill(~left_out, -math.inf).logsumexp(-1) if way.unread else None
 
 

@@ -16,7 +16,7 @@ namespace {
 // While it lives, SIGTERM and SIGINT stop the server in place of the process.
 class StopOnSignal {
  public:
-  StopOnSignal(server::HttpServer& http, service::Answerer& service) {
+  StopOnSignal(server::HttpServer& http, service::CompletionBackend& service) {
     http_ = &http;
     service_ = &service;
     handle_with([](int /*signal*/) {
@@ -33,7 +33,7 @@ class StopOnSignal {
   }
 
   static inline server::HttpServer* http_ = nullptr;
-  static inline service::Answerer* service_ = nullptr;
+  static inline service::CompletionBackend* service_ = nullptr;
 };
 
 std::string from_environment(const char* name) {
@@ -41,12 +41,12 @@ std::string from_environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
-void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, service::Answerer& answerer,
+void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, service::CompletionBackend& backend,
                           std::span<const server::Route> routes) {
   if (!http.loopback() && !arguments.serving.http.access.api_key)
     log_warning("anyone who can reach {} may use this server; set --api-key or TIDEPOOL_API_KEY", http.url());
-  const StopOnSignal stopper(http, answerer);
-  const std::string page = answerer.plan() != nullptr ? fmt::format("; see {}/status", http.url()) : "";
+  const StopOnSignal stopper(http, backend);
+  const std::string page = backend.plan() != nullptr ? fmt::format("; see {}/status", http.url()) : "";
   print({arguments.json ? fmt::format(R"({{"url": "{}"}})", http.url())
                         : fmt::format("serving on {}{}", http.url(), page)});
   std::fflush(stdout);

@@ -25,9 +25,9 @@ std::chrono::milliseconds heartbeat_of(const Serving& serving) {
 
 }  // namespace
 
-std::vector<server::Route> with_protocols(std::vector<server::Route> routes, service::Answerer& answerer,
+std::vector<server::Route> with_protocols(std::vector<server::Route> routes, service::CompletionBackend& backend,
                                           const Serving& serving) {
-  std::ranges::move(server::protocol_routes(answerer, heartbeat_of(serving)), std::back_inserter(routes));
+  std::ranges::move(server::protocol_routes(backend, heartbeat_of(serving)), std::back_inserter(routes));
   return routes;
 }
 

@@ -17,7 +17,7 @@ Arguments arguments_of_embedder(const std::string& model, std::vector<std::strin
 // Plans and loads the model of `serve`, and reads what it is to warm.
 std::unique_ptr<service::Service> load_service(const Arguments& arguments, const Progress& progress);
 std::vector<server::Route> all_routes(service::Service& service, const Serving& serving);
-std::vector<server::Route> with_protocols(std::vector<server::Route> routes, service::Answerer& answerer,
+std::vector<server::Route> with_protocols(std::vector<server::Route> routes, service::CompletionBackend& backend,
                                           const Serving& serving);
 
 }  // namespace tidepool::cli

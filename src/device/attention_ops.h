@@ -12,14 +12,14 @@
 namespace tidepool {
 
 // Where a chunk's bytes are. A chunk that is being written is on the device; one on the host never changes.
-struct ChunkHome {
+struct ChunkBacking {
   std::byte* data;
   Location location;
 };
 
 struct ChunkTables {
-  const int32_t* ids = nullptr;      // [sequence][chunks_per_sequence]
-  const ChunkHome* homes = nullptr;  // [chunk id]
+  const int32_t* ids = nullptr;            // [sequence][chunks_per_sequence]
+  const ChunkBacking* backings = nullptr;  // [chunk id]
 };
 
 // One layer's view of the chunks of all sequences.
@@ -30,7 +30,7 @@ struct KvLayer {
   int chunks_per_sequence = 0;
   size_t offset = 0;         // of this layer within a chunk
   uint8_t* index = nullptr;  // [chunk id][shape.chunk_index_bytes()]; null if nothing is ranked
-  bool pageable = false;     // some home is pageable, so ops may wait for the device and cannot be replayed
+  bool pageable = false;     // some backing is pageable, so ops may wait for the device and cannot be replayed
 };
 
 struct Rope {
@@ -87,8 +87,8 @@ struct Recall {
   int recent_pages = 0;
   int ranked_pages = 0;
   int first_pages = kChunkPages;
-  float spread = 0;      // how much luck counts beside a page's rank; see ChooseArgs
-  float most_boost = 0;  // a logarithm
+  float noise_scale = 0;     // how much noise counts beside a page's rank; see ChooseArgs
+  float max_log_weight = 0;  // caps the importance weight
 
   // The pages between the first and the recent ones. Empty if the row attends to all.
   constexpr Candidates candidates(int position, int pinned_tokens) const {
@@ -99,9 +99,9 @@ struct Recall {
   }
 
   // Of a chosen page whose priority lies `margin` above the lowest chosen one: minus the logarithm of its chance.
-  constexpr float boost(float luck, float margin) const {
-    const float wanted = spread > 0 ? luck - margin / spread : 0;
-    return wanted > most_boost ? most_boost : wanted > 0 ? wanted : 0;
+  constexpr float log_weight(float noise, float margin) const {
+    const float wanted = noise_scale > 0 ? noise - margin / noise_scale : 0;
+    return wanted > max_log_weight ? max_log_weight : wanted > 0 ? wanted : 0;
   }
 
   bool operator==(const Recall&) const = default;
@@ -113,15 +113,15 @@ struct PageChoice {
   int32_t* pages = nullptr;               // [generated_rows][kv_heads][capacity]: storage index / kPageTokens
   const std::byte** addresses = nullptr;  // the same shape: where fetch_pages left each page
   int capacity = 0;
-  float* boosts = nullptr;  // the same shape: added to the scores of the page's tokens
+  float* log_weights = nullptr;  // the same shape: added to the scores of the page's tokens
   // The same shape, or null. It lets fetch_pages leave its copying to the attend that must then follow, which reads a
-  // missing page from its home and stores it at this address.
+  // missing page from its backing and stores it at this address.
   std::byte** slots = nullptr;
 };
 
-// A page's luck is minus the logarithm of this. It is the same on every step, so that a lucky page stays in the pool.
-// The golden ratio spreads the lucky ones evenly over the text.
-constexpr float page_luck_uniform(int layer, int kv_head, int page) {
+// A page's noise is minus the logarithm of this. It is the same on every step, so that a drawn page stays in the pool.
+// The golden ratio spreads the drawn ones evenly over the text.
+constexpr float page_noise_uniform(int layer, int kv_head, int page) {
   const uint32_t turn = static_cast<uint32_t>(page) * 0x9e3779b9U + static_cast<uint32_t>(layer) * 0xc13fa9a9U +
                         static_cast<uint32_t>(kv_head) * 0x91e10da5U;
   return (static_cast<float>(turn >> 9) + 0.5F) * 0x1p-23F;
@@ -132,18 +132,18 @@ constexpr float page_luck_uniform(int layer, int kv_head, int page) {
 // +1 and -1, times the first plane's weight and the row's key magnitude. With
 // mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of mass[h][p']),
 // p' running over the candidates. It stays in the log domain, or a sharp head would round all but one page to zero.
-// The choice is a priority sample: a page's priority is its rank plus `spread` times its luck, and those of the highest
-// priority are taken, the later among equals. Pages of high rank are sure to be; one that needed luck gets a boost, and
-// so stands in for the pages like it that had none.
+// The choice is a priority sample: a page's priority is its rank plus `noise_scale` times its noise, and those of the
+// highest priority are taken, the later among equals. Pages of high rank are sure to be; one that needed noise gets an
+// importance weight, and so stands in for the pages like it that had none.
 struct ChooseArgs {
   KvLayer kv;
   Batch batch;
   Recall recall;
   const float* queries = nullptr;
   const float* key_magnitudes = nullptr;
-  PageChoice choice;  // out: counts, pages and boosts
+  PageChoice choice;  // out: counts, pages and log_weights
   // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index
-  // and the caller sets no spread.
+  // and the caller sets no noise_scale.
   const float* chunk_scores = nullptr;
   int layer = 0;  // of the model
 
@@ -158,7 +158,7 @@ struct PoolCounters {
   unsigned long long missed;  // of those, the distinct ones read from the host
 };
 
-// One layer's cache of pages whose home is on the host. Each KV head has its own slots. A page, numbered
+// One layer's cache of pages whose backing is on the host. Each KV head has its own slots. A page, numbered
 // chunk id * kChunkPages + i, is resident if slot_of names a slot and that slot's owner is the page.
 struct PoolLayer {
   int slots = 0;               // per KV head; 0 if nothing pages
@@ -172,7 +172,7 @@ struct PoolLayer {
 };
 
 // Copies missing pages into the least recently used slots that this step does not need, and writes every chosen
-// page's address. Pages on the device, and those for which no slot is left, keep the address of their home: the pool
+// page's address. Pages on the device, and those for which no slot is left, keep the address of their backing: the pool
 // changes where attention reads a page and never whether it does. With choice.slots, a missing page may keep that
 // address too.
 struct FetchArgs {
@@ -189,7 +189,7 @@ struct AttendArgs {
   Batch batch;
   const float* queries = nullptr;
   Projections projections;  // if gated, the result is multiplied by sigmoid(gate)
-  PageChoice choice;        // capacity 0 means every page, which needs all homes on the device
+  PageChoice choice;        // capacity 0 means every page, which needs all backings on the device
   float* out = nullptr;     // [row_count][heads][head_size]
   // [query block][kv_heads][chunks_per_sequence], up to the end of each sparse run: whether the block sees the chunk.
   // It sees its own. If null, no run is sparse.

@@ -39,7 +39,7 @@ struct OpLimits {
 };
 
 // The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate no device memory. Only
-// sparse prefill and pageable homes make one wait for the device, and such a step cannot be replayed.
+// sparse prefill and pageable backings make one wait for the device, and such a step cannot be replayed.
 class Device {
  public:
   virtual ~Device() = default;

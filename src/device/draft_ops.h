@@ -37,7 +37,7 @@ struct ParentRowsArgs {
 
 inline constexpr int kTopTokens = 8;
 
-struct Guess {
+struct DraftCandidate {
   Token token;
   float logprob;
 };
@@ -47,7 +47,7 @@ struct TopTokensArgs {
   const float* logits = nullptr;  // [rows][vocabulary], which is at least kTopTokens
   int rows = 0;
   int vocabulary = 0;
-  Guess* out = nullptr;  // [rows][kTopTokens]
+  DraftCandidate* out = nullptr;  // [rows][kTopTokens]
 };
 
 }  // namespace tidepool

@@ -30,7 +30,7 @@ struct ScoreChunksArgs {
 };
 
 // Turns stored tokens back into rows of projections, with no queries: keys as they were just after RoPE,
-// before the offset was taken and the rotation applied; values as they came. Homes may be anywhere but pageable.
+// before the offset was taken and the rotation applied; values as they came. Backings may be anywhere but pageable.
 struct ReadRowsArgs {
   KvLayer kv;
   const int32_t* sources = nullptr;  // [rows]: chunk id * kChunkTokens + token
@@ -41,8 +41,8 @@ struct ReadRowsArgs {
 
 inline constexpr int kMaxWeighingRows = 32;
 
-// Adds to each of a sequence's tokens its share of the attention of the last `rows` of them, in all heads. Homes may be
-// anywhere but pageable.
+// Adds to each of a sequence's tokens its share of the attention of the last `rows` of them, in all heads. Backings may
+// be anywhere but pageable.
 struct WeighArgs {
   KvLayer kv;
   int sequence = 0;

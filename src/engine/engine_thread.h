@@ -7,8 +7,8 @@
 
 namespace tidepool {
 
-// An Engine that steps on a thread of its own. Any thread may call these. The requests' callbacks and guides run on
-// the engine's thread, so they must be quick; they may submit. One that throws fails its own request.
+// An Engine that steps on a thread of its own. Any thread may call these. The requests' callbacks and constraints run
+// on the engine's thread, so they must be quick; they may submit. One that throws fails its own request.
 class EngineThread {
  public:
   // Returns when the weights are loaded. `progress` is called on the engine's thread.

@@ -16,9 +16,9 @@
 namespace tidepool {
 
 // Limits what a reply may say. It serves one request.
-class Guide {
+class Constraint {
  public:
-  virtual ~Guide() = default;
+  virtual ~Constraint() = default;
 
   // Returns false if any token may come next. Otherwise sets bit t % 32 of word t / 32 for each token t that may, at
   // least one, and clears the others. The words cover the model's logits.
@@ -90,7 +90,7 @@ struct Request {
   Compressed compressed;       // for the reply to state
   bool background = false;     // runs only while no other request does
   bool speculate = true;       // if there is a drafter
-  std::shared_ptr<Guide> guide;
+  std::shared_ptr<Constraint> constraint;
   int top_logprobs = 0;  // for on_logprobs
 
   std::function<void(int cached_tokens)> on_start;              // once, when its turn has come

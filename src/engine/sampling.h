@@ -31,7 +31,7 @@ struct Sampling {
   }
 };
 
-// The model's own probability, before penalties, temperature and guides.
+// The model's own probability, before penalties, temperature and constraints.
 struct Logprob {
   Token token = 0;
   float value = 0;

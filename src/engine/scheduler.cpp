@@ -21,7 +21,7 @@ Scheduler::Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenize
       plan_(plan),
       cache_(runner, plan),
       planner_(plan.limits.kv.step_rows, runner.stateful()),
-      stepper_(runner, plan, tokenizer, cache_, scorer) {
+      executor_(runner, plan, tokenizer, cache_, scorer) {
   for (int sequence = plan.limits.kv.sequences - 1; sequence >= 0; --sequence) free_sequences_.push_back(sequence);
 }
 
@@ -47,7 +47,7 @@ void Scheduler::step() {
   retire_finished();
   admit();
 
-  std::vector<Turn> turns;
+  std::vector<ScheduledRows> turns;
   do {
     if (running_.empty()) return;
     std::vector<Job*> jobs;
@@ -60,18 +60,18 @@ void Scheduler::step() {
 
   // Takes the replies' counts from the totals, or adds them.
   const auto count_replies = [&](int64_t sign) {
-    for (const Turn& turn : turns) {
+    for (const ScheduledRows& turn : turns) {
       totals_.written_tokens += sign * std::ssize(turn.job->reply.tokens);
       totals_.drafted_tokens += sign * turn.job->reply.drafted_tokens;
       totals_.accepted_tokens += sign * turn.job->reply.accepted_tokens;
     }
   };
-  for (const Turn& turn : turns) {
+  for (const ScheduledRows& turn : turns) {
     if (!turn.job->started) start(*turn.job);
   }
   count_replies(-1);
   const Stopwatch watch;
-  const auto [steps, prompt_rows] = stepper_.run(turns);
+  const auto [steps, prompt_rows] = executor_.run(turns);
   planner_.charge(watch.seconds());
   count_replies(1);
   totals_.steps += steps;
@@ -93,7 +93,7 @@ void Scheduler::notice_cancellations() {
 
 void Scheduler::admit() {
   const auto runs_in_background = [&] { return !running_.empty() && running_.front()->request.background; };
-  if (!waiting_.empty() && runs_in_background()) set_aside_newest();
+  if (!waiting_.empty() && runs_in_background()) preempt_newest();
   Queue& queue = running_.empty() && waiting_.empty() ? background_ : waiting_;
   while (!queue.empty() && !free_sequences_.empty() && !runs_in_background() && has_room_for(*queue.front())) {
     Job& job = *running_.emplace_back(std::move(queue.front()));
@@ -126,16 +126,16 @@ void Scheduler::start(Job& job) {
 }
 
 // False means that the step must be planned again. A job that runs alone always gets its room in the end.
-bool Scheduler::make_room(std::span<const Turn> turns) {
+bool Scheduler::make_room(std::span<const ScheduledRows> turns) {
   int chunks = 0;
   for (const auto& [job, rows] : turns)
     chunks += runner_.kv().chunks_needed(job->sequence, job->held, job->held + rows);
   if (cache_.memory().make_room(chunks, nullptr, running_.size() == 1)) return true;
-  if (running_.size() > 1) set_aside_newest();
+  if (running_.size() > 1) preempt_newest();
   return false;
 }
 
-void Scheduler::set_aside_newest() {
+void Scheduler::preempt_newest() {
   std::shared_ptr<Job> job = running_.back();
   cache_.enter_all(*job);
   release(*job);
@@ -214,7 +214,7 @@ std::vector<float> Scheduler::force(Token token) {
   while (!cache_.memory().make_room(runner_.kv().chunks_needed(last_->sequence, last_->held, last_->held + 1), nullptr,
                                     true)) {
   }
-  return stepper_.force(*last_);
+  return executor_.force(*last_);
 }
 
 EngineStatus Scheduler::status(bool with_residency) {

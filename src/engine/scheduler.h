@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/stepper.h"
+#include "engine/step_executor.h"
 
 namespace tidepool {
 
@@ -38,8 +38,8 @@ class Scheduler {
   int chunks_wanted(const Job& job) const;
   bool has_room_for(const Job& job);
   void start(Job& job);
-  bool make_room(std::span<const Turn> turns);
-  void set_aside_newest();
+  bool make_room(std::span<const ScheduledRows> turns);
+  void preempt_newest();
   void release(Job& job);
   void retire_finished();
   void report(Job& job);
@@ -48,7 +48,7 @@ class Scheduler {
   const Plan& plan_;
   PrefixCache cache_;
   StepPlanner planner_;
-  Stepper stepper_;
+  StepExecutor executor_;
 
   Queue running_;  // in order of admission
   Queue waiting_;

@@ -35,8 +35,8 @@ bool StepPlanner::follows_another(Job& job, std::span<Job* const> running) const
   return false;
 }
 
-std::vector<Turn> StepPlanner::plan(std::span<Job* const> running) {
-  std::vector<Turn> turns;
+std::vector<ScheduledRows> StepPlanner::plan(std::span<Job* const> running) {
+  std::vector<ScheduledRows> turns;
   std::vector<Job*> readers;
   for (Job* job : running) {
     if (!job->reading()) {

@@ -8,7 +8,7 @@
 namespace tidepool {
 
 // The rows of one job in a step.
-struct Turn {
+struct ScheduledRows {
   Job* job;
   int rows;
 };
@@ -19,7 +19,7 @@ class StepPlanner {
   StepPlanner(int step_rows, bool stateful) : step_rows_(step_rows), stateful_(stateful) {}
 
   // `running` is in order of arrival. Those that write come first in the result, which is never empty.
-  std::vector<Turn> plan(std::span<Job* const> running);
+  std::vector<ScheduledRows> plan(std::span<Job* const> running);
   // What the last step took.
   void charge(double seconds);
 

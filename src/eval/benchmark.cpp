@@ -83,7 +83,7 @@ class Feeder {
         samples.push_back(unedited_sample_row(sampling_, job.tokens.size() + draft.depth(row)));
         deepest = draft.depth(row) >= draft.depth(deepest) ? row : deepest;
       }
-      const Extension rows{.kind = SpanKind::draft, .tokens = draft.tokens, .parents = draft.parents};
+      const SequenceInput rows{.kind = SpanKind::draft, .tokens = draft.tokens, .parents = draft.parents};
       runner_.forward({&rows, 1}, samples);
       const std::vector<Token> sampled = runner_.read_samples();
       for (int row = 0; (row = draft.child(row, sampled[row])) > 0;) ++agreed;
@@ -115,7 +115,7 @@ class Feeder {
   void step(SpanKind kind, int count, bool sample, bool sparse = false, int steps_ahead = 0) {
     history_.resize(runner_.length(0));
     for (int i = 0; i < count; ++i) history_.push_back(any_token());
-    const Extension extension{
+    const SequenceInput extension{
         .kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0, .sparse = sparse};
     std::vector<LogitEdit> edits;
     SampleRow row = sample_row(sampling_, history_, 0, edits);

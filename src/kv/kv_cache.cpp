@@ -8,7 +8,7 @@
 
 namespace tidepool {
 
-KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config) {
+KvCache::Scratch::Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
   int longest = config.pins ? config.context : config.first_partial_position();
   for (const AttentionShape& shape : layers) {
@@ -18,16 +18,16 @@ KvCache::Scratch::Scratch(Carver& carver, std::span<const AttentionShape> layers
   // The last rows of a draft are stored beyond their positions.
   if (config.paged() || config.partial())
     choice.capacity = ceil_div(std::min(longest, config.context) + kMaxDraftRows, kPageTokens);
-  choice.counts = carver.take<int32_t>(lists);
-  choice.pages = carver.take<int32_t>(lists * choice.capacity);
-  choice.addresses = carver.take<const std::byte*>(lists * choice.capacity);
-  choice.boosts = carver.take<float>(lists * choice.capacity);
-  choice.slots = carver.take<std::byte*>(lists * choice.capacity);
-  key_magnitudes = carver.take<float>(lists);
+  choice.counts = arena.take<int32_t>(lists);
+  choice.pages = arena.take<int32_t>(lists * choice.capacity);
+  choice.addresses = arena.take<const std::byte*>(lists * choice.capacity);
+  choice.log_weights = arena.take<float>(lists * choice.capacity);
+  choice.slots = arena.take<std::byte*>(lists * choice.capacity);
+  key_magnitudes = arena.take<float>(lists);
 
   const size_t blocks = config.prefill.approximate() ? config.step_rows / kQueryBlockRows + config.sequences : 0;
-  kept = carver.take<uint8_t>(blocks * (lists / config.generated_rows) * config.chunks_per_sequence());
-  block_counters = carver.take<BlockCounters>(blocks > 0 ? 1 : 0);
+  kept = arena.take<uint8_t>(blocks * (lists / config.generated_rows) * config.chunks_per_sequence());
+  block_counters = arena.take<BlockCounters>(blocks > 0 ? 1 : 0);
 }
 
 KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvConfig& config)
@@ -49,9 +49,9 @@ void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig&
   (config.paged() ? use.scratch_bytes : use.pool_bytes) += chunk * ChunkStore::device_chunks(config);
   if (config.paged()) use.host_bytes += chunk * config.chunks();
   PagePool::add_memory(layers, config, use);
-  use.index_bytes += config.table_entries() * sizeof(int32_t) + config.chunks() * sizeof(ChunkHome);
+  use.index_bytes += config.table_entries() * sizeof(int32_t) + config.chunks() * sizeof(ChunkBacking);
   RankData::add_memory(layers, config, use);
-  use.scratch_bytes += Carved<Scratch>::bytes(layers, config);
+  use.scratch_bytes += DeviceArrays<Scratch>::bytes(layers, config);
 }
 
 void KvCache::open(std::span<const Span> spans) {
@@ -64,7 +64,7 @@ void KvCache::open(std::span<const Span> spans) {
     }
   }
   chunk_ids_.publish();
-  store_.homes().publish();
+  store_.backings().publish();
 }
 
 // After a roll back or an attach, the chunk may be on the host, or shared.
@@ -116,7 +116,7 @@ std::span<const int32_t> KvCache::chunks(int sequence) const {
   return {chunk_ids_.host() + config_.table_entry(sequence, 0), static_cast<size_t>(held_[sequence].chunks)};
 }
 
-// Device homes are only for the chunks being written.
+// Device backings are only for the chunks being written.
 void KvCache::retain(int chunk) {
   store_.hold(chunk, Holder::cache);
   if (config_.paged() && !store_.on_host(chunk)) store_.move_to_host(chunk);
@@ -128,14 +128,14 @@ void KvCache::release(int chunk, Holder holder) {
 
 std::vector<std::span<std::byte>> KvCache::parts(int chunk) {
   std::vector<std::span<std::byte>> result = ranks_.sections(chunk);
-  result.emplace(result.begin(), store_.homes()[chunk].data, store_.chunk_bytes());
+  result.emplace(result.begin(), store_.backings()[chunk].data, store_.chunk_bytes());
   return result;
 }
 
 KvLayer KvCache::layer(int index) {
   return {.shape = layers_[index],
-          .tables = {chunk_ids_.on_device(), store_.homes().on_device()},
-          .host_tables = {chunk_ids_.host(), store_.homes().host()},
+          .tables = {chunk_ids_.on_device(), store_.backings().on_device()},
+          .host_tables = {chunk_ids_.host(), store_.backings().host()},
           .chunks_per_sequence = config_.chunks_per_sequence(),
           .offset = chunk_bytes(std::span(layers_).first(index)),
           .index = ranks_.index(index),

@@ -70,7 +70,7 @@ class KvCache {
 
  private:
   struct Scratch {
-    Scratch(Carver& carver, std::span<const AttentionShape> layers, const KvConfig& config);
+    Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config);
 
     PageChoice choice;
     float* key_magnitudes;
@@ -93,7 +93,7 @@ class KvCache {
   MirroredTable<int32_t> chunk_ids_;
   std::vector<Held> held_;  // per sequence
   RankData ranks_;
-  Carved<Scratch> scratch_;
+  DeviceArrays<Scratch> scratch_;
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;
   uint64_t chunks_out_ = 0;

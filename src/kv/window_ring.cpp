@@ -28,14 +28,14 @@ WindowRing::WindowRing(Device& device, std::span<const AttentionShape> layers, c
       ring_chunks_(chunks_in_ring(layers, config)),
       aside_(device.allocate(chunks_aside(config) * chunk_bytes(layers))),
       chunk_ids_(device, config.table_entries()),
-      homes_(device, all_chunks(layers, config)) {
+      backings_(device, all_chunks(layers, config)) {
   // A kernel may load tokens just before the window, whose place holds others by then. Those must be finite.
   device.fill(aside_.data(), 0, aside_.bytes());
   const int in_rings = config.sequences * ring_chunks_;
   const size_t bytes = chunk_bytes(layers);
   for (int id = 0; id < all_chunks(layers, config); ++id)
-    homes_.set(id, {id < in_rings ? rings + id * bytes : aside_.data() + (id - in_rings) * bytes, Location::device});
-  homes_.publish();
+    backings_.set(id, {id < in_rings ? rings + id * bytes : aside_.data() + (id - in_rings) * bytes, Location::device});
+  backings_.publish();
   for (int sequence = 0; sequence < config.sequences; ++sequence) {
     for (int index = 0; index < config.chunks_per_sequence(); ++index)
       chunk_ids_.set(table_entry({sequence, index}), place_in_ring({sequence, index}));
@@ -48,7 +48,7 @@ size_t WindowRing::ring_bytes(std::span<const AttentionShape> layers, const KvCo
 
 void WindowRing::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
   use.scratch_bytes += chunks_aside(config) * chunk_bytes(layers);
-  use.index_bytes += config.table_entries() * sizeof(int32_t) + all_chunks(layers, config) * sizeof(ChunkHome);
+  use.index_bytes += config.table_entries() * sizeof(int32_t) + all_chunks(layers, config) * sizeof(ChunkBacking);
 }
 
 size_t WindowRing::table_entry(const Begun& chunk) const { return config_.table_entry(chunk.sequence, chunk.index); }
@@ -70,7 +70,7 @@ void WindowRing::close(int sequence, int length) {
   const int end = ceil_div(length, kChunkTokens);
   for (const Begun& chunk : begun_) {
     if (chunk.sequence == sequence && chunk.index < end && chunk.index >= end - ring_chunks_)
-      device_.copy(homes_[place_in_ring(chunk)].data, homes_[chunk_ids_[table_entry(chunk)]].data,
+      device_.copy(backings_[place_in_ring(chunk)].data, backings_[chunk_ids_[table_entry(chunk)]].data,
                    chunk_bytes(layers_));
   }
 }
@@ -83,8 +83,8 @@ void WindowRing::accept(const AcceptedPath& path) {
 
 KvLayer WindowRing::layer(int index) const {
   return {.shape = layers_[index],
-          .tables = {chunk_ids_.on_device(), homes_.on_device()},
-          .host_tables = {chunk_ids_.host(), homes_.host()},
+          .tables = {chunk_ids_.on_device(), backings_.on_device()},
+          .host_tables = {chunk_ids_.host(), backings_.host()},
           .chunks_per_sequence = config_.chunks_per_sequence(),
           .offset = chunk_bytes(std::span(layers_).first(index))};
 }

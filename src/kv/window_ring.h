@@ -44,7 +44,7 @@ class WindowRing {
   int ring_chunks_;
   Buffer aside_;
   MirroredTable<int32_t> chunk_ids_;
-  MirroredTable<ChunkHome> homes_;  // those of the rings, then those aside
+  MirroredTable<ChunkBacking> backings_;  // those of the rings, then those aside
   std::vector<Begun> begun_;
 };
 

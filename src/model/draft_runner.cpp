@@ -33,7 +33,7 @@ StepLimits DraftRunner::limits_for(const Model& model, const StepLimits& target)
   return limits;
 }
 
-std::vector<Guess> DraftRunner::guess_block(int sequence, int length, Token anchor) {
+std::vector<DraftCandidate> DraftRunner::guess_block(int sequence, int length, Token anchor) {
   const int rows = model_.bridge->block_rows;
   std::vector<Token> tokens(rows, model_.bridge->mask);
   tokens.front() = anchor;
@@ -41,7 +41,7 @@ std::vector<Guess> DraftRunner::guess_block(int sequence, int length, Token anch
   input.batch.add(SpanKind::reply, sequence, length, tokens);
   std::iota(input.output_rows.begin(), input.output_rows.end(), 0);
   run(input);
-  const std::vector<Guess> guesses = stage_.read_guesses(rows);
+  const std::vector<DraftCandidate> guesses = stage_.read_guesses(rows);
   return {guesses.begin() + kTopTokens, guesses.end()};
 }
 

@@ -23,7 +23,7 @@ class DraftRunner {
   // Both guess what follows `anchor`, which is to be the next token of a sequence of this `length`. They need chunks
   // for as many rows as they run. A block drafter gives kTopTokens guesses for each further row of its block; others
   // give a token for each of `samples`.
-  std::vector<Guess> guess_block(int sequence, int length, Token anchor);
+  std::vector<DraftCandidate> guess_block(int sequence, int length, Token anchor);
   std::vector<Token> guess_chain(int sequence, int length, Token anchor, std::span<const SampleRow> samples);
 
   // What the runner tells it: a step of the target, a draft of that step accepted, tokens dropped.

@@ -63,7 +63,7 @@ LayerStream::LayerStream(Device& device, Model& model, const Offload& offload,
       linear.loaded = device.load_matrix(linear.source, slot.memory.data() + offset);
       loaded(linear);
     });
-    device.copy(homes_.emplace_back(device.allocate_host(bytes)).data(), slot.memory.data(), bytes);
+    device.copy(backings_.emplace_back(device.allocate_host(bytes)).data(), slot.memory.data(), bytes);
     slot.turn = turn;
   }
   for (int turn = 0; turn < std::min<int>(kPrefetchLanes, offload.streamed); ++turn) request(turn);
@@ -99,7 +99,7 @@ int LayerStream::turn_of(int layer) const {
 void LayerStream::request(int turn) {
   Slot& slot = slots_[turn % kPrefetchLanes];
   if (std::exchange(slot.turn, turn) != turn)
-    device_.prefetch(turn % kPrefetchLanes, slot.memory.data(), homes_[turn].data(), homes_[turn].bytes());
+    device_.prefetch(turn % kPrefetchLanes, slot.memory.data(), backings_[turn].data(), backings_[turn].bytes());
 }
 
 }  // namespace tidepool

@@ -27,7 +27,7 @@ struct Offload {
 // one, so that their matrices never move.
 class LayerStream {
  public:
-  // Of all slots, and of the homes in host memory.
+  // Of all slots, and of the backings in host memory.
   struct Bytes {
     size_t device = 0;
     size_t host = 0;
@@ -56,7 +56,7 @@ class LayerStream {
 
   Device& device_;
   std::vector<int> layers_;  // by turn, like the next
-  std::vector<Buffer> homes_;
+  std::vector<Buffer> backings_;
   std::array<Slot, kPrefetchLanes> slots_;
 };
 

@@ -66,7 +66,7 @@ MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, L
   return use;
 }
 
-void Runner::forward(std::span<const Extension> extensions, std::span<const SampleRow> samples,
+void Runner::forward(std::span<const SequenceInput> extensions, std::span<const SampleRow> samples,
                      std::span<const LogitEdit> edits, const Tap* tap) {
   run_step({.samples = samples, .edits = edits, .tap = tap}, extensions);
 }
@@ -74,16 +74,16 @@ void Runner::forward(std::span<const Extension> extensions, std::span<const Samp
 Token Runner::forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits) {
   TIDEPOOL_ASSERT(holders_.size() == 1 && rows_.size() == 1 && spans_.front().kind == SpanKind::reply);
   const Token any = 0;
-  const Extension row{.sequence = spans_.front().sequence,
-                      .kind = SpanKind::reply,
-                      .tokens = {&any, 1},
-                      .pinned_tokens = spans_.front().pinned_tokens};
+  const SequenceInput row{.sequence = spans_.front().sequence,
+                          .kind = SpanKind::reply,
+                          .tokens = {&any, 1},
+                          .pinned_tokens = spans_.front().pinned_tokens};
   run_step({.samples = {&sample, 1}, .edits = edits, .takes_sample = true}, {&row, 1});
   return stages_.front()->read_taken_sample();
 }
 
-void Runner::run_step(StepInput input, std::span<const Extension> extensions) {
-  for (const Extension& extension : extensions) {
+void Runner::run_step(StepInput input, std::span<const SequenceInput> extensions) {
+  for (const SequenceInput& extension : extensions) {
     int& length = lengths_.at(extension.sequence);
     input.batch.add(extension.kind, extension.sequence, length + extension.skipped, extension.tokens,
                     extension.parents);
@@ -142,13 +142,13 @@ void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdi
   stages_.back()->sample(first_row, samples, edits, masks);
 }
 
-void Runner::transplant(int sequence, std::span<const MovedToken> moved) {
+void Runner::relocate_keys(int sequence, std::span<const MovedToken> moved) {
   TIDEPOOL_ASSERT(limits_.moves_text && std::ssize(moved) <= limits_.kv.step_rows);
   StepInput input;
   input.batch.add(SpanKind::prompt, sequence, lengths_.at(sequence), std::vector<Token>(moved.size()));
   kv_.open(input.batch.spans());
   if (drafter_) drafter_->load();
-  for (Stage* holder : holders_) holder->transplant(input, moved);
+  for (Stage* holder : holders_) holder->relocate_keys(input, moved);
 }
 
 std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken> moved,
@@ -156,17 +156,17 @@ std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken
   const int start = length(sequence);
   while (!moved.empty()) {
     const int rows = std::min(static_cast<int>(moved.size()), limits_.kv.step_rows);
-    transplant(sequence, moved.first(rows));
+    relocate_keys(sequence, moved.first(rows));
     keep(sequence, length(sequence) + rows);
     moved = moved.subspan(rows);
   }
   // These very chunks may have used up what can be pinned.
-  std::vector<float> weights = kv_.any_pageable() ? std::vector<float>() : weigh_transplanted(sequence, 0, question);
+  std::vector<float> weights = kv_.any_pageable() ? std::vector<float>() : weigh_relocated(sequence, 0, question);
   keep(sequence, start);
   return weights;
 }
 
-std::vector<float> Runner::weigh_transplanted(int sequence, int skipped, std::span<const Token> question) {
+std::vector<float> Runner::weigh_relocated(int sequence, int skipped, std::span<const Token> question) {
   std::vector<float> weights = weigh(sequence, length(sequence) + skipped, question, all_layers(model_));
   weights.resize(weights.size() - question.size());
   return weights;

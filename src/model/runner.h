@@ -11,14 +11,14 @@
 namespace tidepool {
 
 // The tokens that one sequence adds in a step.
-struct Extension {
+struct SequenceInput {
   int sequence = 0;
   SpanKind kind = SpanKind::prompt;
   std::span<const Token> tokens;
   std::span<const int> parents;  // of a draft, as for BatchBuilder
   int outputs = 0;               // how many of a prompt's last rows yield logits; all generated rows do
   int pinned_tokens = 0;         // as in Span
-  int skipped = 0;               // transplanted tokens before these, which stay as they are
+  int skipped = 0;               // relocated tokens before these, which stay as they are
   bool sparse = false;           // as in Span
 };
 
@@ -54,7 +54,7 @@ class Runner {
 
   // Enqueues one ragged step, generated extensions first. Prompts and replies lengthen their sequences; drafts do
   // not. `samples` is empty or has an entry for each row that yields logits.
-  void forward(std::span<const Extension> extensions, std::span<const SampleRow> samples = {},
+  void forward(std::span<const SequenceInput> extensions, std::span<const SampleRow> samples = {},
                std::span<const LogitEdit> edits = {}, const Tap* tap = nullptr);
   // After a step of one reply row, enqueues the next with the token that it samples, and only then waits for that
   // token. So the device never waits for the host. Of its sampling only the noise may differ. It needs a single
@@ -72,12 +72,12 @@ class Runner {
 
   // Puts other text's keys and values just past a sequence's end, one for each token. The next step must compute the
   // last of those tokens, and may skip any of the others.
-  void transplant(int sequence, std::span<const MovedToken> moved);
+  void relocate_keys(int sequence, std::span<const MovedToken> moved);
   // The attention that each token would get from `question`, if that followed the sequence and then the moved tokens.
-  // It needs chunks for them all, and leaves the sequence as it was. Empty if some home is pageable.
+  // It needs chunks for them all, and leaves the sequence as it was. Empty if some backing is pageable.
   std::vector<float> weigh_tokens(int sequence, std::span<const MovedToken> moved, std::span<const Token> question);
-  // The same just after transplant(), whose tokens stay. The question replaces those after the first `skipped`.
-  std::vector<float> weigh_transplanted(int sequence, int skipped, std::span<const Token> question);
+  // The same just after relocate_keys(), whose tokens stay. The question replaces those after the first `skipped`.
+  std::vector<float> weigh_relocated(int sequence, int skipped, std::span<const Token> question);
 
   // Lengthens a sequence by at most kMaxWeighingRows tokens. Returns the attention that they paid to each of its
   // tokens, summed over the heads of these layers.
@@ -113,7 +113,7 @@ class Runner {
   PagingStats read_stats();
 
  private:
-  void run_step(StepInput input, std::span<const Extension> extensions);
+  void run_step(StepInput input, std::span<const SequenceInput> extensions);
   void run_stages(const StepInput& input);
   void keep(int sequence, int length);
   std::vector<float> weigh(int sequence, int start, std::span<const Token> tokens, LayerRange layers);

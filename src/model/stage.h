@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "device/arena.h"
 #include "device/batch_builder.h"
-#include "device/carver.h"
 #include "device/devices.h"
 #include "kv/kv_cache.h"
 #include "kv/window_ring.h"
@@ -20,7 +20,7 @@ struct StepLimits {
   KvConfig kv;
   int output_rows = 1;          // the most rows of a step that yield logits
   int saved_states = 0;         // room in host memory for so many copies of a sequence's recurrent state
-  bool moves_text = false;      // whether transplant() may be called
+  bool moves_text = false;      // whether relocate_keys() may be called
   bool accepts_drafts = false;  // and accept()
   bool weighs_tokens = false;   // whether a step may, even if no text moves
   Offload offload;              // only for a stage that has all layers
@@ -88,14 +88,14 @@ class Stage {
   // Samples from the last step's logits, from `first_row` on. Samples and masks count from there.
   void sample(int first_row, std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
               std::span<const RowMask> masks);
-  std::vector<Guess> read_guesses(int rows);
+  std::vector<DraftCandidate> read_guesses(int rows);
   std::vector<float> read_logits(int rows, int first_row = 0);
   std::vector<Token> read_samples(int rows);
   // The token of a step that takes a sample. This waits only for the step before it.
   Token read_taken_sample();
 
   // Fills a step of one prompt span with the keys and values of a source for each of its rows.
-  void transplant(const StepInput& input, std::span<const MovedToken> moved);
+  void relocate_keys(const StepInput& input, std::span<const MovedToken> moved);
   // Adds the attention that this stage's layers paid to each token, in the last step, which must have weighed them.
   void add_token_weights(std::span<float> weights);
 
@@ -125,7 +125,7 @@ class Stage {
 
  private:
   struct Activations {
-    Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits);
+    Activations(Arena& arena, const Model& model, LayerRange range, const StepLimits& limits);
 
     std::byte* input;              // the StepInput
     float* residual;               // [rows][hidden]
@@ -144,10 +144,10 @@ class Stage {
     float* token_inputs;  // [rows][layers][width]
 
     // In a drafter with a bridge.
-    float* features;   // [rows][hidden]
-    float* bridged;    // the same: what goes into a prediction head's projections
-    float* predicted;  // [sequences][hidden]: the residual stream of its last step
-    Guess* guesses;    // [output_rows][kTopTokens]
+    float* features;          // [rows][hidden]
+    float* bridged;           // the same: what goes into a prediction head's projections
+    float* predicted;         // [sequences][hidden]: the residual stream of its last step
+    DraftCandidate* guesses;  // [output_rows][kTopTokens]
 
     // If text moves or is weighed.
     int32_t* sources;      // [rows]
@@ -199,7 +199,7 @@ class Stage {
   LayerRange range_;
   Offload offload_;
   std::optional<LayerStream> stream_;
-  Buffer embedding_home_;
+  Buffer embedding_backing_;
   Stage* target_;              // of a drafter
   Stage* follower_ = nullptr;  // a drafter that reads this stage's residual stream
   std::optional<KvCache> cache_;
@@ -209,7 +209,7 @@ class Stage {
   std::vector<int> state_index_;  // per layer of the range: its place in cache_, ring_ or states_
   int sequences_;
   std::optional<HostTier> saved_states_;
-  Carved<Activations> activations_;
+  DeviceArrays<Activations> activations_;
   std::vector<std::byte> packed_input_;
   Buffer taken_sample_;  // on the host
 };

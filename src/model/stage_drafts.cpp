@@ -77,7 +77,7 @@ void Stage::join_token_and_parent(const Batch& batch, const float* carried, cons
                   .out = out});
 }
 
-std::vector<Guess> Stage::read_guesses(int rows) {
+std::vector<DraftCandidate> Stage::read_guesses(int rows) {
   return download(device_, activations_->guesses, static_cast<size_t>(rows) * kTopTokens);
 }
 

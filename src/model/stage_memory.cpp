@@ -134,8 +134,8 @@ void Stage::load_weights(const Progress& progress) {
   if (offload_.streamed > 0)
     stream_.emplace(device_, model_, offload_, [&](const Linear& linear) { report(linear.source.bytes()); });
   if (offload_.embedding) {
-    embedding_home_ = device_.allocate_host(matrix_bytes(device_.kind(), model_.embedding.source));
-    if (embedding_home_.location() == Location::pageable)
+    embedding_backing_ = device_.allocate_host(matrix_bytes(device_.kind(), model_.embedding.source));
+    if (embedding_backing_.location() == Location::pageable)
       fail(
           "the weights that the GPU cannot hold need pinned memory; raise --pinned-memory, or use --target-devices "
           "cuda:0,cpu");
@@ -144,7 +144,8 @@ void Stage::load_weights(const Progress& progress) {
   const auto load_linear = [&](Linear& linear) {
     load_constants(linear.bias);
     if (linear.loaded) return;  // it is streamed
-    linear.loaded = device_.load_matrix(linear.source, &linear == &model_.embedding ? embedding_home_.data() : nullptr);
+    linear.loaded =
+        device_.load_matrix(linear.source, &linear == &model_.embedding ? embedding_backing_.data() : nullptr);
     report(linear.source.bytes());
   };
   const auto load_experts = [&](ExpertWeights& experts) {
@@ -159,13 +160,13 @@ void Stage::load_weights(const Progress& progress) {
 void Stage::free_weights() {
   device_.forget_replays();
   stream_.reset();
-  embedding_home_ = {};
+  embedding_backing_ = {};
   for_each_weight(model_, range_, [](auto& weight) { weight.loaded = {}; });
   model_.head.loaded = {};
   device_.synchronize();
 }
 
-Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange range, const StepLimits& limits) {
+Stage::Activations::Activations(Arena& arena, const Model& model, LayerRange range, const StepLimits& limits) {
   const int token_input_width = model.token_inputs ? model.token_inputs->table.source.inputs() : 0;
   Widths widths{.projected = token_input_width};
   for (int index = range.first; index < range.end; ++index) {
@@ -173,7 +174,7 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
     widths.add(layer, model.hidden);
     if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer))
       journals.push_back(
-          carver.take<float>(limits.accepts_drafts ? limits.kv.generated_rows * delta->shape.journal_floats() : 0));
+          arena.take<float>(limits.accepts_drafts ? limits.kv.generated_rows * delta->shape.journal_floats() : 0));
   }
   // Behind a bridge, only drafts pass through the layers.
   const size_t step_rows = limits.kv.step_rows;
@@ -185,26 +186,26 @@ Stage::Activations::Activations(Carver& carver, const Model& model, LayerRange r
   const size_t per_output = sizeof(int32_t) + sizeof(SampleRow) + kMaxEditsPerRow * sizeof(LogitEdit);
   const size_t moved_rows = limits.moves_text ? step_rows : 0;
   const size_t spans = limits.kv.sequences + moved_rows + kMaxDraftRows;
-  input = carver.take<std::byte>((step_rows + kMaxDraftRows) * sizeof(Row) + spans * sizeof(Span) +
-                                 limits.output_rows * per_output);
-  residual = carver.take<float>(rows * model.hidden);
-  projected = carver.take<float>(std::max(rows * widths.projected, followed));
-  queries = carver.take<float>(rows * widths.mixed);
-  mixed = carver.take<float>(rows * widths.mixed);
-  branch = carver.take<float>(rows * widths.branch);
-  normed = carver.take<float>(rows * widths.normed);
-  token_inputs = carver.take<float>(rows * token_input_width);
-  selected = carver.take<float>(outputs * model.hidden);
-  logits = carver.take<float>(outputs * model.vocabulary);
-  samples = carver.take<Token>(outputs);
-  mask = carver.take<uint32_t>(ceil_div(model.vocabulary, 32));
+  input = arena.take<std::byte>((step_rows + kMaxDraftRows) * sizeof(Row) + spans * sizeof(Span) +
+                                limits.output_rows * per_output);
+  residual = arena.take<float>(rows * model.hidden);
+  projected = arena.take<float>(std::max(rows * widths.projected, followed));
+  queries = arena.take<float>(rows * widths.mixed);
+  mixed = arena.take<float>(rows * widths.mixed);
+  branch = arena.take<float>(rows * widths.branch);
+  normed = arena.take<float>(rows * widths.normed);
+  token_inputs = arena.take<float>(rows * token_input_width);
+  selected = arena.take<float>(outputs * model.hidden);
+  logits = arena.take<float>(outputs * model.vocabulary);
+  samples = arena.take<Token>(outputs);
+  mask = arena.take<uint32_t>(ceil_div(model.vocabulary, 32));
   const bool predicts = model.bridge && model.bridge->predicts_next();
-  features = carver.take<float>(model.bridge ? step_rows * model.hidden : 0);
-  bridged = carver.take<float>(predicts ? step_rows * model.hidden : 0);
-  predicted = carver.take<float>(predicts ? static_cast<size_t>(limits.kv.sequences) * model.hidden : 0);
-  guesses = carver.take<Guess>(model.bridge ? outputs * kTopTokens : 0);
-  sources = carver.take<int32_t>(moved_rows);
-  token_weights = carver.take<float>(limits.moves_text || limits.weighs_tokens ? limits.kv.context : 0);
+  features = arena.take<float>(model.bridge ? step_rows * model.hidden : 0);
+  bridged = arena.take<float>(predicts ? step_rows * model.hidden : 0);
+  predicted = arena.take<float>(predicts ? static_cast<size_t>(limits.kv.sequences) * model.hidden : 0);
+  guesses = arena.take<DraftCandidate>(model.bridge ? outputs * kTopTokens : 0);
+  sources = arena.take<int32_t>(moved_rows);
+  token_weights = arena.take<float>(limits.moves_text || limits.weighs_tokens ? limits.kv.context : 0);
 }
 
 MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits) {
@@ -228,7 +229,7 @@ MemoryUse Stage::plan_memory(DeviceKind device, const Model& model, LayerRange r
   if (!held.in_ring.empty()) WindowRing::add_memory(held.in_ring, limits.kv, use);
   for (const size_t floats : held.state_floats) use.state_bytes += floats * sizeof(float) * limits.kv.sequences;
   use.host_bytes += use.state_bytes / limits.kv.sequences * limits.saved_states;
-  use.scratch_bytes += Carved<Activations>::bytes(model, range, limits);
+  use.scratch_bytes += DeviceArrays<Activations>::bytes(model, range, limits);
   return use;
 }
 

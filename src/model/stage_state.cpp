@@ -33,7 +33,7 @@ size_t Stage::state_bytes() const {
 }
 
 std::span<std::byte> Stage::slot_bytes(int slot) {
-  return saved_states_ ? std::span(saved_states_->home(slot).data, state_bytes()) : std::span<std::byte>();
+  return saved_states_ ? std::span(saved_states_->backing(slot).data, state_bytes()) : std::span<std::byte>();
 }
 
 void Stage::save_to_slot(int sequence, int slot) {

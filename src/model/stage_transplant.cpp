@@ -5,7 +5,7 @@
 namespace tidepool {
 
 // Rotations add up, so append() re-rotates a stored key if it is told that the shift is its position.
-void Stage::transplant(const StepInput& input, std::span<const MovedToken> moved) {
+void Stage::relocate_keys(const StepInput& input, std::span<const MovedToken> moved) {
   StepInput shifted = input;
   std::vector<int32_t> sources;
   for (const MovedToken& token : moved) {

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
-// An unbiased draw would have a spread of one and no cap, but then the index's errors on rarely drawn pages would
+// An unbiased draw would have a noise_scale of one and no cap, but then the index's errors on rarely drawn pages would
 // dominate. The cap takes weight from older text, so it rises as a larger sample evens those errors out.
-constexpr float kSpread = 0.75F;
+constexpr float kNoiseScale = 0.75F;
 constexpr float kLowestCap = 8;  // on the pages that a drawn one stands for
 constexpr float kCapPerRankedPage = 1.0F / 3;
 constexpr int kUnpagedExactTokens = 4096;
@@ -36,8 +36,8 @@ Recall make_recall(const Settings& settings, int pool, int context) {
           .recent_pages = recent,
           .ranked_pages = ranked,
           .first_pages = first,
-          .spread = steady ? 0 : kSpread,
-          .most_boost = std::log(std::max(kLowestCap, kCapPerRankedPage * static_cast<float>(ranked)))};
+          .noise_scale = steady ? 0 : kNoiseScale,
+          .max_log_weight = std::log(std::max(kLowestCap, kCapPerRankedPage * static_cast<float>(ranked)))};
 }
 
 PrefillConfig make_prefill(const Settings& settings, std::optional<int> pool) {

@@ -57,7 +57,7 @@ void warm(const Service& service, const Call& call) {
   writer.relay(std::move(queries));
 }
 
-Route json_route(Answerer& service, std::chrono::milliseconds heartbeat, const char* path, Dialect dialect,
+Route json_route(CompletionBackend& service, std::chrono::milliseconds heartbeat, const char* path, Dialect dialect,
                  std::function<void(const Call&)> handle) {
   return {"POST", path, dialect, [=, &service, answer = std::move(handle)](Exchange& exchange) {
             try {
@@ -72,7 +72,7 @@ Route json_route(Answerer& service, std::chrono::milliseconds heartbeat, const c
 
 }  // namespace
 
-std::vector<Route> protocol_routes(Answerer& service, std::chrono::milliseconds heartbeat) {
+std::vector<Route> protocol_routes(CompletionBackend& service, std::chrono::milliseconds heartbeat) {
   return {json_route(service, heartbeat, "/v1/chat/completions", Dialect::openai, chat_completions),
           json_route(service, heartbeat, "/v1/completions", Dialect::openai, completions),
           json_route(service, heartbeat, "/v1/responses", Dialect::openai, responses),

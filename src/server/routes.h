@@ -10,14 +10,14 @@
 namespace tidepool::server {
 
 // OpenAI's and Anthropic's. `heartbeat` is the longest silence in a stream.
-std::vector<Route> protocol_routes(service::Answerer& service, std::chrono::milliseconds heartbeat);
+std::vector<Route> protocol_routes(service::CompletionBackend& service, std::chrono::milliseconds heartbeat);
 // Those that need the model's own tokens.
 std::vector<Route> token_routes(service::Service& service, std::chrono::milliseconds heartbeat);
 
 // The routes that describe the server.
 std::vector<Route> status_routes(service::Service& service);
 // What a proxy can offer of those.
-std::vector<Route> proxy_status_routes(const service::Answerer& proxy);
+std::vector<Route> proxy_status_routes(const service::CompletionBackend& proxy);
 
 // The JSON of /props and of /v1/stats.
 std::string props_text(service::Service& service);

@@ -16,7 +16,7 @@ constexpr std::string_view kStatusPage =
 constexpr size_t kMapCells = 256;
 
 // It has the keys of both OpenAI's entry and Anthropic's.
-Json model_json(const service::Answerer& service, int64_t started) {
+Json model_json(const service::CompletionBackend& service, int64_t started) {
   Json entry = {{"id", service.model_name()},
                 {"object", "model"},
                 {"type", "model"},
@@ -57,7 +57,7 @@ Json codex_model_json(const Service& service) {
           {"input_modalities", Json::array({"text"})}};
 }
 
-Json models_json(const service::Answerer& service, int64_t started) {
+Json models_json(const service::CompletionBackend& service, int64_t started) {
   return {{"object", "list"},
           {"data", Json::array({model_json(service, started)})},
           {"has_more", false},
@@ -249,7 +249,7 @@ std::vector<Route> status_routes(Service& service) {
        [&service](Exchange& exchange) { exchange.send(200, "text/plain; version=0.0.4", metrics_text(service)); }}};
 }
 
-std::vector<Route> proxy_status_routes(const service::Answerer& proxy) {
+std::vector<Route> proxy_status_routes(const service::CompletionBackend& proxy) {
   const auto health = [](const Exchange&) { return Json{{"status", "ok"}}; };
   const int64_t started = unix_time();
   return {json_route("/", health, false), json_route("/health", health, false),

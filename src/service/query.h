@@ -93,7 +93,8 @@ struct Query {
   std::function<void()> while_starting;
 };
 
-// Only reads the prompt into the cache. It stays whole, since the question that would guide compression is yet to come.
+// Only reads the prompt into the cache. It stays whole, since the question that would constraint compression is yet to
+// come.
 inline Query warming(Prompt prompt) {
   return {.prompt = std::move(prompt), .max_tokens = 0, .exact_only = true, .compression = Compression::off};
 }

@@ -45,7 +45,7 @@ Service::Service(const Checkpoint& checkpoint, Model model, const Plan& plan, co
                  const Progress& progress)
     : options_(with_defaults(options, checkpoint)),
       tokenizer_(checkpoint),
-      prompter_(checkpoint, tokenizer_, options_.chat_template_file, options_.thinking),
+      renderer_(checkpoint, tokenizer_, options_.chat_template_file, options_.thinking),
       grammars_(tokenizer_, model.vocabulary),
       engine_(std::move(model), tokenizer_, plan, progress) {
   if (plan.compresses()) compressor_.emplace(engine_);
@@ -59,7 +59,7 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   if (const size_t bytes = text_bytes(query.prompt);
       bytes > std::max(kAlwaysTokenizedBytes, kMostTokenBytes * window()))
     refuse_as_too_long(bytes / kUsualTokenBytes, window());
-  auto [request, start] = prompter_.render(query.prompt);
+  auto [request, start] = renderer_.render(query.prompt);
   check(query, request);
   const std::optional<GrammarWalk> grammar = grammar_for(query);
 
@@ -81,11 +81,12 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   auto stream = std::make_unique<Stream>(tokenizer_, prompt_size);
   std::vector<Request> choices;
   for (int i = 0; i < query.choices; ++i, ++request.sampling.seed) {
-    const auto guide = grammar || may_think ? std::make_shared<ReplyGuide>(tokenizer_, start, prompter_.think_tags(),
-                                                                           limits.thinking_tokens,
-                                                                           options_.closing_words.value_or(""), grammar)
-                                            : nullptr;
-    stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), guide, waker_,
+    const auto constraint =
+        grammar || may_think
+            ? std::make_shared<ReplyConstraint>(tokenizer_, start, renderer_.think_tags(), limits.thinking_tokens,
+                                                options_.closing_words.value_or(""), grammar)
+            : nullptr;
+    stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), constraint, notifier_,
                        [this] { --unfinished_; });
   }
   take_places(query.choices);
@@ -131,7 +132,7 @@ void Service::check(const Query& query, const Request& request) const {
 }
 
 std::optional<GrammarWalk> Service::grammar_for(const Query& query) {
-  AnswerForm form{.schema = query.schema, .grammar = query.grammar, .syntax = prompter_.syntax()};
+  AnswerForm form{.schema = query.schema, .grammar = query.grammar, .syntax = renderer_.syntax()};
   if (const auto* chat = std::get_if<Chat>(&query.prompt)) {
     const bool named = chat->tool_choice == ToolChoice::named;
     form.tools = callable_tools(*chat);
@@ -157,9 +158,9 @@ std::optional<GrammarWalk> Service::grammar_for(const Query& query) {
 
 ReplyParser::Options Service::parsing_for(const Query& query, ReplyParser::Start start) const {
   ReplyParser::Options options{
-      .start = start, .syntax = prompter_.syntax(), .stops = query.stops, .think = prompter_.think_tags()};
+      .start = start, .syntax = renderer_.syntax(), .stops = query.stops, .think = renderer_.think_tags()};
   options.verbatim_answer = query.schema || query.grammar;
-  if (start != ReplyParser::Start::plain) options.spelled_end = prompter_.spelled_end();
+  if (start != ReplyParser::Start::plain) options.spelled_end = renderer_.spelled_end();
   if (const auto* chat = std::get_if<Chat>(&query.prompt); chat != nullptr && chat->tool_choice != ToolChoice::none) {
     options.tools = callable_tools(*chat);
     options.one_call = !chat->parallel_calls;
@@ -178,7 +179,7 @@ void Service::take_places(int choices) {
 
 // The reply's own keys may be inexact, and the client will send it back without its reasoning or spelled otherwise.
 void Service::read_ahead(const Query& query, int system_tokens, Message reply) {
-  std::optional<Request> request = prompter_.read_ahead(std::get<Chat>(query.prompt), std::move(reply));
+  std::optional<Request> request = renderer_.read_ahead(std::get<Chat>(query.prompt), std::move(reply));
   if (!accepting() || !request || std::ssize(request->prompt) >= window()) return;
   request->system_tokens = system_tokens;
   request->cache_salt = query.cache_salt;
@@ -189,7 +190,7 @@ void Service::read_ahead(const Query& query, int system_tokens, Message reply) {
 
 std::vector<Prompt> Service::ways_to_warm(const std::string& text) const {
   std::vector<Prompt> prompts = {RawText{text, true}};
-  if (prompter_.can_chat() && !engine_.plan().limits.moves_text)
+  if (renderer_.can_chat() && !engine_.plan().limits.moves_text)
     prompts.emplace_back(Chat{{{Role::system, text}, {Role::user}}});
   return prompts;
 }

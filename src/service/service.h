@@ -6,8 +6,8 @@
 
 #include "engine/compress/compressor.h"
 #include "engine/engine_thread.h"
+#include "service/chat_renderer.h"
 #include "service/options.h"
-#include "service/prompter.h"
 #include "service/refusal.h"
 #include "service/stream.h"
 
@@ -15,14 +15,14 @@ namespace tidepool::service {
 
 // A loaded model that takes text and streams events. Any number of threads may call it; each does its own rendering
 // and tokenizing, and waits for the device only to compress or to clear the cache.
-class Service final : public Answerer {
+class Service final : public CompletionBackend {
  public:
   Service(const Checkpoint& checkpoint, Model model, const Plan& plan, const Options& options,
           const Progress& progress = {});
 
   std::unique_ptr<EventSource> start(const Query& asked) override;
   int count_tokens(const Prompt& prompt) const override { return static_cast<int>(prompt_tokens(prompt).size()); }
-  std::vector<Token> prompt_tokens(const Prompt& prompt) const { return prompter_.render(prompt).request.prompt; }
+  std::vector<Token> prompt_tokens(const Prompt& prompt) const { return renderer_.render(prompt).request.prompt; }
 
   // The prompts that put a text in the cache: as it is, and as a system message unless it would be found there anyway.
   std::vector<Prompt> ways_to_warm(const std::string& text) const;
@@ -33,7 +33,7 @@ class Service final : public Answerer {
   const std::string& model_name() const override { return options_.model_name.value(); }
   const Sampling& default_sampling() const override { return options_.sampling; }
   const Plan* plan() const override { return &engine_.plan(); }
-  bool can_think() const { return prompter_.can_think(); }
+  bool can_think() const { return renderer_.can_think(); }
   // With every default filled in that the card or the model gives.
   const Options& options() const { return options_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
@@ -50,10 +50,10 @@ class Service final : public Answerer {
 
   Options options_;
   Tokenizer tokenizer_;
-  Prompter prompter_;
+  ChatRenderer renderer_;
   Grammars grammars_;
   std::atomic<int> unfinished_ = 0;
-  Waker waker_;
+  Notifier notifier_;
   std::optional<Compressor> compressor_;
   EngineThread engine_;  // last, since its callbacks use the others
 };

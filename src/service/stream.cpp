@@ -30,13 +30,13 @@ struct Stream::Choice {
   Ending ending(Finish finish) const {
     if (finish != Finish::stop && !parser.ended())
       return finish == Finish::cancelled ? Ending::cancelled : Ending::length;
-    if (parser.broken() || (guide && !guide->kept(message))) return Ending::length;
+    if (parser.broken() || (constraint && !constraint->kept(message))) return Ending::length;
     return parser.stop_string() ? Ending::stop_string : message.calls.empty() ? Ending::stop : Ending::tool_calls;
   }
 
   TextStream text;
   ReplyParser parser;
-  std::shared_ptr<ReplyGuide> guide;
+  std::shared_ptr<ReplyConstraint> constraint;
   std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);
   Finished finished;
   size_t tokens = 0;  // that count; the engine may write a few more before it hears of a stop string
@@ -58,19 +58,19 @@ Stream::~Stream() {
 }
 
 void Stream::add_choice(Request& request, const Query& query, ReplyParser::Options parsing,
-                        std::shared_ptr<ReplyGuide> guide, Waker& waker, std::function<void()> on_end) {
+                        std::shared_ptr<ReplyConstraint> constraint, Notifier& notifier, std::function<void()> on_end) {
   using Start = TextStream::Start;
   const auto index = static_cast<int>(choices_.size());
   const Start start = parsing.start == ReplyParser::Start::plain ? Start::continuation : Start::new_text;
-  request.guide = guide;
+  request.constraint = constraint;
   parsing.streamed = query.streamed;
   Choice& choice = *choices_.emplace_back(
-      new Choice{TextStream(tokenizer_, start), ReplyParser(std::move(parsing)), std::move(guide)});
+      new Choice{TextStream(tokenizer_, start), ReplyParser(std::move(parsing)), std::move(constraint)});
   choice.finished.seed = request.sampling.seed;
 
-  const auto post = [mailbox = mailbox_, index, &waker](auto what) {
+  const auto post = [mailbox = mailbox_, index, &notifier](auto what) {
     mailbox->add({index, std::move(what)});
-    waker.wake({mailbox, &mailbox->arrived});
+    notifier.wake({mailbox, &mailbox->arrived});
   };
   request.cancelled = [flag = choice.cancelled] { return flag->load(); };
   request.on_start = [post](int cached_tokens) { post(Started{cached_tokens}); };
@@ -115,7 +115,7 @@ void Stream::take_token(int index, Token token, const std::optional<Logprobs>& l
   Choice& choice = *choices_[index];
   if (choice.parser.ended()) return;
   ++choice.tokens;
-  if (choice.guide && choice.guide->cut_thinking()) choice.parser.allow_no_more_thought();
+  if (choice.constraint && choice.constraint->cut_thinking()) choice.parser.allow_no_more_thought();
   const bool was_reasoning = choice.parser.reasoning();
   const bool was_answering = choice.parser.answering();
   const ReplyPieces pieces = choice.parser.push(choice.text.push(token));
@@ -143,7 +143,7 @@ void Stream::take_end(int index, Reply reply) {
   choice.delivered = true;
   finished.ending = choice.ending(reply.finish);
   if (finished.ending == Ending::stop_string) finished.stop_string = choice.parser.stop_string().value_or("");
-  finished.thinking_cut = choice.guide && choice.guide->cut_thinking();
+  finished.thinking_cut = choice.constraint && choice.constraint->cut_thinking();
   reply.tokens.resize(choice.tokens);
   finished.written_tokens = static_cast<int>(choice.tokens);
   finished.reply = std::move(reply);

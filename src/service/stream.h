@@ -7,9 +7,9 @@
 #include <optional>
 #include <vector>
 
-#include "service/answerer.h"
-#include "service/reply_guide.h"
-#include "service/waker.h"
+#include "service/completion_backend.h"
+#include "service/notifier.h"
+#include "service/reply_constraint.h"
 #include "text/text_stream.h"
 
 namespace tidepool::service {
@@ -21,10 +21,10 @@ class Stream final : public EventSource {
   Stream(Tokenizer tokenizer, int prompt_tokens);
   ~Stream() override;
 
-  // Sets the request's callbacks, to make it the next choice. `on_end` runs on the engine's thread, which `waker` must
-  // outlive.
-  void add_choice(Request& request, const Query& query, ReplyParser::Options parsing, std::shared_ptr<ReplyGuide> guide,
-                  Waker& waker, std::function<void()> on_end);
+  // Sets the request's callbacks, to make it the next choice. `on_end` runs on the engine's thread, which `notifier`
+  // must outlive.
+  void add_choice(Request& request, const Query& query, ReplyParser::Options parsing,
+                  std::shared_ptr<ReplyConstraint> constraint, Notifier& notifier, std::function<void()> on_end);
   // Called when the stream is dropped, if its first choice has run to its end.
   void on_complete_reply(std::function<void(Message)> callback) { on_complete_reply_ = std::move(callback); }
 

@@ -87,17 +87,17 @@ std::vector<int> visible_tokens(const AttentionRig& rig, int row, int kv_head) {
 }
 
 // For every page.
-Vector page_boosts(const AttentionRig& rig, int row, int kv_head) {
-  Vector boosts(ceil_div(rig.options.context, kPageTokens));
-  if (row >= rig.batch().generated_rows || rig.choice.capacity == 0) return boosts;
+Vector page_log_weights(const AttentionRig& rig, int row, int kv_head) {
+  Vector log_weights(ceil_div(rig.options.context, kPageTokens));
+  if (row >= rig.batch().generated_rows || rig.choice.capacity == 0) return log_weights;
   const std::vector<int> pages = chosen_pages(rig, row, kv_head);
-  const std::vector<float> listed = chosen_boosts(rig, row, kv_head);
-  for (size_t i = 0; i < pages.size(); ++i) boosts[pages[i]] = listed[i];
-  return boosts;
+  const std::vector<float> listed = chosen_log_weights(rig, row, kv_head);
+  for (size_t i = 0; i < pages.size(); ++i) log_weights[pages[i]] = listed[i];
+  return log_weights;
 }
 
 // [group][head_size]
-std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tokens, const Vector& page_boosts,
+std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tokens, const Vector& page_log_weights,
                            const float* queries, const AttentionShape& shape) {
   std::vector<Vector> scores(shape.group());
   for (const int token : tokens) {
@@ -105,7 +105,7 @@ std::vector<Vector> attend(const StoredHead& stored, const std::vector<int>& tok
     for (size_t g = 0; g < scores.size(); ++g) {
       const double score = std::inner_product(key.begin(), key.end(), queries + g * key.size(), 0.0);
       const double cap = shape.score_cap;
-      scores[g].push_back((cap > 0 ? cap * std::tanh(score / cap) : score) + page_boosts[token / kPageTokens]);
+      scores[g].push_back((cap > 0 ? cap * std::tanh(score / cap) : score) + page_log_weights[token / kPageTokens]);
     }
   }
   Vector totals;
@@ -179,7 +179,7 @@ StoredHead::StoredHead(const AttentionRig& rig, int sequence, int kv_head, int t
   for (int i = 0; i < chunks; ++i) {
     const int chunk = first_token / kChunkTokens + i;
     const size_t head = static_cast<size_t>(rig.chunk_id(sequence, chunk)) * shape_.kv_heads + kv_head;
-    rig.device().copy(&pages_[i * page_bytes], rig.page_home(sequence, kv_head, chunk * kChunkPages), page_bytes);
+    rig.device().copy(&pages_[i * page_bytes], rig.page_backing(sequence, kv_head, chunk * kChunkPages), page_bytes);
     rig.device().copy(&index_[i * index_bytes], rig.kv.index + head * index_bytes, index_bytes);
   }
   rig.device().synchronize();
@@ -221,9 +221,10 @@ std::vector<uint8_t> kept_chunks(const AttentionRig& rig, int row, int kv_head) 
   return {};
 }
 
-std::vector<float> chosen_boosts(const AttentionRig& rig, int row, int kv_head) {
+std::vector<float> chosen_log_weights(const AttentionRig& rig, int row, int kv_head) {
   const size_t list = static_cast<size_t>(row) * rig.options.shape.kv_heads + kv_head;
-  return download(rig.device(), rig.choice.boosts + list * rig.choice.capacity, chosen_pages(rig, row, kv_head).size());
+  return download(rig.device(), rig.choice.log_weights + list * rig.choice.capacity,
+                  chosen_pages(rig, row, kv_head).size());
 }
 
 Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page) {
@@ -273,7 +274,7 @@ double attention_error(const AttentionRig& rig, int stride) {
       for (int row = span.first_row + span.rows - 1; row >= span.first_row; row -= stride) {
         const size_t at = row * rig.output_size() + first_head * size;
         const auto results =
-            attend(stored, visible_tokens(rig, row, kv_head), page_boosts(rig, row, kv_head), &queries[at], shape);
+            attend(stored, visible_tokens(rig, row, kv_head), page_log_weights(rig, row, kv_head), &queries[at], shape);
         for (size_t g = 0; g < results.size(); ++g) {
           const float* gate =
               rig.options.gated ? &projections[row * rig.row_size() + (2 * (first_head + g) + 1) * size] : nullptr;

@@ -39,7 +39,7 @@ std::vector<int> chosen_pages(const AttentionRig& rig, int row, int kv_head);
 // For the query block of a sparse span's row, whether it sees each chunk up to the span's end.
 std::vector<uint8_t> kept_chunks(const AttentionRig& rig, int row, int kv_head);
 
-std::vector<float> chosen_boosts(const AttentionRig& rig, int row, int kv_head);
+std::vector<float> chosen_log_weights(const AttentionRig& rig, int row, int kv_head);
 
 // The ranks of the pages from `first_page` up to `end_page`, as ChooseArgs defines them.
 Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page, int end_page);

@@ -248,7 +248,7 @@ TEST_P(Attention, MatchesTheReferenceOnAMixedBatch) {
   }
 }
 
-TEST_P(Attention, GivesTheSameBitsWhereverTheHomesAre) {
+TEST_P(Attention, GivesTheSameBitsWhereverTheBackingsAre) {
   DeviceOptions unpinned = GetParam().options;
   unpinned.max_pinned_bytes = 0;
   const auto pageable = open_device(unpinned);

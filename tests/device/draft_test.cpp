@@ -12,12 +12,12 @@ namespace {
 
 class DraftOps : public DeviceTest {
  protected:
-  std::vector<Guess> top_tokens(const std::vector<float>& logits) {
+  std::vector<DraftCandidate> top_tokens(const std::vector<float>& logits) {
     const Buffer in = upload(device(), logits);
-    const Buffer out = device().allocate(kTopTokens * sizeof(Guess));
-    device().top_tokens({in.data<float>(), 1, static_cast<int>(logits.size()), out.data<Guess>()});
-    std::vector<Guess> guesses = download(device(), out.data<Guess>(), kTopTokens);
-    std::ranges::sort(guesses, std::greater(), &Guess::logprob);
+    const Buffer out = device().allocate(kTopTokens * sizeof(DraftCandidate));
+    device().top_tokens({in.data<float>(), 1, static_cast<int>(logits.size()), out.data<DraftCandidate>()});
+    std::vector<DraftCandidate> guesses = download(device(), out.data<DraftCandidate>(), kTopTokens);
+    std::ranges::sort(guesses, std::greater(), &DraftCandidate::logprob);
     return guesses;
   }
 };
@@ -53,7 +53,7 @@ TEST_P(DraftOps, TopTokensAreTheLikeliest) {
                               [&](Token token) { return logits[token]; });
     double sum = 0;
     for (const float logit : logits) sum += std::exp(double{logit});
-    const std::vector<Guess> guesses = top_tokens(logits);
+    const std::vector<DraftCandidate> guesses = top_tokens(logits);
     for (int i = 0; i < kTopTokens; ++i) {
       EXPECT_EQ(logits[guesses[i].token], logits[order[i]]);
       EXPECT_NEAR(guesses[i].logprob, logits[order[i]] - std::log(sum), 1e-4);
@@ -64,7 +64,7 @@ TEST_P(DraftOps, TopTokensAreTheLikeliest) {
 TEST_P(DraftOps, TopTokensOfRubbishAreStillTokens) {
   for (const float value : {NAN, INFINITY, -INFINITY}) {
     std::set<Token> tokens;
-    for (const Guess& guess : top_tokens(std::vector<float>(300, value))) {
+    for (const DraftCandidate& guess : top_tokens(std::vector<float>(300, value))) {
       EXPECT_TRUE(guess.token >= 0 && guess.token < 300 && !std::isnan(guess.logprob));
       tokens.insert(guess.token);
     }

@@ -44,16 +44,17 @@ void expect_best_pages(const AttentionRig& rig, int row, double slack) {
     const Vector ranks = page_ranks(rig, row, kv_head, first, first_recent);
     Vector priorities = ranks;
     for (int page = first; page < first_recent; ++page)
-      priorities[page - first] -= recall.spread * std::log(double{page_luck_uniform(0, kv_head, page)});
+      priorities[page - first] -= recall.noise_scale * std::log(double{page_noise_uniform(0, kv_head, page)});
     Vector sorted = priorities;
     std::ranges::sort(sorted, std::greater());
     for (const int page : ranked) ASSERT_GT(priorities[page - first], sorted[recall.ranked_pages] - slack) << page;
 
-    const std::vector<float> boosts = chosen_boosts(rig, row, kv_head);
+    const std::vector<float> log_weights = chosen_log_weights(rig, row, kv_head);
     for (int i = 0; i < std::ssize(pages); ++i) {
-      const bool drawn = i >= first && i < first + recall.ranked_pages && recall.spread > 0;
-      const double wanted = drawn ? (sorted[recall.ranked_pages - 1] - ranks[pages[i] - first]) / recall.spread : 0;
-      ASSERT_NEAR(boosts[i], std::clamp<double>(wanted, 0, recall.most_boost), 4 * slack) << i;
+      const bool drawn = i >= first && i < first + recall.ranked_pages && recall.noise_scale > 0;
+      const double wanted =
+          drawn ? (sorted[recall.ranked_pages - 1] - ranks[pages[i] - first]) / recall.noise_scale : 0;
+      ASSERT_NEAR(log_weights[i], std::clamp<double>(wanted, 0, recall.max_log_weight), 4 * slack) << i;
     }
   }
 }
@@ -74,8 +75,8 @@ TEST_P(Choice, TakesTheBestPages) {
                                            .recent_pages = 5,
                                            .ranked_pages = 11,
                                            .first_pages = 1,
-                                           .spread = shape.heads % 4 == 0 ? 0.75F : 0,
-                                           .most_boost = 3},
+                                           .noise_scale = shape.heads % 4 == 0 ? 0.75F : 0,
+                                           .max_log_weight = 3},
                                 .capacity = 28});
     rig.write_history(0, 2500);
     rig.write_history(1, 620);
@@ -103,11 +104,12 @@ TEST_P(Choice, TakesTheBestPages) {
 // On a GPU, more candidates than registers hold, and more rounds in a split than a warp has lanes.
 TEST_P(Choice, RanksManyPages) {
   const int position = on_gpu() ? 300000 : 30000;
-  AttentionRig rig(device(), {.shape = {2, 1, 64},
-                              .context = position + 128,
-                              .rows = 4096,
-                              .recall = {.recent_pages = 16, .ranked_pages = 1200, .spread = 0.75F, .most_boost = 2},
-                              .capacity = 1222});
+  AttentionRig rig(device(),
+                   {.shape = {2, 1, 64},
+                    .context = position + 128,
+                    .rows = 4096,
+                    .recall = {.recent_pages = 16, .ranked_pages = 1200, .noise_scale = 0.75F, .max_log_weight = 2},
+                    .capacity = 1222});
   rig.write_history(0, position);
   rig.set_chain(reply, 0, position, 20);
   rig.step();
@@ -123,14 +125,14 @@ TEST_P(Choice, DrawnPagesWeighAsMuchAsAllCandidates) {
   AttentionRig rig(device(), {.shape = {2, 1, 64},
                               .context = 8192,
                               .rows = 2048,
-                              .recall = {.recent_pages = 4, .ranked_pages = 50, .spread = 1, .most_boost = 10},
+                              .recall = {.recent_pages = 4, .ranked_pages = 50, .noise_scale = 1, .max_log_weight = 10},
                               .capacity = 60});
   rig.write_history(0, 508 * kPageTokens - 1);
   rig.score_scale /= 100;
   rig.set_chain(reply, 0, 508 * kPageTokens - 1, 1);
   rig.step();
   double pages = 0;
-  for (const float boost : chosen_boosts(rig, 0, 0)) pages += std::exp(boost);
+  for (const float log_weight : chosen_log_weights(rig, 0, 0)) pages += std::exp(log_weight);
   EXPECT_NEAR(pages, 508, 25);
 }
 
@@ -308,10 +310,10 @@ class Pool : public DeviceTest {
       const Pages& pages = rows[list / kKvHeads];
       const auto addresses = download(device(), rig.choice.addresses + list * capacity, pages.size());
       for (size_t i = 0; i < pages.size(); ++i) {
-        const std::byte* home = rig.page_home(0, static_cast<int>(list % kKvHeads), pages[i]);
-        if (addresses[i] == home) continue;
+        const std::byte* backing = rig.page_backing(0, static_cast<int>(list % kKvHeads), pages[i]);
+        if (addresses[i] == backing) continue;
         const size_t at = addresses[i] - rig.pool.pages;
-        EXPECT_TRUE(pages[i] < 1248 && at < slots.size() && std::equal(home, home + page_bytes, &slots[at]))
+        EXPECT_TRUE(pages[i] < 1248 && at < slots.size() && std::equal(backing, backing + page_bytes, &slots[at]))
             << pages[i];
         ++in_pool;
       }
@@ -350,7 +352,7 @@ TEST_P(Pool, FetchesASharedPageOnceAndLeavesDevicePages) {
   EXPECT_EQ(fetch({{1, 2, 3, 1250}, {2, 3, 4, 1250}, {3}}), (Fetched{4, 7}));
 }
 
-TEST_P(Pool, LeavesAtHomeWhatFindsNoSlot) {
+TEST_P(Pool, LeavesInTheBackingStoreWhatFindsNoSlot) {
   open_rig(8);
   EXPECT_EQ(fetch({range(0, 6)}), (Fetched{6, 6}));
   for (const int missed : {26, 24, 24}) EXPECT_EQ(fetch({range(0, 32), range(0, 32)}), (Fetched{missed, 16}));
@@ -396,12 +398,12 @@ TEST_P(Pool, HoldsWhatAStepOfRepliesMissed) {
     rig.move_to_host(0, 960);
     rig.set_chain(reply, 0, 960, 1);
     rig.step();
-    const std::vector<float> from_homes = output_of(rig);
+    const std::vector<float> from_backings = output_of(rig);
     const auto missed = rig.counters().missed;
     rig.step();
     EXPECT_GT(missed, 0U);
     EXPECT_EQ(rig.counters().missed, missed);
-    EXPECT_EQ(output_of(rig), from_homes);
+    EXPECT_EQ(output_of(rig), from_backings);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "engine/cache/cues.h"
+#include "engine/cache/lexical_anchors.h"
 #include "engine/cache/save_points.h"
 #include "engine/engine_rig.h"
 
@@ -231,7 +231,7 @@ TEST_P(MovedText, ComputingMoreComesCloser) {
     settings.cache = {.recompute = Recompute::cacheblend, .recompute_ratio = ratio};
     Engine warm = engine();
     const Heard heard = ask_reordered(warm);
-    // Cued passages may lie together and pass the share of their step, by at most as much again.
+    // Anchored passages may lie together and pass the share of their step, by at most as much again.
     EXPECT_LT(heard.reply->moved_tokens, 1050 * (1 - ratio) + 12);
     EXPECT_GT(heard.reply->moved_tokens, std::max(0.0F, 1050 * (1 - 2 * ratio)));
     errors.push_back(divergence(truth, heard));
@@ -286,13 +286,13 @@ TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
 
 INSTANTIATE_TEST_SUITE_P(, MovedText, engine_cases(false), ::testing::PrintToStringParamName());
 
-TEST(Cues, MarkThePassagesAroundAQuestionsRarestWords) {
+TEST(LexicalAnchors, MarkThePassagesAroundAQuestionsRarestWords) {
   Tokens document(1000, 1);
   document[100] = 7;
   document[500] = document[700] = 8;
   const auto marked = [&](size_t most) {
-    const std::vector<bool> cued = cued_passages(document, Tokens{1, 1, 9, 8, 7}, most);
-    return std::array<bool, 4>{cued[110], cued[300], cued[490], cued[710]};
+    const std::vector<bool> anchored = anchored_passages(document, Tokens{1, 1, 9, 8, 7}, most);
+    return std::array<bool, 4>{anchored[110], anchored[300], anchored[490], anchored[710]};
   };
   EXPECT_EQ(marked(1000), (std::array{true, false, true, true}));
   EXPECT_EQ(marked(30), (std::array{true, false, false, false}));

@@ -14,7 +14,7 @@ enum class Kind : uint8_t { lookup, twin, stranger, block, tree, prediction_head
 using enum Kind;
 
 // Only a few tokens, other ones at each position. With so few, even a random drafter is often right.
-class FewTokens final : public Guide {
+class FewTokens final : public Constraint {
  public:
   static bool allows(size_t place, Token token) {
     return is_free(place) || (token < 4 && (mask(place) >> token & 1) != 0);
@@ -104,14 +104,14 @@ TEST_P(Speculation, ATwinIsAlmostAlwaysRightEvenWhenSampling) {
   EXPECT_GT(ask(engine, request(text(100, 1), 141)).reply->tokens_per_step(), on_gpu() ? 6 : 6.99);
 }
 
-TEST_P(Speculation, GuidesAndBatchesChangeNothingEither) {
+TEST_P(Speculation, ConstraintsAndBatchesChangeNothingEither) {
   Engine plain = drafting({});
   std::vector asked = {request(text(500, 1), 60), request(text(90, 2), 80), greedy(request(text(520, 1), 33))};
-  asked.front().guide = std::make_shared<FewTokens>();
+  asked.front().constraint = std::make_shared<FewTokens>();
   const Tokens guided = ask(plain, asked.front()).reply->tokens;
   for (const Kind kind : {twin, tree, prediction_head}) {
     Engine engine = drafting(kind);
-    asked.front().guide = std::make_shared<FewTokens>();
+    asked.front().constraint = std::make_shared<FewTokens>();
     std::vector<std::shared_ptr<Heard>> heard;
     for (const Request& each : asked) heard.push_back(submit(engine, each));
     drain(engine);
@@ -185,15 +185,15 @@ INSTANTIATE_TEST_SUITE_P(, Speculation, engine_cases(), ::testing::PrintToString
 TEST(DdTree, HoldsTheLikeliestPathsOfAll) {
   Noise noise(1);
   for (int trial = 0; trial < 50; ++trial) {
-    std::vector<std::vector<Guess>> levels(4);
-    for (std::vector<Guess>& level : levels) {
+    std::vector<std::vector<DraftCandidate>> levels(4);
+    for (std::vector<DraftCandidate>& level : levels) {
       for (Token token = 0; token < 3; ++token) level.push_back({token, -noise.uniform(0.01F, 3)});
-      std::ranges::sort(level, std::greater(), &Guess::logprob);
+      std::ranges::sort(level, std::greater(), &DraftCandidate::logprob);
     }
     std::vector<std::pair<float, Tokens>> paths = {{0, {}}};
     for (size_t i = 0; i < paths.size() && paths[i].second.size() < levels.size(); ++i) {
       const auto [logprob, path] = paths[i];
-      for (const Guess& guess : levels[path.size()])
+      for (const DraftCandidate& guess : levels[path.size()])
         paths.emplace_back(logprob + guess.logprob, joined({path, {guess.token}}));
     }
     std::ranges::sort(paths, std::greater());

@@ -121,7 +121,7 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
     asked.on_first_logits = [heard](std::span<const float> logits) {
       heard->first_logits.assign(logits.begin(), logits.end());
     };
-    if (!GetParam().fused || asked.guide) {
+    if (!GetParam().fused || asked.constraint) {
       asked.top_logprobs = TinyModel::kVocabulary;
       asked.on_logprobs = [heard](const Logprobs& each) {
         std::vector<float>& row = heard->logprobs.emplace_back(each.top.size());
@@ -164,11 +164,11 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
     EXPECT_EQ(wanted.reply->partial_steps, reply.partial_steps);
     EXPECT_LT(divergence(wanted, heard), kMostDivergence);
     EXPECT_TRUE(on_gpu() || wanted.first_logits == heard.first_logits);
-    if (!asked.guide) {
+    if (!asked.constraint) {
       EXPECT_EQ(stray_tokens(asked, reply.tokens, wanted.logprobs, on_gpu() ? kGpuMargin : kRoundingMargin),
                 std::vector<size_t>());
     }
-    if (!GetParam().fused || asked.guide) expect_close(wanted.logprobs, heard.logprobs);
+    if (!GetParam().fused || asked.constraint) expect_close(wanted.logprobs, heard.logprobs);
   }
 
   void expect_as_if_cold(const Heard& heard, const Request& asked) {
@@ -195,7 +195,7 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
     Heard forced;
     for (auto end = heard.marks.begin() + 1; end != heard.marks.end(); ++end) {
       asked.max_tokens = end->tokens;
-      asked.guide = std::make_shared<Teacher>(heard.reply->tokens);
+      asked.constraint = std::make_shared<Teacher>(heard.reply->tokens);
       const std::vector<std::vector<float>> earlier = std::move(forced.logprobs);
       const double overruled = choices_.hold(end[-1].choices, end->choices, [&] { forced = ask(reference, asked); });
       EXPECT_LE(overruled, on_gpu() ? kMostOverruledShare : 0);

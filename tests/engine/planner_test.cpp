@@ -117,7 +117,7 @@ TEST(Planner, ShrinksADefaultWindowButRefusesAnExplicitOneWithOneThatFits) {
 TEST(Planner, DrawnPagesCanStandForSixteenTimesAUsualBudget) {
   for (const int pool : {4096, 8192, 65536}) {
     const KvConfig kv = plan(with_pool(pool)).limits.kv;
-    EXPECT_GE(std::exp(kv.recall.most_boost) * kv.recall.ranked_pages * kPageTokens, 16 * kv.budget()) << pool;
+    EXPECT_GE(std::exp(kv.recall.max_log_weight) * kv.recall.ranked_pages * kPageTokens, 16 * kv.budget()) << pool;
   }
 }
 

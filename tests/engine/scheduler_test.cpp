@@ -95,8 +95,8 @@ TEST_P(Scheduling, ACancelledOrFailingRequestEndsWithinAStepAndAlone) {
   EXPECT_EQ(shared.status().cache.used_tokens, 0);
 }
 
-TEST_P(Scheduling, AGuideBindsItsOwnRowOnly) {
-  struct Counting : Guide {
+TEST_P(Scheduling, AConstraintBindsItsOwnRowOnly) {
+  struct Counting : Constraint {
     bool restrict(std::span<uint32_t> allowed) override {
       std::ranges::fill(allowed, 0);
       allowed[next / 32] = 1U << next % 32;
@@ -108,7 +108,7 @@ TEST_P(Scheduling, AGuideBindsItsOwnRowOnly) {
   Engine shared = engine();
   const Request free = request(text(40, 1), 5);
   Request guided = free;
-  guided.guide = std::make_shared<Counting>();
+  guided.constraint = std::make_shared<Counting>();
   const std::array heard = {submit(shared, free), submit(shared, guided)};
   drain(shared);
   EXPECT_EQ(heard[1]->reply->tokens, (Tokens{30, 31, 32, 33, 34}));

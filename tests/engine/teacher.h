@@ -11,7 +11,7 @@
 // Teacher forcing: a reference is made to write the reply under test, so that every token of it can be compared.
 namespace tidepool::testing {
 
-class Teacher final : public Guide {
+class Teacher final : public Constraint {
  public:
   explicit Teacher(std::vector<Token> reply) : reply_(std::move(reply)) {}
 

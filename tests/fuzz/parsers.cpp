@@ -13,7 +13,7 @@
 #include "replies.h"
 #include "server/field.h"
 #include "server/routes.h"
-#include "service/prompter.h"
+#include "service/chat_renderer.h"
 #include "text/text_stream.h"
 #include "text/unicode.h"
 
@@ -96,14 +96,14 @@ class FixedReplies final : public EventSource {
 };
 
 // Renders each prompt as the server would, and runs no model.
-class Rehearsal final : public Answerer {
+class Rehearsal final : public CompletionBackend {
  public:
   std::unique_ptr<EventSource> start(const Query& query) override {
     count_tokens(query.prompt);
     return std::make_unique<FixedReplies>(query.choices);
   }
   int count_tokens(const Prompt& prompt) const override {
-    return static_cast<int>(prompter_.render(prompt).request.prompt.size());
+    return static_cast<int>(renderer_.render(prompt).request.prompt.size());
   }
   const std::string& model_name() const override { return name_; }
   const Sampling& default_sampling() const override { return sampling_; }
@@ -113,7 +113,7 @@ class Rehearsal final : public Answerer {
   std::string name_ = "model.gguf";
   Sampling sampling_;
   Checkpoint checkpoint_ = Checkpoint::open(name_);
-  Prompter prompter_{checkpoint_, Tokenizer(checkpoint_), {}, {}};
+  ChatRenderer renderer_{checkpoint_, Tokenizer(checkpoint_), {}, {}};
 };
 
 class OneRequest final : public server::Exchange {

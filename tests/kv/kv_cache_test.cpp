@@ -17,9 +17,9 @@ constexpr KvConfig kPaged{
 
 class KvCacheTest : public DeviceTest {
  protected:
-  static ChunkHome home(KvCache& cache, int chunk) {
+  static ChunkBacking backing(KvCache& cache, int chunk) {
     const ChunkTables tables = cache.layer(0).host_tables;
-    return tables.homes[tables.ids[chunk]];
+    return tables.backings[tables.ids[chunk]];
   }
 
   static void open(KvCache& cache, int start, int rows) {
@@ -27,7 +27,7 @@ class KvCacheTest : public DeviceTest {
   }
 
   std::vector<std::byte> read(KvCache& cache, int chunk) {
-    return download(device(), home(cache, chunk).data, kChunkBytes);
+    return download(device(), backing(cache, chunk).data, kChunkBytes);
   }
 };
 
@@ -38,11 +38,11 @@ TEST_P(KvCacheTest, ChunksGoToTheHostWhenFullAndComeBackBitForBit) {
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     for (std::byte& byte : written[chunk]) byte = static_cast<std::byte>(noise.bits());
     open(cache, chunk * kChunkTokens, kChunkTokens - 1);
-    device().copy(home(cache, chunk).data, written[chunk].data(), kChunkBytes);
+    device().copy(backing(cache, chunk).data, written[chunk].data(), kChunkBytes);
     cache.keep(0, (chunk + 1) * kChunkTokens - 1);
-    EXPECT_EQ(home(cache, chunk).location, Location::device);
+    EXPECT_EQ(backing(cache, chunk).location, Location::device);
     cache.keep(0, (chunk + 1) * kChunkTokens);
-    EXPECT_NE(home(cache, chunk).location, Location::device);
+    EXPECT_NE(backing(cache, chunk).location, Location::device);
   }
   EXPECT_EQ(cache.read_stats().pages_out, uint64_t{kChunks} * 3 * kChunkPages);
 
@@ -50,7 +50,7 @@ TEST_P(KvCacheTest, ChunksGoToTheHostWhenFullAndComeBackBitForBit) {
     EXPECT_EQ(read(cache, chunk), written[chunk]);
     cache.keep(0, chunk * kChunkTokens + 5);
     open(cache, chunk * kChunkTokens + 5, 1);
-    EXPECT_EQ(home(cache, chunk).location, Location::device);
+    EXPECT_EQ(backing(cache, chunk).location, Location::device);
     EXPECT_EQ(read(cache, chunk), written[chunk]);
   }
 }
@@ -63,7 +63,7 @@ TEST_P(KvCacheTest, WithoutAPoolNothingLeavesTheDevice) {
     open(cache, start, config.step_rows);
     cache.keep(0, start + config.step_rows);
   }
-  for (int chunk = 0; chunk < kChunks; ++chunk) EXPECT_EQ(home(cache, chunk).location, Location::device);
+  for (int chunk = 0; chunk < kChunks; ++chunk) EXPECT_EQ(backing(cache, chunk).location, Location::device);
   EXPECT_EQ(cache.read_stats().pages_out, 0U);
 }
 

@@ -29,12 +29,12 @@ class Rig {
 
   void read(std::span<const Token> tokens, int sequence = 0) {
     for (size_t done = 0; done < tokens.size(); done += kStep)
-      runner.forward(std::array{
-          Extension{sequence, SpanKind::prompt, tokens.subspan(done, std::min<size_t>(kStep, tokens.size() - done))}});
+      runner.forward(std::array{SequenceInput{sequence, SpanKind::prompt,
+                                              tokens.subspan(done, std::min<size_t>(kStep, tokens.size() - done))}});
   }
 
   Logits write(Token token, int sequence = 0) {
-    runner.forward(std::array{Extension{sequence, SpanKind::reply, {&token, 1}}});
+    runner.forward(std::array{SequenceInput{sequence, SpanKind::reply, {&token, 1}}});
     return runner.read_logits();
   }
 

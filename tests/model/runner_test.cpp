@@ -70,7 +70,7 @@ class Session {
 
   Runner& runner() { return runner_.value(); }
 
-  Logits step(std::span<const Extension> extensions) {
+  Logits step(std::span<const SequenceInput> extensions) {
     runner().forward(extensions);
     return runner().read_logits();
   }
@@ -79,7 +79,7 @@ class Session {
     Logits all;
     for (size_t done = 0; done < tokens.size(); done += step_rows) {
       const Tokens part = tokens.subspan(done, std::min<size_t>(step_rows, tokens.size() - done));
-      append(all, step(std::array{Extension{sequence, kind, part, {}, static_cast<int>(part.size())}}));
+      append(all, step(std::array{SequenceInput{sequence, kind, part, {}, static_cast<int>(part.size())}}));
     }
     return all;
   }
@@ -159,7 +159,7 @@ TEST_P(RunnerTest, ABatchMayChooseFourTimesWhatThePoolHolds) {
     for (int s = 0; s < kSequences; ++s) batch.feed(SpanKind::prompt, TinyModel::tokens(700 + 37 * s, s), kStep, s);
     Logits all;
     for (int i = 0; i < 8; ++i) {
-      std::vector<Extension> step(kSequences);
+      std::vector<SequenceInput> step(kSequences);
       for (int s = 0; s < kSequences; ++s) step[s] = {s, SpanKind::reply, Tokens(text_).subspan(i * kSequences + s, 1)};
       append(all, batch.step(step));
     }
@@ -189,7 +189,7 @@ TEST_P(RunnerTest, RowsOfATreeEqualPlainDecodingAndLeaveNoTrace) {
   Session tree = session({.pool = 512, .recall = kHead});
   tree.feed(SpanKind::prompt, Tokens(text_).first(64 * 14 - 3), kStep);
   const Snapshot root = tree.runner().snapshot(0);
-  const Logits drafted = tree.step(std::array{Extension{0, SpanKind::draft, nodes, kParents}});
+  const Logits drafted = tree.step(std::array{SequenceInput{0, SpanKind::draft, nodes, kParents}});
 
   for (int node = kNodes - 1; node >= 0; --node) {
     std::vector<Token> path;
@@ -206,8 +206,8 @@ TEST_P(RunnerTest, SharingARaggedBatchChangesNothing) {
   Session shared = session({.pool = 512, .recall = kHead, .sequences = 2});
   shared.feed(SpanKind::prompt, first.first(702), kStep, 1);
   shared.feed(SpanKind::prompt, second.first(90), kStep, 0);
-  const Logits both = shared.step(std::array{Extension{1, SpanKind::reply, first.last(3)},
-                                             Extension{0, SpanKind::prompt, second.last(110), {}, 2}});
+  const Logits both = shared.step(std::array{SequenceInput{1, SpanKind::reply, first.last(3)},
+                                             SequenceInput{0, SpanKind::prompt, second.last(110), {}, 2}});
 
   expect_same(rows_of(both, 0, 3),
               [&] { return rows_of(session({.pool = 512, .recall = kHead}).answer(first, 3), 702, 3); });
@@ -229,7 +229,7 @@ TEST_P(RunnerTest, PinningAllThatRecallWouldDropGivesFullAttention) {
   const auto decode = [&](Recall recall, int pinned) {
     Session pinning = session({.pool = 512, .recall = recall, .pins = true});
     pinning.feed(SpanKind::prompt, Tokens(text_).first(900), kStep);
-    return pinning.step(std::array{Extension{.kind = SpanKind::reply, .tokens = last, .pinned_tokens = pinned}});
+    return pinning.step(std::array{SequenceInput{.kind = SpanKind::reply, .tokens = last, .pinned_tokens = pinned}});
   };
   const Logits full = decode(kExact, 0);
   EXPECT_EQ(decode(kNewest, 450), full);  // the newest 28 pages begin at token 464
@@ -262,7 +262,7 @@ TEST_P(RunnerTest, WeightsOnTheHostChangeNoBit) {
 
     // A step that a tap ends early leaves other layers in the slots.
     const Tap tap{{2}, [](int /*layer*/, std::span<const float> /*projections*/) {}};
-    streaming.runner().forward(std::array{Extension{.tokens = text.first(3)}}, {}, {}, &tap);
+    streaming.runner().forward(std::array{SequenceInput{.tokens = text.first(3)}}, {}, {}, &tap);
     streaming.runner().rewind(0, {});
     EXPECT_EQ(streaming.answer(text, 5), resident);
 

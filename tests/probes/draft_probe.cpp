@@ -23,20 +23,20 @@ void probe(const std::vector<std::string>& words) {
   std::vector<Token> tokens;
   std::istringstream list(words[2]);
   for (std::string token; std::getline(list, token, ',');) tokens.push_back(std::stoi(token));
-  const Extension prompt{.tokens = std::span(tokens).first(std::stoul(words[1]))};
+  const SequenceInput prompt{.tokens = std::span(tokens).first(std::stoul(words[1]))};
   runner.forward({&prompt, 1});
   const int length = static_cast<int>(tokens.size()) - 1;
   for (int at = runner.length(0); at < length; at = runner.length(0)) {
     const std::vector<Token> tree = {tokens[at], 1, tokens[at + 1], 2};
     const std::vector<int> parents = {-1, 0, 0, 2};
-    const Extension draft{.kind = SpanKind::draft, .tokens = tree, .parents = parents};
+    const SequenceInput draft{.kind = SpanKind::draft, .tokens = tree, .parents = parents};
     runner.forward({&draft, 1});
     runner.accept(0, at + 1 < length ? 0b101 : 0b1);
   }
 
   DraftRunner& drafter = *runner.drafter();
   if (const std::optional<Bridge>& bridge = drafter.model().bridge; bridge && !bridge->predicts_next()) {
-    for (const Guess& guess : drafter.guess_block(0, length, tokens.back()))
+    for (const DraftCandidate& guess : drafter.guess_block(0, length, tokens.back()))
       fmt::print("{} {}\n", guess.token, guess.logprob);
   } else {
     for (const Token token : drafter.guess_chain(0, length, tokens.back(), std::vector<SampleRow>(plan.draft_width)))

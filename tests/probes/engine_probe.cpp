@@ -39,9 +39,9 @@ void probe(const std::vector<std::string>& words) {
   std::ofstream out(words[2], std::ios::binary);
   for (size_t done = 0; done < tokens.size();) {
     const size_t count = done < prompt ? std::min<size_t>(plan.limits.output_rows, prompt - done) : 1;
-    const Extension step{.kind = done < prompt ? SpanKind::prompt : SpanKind::reply,
-                         .tokens = std::span(tokens).subspan(done, count),
-                         .outputs = static_cast<int>(count)};
+    const SequenceInput step{.kind = done < prompt ? SpanKind::prompt : SpanKind::reply,
+                             .tokens = std::span(tokens).subspan(done, count),
+                             .outputs = static_cast<int>(count)};
     runner.forward({&step, 1});
     const std::vector<float> logits = runner.read_logits();
     out.write(reinterpret_cast<const char*>(logits.data()),

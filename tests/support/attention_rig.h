@@ -55,11 +55,11 @@ class AttentionRig {
     std::iota(ids_.begin(), ids_.end(), 0);
     for (size_t i = ids_.size(); options.shuffled && i > 1; --i) std::swap(ids_[i - 1], ids_[noise.bits() % i]);
     chunks_ = take<std::byte>(ids_.size() * chunk_stride());
-    for (size_t id = 0; id < ids_.size(); ++id) homes_.push_back({chunks_ + id * chunk_stride(), Location::device});
-    device_homes_ = put(homes_);
+    for (size_t id = 0; id < ids_.size(); ++id) backings_.push_back({chunks_ + id * chunk_stride(), Location::device});
+    device_backings_ = put(backings_);
     kv = {.shape = shape,
-          .tables = {put(ids_), device_homes_},
-          .host_tables = {ids_.data(), homes_.data()},
+          .tables = {put(ids_), device_backings_},
+          .host_tables = {ids_.data(), backings_.data()},
           .chunks_per_sequence = ceil_div(options.context, kChunkTokens),
           .offset = kLayerOffset,
           .index = take<uint8_t>(ids_.size() * shape.chunk_index_bytes())};
@@ -141,22 +141,22 @@ class AttentionRig {
   void move_to_host(int sequence, int tokens) {
     const int chunks = tokens / kChunkTokens;
     int first = 0;
-    while (first < chunks && homes_[chunk_id(sequence, first)].location != Location::device) ++first;
+    while (first < chunks && backings_[chunk_id(sequence, first)].location != Location::device) ++first;
     const Buffer& slab = buffers_.emplace_back(device_.allocate_host((chunks - first) * chunk_stride()));
     for (int chunk = first; chunk < chunks; ++chunk) {
-      ChunkHome& home = homes_[chunk_id(sequence, chunk)];
+      ChunkBacking& backing = backings_[chunk_id(sequence, chunk)];
       std::byte* copy = slab.data() + (chunk - first) * chunk_stride();
-      device_.copy(copy, home.data, chunk_stride());
-      device_.fill(home.data, 0xff, chunk_stride());
-      home = {copy, slab.location()};
+      device_.copy(copy, backing.data, chunk_stride());
+      device_.fill(backing.data, 0xff, chunk_stride());
+      backing = {copy, slab.location()};
       kv.pageable = kv.pageable || slab.location() == Location::pageable;
     }
-    device_.copy(device_homes_, homes_.data(), homes_.size() * sizeof(ChunkHome));
+    device_.copy(device_backings_, backings_.data(), backings_.size() * sizeof(ChunkBacking));
   }
 
-  const std::byte* page_home(int sequence, int kv_head, int page) const {
+  const std::byte* page_backing(int sequence, int kv_head, int page) const {
     const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
-    return homes_[chunk_id(sequence, page / kChunkPages)].data + kLayerOffset + within * options.shape.page_bytes();
+    return backings_[chunk_id(sequence, page / kChunkPages)].data + kLayerOffset + within * options.shape.page_bytes();
   }
 
   void append() {
@@ -229,9 +229,9 @@ class AttentionRig {
   Device& device_;
   std::vector<Buffer> buffers_;
   std::vector<int32_t> ids_;
-  std::vector<ChunkHome> homes_;
+  std::vector<ChunkBacking> backings_;
   std::byte* chunks_;
-  ChunkHome* device_homes_;
+  ChunkBacking* device_backings_;
   const float* device_query_norm_ = nullptr;
   const float* device_key_norm_ = nullptr;
   const float* noise_;

@@ -18,7 +18,7 @@ namespace tidepool::testing {
 class PageChoices {
  public:
   using Place = std::tuple<int, int, int>;  // layer, KV head and position
-  using Ranked = std::map<int32_t, float>;  // each page's boost
+  using Ranked = std::map<int32_t, float>;  // each page's log_weight
 
   size_t recorded() const { return records_.size(); }
   bool holding() const { return holding_; }
@@ -43,7 +43,7 @@ class PageChoices {
     const auto nearest = std::min_element(
         first, last, [&](const auto& a, const auto& b) { return distance(*a.second, own) < distance(*b.second, own); });
     pages_ += static_cast<int>(own.size());
-    for (const auto& [page, boost] : own)
+    for (const auto& [page, log_weight] : own)
       overruled_pages_ += nearest != last && nearest->second->contains(page) ? 0 : 1;
     if (nearest != last) own = *nearest->second;
   }
@@ -51,7 +51,8 @@ class PageChoices {
  private:
   static float distance(const Ranked& a, const Ranked& b) {
     float sum = 0;
-    for (const auto& [page, boost] : a) sum += b.contains(page) ? std::min(std::abs(boost - b.at(page)), 1.0F) : 1;
+    for (const auto& [page, log_weight] : a)
+      sum += b.contains(page) ? std::min(std::abs(log_weight - b.at(page)), 1.0F) : 1;
     return sum;
   }
 
@@ -85,7 +86,7 @@ class ChoiceSpy final : public ForwardingDevice {
     if (!capturing_) return show(args);
     PageChoice& copy = capturing_->emplace_back(args).choice;  // the next layer overwrites the lists
     copy.pages = copy_aside(copy.pages, entries(args));
-    copy.boosts = copy_aside(copy.boosts, entries(args));
+    copy.log_weights = copy_aside(copy.log_weights, entries(args));
   }
 
  private:
@@ -108,7 +109,7 @@ class ChoiceSpy final : public ForwardingDevice {
     const std::vector<Row> rows = download(inner(), args.batch.rows, args.batch.generated_rows);
     const std::vector<Span> spans = download(inner(), args.batch.spans, args.batch.generated_spans);
     std::vector<int32_t> pages = download(inner(), args.choice.pages, entries(args));
-    std::vector<float> boosts = download(inner(), args.choice.boosts, entries(args));
+    std::vector<float> log_weights = download(inner(), args.choice.log_weights, entries(args));
     const int heads = args.kv.shape.kv_heads;
     for (int list = 0; list < std::ssize(rows) * heads; ++list) {
       const Row& row = rows[list / heads];
@@ -116,13 +117,14 @@ class ChoiceSpy final : public ForwardingDevice {
       if (candidates.empty()) continue;
       int at = list * args.choice.capacity + candidates.begin;
       PageChoices::Ranked ranked;
-      for (int i = at; i < at + args.recall.ranked_pages; ++i) ranked[pages[i]] = boosts[i];
+      for (int i = at; i < at + args.recall.ranked_pages; ++i) ranked[pages[i]] = log_weights[i];
       choices_.visit({args.layer, list % heads, row.position}, ranked);
-      for (const auto& [page, boost] : ranked) std::tie(pages[at], boosts[at]) = std::pair(page, boost), ++at;
+      for (const auto& [page, log_weight] : ranked)
+        std::tie(pages[at], log_weights[at]) = std::pair(page, log_weight), ++at;
     }
     if (!choices_.holding()) return;
     inner().copy(args.choice.pages, pages.data(), pages.size() * sizeof(int32_t));
-    inner().copy(args.choice.boosts, boosts.data(), boosts.size() * sizeof(float));
+    inner().copy(args.choice.log_weights, log_weights.data(), log_weights.size() * sizeof(float));
   }
 
   PageChoices& choices_;

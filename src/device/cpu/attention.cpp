@@ -66,7 +66,7 @@ class TokenSource {
     if (span_.kind != SpanKind::prompt && args.choice.capacity > 0) {
       const size_t list = static_cast<size_t>(row) * kv_.shape.kv_heads + kv_head;
       addresses_ = args.choice.addresses + list * args.choice.capacity;
-      boosts_ = args.choice.boosts + list * args.choice.capacity;
+      log_weights_ = args.choice.log_weights + list * args.choice.capacity;
       first_listed_ = first_ / kPageTokens;
       const int last_page = (span_.start + row - span_.first_row) / kPageTokens;
       skipped_ = (last_page + 1 - first_listed_ - args.choice.counts[list]) * kPageTokens;
@@ -92,7 +92,7 @@ class TokenSource {
  private:
   const std::byte* page(int number) const {
     return addresses_ != nullptr ? addresses_[number - first_listed_]
-                                 : page_home(kv_, span_.sequence, kv_head_, number);
+                                 : page_backing(kv_, span_.sequence, kv_head_, number);
   }
 
   TokenBlock block(int index) const {
@@ -101,7 +101,8 @@ class TokenSource {
       const int begin = std::max(first_, p * kPageTokens);
       const int end = std::min(last_ + 1, (p + 1) * kPageTokens);
       const std::byte* data = begin < end ? page(p) : nullptr;
-      if (data != nullptr && boosts_ != nullptr) result.boosts[p % kBlockPages] = boosts_[p - first_listed_];
+      if (data != nullptr && log_weights_ != nullptr)
+        result.log_weights[p % kBlockPages] = log_weights_[p - first_listed_];
       if (p + kBlockPages <= last_ / kPageTokens) result.next_pages[p % kBlockPages] = page(p + kBlockPages);
       for (int t = begin; t < end; ++t) {
         const int depth = t + skipped_ - span_.start;
@@ -119,7 +120,7 @@ class TokenSource {
   int first_ = 0;
   int last_ = 0;
   const std::byte* const* addresses_ = nullptr;
-  const float* boosts_ = nullptr;
+  const float* log_weights_ = nullptr;
   const uint8_t* kept_ = nullptr;
   int first_listed_ = 0;
   int skipped_ = 0;                        // tokens that the choice leaves out

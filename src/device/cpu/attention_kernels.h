@@ -15,10 +15,10 @@ inline int32_t chunk_id(const KvLayer& kv, int sequence, int page) {
 
 inline std::byte* page_in_chunk(const KvLayer& kv, int id, int kv_head, int page) {
   const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
-  return kv.tables.homes[id].data + kv.offset + within * kv.shape.page_bytes();
+  return kv.tables.backings[id].data + kv.offset + within * kv.shape.page_bytes();
 }
 
-inline std::byte* page_home(const KvLayer& kv, int sequence, int kv_head, int page) {
+inline std::byte* page_backing(const KvLayer& kv, int sequence, int kv_head, int page) {
   return page_in_chunk(kv, chunk_id(kv, sequence, page), kv_head, page);
 }
 
@@ -53,7 +53,7 @@ struct TokenBlock {
   Place places[kBlockTokens];
   int first_position;
   const std::byte* next_pages[kBlockTokens / kPageTokens];  // to prefetch; null past the end
-  float boosts[kBlockTokens / kPageTokens];                 // as in PageChoice
+  float log_weights[kBlockTokens / kPageTokens];            // as in PageChoice
 };
 
 // A block's keys and values as they are stored, in f32.

@@ -12,8 +12,8 @@ namespace {
 
 void move_token(const KvLayer& kv, int sequence, int kv_head, int from, int to) {
   const AttentionShape& shape = kv.shape;
-  const std::byte* source = page_home(kv, sequence, kv_head, from / kPageTokens);
-  std::byte* target = page_home(kv, sequence, kv_head, to / kPageTokens);
+  const std::byte* source = page_backing(kv, sequence, kv_head, from / kPageTokens);
+  std::byte* target = page_backing(kv, sequence, kv_head, to / kPageTokens);
   for (int i = 0; i < shape.page_bytes() / kPageTokens; ++i)
     target[shape.byte_of(to % kPageTokens, i)] = source[shape.byte_of(from % kPageTokens, i)];
   if (kv.index == nullptr) return;
@@ -53,14 +53,14 @@ void top_tokens(Context& context, const TopTokensArgs& args) {
     const float largest = TIDEPOOL_KERNEL(context.isa, largest_value)(logits, args.vocabulary);
     const float total =
         largest + std::log(TIDEPOOL_KERNEL(context.isa, total_weight)(logits, args.vocabulary, largest, 1));
-    const std::span<Guess> best(args.out + row * kTopTokens, kTopTokens);
-    const auto guess = [&](Token token) { return Guess{token, std::fmax(logits[token] - total, -INFINITY)}; };
+    const std::span<DraftCandidate> best(args.out + row * kTopTokens, kTopTokens);
+    const auto guess = [&](Token token) { return DraftCandidate{token, std::fmax(logits[token] - total, -INFINITY)}; };
     for (Token token = 0; token < kTopTokens; ++token) best[token] = guess(token);
-    auto worst = std::ranges::min_element(best, {}, &Guess::logprob);
+    auto worst = std::ranges::min_element(best, {}, &DraftCandidate::logprob);
     for (Token token = kTopTokens; token < args.vocabulary; ++token) {
       if (!(logits[token] - total > worst->logprob)) continue;
       *worst = guess(token);
-      worst = std::ranges::min_element(best, {}, &Guess::logprob);
+      worst = std::ranges::min_element(best, {}, &DraftCandidate::logprob);
     }
   });
 }

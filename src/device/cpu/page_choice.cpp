@@ -74,15 +74,15 @@ void choose_ranked(Context& context, const ChooseArgs& args, int row) {
       for (int i = 0; i < candidates; ++i) ranks[i] = scores[(begin + i) / kChunkPages];
     }
     const Recall& recall = args.recall;
-    const auto luck = [&](int i) { return -std::log(page_luck_uniform(args.layer, kv_head, begin + i)); };
-    for (int i = 0; i < candidates; ++i) ranks[i] += recall.spread * luck(i);
+    const auto noise = [&](int i) { return -std::log(page_noise_uniform(args.layer, kv_head, begin + i)); };
+    for (int i = 0; i < candidates; ++i) ranks[i] += recall.noise_scale * noise(i);
     keep_best(ranks, candidates, recall.ranked_pages, order);
 
     const float bar =
         ranks[std::ranges::min(std::span(order, recall.ranked_pages), {}, [&](int i) { return ranks[i]; })];
     size_t at = (static_cast<size_t>(row) * shape.kv_heads + kv_head) * args.choice.capacity + begin;
     for (const int i : std::span(order, recall.ranked_pages)) {
-      args.choice.boosts[at] = recall.boost(luck(i), ranks[i] - bar);
+      args.choice.log_weights[at] = recall.log_weight(noise(i), ranks[i] - bar);
       args.choice.pages[at++] = begin + i;
     }
   });
@@ -111,7 +111,7 @@ void choose_pages(Context& context, const ChooseArgs& args) {
       int32_t* list = args.choice.pages + index * args.choice.capacity;
       std::iota(list, list + older, 0);
       std::iota(list + older, list + older + run_pages, run_first);
-      std::fill_n(args.choice.boosts + index * args.choice.capacity, older + run_pages, 0.0F);
+      std::fill_n(args.choice.log_weights + index * args.choice.capacity, older + run_pages, 0.0F);
       args.choice.counts[index] = older + run_pages;
     }
     if (older > candidates.begin) choose_ranked(context, args, row);

@@ -28,14 +28,14 @@ class HeadPool {
   }
 
   // Returns the new copy, or null if this step needs every slot.
-  const std::byte* admit(int32_t page, const std::byte* home) {
+  const std::byte* admit(int32_t page, const std::byte* backing) {
     if (full_) return nullptr;
     const uint32_t* oldest =
         std::min_element(used_at_, used_at_ + pool_.slots, [&](uint32_t a, uint32_t b) { return now_ - a > now_ - b; });
     full_ = *oldest == now_;
     if (full_) return nullptr;
     const auto slot = static_cast<int32_t>(oldest - used_at_);
-    std::memcpy(data(slot), home, page_bytes_);
+    std::memcpy(data(slot), backing, page_bytes_);
     owners_[slot] = page;
     slot_of(page) = slot;
     return find(page);
@@ -65,7 +65,7 @@ class HeadPool {
   bool full_ = false;
 };
 
-// Calls visit(address, page number, whether the home is on the host) for all that the batch chose in one KV head.
+// Calls visit(address, page number, whether the backing is on the host) for all that the batch chose in one KV head.
 template <typename Visit>
 void for_each_chosen(const FetchArgs& args, int kv_head, const Visit& visit) {
   for (int row = 0; row < args.batch.generated_rows; ++row) {
@@ -74,9 +74,9 @@ void for_each_chosen(const FetchArgs& args, int kv_head, const Visit& visit) {
     for (size_t i = list * args.choice.capacity, end = i + args.choice.counts[list]; i < end; ++i) {
       const int page = args.choice.pages[i];
       const int32_t chunk = chunk_id(args.kv, sequence, page);
-      args.choice.addresses[i] = page_home(args.kv, sequence, kv_head, page);
+      args.choice.addresses[i] = page_backing(args.kv, sequence, kv_head, page);
       visit(args.choice.addresses[i], chunk * kChunkPages + page % kChunkPages,
-            args.kv.tables.homes[chunk].location != Location::device);
+            args.kv.tables.backings[chunk].location != Location::device);
     }
   }
 }

@@ -126,7 +126,7 @@ void weigh_tokens(Context& context, const WeighArgs& args) {
     }
     TokenBlock block{.first_position = index * kBlockTokens};
     for (int at = block.first_position; at < std::min(block.first_position + kBlockTokens, args.tokens); ++at)
-      block.places[at % kBlockTokens] = {page_home(args.kv, args.sequence, kv_head, at / kPageTokens),
+      block.places[at % kBlockTokens] = {page_backing(args.kv, args.sequence, kv_head, at / kPageTokens),
                                          at % kPageTokens};
     const auto kernel = TIDEPOOL_KERNEL(context.isa, weigh_block);
     kernel(shape, block, queries.data(), count, log_sums + tile * kMaxTileQueries, shares);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "engine/cache/cues.h"
+#include "engine/cache/lexical_anchors.h"
 
 namespace tidepool {
 namespace {
@@ -43,8 +43,8 @@ std::vector<MovedToken> sources_of(std::span<const KnownToken> known, const Know
   return moved;
 }
 
-std::vector<Extension> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
-  std::vector<Extension> spans;
+std::vector<SequenceInput> spans_to_compute(const Job& job, const std::vector<bool>& computed) {
+  std::vector<SequenceInput> spans;
   for (size_t begin = 0, done = 0; begin < computed.size(); ++begin) {
     if (!computed[begin]) continue;
     size_t end = begin;
@@ -75,7 +75,7 @@ void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& set
   const size_t asked =
       std::min<size_t>(std::find_if(known.rbegin(), known.rend(), is_known) - known.rbegin(), kMaxQuestionTokens);
   job.recomputed =
-      cued_passages(prompt.first(prompt.size() - asked), prompt.last(asked), static_cast<size_t>(found) - kept);
+      anchored_passages(prompt.first(prompt.size() - asked), prompt.last(asked), static_cast<size_t>(found) - kept);
   job.recomputed.resize(prompt.size());
   std::vector<int> reusable = reusable_tokens(known, settings, job);
   if (reusable.size() <= kept) return;
@@ -104,21 +104,21 @@ void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& 
                   runner.limits().kv.step_rows, job, weigh);
 }
 
-std::vector<Extension> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
-                                        int rows) {
+std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
+                                            int rows) {
   const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, rows);
-  bool transplanted = false;
+  bool relocated = false;
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
-    runner.transplant(job.sequence, moved);
-    transplanted = true;
-    return runner.weigh_transplanted(job.sequence, rows - static_cast<int>(question.size()), question);
+    runner.relocate_keys(job.sequence, moved);
+    relocated = true;
+    return runner.weigh_relocated(job.sequence, rows - static_cast<int>(question.size()), question);
   };
   if (must_choose(settings, job)) mark_recomputed(known, settings, rows, job, weigh);
 
   const std::vector<int> reusable = reusable_tokens(known, settings, job);
   std::vector<bool> computed(rows, true);
   if (reusable.size() >= kWorthMoving) {
-    if (!transplanted) runner.transplant(job.sequence, sources_of(known, known[reusable.front()], job.held));
+    if (!relocated) runner.relocate_keys(job.sequence, sources_of(known, known[reusable.front()], job.held));
     for (const int i : reusable) computed[i] = false;
   }
   return spans_to_compute(job, computed);

@@ -6,7 +6,7 @@ namespace tidepool {
 
 // A path is never likelier than its parent or its earlier sibling, so each need only be queued once one of those is
 // taken.
-Draft build_tree(Token anchor, std::span<const std::vector<Guess>> levels, int count) {
+Draft build_tree(Token anchor, std::span<const std::vector<DraftCandidate>> levels, int count) {
   struct Candidate {
     float logprob;
     float parent_logprob;

@@ -19,18 +19,18 @@ std::vector<SampleRow> samples_ahead(const Job& job, int count) {
 }
 
 // The guesses keep their total, and share it out as the noise makes likely.
-void anticipate_noise(const SampleRow& sample, std::vector<Guess>& guesses) {
+void anticipate_noise(const SampleRow& sample, std::vector<DraftCandidate>& guesses) {
   constexpr float kTiny = 1e-30F;
   float total = kTiny;
-  for (Guess& guess : guesses) {
+  for (DraftCandidate& guess : guesses) {
     total += std::exp(guess.logprob);
     guess.logprob =
         guess.logprob / sample.temperature - std::log(-std::log(sampling_uniform(sample.noise_key, guess.token)));
   }
-  const float peak = std::max(std::ranges::max(guesses, {}, &Guess::logprob).logprob, -1 / kTiny);
+  const float peak = std::max(std::ranges::max(guesses, {}, &DraftCandidate::logprob).logprob, -1 / kTiny);
   float sum = kTiny;
-  for (const Guess& guess : guesses) sum += std::exp(guess.logprob - peak);
-  for (Guess& guess : guesses) guess.logprob = std::fmin(guess.logprob - peak + std::log(total / sum), 0.0F);
+  for (const DraftCandidate& guess : guesses) sum += std::exp(guess.logprob - peak);
+  for (DraftCandidate& guess : guesses) guess.logprob = std::fmin(guess.logprob - peak + std::log(total / sum), 0.0F);
 }
 
 // DFlash.
@@ -39,13 +39,13 @@ class BlockDrafter final : public Drafter {
   BlockDrafter(DraftRunner& model, bool makes_trees) : model_(model), makes_trees_(makes_trees) {}
 
   Draft propose(const Job& job, int guesses) override {
-    const std::vector<Guess> all = model_.guess_block(job.sequence, job.held, job.tokens.back());
-    std::vector<std::vector<Guess>> levels;
+    const std::vector<DraftCandidate> all = model_.guess_block(job.sequence, job.held, job.tokens.back());
+    std::vector<std::vector<DraftCandidate>> levels;
     for (const SampleRow& sample : samples_ahead(job, static_cast<int>(all.size()) / kTopTokens)) {
       const auto own = std::span(all).subspan(levels.size() * kTopTokens, kTopTokens);
-      std::vector<Guess>& level = levels.emplace_back(own.begin(), own.end());
+      std::vector<DraftCandidate>& level = levels.emplace_back(own.begin(), own.end());
       if (sample.temperature > 0) anticipate_noise(sample, level);
-      std::ranges::sort(level, std::greater(), &Guess::logprob);
+      std::ranges::sort(level, std::greater(), &DraftCandidate::logprob);
       if (!makes_trees_) level.resize(1);
     }
     return build_tree(job.tokens.back(), levels, guesses);
@@ -88,10 +88,10 @@ class SelfDrafter final : public Drafter {
     const std::vector<SampleRow> samples = samples_ahead(job, guesses);
     runner_.set_recall(recall);
     while (draft.guesses() < guesses) {
-      const Extension rows{.sequence = job.sequence,
-                           .kind = SpanKind::draft,
-                           .tokens = draft.tokens,
-                           .pinned_tokens = job.pinned_tokens};
+      const SequenceInput rows{.sequence = job.sequence,
+                               .kind = SpanKind::draft,
+                               .tokens = draft.tokens,
+                               .pinned_tokens = job.pinned_tokens};
       runner_.forward({&rows, 1}, std::span(samples).first(draft.rows()));
       draft.add(runner_.read_samples().back(), draft.rows() - 1);
     }

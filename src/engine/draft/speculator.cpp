@@ -22,10 +22,10 @@ int Speculator::most_guesses(const Job& job) const {
 }
 
 // A step that reads a prompt is long anyway, and says nothing of what drafts cost.
-std::vector<Draft> Speculator::draft(std::span<const Turn> turns) {
+std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> turns) {
   std::vector<Draft> drafts(turns.size());
   chooser_ = nullptr;
-  const auto at_reply_end = [](const Turn& turn) {
+  const auto at_reply_end = [](const ScheduledRows& turn) {
     return !turn.job->reading() && turn.job->held + 1 == std::ssize(turn.job->tokens) && turn.job->request.speculate;
   };
   const auto writers = static_cast<int>(turns.size());
@@ -37,7 +37,7 @@ std::vector<Draft> Speculator::draft(std::span<const Turn> turns) {
 
   std::vector<int> guesses;
   int chunks = 0;
-  for (const Turn& turn : turns) {
+  for (const ScheduledRows& turn : turns) {
     const Job& job = *turn.job;
     int& own = guesses.emplace_back(std::min(width, most_guesses(job)));
     if (job.held + drafter_->reach(own) > plan_.limits.kv.context) own = 0;

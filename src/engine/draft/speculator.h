@@ -17,7 +17,7 @@ class Speculator {
   Speculator(Runner& runner, const Plan& plan, MemoryCache& cache);
 
   // One for each turn; those without guesses are to be left out. It frees the chunks that they need.
-  std::vector<Draft> draft(std::span<const Turn> turns);
+  std::vector<Draft> draft(std::span<const ScheduledRows> turns);
   // Once the step is over: the rows of each draft that were kept, as for Runner::accept.
   void learn(std::span<const Draft> drafts, std::span<const uint64_t> kept);
 

@@ -151,7 +151,7 @@ void ChunkScorer::read(Runner& runner, int sequence, const Digest& owner, std::s
 
   while (held < total) {
     const int rows = std::min(plan_.limits.kv.step_rows, total - held);
-    const Extension step{.sequence = sequence, .tokens = std::span(open.segment.tokens).subspan(held, rows)};
+    const SequenceInput step{.sequence = sequence, .tokens = std::span(open.segment.tokens).subspan(held, rows)};
     const Tap tap{plan_.layers,
                   [&](int layer, std::span<const float> data) { keep_rows(layer, data, held, open.segment); }};
     runner.forward({&step, 1}, {}, {}, &tap);

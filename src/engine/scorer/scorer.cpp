@@ -53,9 +53,9 @@ void Scorer::read_part(std::span<const Token> part, const std::function<void(int
   runner_.rewind(sequence, {});
   for (int done = 0; done < std::ssize(part); done = runner_.length(sequence)) {
     on_step(done);
-    const Extension step{.sequence = sequence,
-                         .tokens = part.subspan(done, std::min<size_t>(kv.step_rows, part.size() - done)),
-                         .sparse = done >= kv.prefill.exact_tokens};
+    const SequenceInput step{.sequence = sequence,
+                             .tokens = part.subspan(done, std::min<size_t>(kv.step_rows, part.size() - done)),
+                             .sparse = done >= kv.prefill.exact_tokens};
     runner_.forward({&step, 1});
   }
 }

@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "base/log.h"
-#include "kv/disk/keeper.h"
+#include "kv/disk/disk_store.h"
 
 namespace tidepool {
 namespace {
@@ -27,7 +27,7 @@ constexpr size_t kShortQueueBytes = size_t{256} << 20;
 class DiskTier::Writer {
  public:
   Writer(const std::filesystem::path& folder, size_t budget_bytes)
-      : keeper(folder, budget_bytes), thread_([this] { work(); }) {}
+      : store(folder, budget_bytes), thread_([this] { work(); }) {}
 
   ~Writer() {
     {
@@ -62,7 +62,7 @@ class DiskTier::Writer {
     return std::ranges::any_of(jobs_, [&](const Job& job) { return job.written == key; });
   }
 
-  disk::Keeper keeper;
+  disk::DiskStore store;
   std::atomic<size_t> queued_bytes = 0;
 
  private:
@@ -106,36 +106,36 @@ class DiskTier::Writer {
 
 DiskTier::DiskTier(const std::filesystem::path& folder, size_t budget_bytes)
     : writer_(std::make_unique<Writer>(folder, budget_bytes)) {
-  writer_->enqueue([this] { writer_->keeper.take_stock(); });
+  writer_->enqueue([this] { writer_->store.take_stock(); });
 }
 
 DiskTier::~DiskTier() { flush(); }
 
-std::vector<DiskKey> DiskTier::list(const Digest& parent) { return writer_->keeper.list(parent); }
+std::vector<DiskKey> DiskTier::list(const Digest& parent) { return writer_->store.list(parent); }
 
-bool DiskTier::lacks(const DiskKey& key) const { return !writer_->will_write(key) && writer_->keeper.lacks(key); }
+bool DiskTier::lacks(const DiskKey& key) const { return !writer_->will_write(key) && writer_->store.lacks(key); }
 
 bool DiskTier::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
-  return writer_->keeper.read(key, into);
+  return writer_->store.read(key, into);
 }
 
 void DiskTier::write(const DiskKey& key, Bytes bytes) {
   const size_t size = bytes->size();
   writer_->wait_until_short();
-  writer_->enqueue([this, key, payload = std::move(bytes)] { writer_->keeper.write(key, *payload); }, size, key);
+  writer_->enqueue([this, key, payload = std::move(bytes)] { writer_->store.write(key, *payload); }, size, key);
 }
 
 bool DiskTier::ready_to_write() const { return writer_->queued_bytes < kShortQueueBytes; }
 
 void DiskTier::flush() {
-  writer_->enqueue([this] { writer_->keeper.settle(); });
+  writer_->enqueue([this] { writer_->store.settle(); });
   writer_->wait_until_idle();
 }
 
 void DiskTier::touch(std::vector<DiskKey> keys) {
-  writer_->enqueue([this, used = std::move(keys)] { writer_->keeper.touch(used); });
+  writer_->enqueue([this, used = std::move(keys)] { writer_->store.touch(used); });
 }
 
-size_t DiskTier::stored_bytes() const { return writer_->keeper.stored_bytes(); }
+size_t DiskTier::stored_bytes() const { return writer_->store.stored_bytes(); }
 
 }  // namespace tidepool

@@ -37,7 +37,7 @@ PagePool::PagePool(Device& device, std::span<const AttentionShape> layers, const
   ones_ = device.allocate(sizes.ones.bytes());
   device.fill(zeros_.data(), 0, zeros_.bytes());
   device.fill(ones_.data(), 0xff, ones_.bytes());
-  Regions regions{Carver(pages_.data()), Carver(zeros_.data()), Carver(ones_.data())};
+  Regions regions{Arena(pages_.data()), Arena(zeros_.data()), Arena(ones_.data())};
   layers_ = lay_out(layers, config, regions);
 }
 

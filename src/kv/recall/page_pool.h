@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "device/carver.h"
+#include "device/arena.h"
 #include "device/device.h"
 #include "kv/kv_config.h"
 
@@ -28,9 +28,9 @@ class PagePool {
  private:
   // The tables start as all zeros or all ones.
   struct Regions {
-    Carver pages;
-    Carver zeros;
-    Carver ones;
+    Arena pages;
+    Arena zeros;
+    Arena ones;
   };
 
   static std::vector<PoolLayer> lay_out(std::span<const AttentionShape> layers, const KvConfig& config,

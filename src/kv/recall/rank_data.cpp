@@ -11,20 +11,20 @@ constexpr uint8_t kTopScoreByte = 0x7f;  // four of them are a float of 3.4e38
 
 }  // namespace
 
-RankData::Arrays::Arrays(Carver& carver, std::span<const AttentionShape> shapes, const KvConfig& config) {
+RankData::Arrays::Arrays(Arena& arena, std::span<const AttentionShape> shapes, const KvConfig& config) {
   for (const AttentionShape& shape : shapes) {
     const bool indexed = config.indexed() && shape.window == 0;
     const size_t summarized_values = config.summarized() && shape.window == 0 ? shape.head_size : 0;
     const size_t bytes = indexed ? shape.chunk_index_bytes() : shape.kv_heads * summarized_values;
     const size_t all = bytes * config.chunks();
-    const size_t spilled = indexed && carver.bytes() + all > config.max_index_bytes ? all : 0;
+    const size_t spilled = indexed && arena.bytes() + all > config.max_index_bytes ? all : 0;
     const size_t means =
         config.prefill.mode == Prefill::sparse && shape.window == 0 ? shape.kv_heads * shape.head_size : 0;
-    layers.push_back({bytes, carver.take<std::byte>(all - spilled), std::exchange(host_bytes, host_bytes + spilled),
-                      carver.take<float>(summarized_values * shape.heads * config.sequences), means,
-                      carver.take<uint16_t>(means * config.chunks())});
+    layers.push_back({bytes, arena.take<std::byte>(all - spilled), std::exchange(host_bytes, host_bytes + spilled),
+                      arena.take<float>(summarized_values * shape.heads * config.sequences), means,
+                      arena.take<uint16_t>(means * config.chunks())});
   }
-  if (config.scored()) scores = carver.take<float>(config.table_entries());
+  if (config.scored()) scores = arena.take<float>(config.table_entries());
 }
 
 RankData::RankData(Device& device, std::span<const AttentionShape> layers, const KvConfig& config)
@@ -36,9 +36,9 @@ RankData::RankData(Device& device, std::span<const AttentionShape> layers, const
 }
 
 void RankData::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
-  Carver carver;
-  use.host_bytes += Arrays(carver, layers, config).host_bytes;
-  use.index_bytes += carver.bytes();
+  Arena arena;
+  use.host_bytes += Arrays(arena, layers, config).host_bytes;
+  use.index_bytes += arena.bytes();
 }
 
 std::byte* RankData::sections_of(const Arrays::Layer& layer) const {

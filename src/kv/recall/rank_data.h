@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "device/carver.h"
+#include "device/arena.h"
 #include "device/device.h"
 #include "kv/kv_config.h"
 
@@ -37,7 +37,7 @@ class RankData {
 
  private:
   struct Arrays {
-    Arrays(Carver& carver, std::span<const AttentionShape> shapes, const KvConfig& config);
+    Arrays(Arena& arena, std::span<const AttentionShape> shapes, const KvConfig& config);
 
     struct Layer {
       size_t section_bytes;
@@ -58,7 +58,7 @@ class RankData {
 
   Device& device_;
   KvConfig config_;
-  Carved<Arrays> arrays_;
+  DeviceArrays<Arrays> arrays_;
   Buffer on_host_;
 };
 

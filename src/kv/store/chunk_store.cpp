@@ -17,16 +17,16 @@ ChunkStore::ChunkStore(Device& device, const KvConfig& config, size_t chunk_byte
     : device_(device),
       chunk_bytes_(chunk_bytes),
       device_memory_(device.allocate(chunk_bytes * device_chunks(config))),
-      homes_(device, config.chunks()),
+      backings_(device, config.chunks()),
       holds_(config.chunks()) {
   if (config.paged()) host_.emplace(device, config.chunks(), chunk_bytes);
   for (int chunk = 0; chunk < config.chunks(); ++chunk) free_chunks_.insert(chunk);
-  for (int i = 0; i < device_chunks(config); ++i) free_device_homes_.insert(device_memory_.data() + i * chunk_bytes);
+  for (int i = 0; i < device_chunks(config); ++i) free_device_backings_.insert(device_memory_.data() + i * chunk_bytes);
 }
 
 int ChunkStore::create() {
   const int chunk = take_lowest(free_chunks_);
-  homes_.set(chunk, take_device_home());
+  backings_.set(chunk, take_device_backing());
   if (host_) host_->expect(chunk);
   hold(chunk, Holder::sequence);
   return chunk;
@@ -34,7 +34,7 @@ int ChunkStore::create() {
 
 int ChunkStore::create_cached() {
   const int chunk = take_lowest(free_chunks_);
-  homes_.set(chunk, host_ ? host_->home(chunk) : take_device_home());
+  backings_.set(chunk, host_ ? host_->backing(chunk) : take_device_backing());
   hold(chunk, Holder::cache);
   return chunk;
 }
@@ -58,21 +58,21 @@ bool ChunkStore::release(int chunk, Holder holder) {
   return true;
 }
 
-void ChunkStore::move_to_host(int chunk) { move(chunk, host_.value().home(chunk)); }
+void ChunkStore::move_to_host(int chunk) { move(chunk, host_.value().backing(chunk)); }
 
-void ChunkStore::move_to_device(int chunk) { move(chunk, take_device_home()); }
+void ChunkStore::move_to_device(int chunk) { move(chunk, take_device_backing()); }
 
-ChunkHome ChunkStore::take_device_home() { return {take_lowest(free_device_homes_), Location::device}; }
+ChunkBacking ChunkStore::take_device_backing() { return {take_lowest(free_device_backings_), Location::device}; }
 
-// The old home is free at once: whatever writes there next is enqueued after this copy.
-void ChunkStore::move(int chunk, ChunkHome to) {
-  device_.copy(to.data, homes_[chunk].data, chunk_bytes_);
+// The old backing is free at once: whatever writes there next is enqueued after this copy.
+void ChunkStore::move(int chunk, ChunkBacking to) {
+  device_.copy(to.data, backings_[chunk].data, chunk_bytes_);
   vacate(chunk);
-  homes_.set(chunk, to);
+  backings_.set(chunk, to);
 }
 
 void ChunkStore::vacate(int chunk) {
-  if (!on_host(chunk)) free_device_homes_.insert(homes_[chunk].data);
+  if (!on_host(chunk)) free_device_backings_.insert(backings_[chunk].data);
 }
 
 }  // namespace tidepool

@@ -40,9 +40,9 @@ class ChunkStore {
   int free_chunks() const { return static_cast<int>(free_chunks_.size()); }
   size_t chunk_bytes() const { return chunk_bytes_; }
 
-  bool on_host(int chunk) const { return homes_[chunk].location != Location::device; }
+  bool on_host(int chunk) const { return backings_[chunk].location != Location::device; }
   bool any_pageable() const { return host_ && host_->any_pageable(); }
-  MirroredTable<ChunkHome>& homes() { return homes_; }
+  MirroredTable<ChunkBacking>& backings() { return backings_; }
 
  private:
   struct Holds {
@@ -50,20 +50,20 @@ class ChunkStore {
     int cache = 0;
   };
 
-  ChunkHome take_device_home();
-  void move(int chunk, ChunkHome to);
+  ChunkBacking take_device_backing();
+  void move(int chunk, ChunkBacking to);
   void vacate(int chunk);
 
   Device& device_;
   size_t chunk_bytes_;
   Buffer device_memory_;
   std::optional<HostTier> host_;
-  MirroredTable<ChunkHome> homes_;
+  MirroredTable<ChunkBacking> backings_;
   std::vector<Holds> holds_;
   int used_chunks_ = 0;
   // The lowest are taken first, which keeps the host tier small and a sequence's chunks evenly spaced.
   std::set<int> free_chunks_;
-  std::set<std::byte*> free_device_homes_;
+  std::set<std::byte*> free_device_backings_;
 };
 
 }  // namespace tidepool

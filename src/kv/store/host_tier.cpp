@@ -29,7 +29,7 @@ void HostTier::expect(int chunk) {
   }
 }
 
-ChunkHome HostTier::home(int chunk) {
+ChunkBacking HostTier::backing(int chunk) {
   expect(chunk);
   const Buffer& slab = slabs_[chunk / chunks_per_slab_].get();
   if (slab.location() == Location::pageable && !std::exchange(any_pageable_, true)) {

@@ -16,7 +16,7 @@ class HostTier {
 
   // Says that the chunk will be stored soon.
   void expect(int chunk);
-  ChunkHome home(int chunk);
+  ChunkBacking backing(int chunk);
 
   bool any_pageable() const { return any_pageable_; }
 

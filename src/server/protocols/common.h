@@ -5,7 +5,7 @@
 
 #include "server/exchange.h"
 #include "server/field.h"
-#include "service/answerer.h"
+#include "service/completion_backend.h"
 
 // What the adapters share. Each turns a body into a Query, and events into its own JSON.
 namespace tidepool::server {
@@ -14,7 +14,7 @@ inline constexpr size_t kMostMessages = 32768;
 
 // One request to a route that takes JSON. A Refusal that its handler throws is answered in the route's dialect.
 struct Call {
-  service::Answerer& service;
+  service::CompletionBackend& service;
   Exchange& exchange;
   Field body;
   std::chrono::milliseconds heartbeat;

@@ -2,13 +2,13 @@
 
 #include "engine/compress/compressor.h"
 #include "server/proxy/upstream.h"
-#include "service/answerer.h"
+#include "service/completion_backend.h"
 #include "service/options.h"
 
 namespace tidepool::server {
 
 // Compresses prompts with a scorer of its own, and lets another server answer them.
-class Proxy final : public service::Answerer {
+class Proxy final : public service::CompletionBackend {
  public:
   // `upstream` has been checked.
   Proxy(Upstream upstream, const CompressionSettings& settings, const ScorerPlan& plan, const DeviceOptions& device,

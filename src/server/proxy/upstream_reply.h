@@ -5,7 +5,7 @@
 
 #include "server/field.h"
 #include "server/proxy/event_client.h"
-#include "service/answerer.h"
+#include "service/completion_backend.h"
 
 namespace tidepool::server {
 

@@ -221,8 +221,8 @@ void append_row(const AppendArgs& args, int row) {
     const float* offset = args.key_offset != nullptr ? args.key_offset + head * size : nullptr;
     float key[kMaxHeadSize];
     prepare_head(args, angles, in + layout.keys_offset(shape) + head * size, args.key_norm, offset, 1, key);
-    std::byte* home = page_home(args.kv, span.sequence, head, page);
-    store_token(shape.keys(), home, token, key);
+    std::byte* backing = page_backing(args.kv, span.sequence, head, page);
+    store_token(shape.keys(), backing, token, key);
     float value[kMaxHeadSize];
     std::memcpy(value, in + layout.values_offset(shape) + head * size, size * sizeof(float));
     if (args.norms_values) {
@@ -230,7 +230,7 @@ void append_row(const AppendArgs& args, int row) {
       for (int i = 0; i < size; ++i) value[i] *= inverse;
     }
     if (shape.rotates_values()) rotate(size, 1, value);
-    store_token(shape.values(), home + shape.keys().bytes(), token, value);
+    store_token(shape.values(), backing + shape.keys().bytes(), token, value);
     const float magnitude = mean_magnitude(key, size);
     if (args.kv.index != nullptr) {
       store_code(shape, key, magnitude, page_codes(args.kv, span.sequence, head, page) + token * shape.code_bytes());

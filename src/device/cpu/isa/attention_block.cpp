@@ -93,8 +93,8 @@ void score_block(const AttentionShape& shape, const TokenBlock& block, const Que
     const float cap = shape.score_cap;
     for (int q = 0; q < count && cap > 0; ++q)
       store(scores[q] + t, cap - 2 * cap / (1.0F + exp(load(scores[q] + t) * (2 / cap))));
-    const float boost = block.boosts[t / kPageTokens];
-    for (int q = 0; q < count && boost != 0; ++q) store(scores[q] + t, load(scores[q] + t) + boost);
+    const float log_weight = block.log_weights[t / kPageTokens];
+    for (int q = 0; q < count && log_weight != 0; ++q) store(scores[q] + t, load(scores[q] + t) + log_weight);
   }
 }
 

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   const RowPlace place = locate_row(args.batch, row);
   if (threadIdx.x < args.rope.dimensions / 2)
     angles[threadIdx.x] = cosine_and_sine(args.rope, threadIdx.x, place.position);
-  std::byte* page = is_query ? nullptr : page_home(args.kv, place.sequence, head, place.stored / kPageTokens);
+  std::byte* page = is_query ? nullptr : page_backing(args.kv, place.sequence, head, place.stored / kPageTokens);
   __syncthreads();
   wait_for_earlier_kernels();
   if (warp >= query_warps + 2 * kv_warps) return;

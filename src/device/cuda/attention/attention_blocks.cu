@@ -257,11 +257,11 @@ __global__ void __launch_bounds__(kListThreads)
 
 }  // namespace
 
-BlockLists::BlockLists(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
+BlockLists::BlockLists(Arena& arena, const AttentionShape& shape, const OpLimits& limits)
     : stride(limits.sparse ? ceil_div(limits.context, kChunkTokens) + 1 : 0),
-      chunks(carver.take<int32_t>(most_lists(shape, limits) * stride)),
-      before(carver.take<int32_t>(most_lists(shape, limits) * stride)),
-      needed(carver.take<uint8_t>(stride)) {}
+      chunks(arena.take<int32_t>(most_lists(shape, limits) * stride)),
+      before(arena.take<int32_t>(most_lists(shape, limits) * stride)),
+      needed(arena.take<uint8_t>(stride)) {}
 
 std::vector<uint8_t> BlockLists::make(const Context& context, const AttendArgs& args, const PromptRun& run) const {
   const int end = ceil_div(run.end, kChunkTokens);

@@ -9,7 +9,7 @@ namespace tidepool::cuda {
 
 // The chunks that one sparse run keeps, in the form that attention walks. A list is a query block in one KV head.
 struct BlockLists {
-  BlockLists(Carver& carver, const AttentionShape& shape, const OpLimits& limits);
+  BlockLists(Arena& arena, const AttentionShape& shape, const OpLimits& limits);
 
   // Fills the lists in, waits for that, and returns `needed` up to the run's end.
   std::vector<uint8_t> make(const Context& context, const AttendArgs& args, const PromptRun& run) const;

@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(kWaveThreads)
   const AttentionShape& shape = kv.shape;
   const int chunk = wave.first_chunk + blockIdx.x;
   const int page = chunk * kChunkPages + warp_index() / 2;
-  const ChunkHome home = kv.tables.homes[chunk_id(kv, run.sequence, chunk)];
-  const std::byte* data = (home.location == Location::device ? home.data + kv.offset
-                                                             : workspace.staged + blockIdx.x * shape.chunk_bytes()) +
+  const ChunkBacking backing = kv.tables.backings[chunk_id(kv, run.sequence, chunk)];
+  const std::byte* data = (backing.location == Location::device ? backing.data + kv.offset
+                                                                : workspace.staged + blockIdx.x * shape.chunk_bytes()) +
                           page_offset(shape, blockIdx.y, page);
   const int units = plane_units(shape.head_size);
   uint4* own_chunk = workspace.expanded + (blockIdx.y * workspace.wave_chunks + blockIdx.x) * kWaveWarps * units;

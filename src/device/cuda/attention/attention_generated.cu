@@ -46,13 +46,13 @@ int longest_list(const OpLimits& limits) { return ceil_div(limits.context + kMax
 int fewest_splits(const OpLimits& limits) { return ceil_div(longest_list(limits), kMaxSplitPages); }
 
 struct Workspace {
-  Workspace(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
+  Workspace(Arena& arena, const AttentionShape& shape, const OpLimits& limits)
       : staging_pages(limits.paged ? std::min(longest_list(limits), kMaxSplitPages) + kMaxWarps : 0) {
     const size_t lines = std::max(kMaxSplitRows, limits.generated_rows * fewest_splits(limits)) * shape.heads;
-    softmax.weighted = carver.take<float>(lines * shape.head_size);
-    softmax.totals = carver.take<float2>(lines);
-    softmax.used = carver.take<int>(limits.generated_rows * shape.kv_heads);
-    staging = carver.take<std::byte>(staging_pages * shape.page_bytes());
+    softmax.weighted = arena.take<float>(lines * shape.head_size);
+    softmax.totals = arena.take<float2>(lines);
+    softmax.used = arena.take<int>(limits.generated_rows * shape.kv_heads);
+    staging = arena.take<std::byte>(staging_pages * shape.page_bytes());
   }
 
   SplitSoftmax softmax;
@@ -124,7 +124,7 @@ __device__ bool sees(const RowPlace& row, int first_visible, int stored) {
 
 // Writes [head][token], with tokens in the order of value_token().
 template <int kSize, typename Types>
-__device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, float boost,
+__device__ void score_page(const AttentionShape& shape, const RowPlace& row, int page, float log_weight,
                            const std::byte* keys, const uint4* queries, float* scores) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   float sums[2][4] = {};
@@ -151,8 +151,8 @@ __device__ void score_page(const AttentionShape& shape, const RowPlace& row, int
     const int token = g + 4 * c;
     const bool seen = sees_all || sees(row, first_visible, page * kPageTokens + token);
     float* out = scores + 2 * t * kPageTokens + token % 4 * 4 + token / 4;
-    out[0] = seen ? sums[0][c] + boost : -INFINITY;
-    out[kPageTokens] = seen ? sums[0][c + 1] + boost : -INFINITY;
+    out[0] = seen ? sums[0][c] + log_weight : -INFINITY;
+    out[kPageTokens] = seen ? sums[0][c + 1] + log_weight : -INFINITY;
   }
 }
 
@@ -220,14 +220,14 @@ struct SliceSoftmax {
 struct ListedPage {
   const std::byte* data;
   int number;
-  float boost;
+  float log_weight;
   std::byte* slot;  // as in PageChoice
 
   __device__ ListedPage in_lane(int lane) const {
     const auto address = [lane](const std::byte* own) {
       return reinterpret_cast<std::byte*>(shuffle(reinterpret_cast<uintptr_t>(own), lane));
     };
-    return {address(data), shuffle(number, lane), shuffle(boost, lane), address(slot)};
+    return {address(data), shuffle(number, lane), shuffle(log_weight, lane), address(slot)};
   }
 };
 
@@ -262,9 +262,9 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   const auto find_pages = [&](int first) -> ListedPage {
     const int i = first + lane_index() * rounds.pages + warp_index();
     if (i >= min(begin + split_pages, chosen ? args.choice.capacity : visible_pages)) return {};
-    if (!chosen) return {page_home(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
+    if (!chosen) return {page_backing(args.kv, place.sequence, kv_head, first_page + i), first_page + i};
     const size_t at = static_cast<size_t>(list) * args.choice.capacity + i;
-    return {args.choice.addresses[at], args.choice.pages[at], args.choice.boosts[at],
+    return {args.choice.addresses[at], args.choice.pages[at], args.choice.log_weights[at],
             args.choice.slots != nullptr ? args.choice.slots[at] : nullptr};
   };
   ListedPage found = find_pages(begin);
@@ -306,7 +306,7 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
     wait_for_copies<1>();
     sync_warp();
     if (has_page(first)) {
-      score_page<kSize, Types>(shape, place, page.number, page.boost * kLog2E, own_keys, queries,
+      score_page<kSize, Types>(shape, place, page.number, page.log_weight * kLog2E, own_keys, queries,
                                scores + warp_index() * kPageScores);
       if (page.slot != nullptr) store_plane<kSize, Types>(shape.key_type, own_keys, page.slot);
     }
@@ -347,8 +347,8 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
   const int splits = workspace.softmax.splits;
   const size_t page_bytes = args.kv.shape.page_bytes();
   const auto counts = read_back(context, args.choice.counts, lists);
-  const auto homes = read_back(context, args.choice.addresses, static_cast<size_t>(lists) * args.choice.capacity);
-  auto addresses = homes;
+  const auto backings = read_back(context, args.choice.addresses, static_cast<size_t>(lists) * args.choice.capacity);
+  auto addresses = backings;
   std::vector<std::byte> staged;
   int first_task = 0;
   const auto flush = [&](int end_task) {
@@ -365,21 +365,21 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
     if (staged.size() / page_bytes + split_pages > workspace.staging_pages) flush(task);
     for (int i = task % splits * split_pages, end = std::min(i + split_pages, count); i < end; ++i) {
       const size_t at = static_cast<size_t>(task / splits) * args.choice.capacity + i;
-      if (!is_pageable(homes[at])) continue;
+      if (!is_pageable(backings[at])) continue;
       addresses[at] = workspace.staging + staged.size();
-      staged.insert(staged.end(), homes[at], homes[at] + page_bytes);
+      staged.insert(staged.end(), backings[at], backings[at] + page_bytes);
     }
   }
   flush(lists * splits);
-  upload(args.choice.addresses, homes);
+  upload(args.choice.addresses, backings);
 }
 
 }  // namespace
 
 size_t Attention::generated_bytes(const AttentionShape& shape, const OpLimits& limits) {
-  Carver carver;
-  const Workspace workspace(carver, shape, limits);
-  return carver.bytes();
+  Arena arena;
+  const Workspace workspace(arena, shape, limits);
+  return arena.bytes();
 }
 
 // Pages that hit are then attended to while others cross the bus. A page that several blocks read would cross it for
@@ -408,8 +408,8 @@ void Attention::attend_generated(AttendArgs args) {
   const int filling = std::min(resident * context_.sm_count() / (rows * shape.kv_heads * tiles), kMaxSplitRows / rows);
   const int most = ceil_div(args.choice.capacity > 0 ? args.choice.capacity : longest_list(limits_), rounds.pages);
 
-  Carver carver(context_.workspace().data());
-  Workspace workspace(carver, shape, limits_);
+  Arena arena(context_.workspace().data());
+  Workspace workspace(arena, shape, limits_);
   workspace.softmax.rows = rows;
   workspace.softmax.splits = std::min(std::max(filling, fewest_splits(limits_)), most);
   const auto launch = [&](int first_task, int tasks) {

@@ -18,10 +18,10 @@ int best_splits(int blocks, int most, int sm_count) {
   return best;
 }
 
-// A wave's homes as the host knows them. `needed` is as in BlockLists, or empty if all are.
-class WaveHomes {
+// A wave's backings as the host knows them. `needed` is as in BlockLists, or empty if all are.
+class WaveBackings {
  public:
-  WaveHomes(const KvLayer& kv, int sequence, const Wave& wave, std::span<const uint8_t> needed)
+  WaveBackings(const KvLayer& kv, int sequence, const Wave& wave, std::span<const uint8_t> needed)
       : kv_(kv),
         first_(sequence * kv.chunks_per_sequence + wave.first_chunk),
         chunks_(wave.chunks),
@@ -35,7 +35,7 @@ class WaveHomes {
     return false;
   }
 
-  // One copy for each run of evenly spaced homes. CUDA refuses a run that happens to span two allocations.
+  // One copy for each run of evenly spaced backings. CUDA refuses a run that happens to span two allocations.
   void stage(std::byte* staged, cudaStream_t stream) const {
     const size_t bytes = kv_.shape.chunk_bytes();
     for (int first = 0, end = 1; first < chunks_; first = end++) {
@@ -43,26 +43,28 @@ class WaveHomes {
       while (end < chunks_ && continues_run(first, end)) ++end;
       if (end - first > 2) {
         const cudaError_t status =
-            cudaMemcpy2DAsync(staged + first * bytes, bytes, home(first).data + kv_.offset, gap(first + 1), bytes,
+            cudaMemcpy2DAsync(staged + first * bytes, bytes, backing(first).data + kv_.offset, gap(first + 1), bytes,
                               end - first, cudaMemcpyHostToDevice, stream);
         if (status == cudaSuccess) continue;
         cudaGetLastError();
       }
       for (int i = first; i < end; ++i) {
         TIDEPOOL_CUDA_CHECK(
-            cudaMemcpyAsync(staged + i * bytes, home(i).data + kv_.offset, bytes, cudaMemcpyHostToDevice, stream));
+            cudaMemcpyAsync(staged + i * bytes, backing(i).data + kv_.offset, bytes, cudaMemcpyHostToDevice, stream));
       }
     }
   }
 
  private:
-  const ChunkHome& home(int i) const { return kv_.host_tables.homes[kv_.host_tables.ids[first_ + i]]; }
-  bool must_stage(int i) const { return home(i).location != Location::device && (needed_.empty() || needed_[i] != 0); }
+  const ChunkBacking& backing(int i) const { return kv_.host_tables.backings[kv_.host_tables.ids[first_ + i]]; }
+  bool must_stage(int i) const {
+    return backing(i).location != Location::device && (needed_.empty() || needed_[i] != 0);
+  }
   intptr_t gap(int i) const {
-    return reinterpret_cast<intptr_t>(home(i).data) - reinterpret_cast<intptr_t>(home(i - 1).data);
+    return reinterpret_cast<intptr_t>(backing(i).data) - reinterpret_cast<intptr_t>(backing(i - 1).data);
   }
   bool continues_run(int first, int i) const {
-    return must_stage(i) && home(i).location == home(first).location && gap(i) == gap(first + 1) && gap(i) > 0;
+    return must_stage(i) && backing(i).location == backing(first).location && gap(i) == gap(first + 1) && gap(i) > 0;
   }
 
   const KvLayer& kv_;
@@ -74,15 +76,15 @@ class WaveHomes {
 }  // namespace
 
 size_t Attention::prompt_bytes(const AttentionShape& shape, const OpLimits& limits) {
-  Carver carver;
-  const WaveWorkspace workspace(carver, shape, limits);
-  return carver.bytes();
+  Arena arena;
+  const WaveWorkspace workspace(arena, shape, limits);
+  return arena.bytes();
 }
 
 void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
   const AttentionShape& shape = args.kv.shape;
-  Carver carver(context_.workspace().data());
-  const WaveWorkspace workspace(carver, shape, limits_);
+  Arena arena(context_.workspace().data());
+  const WaveWorkspace workspace(arena, shape, limits_);
   const int first_chunk = shape.first_visible(run.start) / kChunkTokens;
   const int end_chunk = ceil_div(run.end, kChunkTokens);
   // The host starts the copies, so it waits to learn which are needed.
@@ -107,13 +109,13 @@ void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
     const int wanted = sparse && chunks > 0 ? std::min(2 * chunks, workspace.wave_chunks) : workspace.usual_chunks;
     chunks = std::min(wanted, end - first_chunk);
     const Wave wave{end - chunks, chunks, end == end_chunk, sparse};
-    const WaveHomes homes(args.kv, run.sequence, wave, needed);
-    if (!homes.any_needed()) continue;
-    const bool staging = limits_.paged && homes.any_to_stage();
+    const WaveBackings backings(args.kv, run.sequence, wave, needed);
+    if (!backings.any_needed()) continue;
+    const bool staging = limits_.paged && backings.any_to_stage();
     if (staging) copies_.wait_for(context_.stream());
     if (!wave.first) attend(expanded);
     if (staging) {
-      homes.stage(workspace.staged, copies_.stream());
+      backings.stage(workspace.staged, copies_.stream());
       copies_.hold_back(context_.stream());
     }
     expand_wave(context_, {args, run, wave, workspace, softmax});

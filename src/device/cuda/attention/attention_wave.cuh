@@ -28,7 +28,7 @@ constexpr int block_lines(int head_size) { return kMaxBlockLines / line_warps(he
 constexpr int plane_units(int head_size) { return kPageTokens * head_size / kOctet; }
 
 struct WaveWorkspace {
-  WaveWorkspace(Carver& carver, const AttentionShape& shape, const OpLimits& limits) : lists(carver, shape, limits) {
+  WaveWorkspace(Arena& arena, const AttentionShape& shape, const OpLimits& limits) : lists(arena, shape, limits) {
     const size_t chunk_units = shape.kv_heads * kChunkPages * 2 * plane_units(shape.head_size);
     const int chunks = ceil_div(limits.context, kChunkTokens);
     usual_chunks = std::clamp<int>(kExpandedBytes / sizeof(uint4) / chunk_units, 1, chunks);
@@ -36,10 +36,10 @@ struct WaveWorkspace {
     most_splits = ceil_div(usual_chunks * kChunkTokens, kMinSplitTokens);
     const size_t lines = static_cast<size_t>(limits.rows) * shape.heads;
     const size_t split_lines = std::min<size_t>(lines * most_splits, kMaxSplitBlocks * block_lines(shape.head_size));
-    expanded = carver.take<uint4>(wave_chunks * chunk_units);
-    staged = carver.take<std::byte>(limits.paged ? wave_chunks * shape.chunk_bytes() : 0);
-    weighted = carver.take<float>(split_lines * shape.head_size);
-    totals = carver.take<float2>(std::max(lines, split_lines));
+    expanded = arena.take<uint4>(wave_chunks * chunk_units);
+    staged = arena.take<std::byte>(limits.paged ? wave_chunks * shape.chunk_bytes() : 0);
+    weighted = arena.take<float>(split_lines * shape.head_size);
+    totals = arena.take<float2>(std::max(lines, split_lines));
   }
 
   BlockLists lists;
@@ -47,7 +47,7 @@ struct WaveWorkspace {
   int wave_chunks;   // of the longest
   int most_splits;
   uint4* expanded;    // [kv_heads][wave_chunks][kChunkPages] pages
-  std::byte* staged;  // [wave_chunks][chunk_bytes]: copies of those whose home is on the host
+  std::byte* staged;  // [wave_chunks][chunk_bytes]: copies of those whose backing is on the host
   float* weighted;    // used only if the run is split
   float2* totals;
 };

@@ -34,8 +34,8 @@ __device__ inline int page_offset(const AttentionShape& shape, int kv_head, int 
   return (kv_head * kChunkPages + page % kChunkPages) * shape.page_bytes();
 }
 
-__device__ inline std::byte* page_home(const KvLayer& kv, int sequence, int kv_head, int page) {
-  return kv.tables.homes[chunk_id(kv, sequence, page / kChunkPages)].data + kv.offset +
+__device__ inline std::byte* page_backing(const KvLayer& kv, int sequence, int kv_head, int page) {
+  return kv.tables.backings[chunk_id(kv, sequence, page / kChunkPages)].data + kv.offset +
          page_offset(kv.shape, kv_head, page);
 }
 

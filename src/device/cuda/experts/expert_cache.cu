@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kSelectThreads)
 
 // All of a thread's loads cross the bus together.
 __global__ void __launch_bounds__(kCopyThreads)
-    copy_experts(const __grid_constant__ ExpertWork work, const std::byte* homes) {
+    copy_experts(const __grid_constant__ ExpertWork work, const std::byte* backings) {
   constexpr int kLoads = 4;
   constexpr int kStride = kCopyBlocks * kCopyThreads;
   begin_kernel();
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kCopyThreads)
   const int units = bytes / sizeof(uint4);
   for (int miss = 0, count = *work.miss_count; miss < count; ++miss) {
     const int expert = work.misses[miss];
-    const auto* from = reinterpret_cast<const uint4*>(homes + expert * bytes);
+    const auto* from = reinterpret_cast<const uint4*>(backings + expert * bytes);
     auto* to = reinterpret_cast<uint4*>(const_cast<std::byte*>(work.addresses[expert]));
     for (int first = blockIdx.x * kCopyThreads + threadIdx.x; first < units; first += kLoads * kStride) {
       uint4 held[kLoads];
@@ -97,24 +97,24 @@ __global__ void __launch_bounds__(kCopyThreads)
   }
 }
 
-ExpertTables carve_tables(const Context& context, int experts, int slots, Buffer& storage) {
-  Carver sizer;
+ExpertTables place_tables(const Context& context, int experts, int slots, Buffer& storage) {
+  Arena sizer;
   const ExpertTables unplaced(sizer, experts, slots);
   storage = context.allocate(sizer.bytes());
-  Carver carver(storage.data());
-  return {carver, experts, slots};
+  Arena arena(storage.data());
+  return {arena, experts, slots};
 }
 
 }  // namespace
 
 ExpertCache::ExpertCache(const Context& context, const ExpertForm& form, const ExpertSlots& slots, std::byte* held,
-                         Buffer homes)
+                         Buffer backings)
     : context_(context),
       experts_(form.routing.experts),
-      homes_(std::move(homes)),
-      tables_(carve_tables(context, experts_, slots.count, storage_)) {
+      backings_(std::move(backings)),
+      tables_(place_tables(context, experts_, slots.count, storage_)) {
   tables_.held = held;
-  tables_.homes = homes_.data();
+  tables_.backings = backings_.data();
   std::vector<float> heat(slots.heat.begin(), slots.heat.end());
   heat.resize(experts_);
   std::vector<int> owners(experts_);
@@ -128,7 +128,7 @@ ExpertCache::ExpertCache(const Context& context, const ExpertForm& form, const E
   const size_t bytes = form.layouts[0].bytes;
   for (int slot = 0; slot < slots.count; ++slot) {
     slot_of[owners[slot]] = slot;
-    copy(held + slot * bytes, homes_.data() + owners[slot] * bytes, bytes);
+    copy(held + slot * bytes, backings_.data() + owners[slot] * bytes, bytes);
   }
   const ExpertTables::Counters counters{.clock = kRecentSteps};
   copy(tables_.counters, &counters, sizeof counters);
@@ -142,7 +142,7 @@ ExpertCache::ExpertCache(const Context& context, const ExpertForm& form, const E
 void ExpertCache::fetch(const ExpertWork& work) const {
   const float fade = std::exp2(-static_cast<float>(work.rows) / ExpertUse::kHalfLifeRows);
   context_.launch(place_experts, {1, kSelectThreads, (experts_ + 1) * sizeof(int)}, work, tables_, fade);
-  context_.launch(copy_experts, {kCopyBlocks, kCopyThreads}, work, tables_.homes);
+  context_.launch(copy_experts, {kCopyBlocks, kCopyThreads}, work, tables_.backings);
 }
 
 ExpertUse ExpertCache::read_use() const {

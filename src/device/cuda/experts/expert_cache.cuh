@@ -12,14 +12,14 @@ struct ExpertTables {
     uint32_t clock;  // steps so far
   };
 
-  ExpertTables(Carver& carver, int experts, int slot_count)
+  ExpertTables(Arena& arena, int experts, int slot_count)
       : slots(slot_count),
-        counters(carver.take<Counters>(1)),
-        heat(carver.take<float>(experts)),
-        slot_of(carver.take<int>(experts)),
-        owners(carver.take<int>(slots)),
-        used_at(carver.take<uint32_t>(slots)),
-        bytes(static_cast<int>(carver.bytes() / 16 * 16)) {}
+        counters(arena.take<Counters>(1)),
+        heat(arena.take<float>(experts)),
+        slot_of(arena.take<int>(experts)),
+        owners(arena.take<int>(slots)),
+        used_at(arena.take<uint32_t>(slots)),
+        bytes(static_cast<int>(arena.bytes() / 16 * 16)) {}
 
   int slots;
   Counters* counters;
@@ -27,16 +27,17 @@ struct ExpertTables {
   int* slot_of;  // or -1
   int* owners;
   uint32_t* used_at;
-  int bytes;                         // of all those, in whole lines of a prefetch
-  std::byte* held = nullptr;         // [slots] experts
-  const std::byte* homes = nullptr;  // [experts], pinned
+  int bytes;                            // of all those, in whole lines of a prefetch
+  std::byte* held = nullptr;            // [slots] experts
+  const std::byte* backings = nullptr;  // [experts], pinned
 };
 
 // Some of a layer's routed experts on the GPU, as ExpertSlots describes. Kernels decide and copy, so a step replays.
 class ExpertCache {
  public:
-  // Fills the slots at `held` from the homes, where the experts lie packed.
-  ExpertCache(const Context& context, const ExpertForm& form, const ExpertSlots& slots, std::byte* held, Buffer homes);
+  // Fills the slots at `held` from the backings, where the experts lie packed.
+  ExpertCache(const Context& context, const ExpertForm& form, const ExpertSlots& slots, std::byte* held,
+              Buffer backings);
 
   // Between routing and the products: brings the chosen experts and writes work.addresses.
   void fetch(const ExpertWork& work) const;
@@ -45,7 +46,7 @@ class ExpertCache {
  private:
   const Context& context_;
   int experts_;
-  Buffer homes_;
+  Buffer backings_;
   Buffer storage_;
   ExpertTables tables_;
 };

@@ -62,7 +62,7 @@ struct InnerBounds {
 
 // One call's arrays in the workspace, and where the weights are.
 struct ExpertWork {
-  ExpertWork(Carver& carver, const ExpertForm& expert_form, int row_count, int slots);
+  ExpertWork(Arena& arena, const ExpertForm& expert_form, int row_count, int slots);
 
   __device__ const ExpertLayout& layout(int expert) const {
     return form.layouts[expert < form.routing.experts ? 0 : 1];

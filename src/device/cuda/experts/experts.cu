@@ -36,26 +36,26 @@ class PackedExperts final : public Experts {
     const auto& [routed, shared] = form_.layouts;
     const bool has_shared = form_.routing.shared != SharedExpert::none;
     storage_ = context.allocate(held_ * routed.bytes + (has_shared ? shared.bytes : 0));
-    Buffer homes = host_memory.allocate(held_ < experts ? experts * routed.bytes : 0);
-    if (homes.location() == Location::pageable)
+    Buffer backings = host_memory.allocate(held_ < experts ? experts * routed.bytes : 0);
+    if (backings.location() == Location::pageable)
       fail(
           "the experts that the GPU cannot hold need pinned memory; raise --pinned-memory, or use --target-devices "
           "cuda:0,cpu");
 
     const Packer packer(context);
-    std::byte* all = held_ < experts ? homes.data() : storage_.data();
+    std::byte* all = held_ < experts ? backings.data() : storage_.data();
     for (int i = 0; i < experts; ++i) pack_expert(packer, source.each[i], routed, all + i * routed.bytes);
     if (has_shared) pack_expert(packer, source.each.back(), shared, shared_data());
     gain_ = Gain(packer.finish());
-    if (held_ < experts) cache_.emplace(context, form_, slots, storage_.data(), std::move(homes));
+    if (held_ < experts) cache_.emplace(context, form_, slots, storage_.data(), std::move(backings));
   }
 
   ExpertUse read_use() const override { return cache_ ? cache_->read_use() : ExpertUse(); }
 
   void mix(const Context& context, const ExpertsArgs& args) const {
-    Carver carver(context.workspace().data());
-    ExpertWork work(carver, form_, args.rows, held_);
-    TIDEPOOL_ASSERT(carver.bytes() <= context.workspace().bytes());
+    Arena arena(context.workspace().data());
+    ExpertWork work(arena, form_, args.rows, held_);
+    TIDEPOOL_ASSERT(arena.bytes() <= context.workspace().bytes());
     work.routed = storage_.data();
     work.shared = shared_data();
     work.gain = gain_;
@@ -86,32 +86,32 @@ ExpertLayout::ExpertLayout(const ExpertSource& source) : bytes(0), width(source.
 }
 
 // Either way the size grows with the rows.
-ExpertWork::ExpertWork(Carver& carver, const ExpertForm& expert_form, int row_count, int slots)
+ExpertWork::ExpertWork(Arena& arena, const ExpertForm& expert_form, int row_count, int slots)
     : form(expert_form), rows(row_count) {
   const Routing& routing = form.routing;
   const size_t count = static_cast<size_t>(rows) * form.per_row;
-  choices = carver.take<Choice>(count);
+  choices = arena.take<Choice>(count);
   if (form.groups(rows)) {
-    counts = carver.take<int>(routing.all_experts() + 1);
-    lists = carver.take<int>(static_cast<size_t>(routing.all_experts()) * rows);
-    inputs = carver.take<uint4>(static_cast<size_t>(rows) * entries(form.hidden));
-    input_scales = carver.take<float>(rows);
-    inner = carver.take<uint4>(count * entries(form.widest));
-    inner_bounds = carver.take<InnerBounds>(count);
+    counts = arena.take<int>(routing.all_experts() + 1);
+    lists = arena.take<int>(static_cast<size_t>(routing.all_experts()) * rows);
+    inputs = arena.take<uint4>(static_cast<size_t>(rows) * entries(form.hidden));
+    input_scales = arena.take<float>(rows);
+    inner = arena.take<uint4>(count * entries(form.widest));
+    inner_bounds = arena.take<InnerBounds>(count);
     const size_t slice_floats = count * kSliceColumns;
     const size_t floats = std::clamp(kResultBytes / sizeof(float), slice_floats, slice_floats * slices(form.hidden));
     slab = static_cast<int>(floats / slice_floats) * kSliceColumns;
-    results = carver.take<float>(floats);
+    results = arena.take<float>(floats);
   } else {
-    input_slices = carver.take<InputSlice>(rows * slices(form.hidden));
-    inner_slices = carver.take<InputSlice>(count * slices(form.widest));
+    input_slices = arena.take<InputSlice>(rows * slices(form.hidden));
+    inner_slices = arena.take<InputSlice>(count * slices(form.widest));
   }
   if (ExpertSlots{slots}.hold_all(routing)) return;
   const size_t most_misses = std::min(routing.experts - slots, rows * routing.used);
-  addresses = carver.take<const std::byte*>(routing.experts);
-  miss_count = carver.take<int>(1);
-  misses = carver.take<int>(most_misses);
-  staging = carver.take<std::byte>(most_misses * form.layouts[0].bytes);
+  addresses = arena.take<const std::byte*>(routing.experts);
+  miss_count = arena.take<int>(1);
+  misses = arena.take<int>(most_misses);
+  staging = arena.take<std::byte>(most_misses * form.layouts[0].bytes);
 }
 
 size_t experts_workspace_bytes(const OpLimits& limits) {
@@ -121,9 +121,9 @@ size_t experts_workspace_bytes(const OpLimits& limits) {
     int ungrouped = 1;
     while (ungrouped < limits.rows && !form.groups(ungrouped + 1)) ++ungrouped;
     for (const int rows : {ungrouped, limits.rows}) {
-      Carver carver;
-      const ExpertWork work(carver, form, rows, shape.slots);
-      bytes = std::max(bytes, carver.bytes());
+      Arena arena;
+      const ExpertWork work(arena, form, rows, shape.slots);
+      bytes = std::max(bytes, arena.bytes());
     }
   }
   return bytes;

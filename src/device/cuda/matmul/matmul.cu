@@ -88,14 +88,14 @@ struct Slabs {
     slab_outputs = round_up(ceil_div(outputs, ceil_div(outputs, most)), kSlabRowMultiple);
 
     // The size grows with the rows, so that the largest step bounds all others.
-    Carver carver(workspace);
-    blas = carver.take<std::byte>(kBlasBytes);
-    inputs = carver.take<uint4>(rows * columns / kRunColumns);
-    scales = carver.take<float>(rows);
-    Carver slab(carver.take<std::byte>(slab_bytes));
+    Arena arena(workspace);
+    blas = arena.take<std::byte>(kBlasBytes);
+    inputs = arena.take<uint4>(rows * columns / kRunColumns);
+    scales = arena.take<float>(rows);
+    Arena slab(arena.take<std::byte>(slab_bytes));
     weights = slab.take<half>((gated ? 2 : 1) * slab_outputs * columns);
     products = slab.take<float>(gated ? size_t{2} * slab_outputs * rows : 0);
-    bytes = carver.bytes();
+    bytes = arena.bytes();
   }
 
   int slab_outputs;

@@ -197,14 +197,13 @@ FewRows::FewRows(std::byte* workspace, int rows, int input_count, int matrix_row
       pass_rows(round_up(ceil_div(rows, passes), rows > kMaxPassRows / 2 ? 2 * kMmaRows : kMmaRows)),
       stages(ceil_div(input_count, kStageColumns)) {
   const int bands = passes * (matrix_rows / kBandRows + kMaxMatrixParts);
-  Carver carver(workspace);
-  inputs = carver.take<uint4>(static_cast<size_t>(passes) * stages * kStageEntries * pass_rows);
-  scales = carver.take<float>(rows);
-  magnitudes = carver.take<float>(static_cast<size_t>(rows) * 2 * stages);
-  input_bytes = carver.bytes();
-  pieces =
-      carver.take<float>(static_cast<size_t>(std::min(kMaxBlocks, bands * stages) + bands) * pass_rows * kBandRows);
-  bytes = carver.bytes();
+  Arena arena(workspace);
+  inputs = arena.take<uint4>(static_cast<size_t>(passes) * stages * kStageEntries * pass_rows);
+  scales = arena.take<float>(rows);
+  magnitudes = arena.take<float>(static_cast<size_t>(rows) * 2 * stages);
+  input_bytes = arena.bytes();
+  pieces = arena.take<float>(static_cast<size_t>(std::min(kMaxBlocks, bands * stages) + bands) * pass_rows * kBandRows);
+  bytes = arena.bytes();
 }
 
 void prepare_inputs(const Context& context, const MatmulArgs& args, const FewRows& work) {

@@ -35,8 +35,8 @@ __device__ float stored_rank(const uint32_t* ranks, int run, int page) {
   return number_of(ranks[rank_index(page / run, page % run)]);
 }
 
-__device__ float luck_of(const ChooseArgs& args, int kv_head, int page) {
-  return -logf(page_luck_uniform(args.layer, kv_head, page));
+__device__ float noise_of(const ChooseArgs& args, int kv_head, int page) {
+  return -logf(page_noise_uniform(args.layer, kv_head, page));
 }
 
 // Grid: (chunks / kThreads, kv_heads, rows).
@@ -51,10 +51,10 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   const int first_line = (blockIdx.z * gridDim.y + blockIdx.y) * group;
   const float* own_masses = ranking.page_masses + ranking.first_mass(blockIdx.z * gridDim.y + blockIdx.y, group, 0) +
                             (first_own_page() < candidates.end ? first_own_page() * group : 0);
-  float lucks[kChunkPages];
+  float noises[kChunkPages];
 #pragma unroll
   for (int i = 0; i < kChunkPages; ++i)
-    lucks[i] = args.recall.spread * kLog2E * luck_of(args, blockIdx.y, first_own_page() + i);
+    noises[i] = args.recall.noise_scale * kLog2E * noise_of(args, blockIdx.y, first_own_page() + i);
   wait_for_earlier_kernels();
 
   LogSum shares[kChunkPages];
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
       for (int i = 0; i < kChunkPages; ++i) shares[i].add(four[i] - totals[first_head + h]);
     }
   }
-  store_ranks(ranking, candidates, [&](int i) { return shares[i].logarithm() + lucks[i]; });
+  store_ranks(ranking, candidates, [&](int i) { return shares[i].logarithm() + noises[i]; });
 }
 
 // The same grid. It stands in for weighing and ranking where chunks have scores.
@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kThreads) rank_by_chunks(const ChooseArgs args
 }
 
 // By a block, for the ranked part of its list.
-__device__ void write_boosts(const ChooseArgs& args, const uint32_t* ranks, int run, const int32_t* pages,
-                             float* boosts) {
+__device__ void write_log_weights(const ChooseArgs& args, const uint32_t* ranks, int run, const int32_t* pages,
+                                  float* log_weights) {
   __shared__ float lowest[kSelectThreads / kWarpSize];
   float own = INFINITY;
   for (int i = threadIdx.x; i < args.recall.ranked_pages; i += kSelectThreads)
@@ -109,8 +109,8 @@ __device__ void write_boosts(const ChooseArgs& args, const uint32_t* ranks, int 
   __syncthreads();
   const float bar = -warp_max(-lowest[lane_index()]);
   for (int i = threadIdx.x; i < args.recall.ranked_pages; i += kSelectThreads)
-    boosts[i] =
-        args.recall.boost(luck_of(args, blockIdx.x, pages[i]), (stored_rank(ranks, run, pages[i]) - bar) / kLog2E);
+    log_weights[i] = args.recall.log_weight(noise_of(args, blockIdx.x, pages[i]),
+                                            (stored_rank(ranks, run, pages[i]) - bar) / kLog2E);
 }
 
 // Grid: (kv_heads, rows). A list is some older pages, then a run up to the row's own.
@@ -125,12 +125,13 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   const int run_pages = place.stored / kPageTokens + 1 - run_first;
   const int list = row * gridDim.x + blockIdx.x;
   int32_t* pages = args.choice.pages + static_cast<size_t>(list) * args.choice.capacity;
-  float* boosts = args.choice.boosts + static_cast<size_t>(list) * args.choice.capacity;
+  float* log_weights = args.choice.log_weights + static_cast<size_t>(list) * args.choice.capacity;
   wait_for_earlier_kernels();
 
   if (threadIdx.x == 0) args.choice.counts[list] = older + run_pages;
-  for (int i = threadIdx.x; i < begin; i += kSelectThreads) pages[i] = i, boosts[i] = 0;
-  for (int i = threadIdx.x; i < run_pages; i += kSelectThreads) pages[older + i] = run_first + i, boosts[older + i] = 0;
+  for (int i = threadIdx.x; i < begin; i += kSelectThreads) pages[i] = i, log_weights[i] = 0;
+  for (int i = threadIdx.x; i < run_pages; i += kSelectThreads)
+    pages[older + i] = run_first + i, log_weights[older + i] = 0;
   if (older == begin) return;
 
   const uint32_t* ranks =
@@ -165,22 +166,22 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   keep_largest(args.recall.ranked_pages, UINT32_MAX, for_each_candidate,
                [&](int at, int candidate) { pages[begin + at] = candidate; });
   __syncthreads();
-  write_boosts(args, ranks, run, pages + begin, boosts + begin);
+  write_log_weights(args, ranks, run, pages + begin, log_weights + begin);
 }
 
 }  // namespace
 
 size_t Attention::choose_bytes(const AttentionShape& shape, const OpLimits& limits) {
-  Carver carver;
-  const Ranking ranking(carver, shape, limits);
-  return carver.bytes();
+  Arena arena;
+  const Ranking ranking(arena, shape, limits);
+  return arena.bytes();
 }
 
 void Attention::choose_pages(const ChooseArgs& args) {
   const AttentionShape& shape = args.kv.shape;
   const bool ranked = shape.window == 0 && args.recall.ranked_pages > 0 && args.recall.dense < limits_.context;
-  Carver carver(context_.workspace().data());
-  Ranking ranking(carver, shape, limits_);
+  Arena arena(context_.workspace().data());
+  Ranking ranking(arena, shape, limits_);
   for (; ranking.first_row < args.batch.generated_rows; ranking.first_row += Ranking::kRowsAtOnce) {
     const int rows = std::min(args.batch.generated_rows - ranking.first_row, Ranking::kRowsAtOnce);
     const dim3 every_page(ceil_div(ranking.pages, kThreads * kChunkPages), shape.kv_heads, rows);

@@ -9,7 +9,7 @@
 namespace tidepool::cuda {
 namespace {
 
-constexpr int kMaxAdmitted = 16384;  // pages per KV head and step; further misses are read from their homes
+constexpr int kMaxAdmitted = 16384;  // pages per KV head and step; further misses are read from their backings
 constexpr int kCopyBlocks = 128;
 constexpr int kCopyThreads = 256;
 constexpr int kSectorSlots = 32 / sizeof(int32_t);
@@ -17,18 +17,18 @@ constexpr int32_t kNoSlot = -1;
 constexpr int32_t kClaimed = -2;  // in slot_of, during a fetch: this miss has been counted
 
 struct Miss {
-  const std::byte* home;
+  const std::byte* backing;
   std::byte* copy;  // null if no slot was left
   int32_t page;
   int32_t entry;  // of the lists
 };
 
 struct Misses {
-  Misses(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
+  Misses(Arena& arena, const AttentionShape& shape, const OpLimits& limits)
       : capacity(
             std::min<int64_t>(int64_t{limits.generated_rows} * ceil_div(limits.context, kPageTokens), kMaxAdmitted)),
-        counts(carver.take<int>(shape.kv_heads)),
-        lists(carver.take<Miss>(shape.kv_heads * capacity)) {}
+        counts(arena.take<int>(shape.kv_heads)),
+        lists(arena.take<Miss>(shape.kv_heads * capacity)) {}
 
   int capacity;
   int* counts;  // [kv_heads]
@@ -57,7 +57,7 @@ struct HeadPool {
 
 struct ChosenPage {
   int32_t entry;  // of the lists
-  const std::byte* home;
+  const std::byte* backing;
   bool on_host;
   int32_t number;  // as the pool counts
   int32_t slot;
@@ -90,10 +90,10 @@ __device__ void for_each_chosen(const FetchArgs& args, const HeadPool& pool, con
       each(count, [&](int i) { ids[i] = chunk_id(args.kv, sequence, pages[i] / kChunkPages); });
       each(count, [&](int i) {
         const int32_t number = ids[i] * kChunkPages + pages[i] % kChunkPages;
-        const ChunkHome home = args.kv.tables.homes[ids[i]];
+        const ChunkBacking backing = args.kv.tables.backings[ids[i]];
         found[i] = {start + first + i * team,
-                    home.data + args.kv.offset + page_offset(args.kv.shape, blockIdx.x, pages[i]),
-                    home.location != Location::device, number, args.pool.slots > 0 ? pool.slot_of(number) : kNoSlot};
+                    backing.data + args.kv.offset + page_offset(args.kv.shape, blockIdx.x, pages[i]),
+                    backing.location != Location::device, number, args.pool.slots > 0 ? pool.slot_of(number) : kNoSlot};
       });
       each(count, [&](int i) { found[i].owner = found[i].slot >= 0 ? pool.owners[found[i].slot] : kNoSlot; });
       each(count, [&](int i) { visit(found[i]); });
@@ -141,13 +141,13 @@ __global__ void __launch_bounds__(kSelectThreads)
   for_each_chosen(args, pool, [&](const ChosenPage& page) {
     atomicAdd(&chosen, 1);
     const bool hit = page.on_host && page.owner == page.number;
-    args.choice.addresses[page.entry] = hit ? pool.data(page.slot) : page.home;
+    args.choice.addresses[page.entry] = hit ? pool.data(page.slot) : page.backing;
     if (leaves_copying) args.choice.slots[page.entry] = nullptr;
     if (hit) pool.used_at[page.slot] = now;
     if (hit || !page.on_host) return;
     if (pooled && atomicExch(&pool.slot_of(page.number), kClaimed) == kClaimed) return;
     const int at = atomicAdd(&missed, 1);
-    if (at < room) list[at] = {page.home, nullptr, page.number, page.entry};
+    if (at < room) list[at] = {page.backing, nullptr, page.number, page.entry};
   });
   __syncthreads();
 
@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kCopyThreads) copy_pages(const Misses misses, 
       uint4 held[kLoads];
 #pragma unroll
       for (int i = 0, at = first; i < kLoads; ++i, at += kCopyThreads) {
-        if (at < units) held[i] = reinterpret_cast<const uint4*>(miss.home)[at];
+        if (at < units) held[i] = reinterpret_cast<const uint4*>(miss.backing)[at];
       }
 #pragma unroll
       for (int i = 0, at = first; i < kLoads; ++i, at += kCopyThreads) {
@@ -204,7 +204,7 @@ void copy_pages_by_host(const Context& context, const AttentionShape& shape, con
     for (const Miss& miss : read_back(context, misses.lists + kv_head * misses.capacity, counts[kv_head])) {
       if (miss.copy == nullptr) continue;
       TIDEPOOL_CUDA_CHECK(
-          cudaMemcpyAsync(miss.copy, miss.home, shape.page_bytes(), cudaMemcpyDefault, context.stream()));
+          cudaMemcpyAsync(miss.copy, miss.backing, shape.page_bytes(), cudaMemcpyDefault, context.stream()));
     }
   }
 }
@@ -212,17 +212,17 @@ void copy_pages_by_host(const Context& context, const AttentionShape& shape, con
 }  // namespace
 
 size_t Attention::fetch_bytes(const AttentionShape& shape, const OpLimits& limits) {
-  Carver carver;
-  const Misses misses(carver, shape, limits);
-  return carver.bytes();
+  Arena arena;
+  const Misses misses(arena, shape, limits);
+  return arena.bytes();
 }
 
 void Attention::fetch_pages(FetchArgs args) {
   if (args.batch.generated_rows == 0) return;
   if (!fetches_while_attending(args.kv, args.batch, args.choice)) args.choice.slots = nullptr;
   const AttentionShape& shape = args.kv.shape;
-  Carver carver(context_.workspace().data());
-  const Misses misses(carver, shape, limits_);
+  Arena arena(context_.workspace().data());
+  const Misses misses(arena, shape, limits_);
   context_.launch(assign_slots, {dim3(shape.kv_heads), kSelectThreads}, args, misses);
   if (args.pool.slots == 0 || args.choice.slots != nullptr) return;
   if (args.kv.pageable) return copy_pages_by_host(context_, shape, misses);

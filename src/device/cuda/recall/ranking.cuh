@@ -18,15 +18,15 @@ struct Ranking {
   static constexpr int kRowBlocks = 256;
   static constexpr int kRowsAtOnce = 24;
 
-  Ranking(Carver& carver, const AttentionShape& shape, const OpLimits& limits)
+  Ranking(Arena& arena, const AttentionShape& shape, const OpLimits& limits)
       : tiles(ceil_div(shape.group(), kTileHeads)),
         pages(round_up(ceil_div(limits.context, kPageTokens), kChunkPages)),
         rank_stride(round_up(pages, 4 * kSelectThreads)) {
     share_among(kRowBlocks / (shape.kv_heads * tiles));
     const size_t lists = std::min(limits.generated_rows, kRowsAtOnce) * shape.kv_heads;
-    page_masses = carver.take<float>(lists * shape.group() * pages);
-    block_masses = carver.take<float>(lists * shape.group() * blocks);
-    ranks = carver.take<uint32_t>(lists * rank_stride);
+    page_masses = arena.take<float>(lists * shape.group() * pages);
+    block_masses = arena.take<float>(lists * shape.group() * blocks);
+    ranks = arena.take<uint32_t>(lists * rank_stride);
   }
 
   // A warp keeps its chunks' ids in its lanes.

@@ -15,7 +15,8 @@ __device__ int lane_dimension(const AttentionShape& shape) { return threadIdx.x 
 
 // `source` is as in ReadRowsArgs.
 __device__ const std::byte* source_page(const KvLayer& kv, int source, int kv_head) {
-  return kv.tables.homes[source / kChunkTokens].data + kv.offset + page_offset(kv.shape, kv_head, source / kPageTokens);
+  return kv.tables.backings[source / kChunkTokens].data + kv.offset +
+         page_offset(kv.shape, kv_head, source / kPageTokens);
 }
 
 __device__ void read_stored(Plane plane, const std::byte* data, int token, int dimension, float (&values)[kOctet]) {

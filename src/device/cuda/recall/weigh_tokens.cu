@@ -33,7 +33,7 @@ class WarpKeys {
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
         const int page = min(token(i), args.tokens - 1) / kPageTokens;
-        const PlaneView plane(args.kv.shape.keys(), page_home(args.kv, args.sequence, blockIdx.y, page));
+        const PlaneView plane(args.kv.shape.keys(), page_backing(args.kv, args.sequence, blockIdx.y, page));
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block)
           keys_[i][block] = read_octet<decltype(type)::value>(plane, token(i) % kPageTokens, block, lane_index() % 4);

@@ -31,10 +31,10 @@ struct ChunkTerms {
 // Rows past the span's end are zero, and change nothing.
 struct Scratch {
   Scratch(std::byte* workspace, const DeltaShape& shape, int rows) : chunks(ceil_div(rows, kChunk)) {
-    Carver carver(workspace);
-    unit_vectors = carver.take<half>(size_t{2} * shape.key_heads * chunks * kChunk * kDeltaHead);
-    terms = carver.take<ChunkTerms>(static_cast<size_t>(shape.value_heads) * chunks);
-    bytes = carver.bytes();
+    Arena arena(workspace);
+    unit_vectors = arena.take<half>(size_t{2} * shape.key_heads * chunks * kChunk * kDeltaHead);
+    terms = arena.take<ChunkTerms>(static_cast<size_t>(shape.value_heads) * chunks);
+    bytes = arena.bytes();
   }
 
   // The heads of q, then those of k.

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "device/arena.h"
 #include "device/buffer.h"
-#include "device/carver.h"
 
 // Throws Error, naming the call, if it fails.
 #define TIDEPOOL_CUDA_CHECK(call) ::tidepool::cuda::check((call), #call)

@@ -19,7 +19,8 @@ __global__ void move_tokens(const AcceptRowsArgs args) {
   if (in_code >= (kv.index != nullptr ? kv.shape.code_bytes() : 0)) return;
   const auto byte_of = [&](int token) -> std::byte& {
     if (in_code < 0)
-      return page_home(kv, span.sequence, blockIdx.y, token / kPageTokens)[kv.shape.byte_of(token % kPageTokens, own)];
+      return page_backing(kv, span.sequence, blockIdx.y,
+                          token / kPageTokens)[kv.shape.byte_of(token % kPageTokens, own)];
     uint8_t* codes = index_codes(kv, chunk_id(kv, span.sequence, token / kChunkTokens), blockIdx.y);
     return reinterpret_cast<std::byte&>(codes[token % kChunkTokens * kv.shape.code_bytes() + in_code]);
   };

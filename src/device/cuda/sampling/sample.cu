@@ -42,12 +42,12 @@ struct Search {
 
 struct Scratch {
   Scratch(std::byte* workspace, int rows, int vocabulary) : slices(ceil_div(vocabulary, kSliceTokens)) {
-    Carver carver(workspace);
-    searches = carver.take<Search>(rows);
-    slice_bests = carver.take<Wide>(static_cast<size_t>(rows) * slices);
-    warp_bests = carver.take<uint32_t>(static_cast<size_t>(rows) * slices * kWarps);
-    lists = carver.take<uint32_t>(static_cast<size_t>(rows) * kListSize);
-    bytes = carver.bytes();
+    Arena arena(workspace);
+    searches = arena.take<Search>(rows);
+    slice_bests = arena.take<Wide>(static_cast<size_t>(rows) * slices);
+    warp_bests = arena.take<uint32_t>(static_cast<size_t>(rows) * slices * kWarps);
+    lists = arena.take<uint32_t>(static_cast<size_t>(rows) * kListSize);
+    bytes = arena.bytes();
   }
 
   int slices;

@@ -10,10 +10,10 @@ namespace tidepool::service {
 
 // Wakes threads on behalf of the engine's. Waking one takes up to 30 microseconds in a virtual machine, during which
 // the device would stand idle, and a step has a token for each of many streams.
-class Waker {
+class Notifier {
  public:
-  Waker() : thread_([this] { run(); }) {}
-  ~Waker();
+  Notifier() : thread_([this] { run(); }) {}
+  ~Notifier();
 
   // Notifies it soon.
   void wake(std::shared_ptr<std::condition_variable> sleeper);

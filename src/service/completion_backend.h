@@ -29,9 +29,9 @@ class EventSource {
 };
 
 // Any number of threads may call one. It must outlive its sources.
-class Answerer {
+class CompletionBackend {
  public:
-  virtual ~Answerer() = default;
+  virtual ~CompletionBackend() = default;
 
   // Both throw Refusal.
   virtual std::unique_ptr<EventSource> start(const Query& query) = 0;

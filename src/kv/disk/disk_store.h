@@ -16,9 +16,9 @@
 namespace tidepool::disk {
 
 // Reads and writes a folder within a budget, and turns trouble into warnings. Every call waits for the disk.
-class Keeper {
+class DiskStore {
  public:
-  Keeper(const std::filesystem::path& folder, size_t budget_bytes);
+  DiskStore(const std::filesystem::path& folder, size_t budget_bytes);
 
   // For any thread.
   std::vector<DiskKey> list(const Digest& parent) const;

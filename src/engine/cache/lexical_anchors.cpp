@@ -1,4 +1,4 @@
-#include "engine/cache/cues.h"
+#include "engine/cache/lexical_anchors.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -22,7 +22,7 @@ void for_each_gram(std::span<const Token> tokens, const Visit& visit) {
 
 }  // namespace
 
-std::vector<bool> cued_passages(std::span<const Token> text, std::span<const Token> question, size_t most) {
+std::vector<bool> anchored_passages(std::span<const Token> text, std::span<const Token> question, size_t most) {
   std::unordered_map<uint64_t, std::vector<size_t>> places;
   for_each_gram(question, [&](uint64_t gram, size_t /*at*/) { places[gram]; });
   for_each_gram(text, [&](uint64_t gram, size_t at) {
@@ -34,16 +34,16 @@ std::vector<bool> cued_passages(std::span<const Token> text, std::span<const Tok
     for (const size_t at : found) cues.emplace_back(found.size(), at);
   }
   std::ranges::sort(cues);
-  std::vector<bool> cued(text.size());
+  std::vector<bool> anchored(text.size());
   size_t marked = 0;
   for (const auto& [count, at] : cues) {
     if (count > kRare || marked >= most) break;
     for (size_t i = at - std::min(at, kTokensBefore); i < std::min(text.size(), at + kTokensAfter); ++i) {
-      marked += cued[i] ? 0 : 1;
-      cued[i] = true;
+      marked += anchored[i] ? 0 : 1;
+      anchored[i] = true;
     }
   }
-  return cued;
+  return anchored;
 }
 
 }  // namespace tidepool

@@ -13,10 +13,10 @@
 namespace tidepool::service {
 
 // Ends the reasoning when its budget is spent, and holds the answer after it to a grammar.
-class ReplyGuide final : public Guide {
+class ReplyConstraint final : public Constraint {
  public:
-  ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
-             std::string_view closing_words, const std::optional<GrammarWalk>& grammar);
+  ReplyConstraint(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
+                  std::string_view closing_words, const std::optional<GrammarWalk>& grammar);
 
   bool restrict(std::span<uint32_t> allowed) override;
   void accept(Token token) override;

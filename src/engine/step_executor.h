@@ -12,9 +12,9 @@
 namespace tidepool {
 
 // Runs one step for some jobs: the model, sampling, and the requests' callbacks.
-class Stepper {
+class StepExecutor {
  public:
-  Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer);
+  StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer);
 
   struct Done {
     int steps;  // more than one if a lone reply ran ahead
@@ -22,7 +22,7 @@ class Stepper {
   };
 
   // The chunks that the turns need must be free. Sets the finish of each job that ends.
-  Done run(std::span<const Turn> turns);
+  Done run(std::span<const ScheduledRows> turns);
 
   // Computes the job's next token as a reply's, without sampling.
   std::vector<float> force(Job& job);
@@ -40,13 +40,13 @@ class Stepper {
     int steps = 1;                           // the last of which gave these
   };
 
-  Extension reply_rows(Job& job, const Draft& draft);
+  SequenceInput reply_rows(Job& job, const Draft& draft);
   bool is_partial(const Job& job, int position) const;
   void count_reply_row(Job& job, int position) const;
   bool may_move(const Job& job) const;
-  void add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions);
+  void add_prompt_rows(const ScheduledRows& turn, std::vector<SequenceInput>& extensions);
   void rescore(Job& job);
-  Sampled forward_and_sample(std::span<const Extension> extensions, std::span<const Output> outputs);
+  Sampled forward_and_sample(std::span<const SequenceInput> extensions, std::span<const Output> outputs);
   int steps_ahead(const Job& job) const;
   int run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> edits);
   uint64_t walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled);

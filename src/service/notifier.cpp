@@ -1,10 +1,10 @@
-#include "service/waker.h"
+#include "service/notifier.h"
 
 #include <utility>
 
 namespace tidepool::service {
 
-Waker::~Waker() {
+Notifier::~Notifier() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -13,7 +13,7 @@ Waker::~Waker() {
   thread_.join();
 }
 
-void Waker::wake(std::shared_ptr<std::condition_variable> sleeper) {
+void Notifier::wake(std::shared_ptr<std::condition_variable> sleeper) {
   {
     const std::lock_guard lock(mutex_);
     sleepers_.push_back(std::move(sleeper));
@@ -21,7 +21,7 @@ void Waker::wake(std::shared_ptr<std::condition_variable> sleeper) {
   asked_.notify_one();
 }
 
-void Waker::run() {
+void Notifier::run() {
   for (bool last = false; !last;) {
     std::unique_lock lock(mutex_);
     asked_.wait(lock, [&] { return stopping_ || !sleepers_.empty(); });

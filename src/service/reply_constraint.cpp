@@ -1,4 +1,4 @@
-#include "service/reply_guide.h"
+#include "service/reply_constraint.h"
 
 #include <algorithm>
 #include <utility>
@@ -17,8 +17,8 @@ void set_bit(std::span<uint32_t> bits, Token token, bool value) {
 
 }  // namespace
 
-ReplyGuide::ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
-                       std::string_view closing_words, const std::optional<GrammarWalk>& grammar)
+ReplyConstraint::ReplyConstraint(Tokenizer tokenizer, ReplyParser::Start start, Tags think, int thinking_tokens,
+                                 std::string_view closing_words, const std::optional<GrammarWalk>& grammar)
     : tokenizer_(std::move(tokenizer)),
       think_(think),
       phase_(start),
@@ -32,7 +32,7 @@ ReplyGuide::ReplyGuide(Tokenizer tokenizer, ReplyParser::Start start, Tags think
       tokenizer_.encode(std::string(words.empty() ? "\n" : "\n\n").append(words).append(think_.close), Specials::parse);
 }
 
-bool ReplyGuide::restrict(std::span<uint32_t> allowed) {
+bool ReplyConstraint::restrict(std::span<uint32_t> allowed) {
   if (phase_ == reasoning && thinking_left_ <= 0) {
     std::ranges::fill(allowed, 0);
     set_bit(allowed, closing_[closed_], true);
@@ -50,7 +50,7 @@ bool ReplyGuide::restrict(std::span<uint32_t> allowed) {
   return true;
 }
 
-void ReplyGuide::accept(Token token) {
+void ReplyConstraint::accept(Token token) {
   recent_ += tokenizer_.piece(token);
   if (phase_ == reasoning) {
     const bool forced = thinking_left_-- <= 0;
@@ -65,7 +65,7 @@ void ReplyGuide::accept(Token token) {
   if (phase_ != either) recent_.erase(0, recent_.size() - std::min(recent_.size(), think_.close.size()));
 }
 
-bool ReplyGuide::kept(const Message& reply) const {
+bool ReplyConstraint::kept(const Message& reply) const {
   std::vector<GrammarWalk::Call> calls;
   for (const ToolCall& call : reply.calls) calls.push_back({call.name, call.arguments});
   return !grammar_ || grammar_->keeps(reply.content, calls);

@@ -1,4 +1,4 @@
-#include "service/prompter.h"
+#include "service/chat_renderer.h"
 
 #include <algorithm>
 #include <utility>
@@ -11,8 +11,8 @@
 
 namespace tidepool::service {
 
-Prompter::Prompter(const Checkpoint& checkpoint, Tokenizer tokenizer,
-                   const std::optional<std::filesystem::path>& template_file, std::optional<bool> thinking)
+ChatRenderer::ChatRenderer(const Checkpoint& checkpoint, Tokenizer tokenizer,
+                           const std::optional<std::filesystem::path>& template_file, std::optional<bool> thinking)
     : tokenizer_(std::move(tokenizer)),
       template_(checkpoint, template_file ? std::optional(read_text_file(*template_file)) : std::nullopt),
       thinking_(thinking),
@@ -20,19 +20,19 @@ Prompter::Prompter(const Checkpoint& checkpoint, Tokenizer tokenizer,
   if (template_file && !traits_.chats) template_.render(std::array{ChatMessage{"user", "Hello"}});  // throws why
 }
 
-Prompter::Rendered Prompter::render(const Prompt& prompt) const {
+ChatRenderer::Rendered ChatRenderer::render(const Prompt& prompt) const {
   if (const auto* chat = std::get_if<Chat>(&prompt)) return render_chat(*chat);
   const auto* raw = std::get_if<RawText>(&prompt);
   if (raw == nullptr) return {{std::get<std::vector<Token>>(prompt)}};
   return {{tokenizer_.with_bos(tokenizer_.encode(raw->text, raw->plain ? Specials::as_text : Specials::parse))}};
 }
 
-std::optional<bool> Prompter::thinking_for(const Chat& chat) const {
+std::optional<bool> ChatRenderer::thinking_for(const Chat& chat) const {
   const Thinking& asked = chat.thinking;
   return asked.enabled ? asked.enabled : asked.effort || asked.budget_tokens ? true : thinking_;
 }
 
-Prompter::Rendered Prompter::render_chat(const Chat& chat) const {
+ChatRenderer::Rendered ChatRenderer::render_chat(const Chat& chat) const {
   std::vector<Message> messages = tidy(chat.messages);
   if (messages.empty()) throw Refusal::because("there is no message to answer", "messages");
   // The reply has begun with the last message, and with those before it if the template takes them only as one.
@@ -64,8 +64,8 @@ Prompter::Rendered Prompter::render_chat(const Chat& chat) const {
   return rendered;
 }
 
-MarkedText Prompter::render_messages(const Chat& chat, const std::vector<Message>& messages, bool open_reply,
-                                     std::optional<bool> thinking) const {
+MarkedText ChatRenderer::render_messages(const Chat& chat, const std::vector<Message>& messages, bool open_reply,
+                                         std::optional<bool> thinking) const {
   try {
     return chat_text(template_, traits_, chat, messages, open_reply, thinking);
   } catch (const Error& error) {
@@ -81,7 +81,7 @@ MarkedText Prompter::render_messages(const Chat& chat, const std::vector<Message
 }
 
 // A message ends with a token that would end a reply, and no text around such a token changes how it is cut.
-Request Prompter::tokenize(const MarkedText& text) const {
+Request ChatRenderer::tokenize(const MarkedText& text) const {
   Request request{tokenizer_.with_bos(tokenizer_.encode(text))};
   for (size_t i = 0; i < request.prompt.size(); ++i) {
     if (tokenizer_.ends_generation(request.prompt[i])) request.borders.push_back(static_cast<int>(i) + 1);
@@ -90,7 +90,7 @@ Request Prompter::tokenize(const MarkedText& text) const {
   return request;
 }
 
-std::optional<Request> Prompter::read_ahead(const Chat& chat, Message reply) const {
+std::optional<Request> ChatRenderer::read_ahead(const Chat& chat, Message reply) const {
   std::vector<Message> messages = tidy(chat.messages);
   if (messages.back().role == Role::assistant) return {};
   const auto from_model = [](const Message& message) { return message.role == Role::assistant; };

@@ -10,15 +10,15 @@
 namespace tidepool::service {
 
 // Turns conversations as clients send them into tokens, such that each turn begins with the tokens of the last.
-class Prompter {
+class ChatRenderer {
  public:
   struct Rendered {
     Request request;  // with the prompt, its borders, and its system and stable tokens
     ReplyParser::Start start = ReplyParser::Start::plain;
   };
 
-  Prompter(const Checkpoint& checkpoint, Tokenizer tokenizer, const std::optional<std::filesystem::path>& template_file,
-           std::optional<bool> thinking);
+  ChatRenderer(const Checkpoint& checkpoint, Tokenizer tokenizer,
+               const std::optional<std::filesystem::path>& template_file, std::optional<bool> thinking);
 
   // Throws Refusal.
   Rendered render(const Prompt& prompt) const;

@@ -9,9 +9,9 @@ namespace tidepool {
 
 // Cuts one allocation into arrays. Without a base it only adds up sizes, so that the code which plans memory is the
 // code which takes it.
-class Carver {
+class Arena {
  public:
-  explicit Carver(std::byte* base = nullptr) : base_(base) {}
+  explicit Arena(std::byte* base = nullptr) : base_(base) {}
 
   template <typename T>
   T* take(size_t count) {
@@ -29,26 +29,26 @@ class Carver {
   size_t bytes_ = 0;
 };
 
-// An allocation, and the Arrays that their constructor (Carver&, args...) cuts from it.
+// An allocation, and the Arrays that their constructor (Arena&, args...) cuts from it.
 template <typename Arrays>
-class Carved {
+class DeviceArrays {
  public:
   template <typename... Args>
-  explicit Carved(Device& device, const Args&... args)
-      : memory_(device.allocate(bytes(args...))), carver_(memory_.data()), arrays_(carver_, args...) {}
+  explicit DeviceArrays(Device& device, const Args&... args)
+      : memory_(device.allocate(bytes(args...))), arena_(memory_.data()), arrays_(arena_, args...) {}
 
   template <typename... Args>
   static size_t bytes(const Args&... args) {
-    Carver carver;
-    const Arrays unplaced(carver, args...);
-    return carver.bytes();
+    Arena arena;
+    const Arrays unplaced(arena, args...);
+    return arena.bytes();
   }
 
   const Arrays* operator->() const { return &arrays_; }
 
  private:
   Buffer memory_;
-  Carver carver_;
+  Arena arena_;
   Arrays arrays_;
 };
 

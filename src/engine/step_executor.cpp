@@ -1,4 +1,4 @@
-#include "engine/stepper.h"
+#include "engine/step_executor.h"
 
 #include <algorithm>
 #include <bit>
@@ -17,19 +17,20 @@ bool wants_logits(const Job& job) {
 
 }  // namespace
 
-Stepper::Stepper(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer)
+StepExecutor::StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache,
+                           Scorer* scorer)
     : runner_(runner), plan_(plan), tokenizer_(tokenizer), cache_(cache), speculator_(runner, plan, cache.memory()) {
   if (scorer != nullptr && scorer->plan().policy_sequences > 0)
     scorer_ = std::make_unique<ChunkScorer>(*scorer, tokenizer, plan.device.threads);
 }
 
-Stepper::Done Stepper::run(std::span<const Turn> turns) {
-  for (const Turn& turn : turns) {
+StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> turns) {
+  for (const ScheduledRows& turn : turns) {
     if (turn.job->reading() && may_move(*turn.job))
       choose_recomputed(runner_, cache_.memory(), plan_.settings.cache, *turn.job, turn.rows);
   }
   const std::vector<Draft> drafts = speculator_.draft(turns);
-  std::vector<Extension> extensions;
+  std::vector<SequenceInput> extensions;
   std::vector<Output> outputs;
   std::vector<int> first_outputs;  // per turn; -1 if it wants no token
   int prompt_rows = 0;
@@ -45,7 +46,7 @@ Stepper::Done Stepper::run(std::span<const Turn> turns) {
     }
     const size_t first = extensions.size();
     add_prompt_rows(turns[i], extensions);
-    for (const Extension& span : std::span(extensions).subspan(first))
+    for (const SequenceInput& span : std::span(extensions).subspan(first))
       prompt_rows += static_cast<int>(span.tokens.size());
     extensions.back().outputs = wants_token ? 1 : 0;
   }
@@ -70,7 +71,7 @@ Stepper::Done Stepper::run(std::span<const Turn> turns) {
 
 // Takes the target's token at each row, as plain decoding would, and goes on for as long as the draft holds it.
 // Returns the rows passed.
-uint64_t Stepper::walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled) {
+uint64_t StepExecutor::walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled) {
   uint64_t passed = 1;
   job.reply.drafted_tokens += draft.guesses();
   if (job.finish) return passed;
@@ -89,26 +90,26 @@ uint64_t Stepper::walk(Job& job, const Draft& draft, int first_output, const Sam
   return passed;
 }
 
-// Penalties and guides depend on the tokens before a row, so deeper rows were sampled without them.
-Token Stepper::sample_again(Job& job, int output, Token unedited) {
+// Penalties and constraints depend on the tokens before a row, so deeper rows were sampled without them.
+Token StepExecutor::sample_again(Job& job, int output, Token unedited) {
   std::vector<LogitEdit> edits;
   const SampleRow sample = sample_row(job.request.sampling, job.tokens, job.prompt_size(), edits);
-  std::vector<uint32_t> allowed(job.request.guide ? ceil_div(runner_.model().vocabulary, 32) : 0);
+  std::vector<uint32_t> allowed(job.request.constraint ? ceil_div(runner_.model().vocabulary, 32) : 0);
   std::vector<RowMask> masks;
-  if (job.request.guide && job.request.guide->restrict(allowed)) masks.push_back({0, allowed});
+  if (job.request.constraint && job.request.constraint->restrict(allowed)) masks.push_back({0, allowed});
   if (edits.empty() && masks.empty()) return unedited;
   runner_.sample({&sample, 1}, edits, masks, output);
   return runner_.read_samples().front();
 }
 
-std::vector<float> Stepper::force(Job& job) {
-  const Extension row = reply_rows(job, {});
+std::vector<float> StepExecutor::force(Job& job) {
+  const SequenceInput row = reply_rows(job, {});
   runner_.forward({&row, 1});
   ++job.held;
   return runner_.read_logits();
 }
 
-Extension Stepper::reply_rows(Job& job, const Draft& draft) {
+SequenceInput StepExecutor::reply_rows(Job& job, const Draft& draft) {
   const KvConfig& kv = plan_.limits.kv;
   if (kv.scored() && job.held >= job.next_rescore && !kv.recall.candidates(job.held, job.pinned_tokens).empty())
     rescore(job);
@@ -117,12 +118,12 @@ Extension Stepper::reply_rows(Job& job, const Draft& draft) {
   return {job.sequence, SpanKind::reply, std::span(job.tokens).subspan(job.held, 1), {}, 0, job.pinned_tokens};
 }
 
-bool Stepper::is_partial(const Job& job, int position) const {
+bool StepExecutor::is_partial(const Job& job, int position) const {
   return !plan_.limits.kv.recall.candidates(position, job.pinned_tokens).empty();
 }
 
 // The row is exact if it and all before it attend to everything.
-void Stepper::count_reply_row(Job& job, int position) const {
+void StepExecutor::count_reply_row(Job& job, int position) const {
   const bool partial = is_partial(job, position);
   if (!partial && job.exactness.tokens == position) ++job.exactness.tokens;
   if (position + 1 < std::ssize(job.tokens) || job.finish) return;
@@ -131,7 +132,7 @@ void Stepper::count_reply_row(Job& job, int position) const {
 }
 
 // Tokens newer than a choice rank first, so they must not come to fill the budget.
-void Stepper::rescore(Job& job) {
+void StepExecutor::rescore(Job& job) {
   if (scorer_) {
     runner_.kv().set_scores(job.sequence,
                             scorer_->score(job.sequence, job.root, std::span(job.tokens).first(job.held + 1)));
@@ -142,20 +143,20 @@ void Stepper::rescore(Job& job) {
   job.next_rescore = job.held + std::max(plan_.settings.rescore_tokens, grown);
 }
 
-bool Stepper::may_move(const Job& job) const {
+bool StepExecutor::may_move(const Job& job) const {
   return plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only && !runner_.kv().any_pageable();
 }
 
-void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensions) {
+void StepExecutor::add_prompt_rows(const ScheduledRows& turn, std::vector<SequenceInput>& extensions) {
   Job& job = *turn.job;
-  std::vector<Extension> spans =
+  std::vector<SequenceInput> spans =
       may_move(job) ? reuse_moved_text(runner_, cache_.memory(), plan_.settings.cache, job, turn.rows)
-                    : std::vector{Extension{.sequence = job.sequence,
-                                            .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
+                    : std::vector{SequenceInput{.sequence = job.sequence,
+                                                .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
   int moved = 0;
   int position = job.held;
   const bool sparse = plan_.limits.kv.prefill.is_sparse(job.held, job.sparse_end);
-  for (Extension& span : spans) {
+  for (SequenceInput& span : spans) {
     span.sparse = sparse;
     span.pinned_tokens = job.pinned_tokens;
     moved += span.skipped;
@@ -173,12 +174,13 @@ void Stepper::add_prompt_rows(const Turn& turn, std::vector<Extension>& extensio
   extensions.insert(extensions.end(), spans.begin(), spans.end());
 }
 
-Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensions, std::span<const Output> outputs) {
+StepExecutor::Sampled StepExecutor::forward_and_sample(std::span<const SequenceInput> extensions,
+                                                       std::span<const Output> outputs) {
   std::vector<SampleRow> samples;
   std::vector<LogitEdit> edits;
   std::vector<int> attended;  // outputs whose logits are to be masked or read before sampling
   for (const auto& [job, depth] : outputs) {
-    if (job != nullptr && depth == 0 && (job->request.guide || wants_logits(*job)))
+    if (job != nullptr && depth == 0 && (job->request.constraint || wants_logits(*job)))
       attended.push_back(static_cast<int>(samples.size()));
     samples.push_back(job == nullptr ? SampleRow{}
                       : depth == 0   ? sample_row(job->request.sampling, job->tokens, job->prompt_size(), edits)
@@ -190,7 +192,7 @@ Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensio
     if (extensions.size() == 1 && extensions.front().kind == SpanKind::reply && outputs.front().job != nullptr)
       sampled.steps += run_ahead(*outputs.front().job, samples.front(), edits);
   } else {
-    // The guides work while the device does.
+    // The constraints work while the device does.
     runner_.forward(extensions);
     const auto words = static_cast<size_t>(ceil_div(runner_.model().vocabulary, 32));
     std::vector<uint32_t> bits(attended.size() * words);
@@ -199,7 +201,7 @@ Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensio
       Job& job = *outputs[row].job;
       const std::span<uint32_t> allowed = std::span(bits).subspan(masks.size() * words, words);
       job.guarded([&] {
-        if (job.request.guide && job.request.guide->restrict(allowed)) masks.push_back({row, allowed});
+        if (job.request.constraint && job.request.constraint->restrict(allowed)) masks.push_back({row, allowed});
       });
     }
     for (const int row : attended) {
@@ -216,7 +218,7 @@ Stepper::Sampled Stepper::forward_and_sample(std::span<const Extension> extensio
 }
 
 // Those steps must need no decision that depends on a token, no new chunk, and no other kind of attention.
-int Stepper::steps_ahead(const Job& job) const {
+int StepExecutor::steps_ahead(const Job& job) const {
   const KvConfig& kv = plan_.limits.kv;
   if (job.request.sampling.penalizes() || !job.save_points.empty()) return 0;
   const int tokens_left = job.request.max_tokens.value_or(kv.context) - static_cast<int>(job.reply.tokens.size());
@@ -228,7 +230,7 @@ int Stepper::steps_ahead(const Job& job) const {
 
 // Follows a step that is under way, and leaves another under way. If the reply ends meanwhile, that one only makes the
 // sequence hold the reply's last token too. Returns the steps that it launched.
-int Stepper::run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> edits) {
+int StepExecutor::run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> edits) {
   int steps = 0;
   for (const int most = steps_ahead(job); steps < most && !job.finish; ++steps) {
     sample.noise_key = unedited_sample_row(job.request.sampling, job.tokens.size() + 1).noise_key;
@@ -244,7 +246,7 @@ int Stepper::run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> ed
   return steps;
 }
 
-void Stepper::advance(Job& job, int rows) {
+void StepExecutor::advance(Job& job, int rows) {
   const bool was_reading = job.reading();
   job.held += rows;
   const bool saves = !job.save_points.empty() && job.save_points.front() == job.held;
@@ -267,7 +269,7 @@ void Stepper::advance(Job& job, int rows) {
   }
 }
 
-void Stepper::accept(Job& job, Token token, std::span<const float> logits) const {
+void StepExecutor::accept(Job& job, Token token, std::span<const float> logits) const {
   const Request& request = job.request;
   Reply& reply = job.reply;
   reply.decode_seconds = job.age.seconds() - reply.queue_seconds - reply.prefill_seconds;
@@ -278,7 +280,7 @@ void Stepper::accept(Job& job, Token token, std::span<const float> logits) const
   }
   job.tokens.push_back(token);
   reply.tokens.push_back(token);
-  if (request.guide) request.guide->accept(token);
+  if (request.constraint) request.constraint->accept(token);
   if (request.on_logprobs) request.on_logprobs(logprobs_of(logits, token, request.top_logprobs));
   if (request.on_token) request.on_token(token);
   if (request.max_tokens == std::ssize(reply.tokens)) {

@@ -1,4 +1,4 @@
-#include "kv/disk/keeper.h"
+#include "kv/disk/disk_store.h"
 
 #include <utility>
 
@@ -19,7 +19,7 @@ Time now() { return std::chrono::system_clock::now(); }
 
 }  // namespace
 
-Keeper::Keeper(const std::filesystem::path& folder, size_t budget_bytes)
+DiskStore::DiskStore(const std::filesystem::path& folder, size_t budget_bytes)
     : folder_(folder), shown_path_(printable_path(folder_.path())), budget_bytes_(budget_bytes) {
   if (folder_.claim()) return;
   const int cause = errno;
@@ -33,11 +33,11 @@ Keeper::Keeper(const std::filesystem::path& folder, size_t budget_bytes)
   }
 }
 
-std::vector<DiskKey> Keeper::list(const Digest& parent) const {
+std::vector<DiskKey> DiskStore::list(const Digest& parent) const {
   return trusted_ ? folder_.children(parent) : std::vector<DiskKey>();
 }
 
-bool Keeper::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
+bool DiskStore::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
   if (!trusted_) return false;
   const std::filesystem::path path = folder_.path_of(key);
   switch (read_entry(path, key, into)) {
@@ -66,7 +66,7 @@ bool Keeper::read(const DiskKey& key, std::span<const std::span<std::byte>> into
   return false;
 }
 
-void Keeper::write(const DiskKey& key, std::span<const std::byte> payload) {
+void DiskStore::write(const DiskKey& key, std::span<const std::byte> payload) {
   if (!trusted_) return;
   const bool is_chunk = key.part == DiskKey::Part::chunk;
   const ShortName name = shorten(key.name);
@@ -81,7 +81,7 @@ void Keeper::write(const DiskKey& key, std::span<const std::byte> payload) {
   }
 }
 
-void Keeper::touch(std::span<const DiskKey> keys) const {
+void DiskStore::touch(std::span<const DiskKey> keys) const {
   if (!trusted_) return;
   Time when = now();
   for (const DiskKey& key : keys) {
@@ -90,7 +90,7 @@ void Keeper::touch(std::span<const DiskKey> keys) const {
   }
 }
 
-void Keeper::take_stock() {
+void DiskStore::take_stock() {
   if (!trusted_) return;
   folder_.sweep();
   inventory_ = Inventory(folder_.entries());
@@ -98,17 +98,17 @@ void Keeper::take_stock() {
   bytes_since_stock_ = 0;
 }
 
-void Keeper::settle() {
+void DiskStore::settle() {
   if (bytes_since_stock_ > 0) take_stock();
   make_room(0, std::nullopt);
 }
 
-void Keeper::warn_unwritable() {
+void DiskStore::warn_unwritable() {
   if (!first_time(Trouble::unwritable)) return;
   log_warning("cannot write to the disk cache {}: {}; new text is cached in memory only", shown_path_, errno_text());
 }
 
-bool Keeper::is_stored(const DiskKey& key, size_t file_bytes) {
+bool DiskStore::is_stored(const DiskKey& key, size_t file_bytes) {
   const std::optional<Entry> entry = find_entry(folder_.path_of(key));
   if (!entry) return false;
   // A reader stops at the first damaged entry. This mends the later ones, as their text is computed again.
@@ -118,7 +118,7 @@ bool Keeper::is_stored(const DiskKey& key, size_t file_bytes) {
   return false;
 }
 
-bool Keeper::store(const DiskKey& key, std::span<const std::byte> payload) {
+bool DiskStore::store(const DiskKey& key, std::span<const std::byte> payload) {
   const size_t file_bytes = kHeaderBytes + payload.size();
   if (bytes_since_stock_ > budget_bytes_ / kStocksPerBudget) take_stock();
   if (file_bytes > budget_bytes_ || !make_room(file_bytes, key)) {
@@ -139,7 +139,7 @@ bool Keeper::store(const DiskKey& key, std::span<const std::byte> payload) {
   return true;
 }
 
-bool Keeper::make_room(size_t file_bytes, const std::optional<DiskKey>& incoming) {
+bool DiskStore::make_room(size_t file_bytes, const std::optional<DiskKey>& incoming) {
   while (inventory_.bytes() + file_bytes > budget_bytes_) {
     const std::optional<Entry> victim = inventory_.take_victim(incoming);
     if (!victim) break;
