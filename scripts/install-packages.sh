@@ -27,6 +27,7 @@ for group in "$@"; do
       header libfmt-dev fmt/core.h
       header libpcre2-dev pcre2.h
       header libssl-dev openssl/evp.h
+      header libuchardet-dev uchardet/uchardet.h
       header libutf8proc-dev utf8proc.h
       header libxxhash-dev xxhash.h
       header nlohmann-json3-dev nlohmann/json.hpp
