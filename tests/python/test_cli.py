@@ -124,7 +124,7 @@ def test_one_command_gives_the_table_of_speeds_and_its_plot(build_dir, tmp_path)
     [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff"), ("cp1252", "")],
 )
 def test_text_files_read_alike(on_cpu, recall_model, tmp_path, encoding, mark, line_end):
-    text = "A “naïve” café —\n5 € each.\n"
+    text = "The “naïve” café by the harbour —\n5 € for each of them.\n"
     (tmp_path / "text").write_bytes((mark + text.replace("\n", line_end)).encode(encoding))
     assert bytes(on_cpu.json("tokenize", recall_model, "-f", tmp_path / "text")["tokens"]) == text.encode()
 
