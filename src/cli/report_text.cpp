@@ -135,8 +135,9 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
   constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the window is full", ", interrupted",
                                    ", failed"};
   Lines lines = {fmt::format("speed    read {} tokens ({} more were cached) in {:.2f} s; wrote {} at {:.1f} tok/s{}",
-                             reply.read_tokens, reply.cached_tokens, reply.first_token_seconds(), reply.tokens.size(),
-                             reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};
+                             reply.prefill_tokens, reply.cached_tokens, reply.first_token_seconds(),
+                             reply.tokens.size(), reply.decode_tokens_per_second(),
+                             kEndings[static_cast<size_t>(reply.finish)])};
   if (plan.draft_width > 0) {
     lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} guesses were right", reply.tokens_per_step(),
                                 reply.accepted_tokens, reply.drafted_tokens));

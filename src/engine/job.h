@@ -24,7 +24,7 @@ struct Job {
 
   // While it runs.
   int sequence = -1;
-  int held = 0;  // the leading tokens, which have keys and values
+  int computed = 0;  // the leading tokens, which have keys and values
   Exactness exactness;
   std::vector<int> save_points;  // where it is yet to save its state, ascending
   std::vector<bool> recomputed;  // under cacheblend, the prompt's tokens that are never taken as moved text
@@ -38,7 +38,7 @@ struct Job {
   PagingStats paging_before;
 
   int prompt_size() const { return reply.prompt_tokens; }
-  bool reading() const { return held < prompt_size(); }
+  bool prefilling() const { return computed < prompt_size(); }
 
   // Runs one of the request's callbacks. If it throws, this job fails and no other does.
   template <typename Call>

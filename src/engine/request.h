@@ -27,7 +27,7 @@ class Constraint {
   virtual void accept(Token token) = 0;
 };
 
-enum class Finish : uint8_t { stop, length, window, cancelled, failed };
+enum class Finish : uint8_t { stop, length, context_length, cancelled, failed };
 
 // What compression made of the texts that it shortened, in the scorer's tokens.
 struct Compressed {
@@ -44,7 +44,7 @@ struct Reply {
   std::string failure;  // why, if it failed
   int prompt_tokens = 0;
   int cached_tokens = 0;
-  int read_tokens = 0;         // the rest of the prompt, unless it was cancelled
+  int prefill_tokens = 0;      // the rest of the prompt, unless it was cancelled
   double queue_seconds = 0;    // waiting for its turn
   double prefill_seconds = 0;  // from then up to the first token
   int decode_steps = 0;        // one for each token after the first, however many were verified together

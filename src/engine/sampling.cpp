@@ -93,21 +93,21 @@ SampleRow sample_row(const Sampling& sampling, std::span<const Token> history, s
                      std::vector<LogitEdit>& edits) {
   const float repetition = sampling.repetition_penalty.value_or(1);
   const int room = kMaxEditsPerRow - static_cast<int>(sampling.logit_bias.size());
-  std::map<Token, int> times_written;
+  std::map<Token, int> times_generated;
   if (sampling.penalizes()) {
     const size_t window = std::min<size_t>(history.size(), std::min(sampling.penalty_window, room));
     for (size_t i = history.size() - window; i < history.size(); ++i)
-      times_written[history[i]] += i >= prompt_tokens ? 1 : 0;
+      times_generated[history[i]] += i >= prompt_tokens ? 1 : 0;
   }
   const auto first_edit = static_cast<int32_t>(edits.size());
-  for (const auto& [token, times] : times_written) {
+  for (const auto& [token, times] : times_generated) {
     const float loss =
         times > 0 ? sampling.presence_penalty + sampling.frequency_penalty * static_cast<float>(times) : 0;
     const auto bias = sampling.logit_bias.find(token);
     edits.push_back({token, repetition, (bias != sampling.logit_bias.end() ? bias->second : 0) - loss});
   }
   for (const auto& [token, bias] : sampling.logit_bias) {
-    if (!times_written.contains(token)) edits.push_back({token, 1, bias});
+    if (!times_generated.contains(token)) edits.push_back({token, 1, bias});
   }
   SampleRow row = unedited_sample_row(sampling, history.size());
   row.first_edit = first_edit;

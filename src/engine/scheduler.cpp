@@ -10,7 +10,7 @@ namespace tidepool {
 namespace {
 
 // Clients ask for far longer replies than they get, so only this much is promised. Should chunks run out after all,
-// the newest job is set aside, and later computes its tokens again.
+// the newest job is preempted, and later computes its tokens again.
 constexpr int kPromisedReplyTokens = 1024;
 constexpr size_t kMaxBackgroundJobs = 16;
 
@@ -52,7 +52,7 @@ void Scheduler::step() {
     if (running_.empty()) return;
     std::vector<Job*> jobs;
     for (const auto& job : running_) {
-      if (job->reading() && running_.size() > 1) cache_.catch_up(*job, false);
+      if (job->prefilling() && running_.size() > 1) cache_.catch_up(*job, false);
       jobs.push_back(job.get());
     }
     turns = planner_.plan(jobs);
@@ -61,7 +61,7 @@ void Scheduler::step() {
   // Takes the replies' counts from the totals, or adds them.
   const auto count_replies = [&](int64_t sign) {
     for (const ScheduledRows& turn : turns) {
-      totals_.written_tokens += sign * std::ssize(turn.job->reply.tokens);
+      totals_.generated_tokens += sign * std::ssize(turn.job->reply.tokens);
       totals_.drafted_tokens += sign * turn.job->reply.drafted_tokens;
       totals_.accepted_tokens += sign * turn.job->reply.accepted_tokens;
     }
@@ -75,8 +75,8 @@ void Scheduler::step() {
   planner_.charge(watch.seconds());
   count_replies(1);
   totals_.steps += steps;
-  totals_.read_tokens += prompt_rows;
-  (prompt_rows > 0 ? totals_.read_seconds : totals_.write_seconds) += watch.seconds();
+  totals_.prefill_tokens += prompt_rows;
+  (prompt_rows > 0 ? totals_.prefill_seconds : totals_.decode_seconds) += watch.seconds();
   retire_finished();
 }
 
@@ -114,7 +114,7 @@ int Scheduler::chunks_wanted(const Job& job) const {
 bool Scheduler::has_room_for(const Job& job) {
   if (running_.empty()) return true;
   int chunks = runner_.kv().store().used_chunks() + chunks_wanted(job);
-  for (const auto& other : running_) chunks += chunks_wanted(*other) - ceil_div(other->held, kChunkTokens);
+  for (const auto& other : running_) chunks += chunks_wanted(*other) - ceil_div(other->computed, kChunkTokens);
   const int capacity = plan_.limits.kv.chunks();
   return chunks <= capacity || chunks - cache_.shared_chunks(job) <= capacity;
 }
@@ -129,7 +129,7 @@ void Scheduler::start(Job& job) {
 bool Scheduler::make_room(std::span<const ScheduledRows> turns) {
   int chunks = 0;
   for (const auto& [job, rows] : turns)
-    chunks += runner_.kv().chunks_needed(job->sequence, job->held, job->held + rows);
+    chunks += runner_.kv().chunks_needed(job->sequence, job->computed, job->computed + rows);
   if (cache_.memory().make_room(chunks, nullptr, running_.size() == 1)) return true;
   if (running_.size() > 1) preempt_newest();
   return false;
@@ -147,7 +147,7 @@ void Scheduler::preempt_newest() {
 void Scheduler::release(Job& job) {
   runner_.rewind(job.sequence, {});
   free_sequences_.push_back(std::exchange(job.sequence, -1));
-  job.held = job.next_rescore = 0;
+  job.computed = job.next_rescore = 0;
   job.exactness = {};
 }
 
@@ -208,11 +208,11 @@ void Scheduler::abandon(const std::optional<std::string>& failure) {
 }
 
 std::vector<float> Scheduler::force(Token token) {
-  if (!last_ || last_->held >= plan_.limits.kv.context) fail("there is no reply to go on with; generate one first");
-  last_->tokens.resize(last_->held);
+  if (!last_ || last_->computed >= plan_.limits.kv.context) fail("there is no reply to go on with; generate one first");
+  last_->tokens.resize(last_->computed);
   last_->tokens.push_back(token);
-  while (!cache_.memory().make_room(runner_.kv().chunks_needed(last_->sequence, last_->held, last_->held + 1), nullptr,
-                                    true)) {
+  while (!cache_.memory().make_room(runner_.kv().chunks_needed(last_->sequence, last_->computed, last_->computed + 1),
+                                    nullptr, true)) {
   }
   return executor_.force(*last_);
 }
@@ -225,13 +225,13 @@ EngineStatus Scheduler::status(bool with_residency) {
       const bool runs = job->sequence >= 0;
       status.requests.push_back(
           {.number = job->number,
-           .phase = !runs            ? Phase::waiting
-                    : job->reading() ? Phase::reading
-                                     : Phase::writing,
+           .phase = !runs               ? Phase::waiting
+                    : job->prefilling() ? Phase::prefill
+                                        : Phase::decode,
            .background = job->request.background,
            .prompt_tokens = job->prompt_size(),
            .cached_tokens = job->reply.cached_tokens,
-           .held_tokens = job->held,
+           .computed_tokens = job->computed,
            .reply_tokens = static_cast<int>(job->reply.tokens.size()),
            .seconds = job->age.seconds(),
            .decode_tokens_per_second = job->reply.decode_tokens_per_second(),

@@ -9,7 +9,7 @@
 // What an engine is doing. It holds no one's text.
 namespace tidepool {
 
-enum class Phase : uint8_t { waiting, reading, writing };
+enum class Phase : uint8_t { waiting, prefill, decode };
 
 struct RequestStatus {
   uint64_t number = 0;  // in order of arrival
@@ -17,7 +17,7 @@ struct RequestStatus {
   bool background = false;
   int prompt_tokens = 0;
   int cached_tokens = 0;
-  int held_tokens = 0;  // of the prompt and the reply, those that have keys and values
+  int computed_tokens = 0;  // of the prompt and the reply, those that have keys and values
   int reply_tokens = 0;
   double seconds = 0;  // since it arrived
   double decode_tokens_per_second = 0;
@@ -45,13 +45,13 @@ struct EngineTotals {
   uint64_t cancelled = 0;
   uint64_t prompt_tokens = 0;
   uint64_t cached_tokens = 0;
-  uint64_t read_tokens = 0;  // computed as a prompt, in the background too
-  uint64_t written_tokens = 0;
+  uint64_t prefill_tokens = 0;  // computed as a prompt, in the background too
+  uint64_t generated_tokens = 0;
   uint64_t drafted_tokens = 0;
   uint64_t accepted_tokens = 0;
   uint64_t steps = 0;
-  double read_seconds = 0;   // in steps that read a prompt
-  double write_seconds = 0;  // in the others
+  double prefill_seconds = 0;  // in steps that read a prompt
+  double decode_seconds = 0;   // in the others
   PagingStats paging;
 };
 

@@ -26,32 +26,32 @@ StepExecutor::StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& to
 
 StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> turns) {
   for (const ScheduledRows& turn : turns) {
-    if (turn.job->reading() && may_move(*turn.job))
+    if (turn.job->prefilling() && may_move(*turn.job))
       choose_recomputed(runner_, cache_.memory(), plan_.settings.cache, *turn.job, turn.rows);
   }
   const std::vector<Draft> drafts = speculator_.draft(turns);
-  std::vector<SequenceInput> extensions;
+  std::vector<SequenceInput> inputs;
   std::vector<Output> outputs;
   std::vector<int> first_outputs;  // per turn; -1 if it wants no token
   int prompt_rows = 0;
   for (size_t i = 0; i < turns.size(); ++i) {
     Job& job = *turns[i].job;
-    const bool wants_token = job.held + turns[i].rows == std::ssize(job.tokens) && job.request.max_tokens != 0;
+    const bool wants_token = job.computed + turns[i].rows == std::ssize(job.tokens) && job.request.max_tokens != 0;
     first_outputs.push_back(wants_token ? static_cast<int>(outputs.size()) : -1);
-    if (wants_token || !job.reading()) outputs.push_back({wants_token ? &job : nullptr});
-    if (!job.reading()) {
-      extensions.push_back(reply_rows(job, drafts[i]));
+    if (wants_token || !job.prefilling()) outputs.push_back({wants_token ? &job : nullptr});
+    if (!job.prefilling()) {
+      inputs.push_back(reply_rows(job, drafts[i]));
       for (int row = 1; row < drafts[i].rows(); ++row) outputs.push_back({&job, drafts[i].depth(row)});
       continue;
     }
-    const size_t first = extensions.size();
-    add_prompt_rows(turns[i], extensions);
-    for (const SequenceInput& span : std::span(extensions).subspan(first))
+    const size_t first = inputs.size();
+    add_prompt_rows(turns[i], inputs);
+    for (const SequenceInput& span : std::span(inputs).subspan(first))
       prompt_rows += static_cast<int>(span.tokens.size());
-    extensions.back().outputs = wants_token ? 1 : 0;
+    inputs.back().outputs = wants_token ? 1 : 0;
   }
 
-  const Sampled sampled = forward_and_sample(extensions, outputs);
+  const Sampled sampled = forward_and_sample(inputs, outputs);
   std::vector<uint64_t> kept(turns.size(), 1);
   for (size_t i = 0; i < turns.size(); ++i) {
     Job& job = *turns[i].job;
@@ -105,17 +105,17 @@ Token StepExecutor::sample_again(Job& job, int output, Token unedited) {
 std::vector<float> StepExecutor::force(Job& job) {
   const SequenceInput row = reply_rows(job, {});
   runner_.forward({&row, 1});
-  ++job.held;
+  ++job.computed;
   return runner_.read_logits();
 }
 
 SequenceInput StepExecutor::reply_rows(Job& job, const Draft& draft) {
   const KvConfig& kv = plan_.limits.kv;
-  if (kv.scored() && job.held >= job.next_rescore && !kv.recall.candidates(job.held, job.pinned_tokens).empty())
+  if (kv.scored() && job.computed >= job.next_rescore && !kv.recall.candidates(job.computed, job.pinned_tokens).empty())
     rescore(job);
-  count_reply_row(job, job.held);
+  count_reply_row(job, job.computed);
   if (draft.guesses() > 0) return {job.sequence, SpanKind::draft, draft.tokens, draft.parents, 0, job.pinned_tokens};
-  return {job.sequence, SpanKind::reply, std::span(job.tokens).subspan(job.held, 1), {}, 0, job.pinned_tokens};
+  return {job.sequence, SpanKind::reply, std::span(job.tokens).subspan(job.computed, 1), {}, 0, job.pinned_tokens};
 }
 
 bool StepExecutor::is_partial(const Job& job, int position) const {
@@ -135,27 +135,27 @@ void StepExecutor::count_reply_row(Job& job, int position) const {
 void StepExecutor::rescore(Job& job) {
   if (scorer_) {
     runner_.kv().set_scores(job.sequence,
-                            scorer_->score(job.sequence, job.root, std::span(job.tokens).first(job.held + 1)));
+                            scorer_->score(job.sequence, job.root, std::span(job.tokens).first(job.computed + 1)));
   } else {
-    runner_.kv().rescore(job.sequence, job.held);
+    runner_.kv().rescore(job.sequence, job.computed);
   }
-  const int grown = std::min(job.held / kHistoryPerRescoredToken, plan_.limits.kv.budget() / 4);
-  job.next_rescore = job.held + std::max(plan_.settings.rescore_tokens, grown);
+  const int grown = std::min(job.computed / kHistoryPerRescoredToken, plan_.limits.kv.budget() / 4);
+  job.next_rescore = job.computed + std::max(plan_.settings.rescore_tokens, grown);
 }
 
 bool StepExecutor::may_move(const Job& job) const {
   return plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only && !runner_.kv().any_pageable();
 }
 
-void StepExecutor::add_prompt_rows(const ScheduledRows& turn, std::vector<SequenceInput>& extensions) {
+void StepExecutor::add_prompt_rows(const ScheduledRows& turn, std::vector<SequenceInput>& inputs) {
   Job& job = *turn.job;
   std::vector<SequenceInput> spans =
       may_move(job) ? reuse_moved_text(runner_, cache_.memory(), plan_.settings.cache, job, turn.rows)
                     : std::vector{SequenceInput{.sequence = job.sequence,
-                                                .tokens = std::span(job.tokens).subspan(job.held, turn.rows)}};
+                                                .tokens = std::span(job.tokens).subspan(job.computed, turn.rows)}};
   int moved = 0;
-  int position = job.held;
-  const bool sparse = plan_.limits.kv.prefill.is_sparse(job.held, job.sparse_end);
+  int position = job.computed;
+  const bool sparse = plan_.limits.kv.prefill.is_sparse(job.computed, job.sparse_end);
   for (SequenceInput& span : spans) {
     span.sparse = sparse;
     span.pinned_tokens = job.pinned_tokens;
@@ -164,17 +164,17 @@ void StepExecutor::add_prompt_rows(const ScheduledRows& turn, std::vector<Sequen
     position += span.skipped + static_cast<int>(span.tokens.size());
   }
   job.exactness.moved |= moved > 0;
-  // A job that was set aside may move the same tokens again.
+  // A job that was preempted may move the same tokens again.
   job.reply.moved_tokens = std::min(job.reply.moved_tokens + moved, job.prompt_size() - 1);
   if (job.reply.tokens.empty()) {
     job.reply.cached_tokens = std::min(job.reply.cached_tokens + moved, job.prompt_size() - 1);
-    job.reply.read_tokens += turn.rows - moved;
+    job.reply.prefill_tokens += turn.rows - moved;
     job.reply.sparse_tokens += sparse ? turn.rows : 0;
   }
-  extensions.insert(extensions.end(), spans.begin(), spans.end());
+  inputs.insert(inputs.end(), spans.begin(), spans.end());
 }
 
-StepExecutor::Sampled StepExecutor::forward_and_sample(std::span<const SequenceInput> extensions,
+StepExecutor::Sampled StepExecutor::forward_and_sample(std::span<const SequenceInput> inputs,
                                                        std::span<const Output> outputs) {
   std::vector<SampleRow> samples;
   std::vector<LogitEdit> edits;
@@ -188,12 +188,12 @@ StepExecutor::Sampled StepExecutor::forward_and_sample(std::span<const SequenceI
   }
   Sampled sampled{.logits = std::vector<std::vector<float>>(outputs.size())};
   if (attended.empty()) {
-    runner_.forward(extensions, samples, edits);
-    if (extensions.size() == 1 && extensions.front().kind == SpanKind::reply && outputs.front().job != nullptr)
+    runner_.forward(inputs, samples, edits);
+    if (inputs.size() == 1 && inputs.front().kind == SpanKind::reply && outputs.front().job != nullptr)
       sampled.steps += run_ahead(*outputs.front().job, samples.front(), edits);
   } else {
     // The constraints work while the device does.
-    runner_.forward(extensions);
+    runner_.forward(inputs);
     const auto words = static_cast<size_t>(ceil_div(runner_.model().vocabulary, 32));
     std::vector<uint32_t> bits(attended.size() * words);
     std::vector<RowMask> masks;
@@ -222,10 +222,10 @@ int StepExecutor::steps_ahead(const Job& job) const {
   const KvConfig& kv = plan_.limits.kv;
   if (job.request.sampling.penalizes() || !job.save_points.empty()) return 0;
   const int tokens_left = job.request.max_tokens.value_or(kv.context) - static_cast<int>(job.reply.tokens.size());
-  int last = std::min({job.held + plan_.steps_ahead, job.held + tokens_left - 1, kv.context - 2,
-                       round_up(job.held + 1, kChunkTokens) - 1});
-  if (kv.scored() && is_partial(job, job.held)) last = std::min(last, job.next_rescore - 1);
-  return last > job.held && is_partial(job, last) == is_partial(job, job.held) ? last - job.held : 0;
+  int last = std::min({job.computed + plan_.steps_ahead, job.computed + tokens_left - 1, kv.context - 2,
+                       round_up(job.computed + 1, kChunkTokens) - 1});
+  if (kv.scored() && is_partial(job, job.computed)) last = std::min(last, job.next_rescore - 1);
+  return last > job.computed && is_partial(job, last) == is_partial(job, job.computed) ? last - job.computed : 0;
 }
 
 // Follows a step that is under way, and leaves another under way. If the reply ends meanwhile, that one only makes the
@@ -241,30 +241,31 @@ int StepExecutor::run_ahead(Job& job, SampleRow sample, std::span<const LogitEdi
       if (!job.finish && job.request.cancelled && job.request.cancelled()) job.finish = Finish::cancelled;
     });
     if (job.finish == Finish::stop) job.tokens.push_back(token);
-    count_reply_row(job, job.held);
+    count_reply_row(job, job.computed);
   }
   return steps;
 }
 
 void StepExecutor::advance(Job& job, int rows) {
-  const bool was_reading = job.reading();
-  job.held += rows;
-  const bool saves = !job.save_points.empty() && job.save_points.front() == job.held;
+  const bool was_reading = job.prefilling();
+  job.computed += rows;
+  const bool saves = !job.save_points.empty() && job.save_points.front() == job.computed;
   if (saves) job.save_points.erase(job.save_points.begin());
   // Others may be waiting for the whole prompt, as when a request has several choices.
-  if (saves || (was_reading && !job.reading() && !runner_.stateful())) {
+  if (saves || (was_reading && !job.prefilling() && !runner_.stateful())) {
     cache_.enter_all(job);
-  } else if (job.held / kChunkTokens > (job.held - rows) / kChunkTokens) {
+  } else if (job.computed / kChunkTokens > (job.computed - rows) / kChunkTokens) {
     cache_.enter_full_chunks(job);
   }
   if (!was_reading || !job.reply.tokens.empty()) return;
 
   Reply& reply = job.reply;
   reply.prefill_seconds = job.age.seconds() - reply.queue_seconds;
-  if (!job.finish && !job.reading() && job.request.max_tokens == 0) job.finish = Finish::length;
+  if (!job.finish && !job.prefilling() && job.request.max_tokens == 0) job.finish = Finish::length;
   if (job.request.progress) {
     job.guarded([&] {
-      job.request.progress("reading the prompt", reply.read_tokens, reply.read_tokens + job.prompt_size() - job.held);
+      job.request.progress("reading the prompt", reply.prefill_tokens,
+                           reply.prefill_tokens + job.prompt_size() - job.computed);
     });
   }
 }
@@ -286,7 +287,7 @@ void StepExecutor::accept(Job& job, Token token, std::span<const float> logits) 
   if (request.max_tokens == std::ssize(reply.tokens)) {
     job.finish = Finish::length;
   } else if (std::ssize(job.tokens) >= plan_.limits.kv.context) {
-    job.finish = Finish::window;
+    job.finish = Finish::context_length;
   }
 }
 

@@ -30,7 +30,7 @@ class StepExecutor {
  private:
   // A row that yields logits.
   struct Output {
-    Job* job;       // null if it was set aside, and knows its next token already
+    Job* job;       // null if it was preempted, and knows its next token already
     int depth = 0;  // in its draft
   };
 
@@ -44,9 +44,9 @@ class StepExecutor {
   bool is_partial(const Job& job, int position) const;
   void count_reply_row(Job& job, int position) const;
   bool may_move(const Job& job) const;
-  void add_prompt_rows(const ScheduledRows& turn, std::vector<SequenceInput>& extensions);
+  void add_prompt_rows(const ScheduledRows& turn, std::vector<SequenceInput>& inputs);
   void rescore(Job& job);
-  Sampled forward_and_sample(std::span<const SequenceInput> extensions, std::span<const Output> outputs);
+  Sampled forward_and_sample(std::span<const SequenceInput> inputs, std::span<const Output> outputs);
   int steps_ahead(const Job& job) const;
   int run_ahead(Job& job, SampleRow sample, std::span<const LogitEdit> edits);
   uint64_t walk(Job& job, const Draft& draft, int first_output, const Sampled& sampled);

@@ -14,7 +14,7 @@ constexpr double kWritersShare = 0.5;
 
 int rows_to_next_stop(const Job& job) {
   const int stop = job.save_points.empty() ? job.prompt_size() : job.save_points.front();
-  return (job.held < job.sparse_end ? std::min(stop, job.sparse_end) : stop) - job.held;
+  return (job.computed < job.sparse_end ? std::min(stop, job.sparse_end) : stop) - job.computed;
 }
 
 }  // namespace
@@ -23,9 +23,9 @@ int rows_to_next_stop(const Job& job) {
 bool StepPlanner::follows_another(Job& job, std::span<Job* const> running) const {
   for (Job* other : running) {
     if (other == &job || !job.request.read_cache) break;
-    if (!other->reading() || other->root != job.root) continue;
+    if (!other->prefilling() || other->root != job.root) continue;
     const int shared = std::min(shared_prefix(job.request.prompt, other->request.prompt), job.prompt_size() - 1);
-    if (shared - std::max(job.held, other->held) < kChunkTokens) continue;
+    if (shared - std::max(job.computed, other->computed) < kChunkTokens) continue;
     std::vector<int>& points = other->save_points;
     const auto next = std::ranges::upper_bound(points, shared);
     const bool saved_nearby = next != points.begin() && shared - *std::prev(next) < kChunkTokens;
@@ -39,7 +39,7 @@ std::vector<ScheduledRows> StepPlanner::plan(std::span<Job* const> running) {
   std::vector<ScheduledRows> turns;
   std::vector<Job*> readers;
   for (Job* job : running) {
-    if (!job->reading()) {
+    if (!job->prefilling()) {
       turns.push_back({job, 1});
     } else if (!follows_another(*job, running)) {
       readers.push_back(job);
@@ -53,12 +53,12 @@ std::vector<ScheduledRows> StepPlanner::plan(std::span<Job* const> running) {
 
   // The shortest first, so that a short request need not wait for a long one; and no long one joins it in its step.
   std::ranges::stable_sort(readers, {}, [](const Job* job) {
-    return std::pair(job->steps_passed_over < kMostStepsPassedOver, job->prompt_size() - job->held);
+    return std::pair(job->steps_passed_over < kMostStepsPassedOver, job->prompt_size() - job->computed);
   });
   last_read_long_prompt_ = false;
   for (Job* job : readers) {
     const int wanted = rows_to_next_stop(*job);
-    const bool is_long = job->prompt_size() - job->held > step_rows_;
+    const bool is_long = job->prompt_size() - job->computed > step_rows_;
     if (is_long && seconds_owed_to_writers_ > 0) continue;
     if (room == 0 || (is_long && turns.size() > writers)) {
       ++job->steps_passed_over;

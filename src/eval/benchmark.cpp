@@ -70,7 +70,7 @@ class Feeder {
     result.drafting_seconds = 0;
     const Stopwatch watch;
     for (int round = 0; round < rounds; ++round) {
-      job.held = runner_.length(0);
+      job.computed = runner_.length(0);
       job.tokens.push_back(any_token());
       const Stopwatch drafting;
       Draft draft = drafter.propose(job, width);

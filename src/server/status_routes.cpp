@@ -136,7 +136,7 @@ std::vector<Figure> figures_of(const EngineStatus& status) {
   const auto waiting = std::ranges::count_if(
       requests, [](const auto& each) { return !each.background && each.phase == Phase::waiting; });
   const auto running = std::ranges::count(requests, false, &RequestStatus::background) - waiting;
-  const auto passes = static_cast<double>(totals.written_tokens - totals.accepted_tokens);
+  const auto passes = static_cast<double>(totals.generated_tokens - totals.accepted_tokens);
   return {
       {"now", "requests_running", running, "Requests that have a sequence"},
       {"now", "requests_waiting", waiting, "Requests in the queue"},
@@ -146,19 +146,19 @@ std::vector<Figure> figures_of(const EngineStatus& status) {
       {"now", "cache_states", cache.checkpoints, "Saved recurrent states"},
       {"now", "host_bytes", cache.host_bytes, "Chunks and states in host memory"},
       {"now", "disk_bytes", cache.disk_bytes, "Size of the disk cache"},
-      {"now", "tokens_per_step", passes > 0 ? static_cast<double>(totals.written_tokens) / passes : 1,
+      {"now", "tokens_per_step", passes > 0 ? static_cast<double>(totals.generated_tokens) / passes : 1,
        "The acceptance length since the start"},
       {"totals", "requests", totals.requests, "Requests that have ended"},
       {"totals", "requests_cancelled", totals.cancelled, "Of those, the ones ended by their client or a stop string"},
       {"totals", "prompt_tokens", totals.prompt_tokens, "Tokens in their prompts"},
       {"totals", "cached_tokens", totals.cached_tokens, "Of those, the ones that were not computed"},
-      {"totals", "read_tokens", totals.read_tokens, "Tokens computed as a prompt, in the background too"},
-      {"totals", "written_tokens", totals.written_tokens, "Tokens generated"},
+      {"totals", "read_tokens", totals.prefill_tokens, "Tokens computed as a prompt, in the background too"},
+      {"totals", "written_tokens", totals.generated_tokens, "Tokens generated"},
       {"totals", "drafted_tokens", totals.drafted_tokens, "Tokens that the drafter guessed"},
       {"totals", "accepted_tokens", totals.accepted_tokens, "Of those, the ones that were right"},
       {"totals", "steps", totals.steps, "Steps of the model"},
-      {"totals", "read_seconds", totals.read_seconds, "Time in steps that read a prompt"},
-      {"totals", "write_seconds", totals.write_seconds, "Time in the other steps"},
+      {"totals", "read_seconds", totals.prefill_seconds, "Time in steps that read a prompt"},
+      {"totals", "write_seconds", totals.decode_seconds, "Time in the other steps"},
       {"totals", "cache_hits", cache.hits, "Requests that found cached text"},
       {"totals", "cache_approximate_hits", cache.approximate_hits,
        "Of those, the ones that took moved text or a reused reply"},
@@ -178,7 +178,7 @@ Json stats_json(const EngineStatus& status) {
                                {"background", request.background},
                                {"prompt_tokens", request.prompt_tokens},
                                {"cached_tokens", request.cached_tokens},
-                               {"held_tokens", request.held_tokens},
+                               {"held_tokens", request.computed_tokens},
                                {"reply_tokens", request.reply_tokens},
                                {"seconds", request.seconds},
                                {"decode_tok_s", request.decode_tokens_per_second},

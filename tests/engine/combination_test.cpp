@@ -95,7 +95,7 @@ class Combinations : public EngineSuite {
       const Reply& reply = heard->reply.value();
       ASSERT_NE(reply.finish, Finish::failed) << reply.failure;
       EXPECT_LT(reply.cached_tokens, reply.prompt_tokens);
-      // Under qk, a request that is set aside chooses its chunks at other moments.
+      // Under qk, a request that is preempted chooses its chunks at other moments.
       const bool approximate = reply.moved_tokens + reply.reused_tokens + reply.sparse_tokens > 0 ||
                                (used.policy == Policy::qk && reply.partial_steps > 0);
       EXPECT_FALSE(asked.exact_only && reply.moved_tokens + reply.reused_tokens + reply.sparse_tokens > 0);

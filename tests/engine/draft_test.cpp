@@ -171,7 +171,7 @@ TEST_P(Speculation, StopsAtTheCapTheWindowAndACancellation) {
   EXPECT_EQ(ask(engine, request(text(20, 1), 3)).reply->tokens.size(), 3);
   const Reply cut = *ask(engine, request(text(625, 1), 100)).reply;
   EXPECT_EQ(cut.tokens.size(), 15);
-  EXPECT_EQ(cut.finish, Finish::window);
+  EXPECT_EQ(cut.finish, Finish::context_length);
   EXPECT_GT(cut.accepted_tokens, 0);
   int written = 0;
   Request asked = request(text(20, 2), 100);

@@ -83,7 +83,7 @@ TEST_F(EngineTest, RepliesEndAtAStopTokenTheLimitOrTheWindow) {
             std::vector(limited.tokens.begin(), std::find(limited.tokens.begin(), limited.tokens.end(), stop)));
 
   const Reply full = endless.generate(request(TinyModel::tokens(1020, 1), 30));
-  EXPECT_EQ(full.finish, Finish::window);
+  EXPECT_EQ(full.finish, Finish::context_length);
   EXPECT_EQ(full.tokens.size(), 4U);
   EXPECT_THROW(endless.generate(request(TinyModel::tokens(1024, 1), 1)), Error);
   EXPECT_THROW(endless.generate(request({TinyModel::kVocabulary}, 1)), Error);

@@ -54,7 +54,7 @@ TEST_P(RunAheadTest, PenaltiesAndTheEndOfTheWindowAreHeeded) {
     Engine ahead = engine_with(7);
     const Reply reply = write(ahead, asked);
     EXPECT_EQ(reply.tokens, write(plain, asked).tokens);
-    EXPECT_EQ(reply.finish, Finish::window);
+    EXPECT_EQ(reply.finish, Finish::context_length);
   }
 }
 

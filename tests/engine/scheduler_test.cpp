@@ -18,7 +18,7 @@ TEST_P(Scheduling, AReplyIsTheSameAloneOrInABatch) {
     shared.step();
   }
   drain(shared);
-  EXPECT_LT(shared.status().totals.steps, shared.status().totals.written_tokens);
+  EXPECT_LT(shared.status().totals.steps, shared.status().totals.generated_tokens);
   for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
 }
 
@@ -30,7 +30,7 @@ TEST_P(Scheduling, RequestsInFlightReadTheirCommonPrefixOnce) {
   std::vector<std::shared_ptr<Heard>> heard;
   for (const Request& each : requests) heard.push_back(submit(shared, each));
   drain(shared);
-  EXPECT_LE(shared.status().totals.read_tokens, 900U + 40 + 2 * (50 + 4));
+  EXPECT_LE(shared.status().totals.prefill_tokens, 900U + 40 + 2 * (50 + 4));
   for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
 }
 
@@ -49,15 +49,15 @@ TEST_P(Scheduling, RequestsBeyondTheLiveTokensWaitOrAreSetAsideUnharmed) {
   Engine shared = engine();
   std::vector<std::shared_ptr<Heard>> heard;
   for (const Request& each : requests) heard.push_back(submit(shared, each));
-  bool set_aside = false;
+  bool preempted = false;
   while (shared.has_requests()) {
     shared.step();
     const EngineStatus status = shared.status();
     ASSERT_LE(status.cache.used_tokens, 2560);
     for (const RequestStatus& each : status.requests)
-      set_aside |= each.phase == Phase::waiting && each.reply_tokens > 0;
+      preempted |= each.phase == Phase::waiting && each.reply_tokens > 0;
   }
-  EXPECT_TRUE(set_aside);
+  EXPECT_TRUE(preempted);
   for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
 }
 
@@ -67,12 +67,12 @@ TEST_P(Scheduling, BackgroundWorkYieldsAndLosesNothing) {
   ahead.background = true;
   const auto background = submit(shared, ahead);
   for (int i = 0; i < 3; ++i) shared.step();
-  const uint64_t read_before = shared.status().totals.read_tokens;
+  const uint64_t read_before = shared.status().totals.prefill_tokens;
   const auto urgent = submit(shared, request(text(10, 2), 5));
   while (!urgent->reply) shared.step();
-  EXPECT_EQ(shared.status().totals.read_tokens, read_before + 10);
+  EXPECT_EQ(shared.status().totals.prefill_tokens, read_before + 10);
   drain(shared);
-  EXPECT_EQ(shared.status().totals.read_tokens, 1010U);
+  EXPECT_EQ(shared.status().totals.prefill_tokens, 1010U);
   EXPECT_EQ(background->reply->finish, Finish::length);
 }
 

@@ -16,17 +16,17 @@ constexpr size_t kWorthMoving = 16;  // tokens; fewer would make a reply approxi
 
 // Where a job's next `rows` tokens are cached. The margins show the anchors and seams of runs that cross their ends.
 std::vector<KnownToken> find_known(const TextFinder& finder, const CacheSettings& settings, const Job& job, int rows) {
-  const int from = std::max(0, job.held - settings.seam_tokens - kChunkTokens);
-  const int to = std::min(job.prompt_size(), job.held + rows + kChunkTokens);
+  const int from = std::max(0, job.computed - settings.seam_tokens - kChunkTokens);
+  const int to = std::min(job.prompt_size(), job.computed + rows + kChunkTokens);
   const std::vector<KnownToken> all = finder.find(job.root, std::span(job.tokens).subspan(from, to - from));
-  return {all.begin() + job.held - from, all.begin() + job.held - from + rows};
+  return {all.begin() + job.computed - from, all.begin() + job.computed - from + rows};
 }
 
 // Indices into `known`. The last row of a step is always computed.
 std::vector<int> reusable_tokens(std::span<const KnownToken> known, const CacheSettings& settings, const Job& job) {
   std::vector<int> reusable;
-  for (int i = 0; i + 1 < std::ssize(known) && job.held + i < job.prompt_size() - kFreshTail; ++i) {
-    const bool recomputed = !job.recomputed.empty() && job.recomputed[job.held + i];
+  for (int i = 0; i + 1 < std::ssize(known) && job.computed + i < job.prompt_size() - kFreshTail; ++i) {
+    const bool recomputed = !job.recomputed.empty() && job.recomputed[job.computed + i];
     if (known[i].node != nullptr && known[i].run >= settings.seam_tokens && !recomputed) reusable.push_back(i);
   }
   return reusable;
@@ -50,7 +50,7 @@ std::vector<SequenceInput> spans_to_compute(const Job& job, const std::vector<bo
     size_t end = begin;
     while (end < computed.size() && computed[end]) ++end;
     spans.push_back({.sequence = job.sequence,
-                     .tokens = std::span(job.tokens).subspan(job.held + begin, end - begin),
+                     .tokens = std::span(job.tokens).subspan(job.computed + begin, end - begin),
                      .skipped = static_cast<int>(begin - done)});
     begin = done = end;
   }
@@ -82,25 +82,26 @@ void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& set
 
   if (kept > 0) {
     const auto rows = std::min<size_t>({kMaxWeighingRows, known.size(), static_cast<size_t>(step_rows)});
-    const std::vector<float> weights = weigh(sources_of(known, known[reusable.front()], job.held), prompt.last(rows));
+    const std::vector<float> weights =
+        weigh(sources_of(known, known[reusable.front()], job.computed), prompt.last(rows));
     std::ranges::nth_element(reusable, reusable.begin() + static_cast<ptrdiff_t>(kept), {}, [&](int i) {
-      const size_t at = job.held + i;
+      const size_t at = job.computed + i;
       return std::pair(at < weights.size() && !std::isnan(weights[at]) ? weights[at] : INFINITY, i);
     });
   }
-  for (const int i : std::span(reusable).subspan(kept)) job.recomputed[job.held + i] = true;
+  for (const int i : std::span(reusable).subspan(kept)) job.recomputed[job.computed + i] = true;
 }
 
 }  // namespace
 
 void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job, int rows) {
-  if (!must_choose(settings, job) || job.held + rows == job.prompt_size()) return;
-  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.held, job.prompt_size()));
+  if (!must_choose(settings, job) || job.computed + rows == job.prompt_size()) return;
+  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.computed, job.prompt_size()));
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
     return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
                     : std::vector<float>();
   };
-  mark_recomputed(find_known(cache.finder(), settings, job, job.prompt_size() - job.held), settings,
+  mark_recomputed(find_known(cache.finder(), settings, job, job.prompt_size() - job.computed), settings,
                   runner.limits().kv.step_rows, job, weigh);
 }
 
@@ -118,7 +119,7 @@ std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, 
   const std::vector<int> reusable = reusable_tokens(known, settings, job);
   std::vector<bool> computed(rows, true);
   if (reusable.size() >= kWorthMoving) {
-    if (!relocated) runner.relocate_keys(job.sequence, sources_of(known, known[reusable.front()], job.held));
+    if (!relocated) runner.relocate_keys(job.sequence, sources_of(known, known[reusable.front()], job.computed));
     for (const int i : reusable) computed[i] = false;
   }
   return spans_to_compute(job, computed);

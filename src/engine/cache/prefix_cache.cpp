@@ -37,7 +37,7 @@ Digest PrefixCache::root_for(const Request& request) const {
   return sha256({std::as_bytes(std::span(exact)), std::as_bytes(std::span(settings))});
 }
 
-// The last token is always computed, for its logits. A job that was set aside writes its reply again from where it
+// The last token is always computed, for its logits. A job that was preempted writes its reply again from where it
 // began to attend in part, so as to get the same keys.
 std::span<const Token> PrefixCache::wanted(const Job& job) const {
   if (!job.request.read_cache) return {};
@@ -64,7 +64,7 @@ void PrefixCache::catch_up(Job& job, bool first) {
   PrefixTree::Match match = find(job);
   const int branch = match.length;
   SavedState* state = cut_to_resume_point(match);
-  const bool ahead = match.length > job.held;
+  const bool ahead = match.length > job.computed;
   if (ahead) {
     std::vector<int32_t> chunks;
     for (const PrefixNode* node : match.path) chunks.push_back(node->chunk);
@@ -75,15 +75,16 @@ void PrefixCache::catch_up(Job& job, bool first) {
     const Exactness found = match.path.back()->exactness;
     job.exactness = {std::min(found.tokens, match.length), found.moved};
     if (job.reply.tokens.empty()) {
-      job.reply.cached_tokens = std::max(job.reply.cached_tokens, match.length - job.reply.read_tokens);
+      job.reply.cached_tokens = std::max(job.reply.cached_tokens, match.length - job.reply.prefill_tokens);
       (found.moved ? job.reply.moved_tokens : job.reply.reused_tokens) = match.length - job.exactness.tokens;
       if (const PrefillConfig& prefill = plan_.limits.kv.prefill; prefill.approximate() && !job.request.exact_prefill)
         job.reply.sparse_tokens = std::max(0, match.length - prefill.exact_tokens);
     }
-    job.held = match.length;
+    job.computed = match.length;
   }
-  if (first && runner_.stateful()) job.save_points = choose_save_points(job.request, job.held, branch, save_interval_);
-  std::erase_if(job.save_points, [&](int point) { return point <= job.held; });
+  if (first && runner_.stateful())
+    job.save_points = choose_save_points(job.request, job.computed, branch, save_interval_);
+  std::erase_if(job.save_points, [&](int point) { return point <= job.computed; });
 }
 
 int PrefixCache::shared_chunks(const Job& job) {
@@ -96,8 +97,8 @@ int PrefixCache::shared_chunks(const Job& job) {
 
 // A reply written under partial attention has other keys than the same text read as a prompt.
 int PrefixCache::reusable_tokens(const Job& job) const {
-  if (plan_.settings.cache.reuse_replies || job.reply.partial_steps == 0) return job.held;
-  return std::min(job.held, std::max(job.exactness.tokens, job.prompt_size()));
+  if (plan_.settings.cache.reuse_replies || job.reply.partial_steps == 0) return job.computed;
+  return std::min(job.computed, std::max(job.exactness.tokens, job.prompt_size()));
 }
 
 PrefixTree::Match PrefixCache::enter(const Job& job, int length) {
@@ -110,12 +111,12 @@ void PrefixCache::enter_full_chunks(const Job& job) { enter(job, reusable_tokens
 void PrefixCache::enter_all(const Job& job) {
   if (DraftRunner* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
   const PrefixTree::Match text = enter(job, reusable_tokens(job));
-  if (runner_.stateful() && text.length == job.held && job.held > 0) {
+  if (runner_.stateful() && text.length == job.computed && job.computed > 0) {
     std::vector<SavedState>& states = text.path.back()->states;
-    if (std::ranges::count(states, job.held, &SavedState::length) == 0) {
+    if (std::ranges::count(states, job.computed, &SavedState::length) == 0) {
       if (const std::optional<int> slot = memory_.take_slot()) {
         runner_.save_state(job.sequence, *slot);
-        states.push_back({job.held, *slot, memory_.tree().now()});
+        states.push_back({job.computed, *slot, memory_.tree().now()});
       }
     }
   }

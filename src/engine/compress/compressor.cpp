@@ -76,11 +76,12 @@ std::vector<std::string_view> passages_before(std::string_view text, size_t ques
 
 }  // namespace
 
-Compressor::Compressor(CompressionSettings settings, const ScorerPlan& plan, ScorerLender lend_scorer, int window)
+Compressor::Compressor(CompressionSettings settings, const ScorerPlan& plan, ScorerLender lend_scorer,
+                       int context_length)
     : settings_(std::move(settings)),
       tokenizer_(Checkpoint::open(plan.model)),
       lend_scorer_(std::move(lend_scorer)),
-      window_(window),
+      context_length_(context_length),
       conversations_(kRemembered),
       sessions_(kRemembered) {}
 
@@ -162,7 +163,7 @@ std::optional<Compressor::Form> Compressor::shorten(Texts turn, std::string_view
   if (const std::lock_guard lock(mutex_); adapts) adaptation = sessions_.find(session).value_or(adaptation);
   const float ratio = request.keep_ratio.value_or(adaptation.adapted(keep_ratio_at(settings_, tokens + asking)));
   const int quota = std::max(kLeastKeptTokens, static_cast<int>(std::ceil(static_cast<double>(ratio) * tokens)));
-  if (tokens + asking < least || quota >= tokens || quota > window_) return {};
+  if (tokens + asking < least || quota >= tokens || quota > context_length_) return {};
 
   lend_scorer_(
       [&](Scorer& scorer) { find_relevance(scorer, tokenizer_, owner, question, passages, request.progress); });

@@ -38,8 +38,8 @@ class Compressor {
     std::string* content;
   };
 
-  // A turn of which more than `window` tokens would remain is left as it is, for the caller to refuse.
-  Compressor(CompressionSettings settings, const ScorerPlan& plan, ScorerLender lend_scorer, int window);
+  // A turn of which more than `context_length` tokens would remain is left as it is, for the caller to refuse.
+  Compressor(CompressionSettings settings, const ScorerPlan& plan, ScorerLender lend_scorer, int context_length);
 
   // With the scorer of an Engine or an EngineThread, whose plan compresses.
   template <typename AnyEngine>
@@ -73,7 +73,7 @@ class Compressor {
   CompressionSettings settings_;
   Tokenizer tokenizer_;
   ScorerLender lend_scorer_;
-  int window_;
+  int context_length_;
 
   std::mutex mutex_;  // guards the next two
   Recent<Forms> conversations_;

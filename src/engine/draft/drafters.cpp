@@ -39,7 +39,7 @@ class BlockDrafter final : public Drafter {
   BlockDrafter(DraftRunner& model, bool makes_trees) : model_(model), makes_trees_(makes_trees) {}
 
   Draft propose(const Job& job, int guesses) override {
-    const std::vector<DraftCandidate> all = model_.guess_block(job.sequence, job.held, job.tokens.back());
+    const std::vector<DraftCandidate> all = model_.guess_block(job.sequence, job.computed, job.tokens.back());
     std::vector<std::vector<DraftCandidate>> levels;
     for (const SampleRow& sample : samples_ahead(job, static_cast<int>(all.size()) / kTopTokens)) {
       const auto own = std::span(all).subspan(levels.size() * kTopTokens, kTopTokens);
@@ -65,7 +65,7 @@ class ChainDrafter final : public Drafter {
 
   Draft propose(const Job& job, int guesses) override {
     std::vector<Token> chain =
-        model_.guess_chain(job.sequence, job.held, job.tokens.back(), samples_ahead(job, guesses));
+        model_.guess_chain(job.sequence, job.computed, job.tokens.back(), samples_ahead(job, guesses));
     for (Token& token : chain) token = std::min(token, vocabulary_ - 1);
     return Draft::chain(job.tokens.back(), chain);
   }
@@ -84,7 +84,7 @@ class SelfDrafter final : public Drafter {
   Draft propose(const Job& job, int guesses) override {
     Draft draft = Draft::chain(job.tokens.back(), {});
     const Recall recall = plan_.drafting_recall();
-    if (recall.candidates(job.held, job.pinned_tokens).empty()) return draft;
+    if (recall.candidates(job.computed, job.pinned_tokens).empty()) return draft;
     const std::vector<SampleRow> samples = samples_ahead(job, guesses);
     runner_.set_recall(recall);
     while (draft.guesses() < guesses) {

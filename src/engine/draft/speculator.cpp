@@ -10,13 +10,13 @@ Speculator::Speculator(Runner& runner, const Plan& plan, MemoryCache& cache)
 
 int Speculator::most_guesses(const Job& job) const {
   const KvConfig& kv = plan_.limits.kv;
-  int most = kv.context - job.held - 2;
+  int most = kv.context - job.computed - 2;
   if (job.request.max_tokens)
     most = std::min(most, *job.request.max_tokens - static_cast<int>(job.reply.tokens.size()) - 1);
   // Chunks are scored from the row that fills them and from the row before a choice, so those two stay out of drafts.
   if (kv.scored()) {
     const int choice = std::max(job.next_rescore, kv.first_partial_position());
-    most = std::min(most, std::min(choice, round_up(job.held + 1, kChunkTokens)) - job.held - 2);
+    most = std::min(most, std::min(choice, round_up(job.computed + 1, kChunkTokens)) - job.computed - 2);
   }
   return most;
 }
@@ -26,7 +26,8 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> turns) {
   std::vector<Draft> drafts(turns.size());
   chooser_ = nullptr;
   const auto at_reply_end = [](const ScheduledRows& turn) {
-    return !turn.job->reading() && turn.job->held + 1 == std::ssize(turn.job->tokens) && turn.job->request.speculate;
+    return !turn.job->prefilling() && turn.job->computed + 1 == std::ssize(turn.job->tokens) &&
+           turn.job->request.speculate;
   };
   const auto writers = static_cast<int>(turns.size());
   const int share = plan_.draft_width / writers;
@@ -40,8 +41,9 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> turns) {
   for (const ScheduledRows& turn : turns) {
     const Job& job = *turn.job;
     int& own = guesses.emplace_back(std::min(width, most_guesses(job)));
-    if (job.held + drafter_->reach(own) > plan_.limits.kv.context) own = 0;
-    chunks += runner_.kv().chunks_needed(job.sequence, job.held, job.held + (own > 0 ? drafter_->reach(own) : 1));
+    if (job.computed + drafter_->reach(own) > plan_.limits.kv.context) own = 0;
+    chunks +=
+        runner_.kv().chunks_needed(job.sequence, job.computed, job.computed + (own > 0 ? drafter_->reach(own) : 1));
   }
   if (!cache_.make_room(chunks)) return drafts;
   for (size_t i = 0; i < turns.size(); ++i) {

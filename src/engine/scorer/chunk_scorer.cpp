@@ -136,26 +136,26 @@ void ChunkScorer::read(Runner& runner, int sequence, const Digest& owner, std::s
   Open& open = open_[sequence];
   Segment next = translate(target_tokens);
   const auto total = static_cast<int>(next.tokens.size());
-  int held = open.owner == owner ? shared_prefix(open.segment.tokens, next.tokens) : 0;
-  if (held < std::ssize(open.segment.tokens))
-    held = runner.stateful() ? 0 : std::max(0, std::min(held, total - kQueries)) / kPooled * kPooled;
+  int computed = open.owner == owner ? shared_prefix(open.segment.tokens, next.tokens) : 0;
+  if (computed < std::ssize(open.segment.tokens))
+    computed = runner.stateful() ? 0 : std::max(0, std::min(computed, total - kQueries)) / kPooled * kPooled;
   next.layers = std::move(open.segment.layers);
   next.layers.resize(plan_.layers.size());
   for (size_t i = 0; i < next.layers.size(); ++i) {
     const AttentionShape& shape = mixer(i).shape;
-    next.layers[i].keys.resize(static_cast<size_t>(ceil_div(held, kPooled)) * shape.kv_heads * shape.head_size);
-    if (held < std::ssize(open.segment.tokens)) next.layers[i].queries.clear();
+    next.layers[i].keys.resize(static_cast<size_t>(ceil_div(computed, kPooled)) * shape.kv_heads * shape.head_size);
+    if (computed < std::ssize(open.segment.tokens)) next.layers[i].queries.clear();
   }
-  if (held < runner.length(sequence)) runner.rewind(sequence, {held});
+  if (computed < runner.length(sequence)) runner.rewind(sequence, {computed});
   open = {owner, std::move(next)};
 
-  while (held < total) {
-    const int rows = std::min(plan_.limits.kv.step_rows, total - held);
-    const SequenceInput step{.sequence = sequence, .tokens = std::span(open.segment.tokens).subspan(held, rows)};
+  while (computed < total) {
+    const int rows = std::min(plan_.limits.kv.step_rows, total - computed);
+    const SequenceInput step{.sequence = sequence, .tokens = std::span(open.segment.tokens).subspan(computed, rows)};
     const Tap tap{plan_.layers,
-                  [&](int layer, std::span<const float> data) { keep_rows(layer, data, held, open.segment); }};
+                  [&](int layer, std::span<const float> data) { keep_rows(layer, data, computed, open.segment); }};
     runner.forward({&step, 1}, {}, {}, &tap);
-    held += rows;
+    computed += rows;
   }
 }
 

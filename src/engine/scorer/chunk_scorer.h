@@ -12,7 +12,7 @@ namespace tidepool {
 
 // Ranks the target's chunks by how much a small model's newest tokens attend to their text. It reads that text once,
 // in segments that each start at position 0, and compares queries and keys as they are before RoPE. So its memory on
-// the device is fixed, and its own window does not matter.
+// the device is fixed, and its own context length does not matter.
 class ChunkScorer {
  public:
   ChunkScorer(Scorer& scorer, Tokenizer target_tokenizer, int threads);
