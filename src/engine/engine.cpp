@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "format/hub/settings.h"
 
 namespace tidepool {

@@ -7,7 +7,7 @@
 #include "engine/cache/memory_cache.h"
 #include "engine/draft/drafters.h"
 #include "engine/draft/width_chooser.h"
-#include "engine/step_plan.h"
+#include "engine/schedule/batcher.h"
 
 namespace tidepool {
 

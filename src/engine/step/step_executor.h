@@ -6,8 +6,8 @@
 
 #include "engine/cache/prefix_cache.h"
 #include "engine/draft/speculator.h"
+#include "engine/schedule/batcher.h"
 #include "engine/scorer/chunk_scorer.h"
-#include "engine/step_plan.h"
 
 namespace tidepool {
 

@@ -1,4 +1,4 @@
-#include "engine/step_plan.h"
+#include "engine/schedule/batcher.h"
 
 #include <algorithm>
 #include <utility>
@@ -20,7 +20,7 @@ int rows_to_next_stop(const Job& job) {
 }  // namespace
 
 // Whether an earlier job is about to read a chunk or more of this one's prompt. If so it waits, and takes that over.
-bool StepPlanner::follows_another(Job& job, std::span<Job* const> running) const {
+bool Batcher::follows_another(Job& job, std::span<Job* const> running) const {
   for (Job* other : running) {
     if (other == &job || !job.request.read_cache) break;
     if (!other->prefilling() || other->root != job.root) continue;
@@ -35,7 +35,7 @@ bool StepPlanner::follows_another(Job& job, std::span<Job* const> running) const
   return false;
 }
 
-std::vector<ScheduledRows> StepPlanner::plan(std::span<Job* const> running) {
+std::vector<ScheduledRows> Batcher::plan(std::span<Job* const> running) {
   std::vector<ScheduledRows> turns;
   std::vector<Job*> readers;
   for (Job* job : running) {
@@ -72,7 +72,7 @@ std::vector<ScheduledRows> StepPlanner::plan(std::span<Job* const> running) {
   return turns;
 }
 
-void StepPlanner::charge(double seconds) {
+void Batcher::charge(double seconds) {
   seconds_owed_to_writers_ = last_read_long_prompt_ ? seconds * kWritersShare : seconds_owed_to_writers_ - seconds;
 }
 

@@ -1,4 +1,4 @@
-#include "engine/step_executor.h"
+#include "engine/step/step_executor.h"
 
 #include <algorithm>
 #include <bit>

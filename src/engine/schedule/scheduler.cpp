@@ -1,4 +1,4 @@
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 
 #include <algorithm>
 #include <array>
@@ -20,7 +20,7 @@ Scheduler::Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenize
     : runner_(runner),
       plan_(plan),
       cache_(runner, plan),
-      planner_(plan.limits.kv.step_rows, runner.stateful()),
+      batcher_(plan.limits.kv.step_rows, runner.stateful()),
       executor_(runner, plan, tokenizer, cache_, scorer) {
   for (int sequence = plan.limits.kv.sequences - 1; sequence >= 0; --sequence) free_sequences_.push_back(sequence);
 }
@@ -55,7 +55,7 @@ void Scheduler::step() {
       if (job->prefilling() && running_.size() > 1) cache_.catch_up(*job, false);
       jobs.push_back(job.get());
     }
-    turns = planner_.plan(jobs);
+    turns = batcher_.plan(jobs);
   } while (!make_room(turns));
 
   // Takes the replies' counts from the totals, or adds them.
@@ -72,7 +72,7 @@ void Scheduler::step() {
   count_replies(-1);
   const Stopwatch watch;
   const auto [steps, prompt_rows] = executor_.run(turns);
-  planner_.charge(watch.seconds());
+  batcher_.charge(watch.seconds());
   count_replies(1);
   totals_.steps += steps;
   totals_.prefill_tokens += prompt_rows;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/step_executor.h"
+#include "engine/step/step_executor.h"
 
 namespace tidepool {
 
@@ -47,7 +47,7 @@ class Scheduler {
   Runner& runner_;
   const Plan& plan_;
   PrefixCache cache_;
-  StepPlanner planner_;
+  Batcher batcher_;
   StepExecutor executor_;
 
   Queue running_;  // in order of admission

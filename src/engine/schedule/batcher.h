@@ -14,9 +14,9 @@ struct ScheduledRows {
 };
 
 // Chooses the rows of each step, in numbers alone. Every job that writes gets a row; prompts share what is left.
-class StepPlanner {
+class Batcher {
  public:
-  StepPlanner(int step_rows, bool stateful) : step_rows_(step_rows), stateful_(stateful) {}
+  Batcher(int step_rows, bool stateful) : step_rows_(step_rows), stateful_(stateful) {}
 
   // `running` is in order of arrival. Those that write come first in the result, which is never empty.
   std::vector<ScheduledRows> plan(std::span<Job* const> running);
