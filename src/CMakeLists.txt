@@ -30,7 +30,7 @@ add_layer(model tidepool_kv)
 add_layer(plan tidepool_model tidepool_text)
 add_layer(engine tidepool_plan)
 add_layer(service tidepool_engine)
-add_layer(eval tidepool_engine)
+add_layer(eval tidepool_service)
 add_subdirectory(server)
 add_layer(cli tidepool_server tidepool_eval CLI11::CLI11 PkgConfig::EDIT)
 # Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.

@@ -75,7 +75,7 @@ Generation LanguageModel::complete(const std::string& text, const GenerationOpti
   return generate(*loaded_->service, RawText{text, true}, options);
 }
 
-int LanguageModel::window() const { return loaded_->service->window(); }
+int LanguageModel::window() const { return loaded_->service->context_length(); }
 
 std::string_view v1::version() { return TIDEPOOL_VERSION; }
 

@@ -28,7 +28,9 @@ void add_reply(CLI::App& command, Arguments& arguments) {
   Flags flags(command, "Reply");
   flags.text("--system", arguments.system, "The system message");
   flags.tokens("--max-tokens", arguments.max_tokens, 0, "Longest reply (default: until the window is full)");
-  flags.on_off("--thinking", arguments.thinking, "For models that can reason first (default: their own)");
+  flags.on_off("--thinking", arguments.options.thinking, "For models that can reason first (default: their own)");
+  flags.text("--chat-template-file", arguments.options.chat_template_file,
+             "A Jinja template to use in place of the model's");
 }
 
 void add_benchmark(CLI::App& command, BenchmarkRequest& request) {
@@ -107,7 +109,6 @@ Settings parse_settings(const std::string& flags, Settings settings) {
 
 std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::span<const std::string> environment) {
   Arguments arguments;
-  arguments.sampling.seed = std::random_device()();
   CLI::App app("Runs a language model over a long context from a small pool of GPU memory.", "tidepool");
   app.set_version_flag("--version", fmt::format("tidepool {} ({})", TIDEPOOL_VERSION,
                                                 has_cuda_back_end() ? "CUDA and CPU" : "CPU only"));
@@ -127,7 +128,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   CLI::App& run = add_command(Command::run, "run", "Answer once, or chat if there is no prompt");
   add_input(run, arguments.input);
   add_reply(run, arguments);
-  add_sampling(run, arguments.sampling);
+  add_sampling(run, arguments.options);
   add_settings(run, arguments.settings);
   add_settings(add_command(Command::inspect, "inspect", "Show a model's shape and memory plan without loading it"),
                arguments.settings);
@@ -142,7 +143,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
                   "Real text: the reply with and without --draft, or the first token with and without approximation");
   real_text.list("-f,--file", arguments.input.files, "FILE", "The prompt, in place of random tokens");
   real_text.toggle("--raw", arguments.input.raw, "Skip the chat template");
-  add_sampling(bench, arguments.sampling);
+  add_sampling(bench, arguments.options);
   add_settings(bench, arguments.settings);
   CLI::App& evaluate =
       add_command(Command::eval, "eval", "Measure what these settings cost in quality against full attention");
@@ -152,8 +153,8 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   CLI::App& launch =
       add_command(Command::launch, "launch", "Serve a model to a coding agent, and start that with what follows --");
   for (CLI::App* command : {&serve, &launch}) {
-    add_serving(*command, arguments.serving);
-    add_sampling(*command, arguments.serving.service.sampling);
+    add_serving(*command, arguments);
+    add_sampling(*command, arguments.options);
     add_settings(*command, arguments.settings);
   }
   serve.footer("The flags of dflash_server, kvboost-server and llama-server are understood too.");
@@ -191,11 +192,11 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   if (launch.parsed() && launch.count("--port") == 0) arguments.serving.http.port = 0;
   if (arguments.command == Command::compress && compress.count("--prefill-compression") == 0)
     arguments.settings.compression.mode = Compression::always;
-  if (serves) {
-    arguments.settings.default_parallel = kServedAtOnce;
-    if (app.get_subcommands().front()->count("--seed") > 0)
-      arguments.serving.service.seed = arguments.serving.service.sampling.seed;
-  }
+  if (serves) arguments.settings.default_parallel = kServedAtOnce;
+  // Only a server ends the reasoning early, to leave room for an answer.
+  if (!serves) arguments.options.reserve_tokens = 0;
+  arguments.sampling = arguments.options.sampling;
+  arguments.sampling.seed = arguments.options.seed.value_or(std::random_device()());
   return arguments;
 }
 

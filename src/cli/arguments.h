@@ -8,21 +8,18 @@
 #include "cli/flags.h"
 #include "cli/input.h"
 #include "cli/serving.h"
-#include "engine/sampling.h"
 #include "eval/benchmark.h"
 #include "eval/evaluation.h"
-#include "plan/settings.h"
+#include "service/config.h"
 
 namespace tidepool::cli {
 
 enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress, launch };
 
-struct Arguments {
+// The model's config, and what the command is to do with it.
+struct Arguments : service::Config {
   Command command = Command::run;
-  std::string model;
   bool json = false;
-  bool quiet = false;
-  Settings settings;
 
   Input input;
   std::optional<std::string> system;
@@ -46,9 +43,9 @@ void add_settings(CLI::App& command, Settings& settings);
 void add_draft_flags(CLI::App& command, DraftSettings& draft);
 void add_kv_flags(CLI::App& command, Settings& settings);
 void add_prefill_flags(CLI::App& command, Settings& settings);
-void add_sampling(CLI::App& command, Sampling& sampling);
+void add_sampling(CLI::App& command, service::Options& options);
 void add_evaluation(CLI::App& command, Arguments& arguments);
-void add_serving(CLI::App& command, Serving& serving);
+void add_serving(CLI::App& command, Arguments& arguments);
 
 std::optional<float> parse_keep_ratio(std::string_view text);
 

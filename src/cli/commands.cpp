@@ -6,9 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "cli/terminal.h"
-#include "plan/draft_plan.h"
+#include "service/plan_report.h"
 
 namespace tidepool::cli {
 
@@ -16,31 +14,27 @@ void print(const Lines& lines) {
   for (const std::string& line : lines) fmt::print("{}\n", line);
 }
 
-Progress progress_for(const Arguments& arguments) { return arguments.quiet ? Progress() : progress_bar(); }
+void announce(const PlannedModel& planned) { service::announce(planned.model, planned.plan, planned.plan.settings); }
 
-void check_input(const Arguments& arguments) {
-  if (arguments.input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
-}
-
-PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress) {
-  Model model = read_model_and_drafter(checkpoint, settings, progress);
-  const Plan plan = make_plan(model, settings, find_resources(settings));
-  return {std::move(model), plan};
-}
-
-void announce(const PlannedModel& planned) {
-  const int window = planned.plan.limits.kv.context;
-  const int trained = planned.model.trained_context;
-  if (window > trained) log_warning("the window is longer than the {} tokens that the model was trained for", trained);
-  if (window < trained && !planned.plan.settings.context) {
-    log_warning("memory allows a window of {} tokens, not the model's {}; --max-ctx {} says what is short", window,
-                trained, trained);
+service::Query query_for(const Arguments& arguments, std::string text, std::vector<size_t> file_ends) {
+  const Input& input = arguments.input;
+  if (input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
+  const bool follows_files = input.text && text.size() > input.text->size();
+  service::Query query{
+      .layout = {.file_ends = std::move(file_ends), .question_bytes = follows_files ? input.text->size() : 0},
+      .max_tokens = arguments.max_tokens,
+      .sampling = arguments.options.sampling,
+      .prefill_next_turn = false,
+      .progress = progress_for(arguments)};
+  if (input.raw) {
+    query.prompt = service::RawText{.text = std::move(text)};
+    return query;
   }
-  if (planned.plan.settings.cache.recompute != Recompute::all && planned.model.stateful())
-    log_warning(
-        "this model has recurrent or sliding-window layers, so it reuses exact prefixes only; --recompute-strategy has "
-        "no effect");
-  for (const std::string& line : describe_plan(planned.plan)) log_info("{}", line);
+  service::Chat chat;
+  if (arguments.system) chat.messages.push_back({.role = service::Role::system, .content = *arguments.system});
+  chat.messages.push_back({.role = service::Role::user, .content = std::move(text)});
+  query.prompt = std::move(chat);
+  return query;
 }
 
 int inspect(const Arguments& arguments) {
@@ -49,7 +43,7 @@ int inspect(const Arguments& arguments) {
     print({inspect_json(model, plan)});
   } else {
     print(describe_model(model));
-    print(describe_plan(plan));
+    print(service::describe_plan(plan, arguments.settings));
   }
   return 0;
 }

@@ -4,6 +4,8 @@
 
 #include "cli/arguments.h"
 #include "cli/report.h"
+#include "service/prepared_model.h"
+#include "service/progress_bar.h"
 
 // Each command returns the exit status.
 namespace tidepool::cli {
@@ -22,18 +24,13 @@ int cache(const Arguments& arguments);
 
 void print(const Lines& lines);
 
-Progress progress_for(const Arguments& arguments);
+using service::plan_model;
+using service::PlannedModel;
+using service::progress_for;
 
-void check_input(const Arguments& arguments);
-
-struct PlannedModel {
-  Model model;
-  Plan plan;
-};
-
-PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress = {});
-
-// Logs the plan, and anything about the window that the user might not expect.
 void announce(const PlannedModel& planned);
+
+// For the reply to one text, as --raw, --system and --max-tokens ask.
+service::Query query_for(const Arguments& arguments, std::string text, std::vector<size_t> file_ends = {});
 
 }  // namespace tidepool::cli

@@ -132,7 +132,7 @@ int launch(const Arguments& arguments) {
   server::HttpServer http(options);
   const std::unique_ptr<service::Service> service = load_service(arguments, progress_for(arguments));
   const std::vector<server::Route> routes = all_routes(*service, arguments.serving);
-  Invocation invocation = agents.at(arguments.agent)({http.url(), key, service->window()});
+  Invocation invocation = agents.at(arguments.agent)({http.url(), key, service->context_length()});
   invocation.words.insert(invocation.words.end(), arguments.agent_words.begin(), arguments.agent_words.end());
 
   log_info("serving  {} to {}", http.url(), arguments.agent);

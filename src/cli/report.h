@@ -14,7 +14,6 @@ namespace tidepool::cli {
 using Lines = std::vector<std::string>;
 
 Lines describe_model(const Model& model);
-Lines describe_plan(const Plan& plan);
 Lines describe_reply(const Plan& plan, const Reply& reply);
 Lines describe_benchmark(const BenchmarkResult& result);
 Lines describe_reply_benchmark(const ReplyBenchmark& result);

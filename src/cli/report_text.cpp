@@ -4,7 +4,6 @@
 #include <map>
 
 #include "base/memory_size.h"
-#include "base/printable.h"
 #include "cli/report.h"
 
 namespace tidepool::cli {
@@ -24,24 +23,6 @@ std::string describe_mixture(const Layer& layer) {
   const Routing& routing = layer.mixture->routing();
   return fmt::format("; {} of {} experts{}", routing.used, routing.experts,
                      routing.shared != SharedExpert::none ? " and a shared one" : "");
-}
-
-std::string describe_part(const ModelPart& part) {
-  const auto [first, end] = part.layers;
-  const std::string layers = end > first ? fmt::format("layers {} to {}", first, end - 1) : "";
-  return fmt::format("{:8} {}{}{}, in {}", spelling_of(name_of(part.device)), layers,
-                     part.has_drafter && end > first ? " and " : "", part.has_drafter ? "the drafter" : "",
-                     format_memory_size(part.memory.device_bytes()));
-}
-
-std::string describe_offload(const Plan& plan) {
-  const Offload& offload = plan.limits.offload;
-  std::string line = fmt::format("host     {} of weights", format_memory_size(plan.memory.host_weights_bytes));
-  if (offload.embedding) line += "; the embedding";
-  if (offload.expert_slots > 0)
-    line += fmt::format("; the experts, of which the GPU holds {} a layer", offload.expert_slots);
-  if (offload.streamed > 0) line += fmt::format("; {} layers, which cross the bus in every step", offload.streamed);
-  return line;
 }
 
 std::string describe_speed(const Speed& speed) {
@@ -85,48 +66,6 @@ Lines describe_model(const Model& model) {
   for (const auto& [mixer, count] : mixers) lines.push_back(fmt::format("layers   {} of {}", count, mixer));
   for (const TypeShare& share : tensor_type_shares(model)) {
     lines.push_back(fmt::format("tensors  {} of {}, {}", share.tensors, share.type, format_memory_size(share.bytes)));
-  }
-  return lines;
-}
-
-Lines describe_plan(const Plan& plan) {
-  const KvConfig& kv = plan.limits.kv;
-  const MemoryUse& memory = plan.memory;
-  Lines lines = {
-      fmt::format("context  window {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
-                  kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool",
-                  name_of(plan.settings.format.keys), name_of(plan.settings.format.values), kv.step_rows),
-      kv.partial() ? fmt::format("recall   {}: full attention up to position {}, then a budget of {} tokens",
-                                 name_of(plan.settings.policy), kv.first_partial_position(), kv.budget())
-                   : "recall   full attention throughout",
-      fmt::format("memory   weights {}, pool {}, index {}, state {}, scratch {}; {} in all on the {}, and up to {} "
-                  "paged to the host",
-                  format_memory_size(memory.weights_bytes), format_memory_size(memory.pool_bytes),
-                  format_memory_size(memory.index_bytes), format_memory_size(memory.state_bytes),
-                  format_memory_size(memory.scratch_bytes), format_memory_size(memory.device_bytes()),
-                  plan.parts.size() > 1                  ? "devices"
-                  : plan.device.kind == DeviceKind::cuda ? "GPU"
-                                                         : "CPU",
-                  format_memory_size(memory.host_bytes)),
-  };
-  for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
-    lines.push_back(describe_part(part));
-  if (plan.limits.offload.any()) lines.push_back(describe_offload(plan));
-  if (kv.sequences > 1 || kv.live_tokens > kv.context)
-    lines.push_back(
-        fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
-  if (const DraftSettings& draft = plan.settings.draft; draft.source)
-    lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.makes_trees() ? "trees" : "chains",
-                                plan.draft_width, printable_path(*draft.source)));
-  if (kv.prefill.approximate()) {
-    lines.push_back(fmt::format("prefill  {}: a prompt is read exactly up to position {}, and in its last {} tokens",
-                                name_of(kv.prefill.mode), kv.prefill.exact_tokens, PrefillConfig::kExactTail));
-  }
-  if (plan.scorer) {
-    lines.push_back(
-        fmt::format("scorer   {}{}{}", printable_path(plan.scorer->model),
-                    plan.compresses() ? fmt::format(", compression {}", name_of(plan.settings.compression.mode)) : "",
-                    plan.scorer->parks_target ? "; for lack of memory the model is unloaded while it works" : ""));
   }
   return lines;
 }

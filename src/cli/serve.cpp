@@ -68,7 +68,7 @@ void serve_proxy(const Arguments& arguments) {
   Settings settings = arguments.settings;
   if (settings.compression.mode == Compression::off)
     fail("a proxy is there to compress; add --prefill-compression auto or always");
-  if (!arguments.serving.warm.empty()) fail("a proxy has no cache to warm; leave out --warm");
+  if (!arguments.warm.empty()) fail("a proxy has no cache to warm; leave out --warm");
   server::HttpServer http(arguments.serving.http);
 
   settings.scorer = settings.scorer.value_or(arguments.model);
@@ -78,7 +78,7 @@ void serve_proxy(const Arguments& arguments) {
   log_info("scorer   {}, compression {}, in {}", printable_path(plan.model), name_of(settings.compression.mode),
            format_memory_size(plan.memory.device_bytes()));
   log_info("upstream {}", upstream.base.value_or(""));
-  server::Proxy proxy(upstream, settings.compression, plan, device, arguments.serving.service, progress_for(arguments));
+  server::Proxy proxy(upstream, settings.compression, plan, device, arguments.options, progress_for(arguments));
   answer_until_stopped(arguments, http, proxy,
                        with_protocols(server::proxy_status_routes(proxy), proxy, arguments.serving));
 }

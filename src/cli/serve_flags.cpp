@@ -3,7 +3,8 @@
 
 namespace tidepool::cli {
 
-void add_serving(CLI::App& command, Serving& serving) {
+void add_serving(CLI::App& command, Arguments& arguments) {
+  Serving& serving = arguments.serving;
   server::HttpOptions& http = serving.http;
   Flags server(command, "Server");
   server.text("--host", http.host, "The address to listen on (default 127.0.0.1)");
@@ -16,16 +17,16 @@ void add_serving(CLI::App& command, Serving& serving) {
               "Let web pages of this origin in, or of any with *; may be repeated");
   server.list("--allow-host", http.access.hosts, "NAME",
               "Answer to this host name too, or to any with *; may be repeated");
-  server.number("--max-queue,--max-queue-size", serving.service.max_queue, 0, 65536,
+  server.number("--max-queue,--max-queue-size", arguments.options.max_queue, 0, 65536,
                 "Requests that may wait (default 256)");
   server.parsed("--max-body", http.max_body_bytes, "SIZE", "The largest request (default 32M)", "a size such as 64M",
                 parse_memory_size);
   server.number("--client-timeout", http.timeout_seconds, 0.1, 3600.0, "Seconds that a client may stall (default 30)");
   server.number("--heartbeat", serving.heartbeat_seconds, 0.01, 3600.0,
                 "The longest silence in a stream, in seconds (default 5)");
-  server.list("--warm", serving.warm, "TEXT|@FILE", "Read this into the cache at start; may be repeated");
+  server.list("--warm", arguments.warm, "TEXT|@FILE", "Read this into the cache at start; may be repeated");
 
-  service::Options& options = serving.service;
+  service::Options& options = arguments.options;
   Flags replies(command, "Replies");
   replies.text("--model-name", options.model_name, "The name that clients see");
   replies.text("--model-card", options.model_card, "A JSON file of defaults for sampling and thinking");

@@ -6,18 +6,9 @@
 #include "base/standard_streams.h"
 #include "cli/commands.h"
 #include "server/routes.h"
-#include "text/text_file.h"
 
 namespace tidepool::cli {
 namespace {
-
-void warm(service::Service& service, const std::string& text) {
-  for (const service::Prompt& prompt : service.ways_to_warm(text)) {
-    const auto stream = service.start(service::warming(prompt));
-    while (!stream->ended()) stream->next(std::chrono::seconds(1));
-    log_info("warmed   {} tokens", stream->prompt_tokens());
-  }
-}
 
 std::chrono::milliseconds heartbeat_of(const Serving& serving) {
   return std::chrono::milliseconds(static_cast<int>(1000 * serving.heartbeat_seconds));
@@ -44,20 +35,7 @@ Arguments arguments_of_embedder(const std::string& model, std::vector<std::strin
 
 std::unique_ptr<service::Service> load_service(const Arguments& arguments, const Progress& progress) {
   if (arguments.serving.upstream.base) fail("only tidepool serve can be a proxy; leave out --prefill-upstream-base");
-  std::vector<std::string> warm_texts = arguments.serving.warm;
-  for (std::string& text : warm_texts) {
-    if (text.starts_with('@')) text = read_text_file(text.substr(1));
-  }
-  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
-  PlannedModel planned = plan_model(checkpoint, arguments.settings, progress);
-  // A bad card should show before the plan does.
-  const service::Options options = service::with_defaults(arguments.serving.service, checkpoint);
-  announce(planned);
-  auto service =
-      std::make_unique<service::Service>(checkpoint, std::move(planned.model), planned.plan, options, progress);
-  log_info("device   {}", service->engine().device_name());
-  for (const std::string& text : warm_texts) warm(*service, text);
-  return service;
+  return service::load(arguments, progress);
 }
 
 std::vector<server::Route> all_routes(service::Service& service, const Serving& serving) {

@@ -78,7 +78,8 @@ void add_settings(CLI::App& command, Settings& settings) {
   reuse.number("--recompute-overlap", cache.seam_tokens, 0, 4096, "The tokens of each seam (default 16)");
 }
 
-void add_sampling(CLI::App& command, Sampling& sampling) {
+void add_sampling(CLI::App& command, service::Options& options) {
+  Sampling& sampling = options.sampling;
   Flags flags(command, "Sampling (defaults come from the model)");
   flags.number("--temperature,--temp", sampling.temperature, 0.0F, 100.0F, "0 always takes the likeliest token");
   flags.number("--top-k", sampling.top_k, 0, kMaxTokens, "Keep this many of the likeliest tokens; 0 for all");
@@ -91,7 +92,7 @@ void add_sampling(CLI::App& command, Sampling& sampling) {
   flags.number("--frequency-penalty", sampling.frequency_penalty, -100.0F, 100.0F, "The same, once for each use");
   flags.number("--penalty-window", sampling.penalty_window, 0, kMaxEditsPerRow,
                "Recent tokens that the penalties see (default 256)");
-  flags.number("--seed", sampling.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+  flags.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
                "The same seed gives the same reply (default: random)");
 }
 

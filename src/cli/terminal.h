@@ -2,12 +2,7 @@
 
 #include <string_view>
 
-#include "base/progress.h"
-
 namespace tidepool::cli {
-
-// A bar on standard error if that is a terminal, and otherwise a line now and then.
-Progress progress_bar();
 
 // Writes a reply to standard output at once. On a terminal, control characters are shown and not obeyed.
 void print_reply_text(std::string_view text);

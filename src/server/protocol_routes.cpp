@@ -12,7 +12,7 @@ void tokenize(const Service& service, const Call& call) {
   const std::vector<Token> tokens =
       body["messages"].present() ? service.prompt_tokens(read_openai_chat(body))
                                  : service.tokenizer().encode((body["prompt"] | body["content"]).text(), specials);
-  call.answer({{"tokens", tokens}, {"count", tokens.size()}, {"max_model_len", service.window()}});
+  call.answer({{"tokens", tokens}, {"count", tokens.size()}, {"max_model_len", service.context_length()}});
 }
 
 void detokenize(const Service& service, const Call& call) {

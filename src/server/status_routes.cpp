@@ -48,7 +48,7 @@ Json codex_model_json(const Service& service) {
           {"supported_in_api", true},
           {"priority", 0},
           {"base_instructions", "You are a coding agent. Use the tools to read, change and test the user's code."},
-          {"context_window", service.window()},
+          {"context_window", service.context_length()},
           {"support_verbosity", false},
           {"supports_reasoning_summaries", service.can_think()},
           {"supports_parallel_tool_calls", true},

@@ -27,6 +27,21 @@ ChatRenderer::Rendered ChatRenderer::render(const Prompt& prompt) const {
   return {{tokenizer_.with_bos(tokenizer_.encode(raw->text, raw->plain ? Specials::as_text : Specials::parse))}};
 }
 
+void ChatRenderer::mark_files(Prompt prompt, std::span<const size_t> file_ends, Request& request) const {
+  constexpr size_t kMostMarkedFiles = 32;  // each costs a pass of the tokenizer
+  constexpr int kUnsettledTokens = 2;      // what follows a file may change how its last characters are cut
+  auto* chat = std::get_if<Chat>(&prompt);
+  std::string& text = chat != nullptr ? chat->messages.back().content : std::get<RawText>(prompt).text;
+  const std::string whole = text;
+  for (const size_t end : file_ends.last(std::min(file_ends.size(), kMostMarkedFiles))) {
+    text = whole.substr(0, end);
+    request.stable_tokens =
+        std::max(0, shared_prefix(request.prompt, render(prompt).request.prompt) - kUnsettledTokens);
+    request.borders.push_back(request.stable_tokens);
+  }
+  std::ranges::sort(request.borders);
+}
+
 std::optional<bool> ChatRenderer::thinking_for(const Chat& chat) const {
   const Thinking& asked = chat.thinking;
   return asked.enabled ? asked.enabled : asked.effort || asked.budget_tokens ? true : thinking_;
@@ -90,7 +105,7 @@ Request ChatRenderer::tokenize(const MarkedText& text) const {
   return request;
 }
 
-std::optional<Request> ChatRenderer::read_ahead(const Chat& chat, Message reply) const {
+std::optional<Request> ChatRenderer::next_turn(const Chat& chat, Message reply) const {
   std::vector<Message> messages = tidy(chat.messages);
   if (messages.back().role == Role::assistant) return {};
   const auto from_model = [](const Message& message) { return message.role == Role::assistant; };
@@ -107,7 +122,7 @@ std::optional<Request> ChatRenderer::read_ahead(const Chat& chat, Message reply)
   try {
     request = tokenize(render_messages(chat, messages, false, thinking_for(chat)));
   } catch (const Refusal&) {
-    return {};  // a guess at the next turn must not fail this one
+    return {};  // predicting the next turn must not fail this one
   }
   if (request.borders.size() < 2) return {};
   request.borders.pop_back();

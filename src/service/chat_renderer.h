@@ -22,8 +22,11 @@ class ChatRenderer {
 
   // Throws Refusal.
   Rendered render(const Prompt& prompt) const;
-  // A request that reads the conversation to the end of `reply`, as the client's next turn is likely to bring it.
-  std::optional<Request> read_ahead(const Chat& chat, Message reply) const;
+  // Makes borders of where files end in the prompt's newest text, so that a later process with another question or
+  // other last files can resume from there. `request` was rendered from `prompt`.
+  void mark_files(Prompt prompt, std::span<const size_t> file_ends, Request& request) const;
+  // A request that prefills the conversation to the end of `reply`, as the client's next turn is likely to bring it.
+  std::optional<Request> next_turn(const Chat& chat, Message reply) const;
 
   CallSyntax syntax() const { return traits_.syntax; }
   Tags think_tags() const { return traits_.think; }

@@ -157,7 +157,7 @@ MarkedText chat_text(const ChatTemplate& chat_template, const TemplateTraits& tr
   write_in(traits, chat, messages);
   const TurnRules& rules = chat.tools.empty() ? traits.turns : traits.turns_with_tools;
   variables["messages"] = messages_for(traits.syntax, with_regular_turns(std::move(messages), rules, open_reply));
-  return chat_template.render_variables(variables, "use /v1/completions or --chat-template-file");
+  return chat_template.render_variables(variables, "use --raw, /v1/completions or --chat-template-file");
 }
 
 }  // namespace tidepool::service

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "service/query.h"
 #include "service/refusal.h"
 
 // A reply as it is written. Each choice yields Started; then any reasoning, text and calls; then Finished or Failed.
@@ -46,6 +47,11 @@ struct CallArguments {
   std::string text;
 };
 
+// The text of a token as the model wrote it, markup and all. It comes before the events that are parsed from it.
+struct UnparsedText {
+  std::string text;
+};
+
 enum class Ending : uint8_t { stop, stop_string, tool_calls, length, cancelled };
 
 struct Finished {
@@ -55,6 +61,7 @@ struct Finished {
   int reasoning_tokens = 0;   // of those
   bool thinking_cut = false;  // by its budget
   uint64_t seed = 0;
+  Message message;  // all that the events have said
   Reply reply;
   std::vector<float> first_logits;
 };
@@ -65,7 +72,7 @@ struct Failed {
 
 struct Event {
   int choice = 0;
-  std::variant<Started, ReasoningText, AnswerText, CallStarted, CallArguments, Finished, Failed> what;
+  std::variant<Started, UnparsedText, ReasoningText, AnswerText, CallStarted, CallArguments, Finished, Failed> what;
 };
 
 }  // namespace tidepool::service

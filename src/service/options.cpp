@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/printable.h"
+#include "format/json_file.h"
 #include "text/text_file.h"
 #include "text/unicode.h"
 
@@ -20,8 +21,7 @@ class Card {
   explicit Card(const std::optional<std::filesystem::path>& path) {
     if (!path) return;
     name_ = printable_path(*path);
-    root_ = nlohmann::json::parse(read_text_file(*path), nullptr, false);
-    if (!root_.is_object()) fail("the model card {} is not a JSON object; correct it or leave out --model-card", name_);
+    root_ = parse_json_object(read_text_file(*path), "the model card " + name_, "correct it or leave out --model-card");
   }
 
   // Fills an option that is unset.

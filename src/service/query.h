@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/progress.h"
 #include "engine/sampling.h"
 #include "plan/settings.h"
 #include "text/reply/syntax.h"
@@ -67,9 +68,16 @@ struct RawText {
 
 using Prompt = std::variant<Chat, RawText, std::vector<Token>>;
 
+// Where the parts of the newest text lie, for a caller that joined it from files and a question.
+struct TextLayout {
+  std::vector<size_t> file_ends;  // in bytes, ascending
+  size_t question_bytes = 0;      // at its end. Compression keeps them, and ranks the rest by them.
+};
+
 struct Query {
   Prompt prompt;
-  std::optional<int> max_tokens;  // lowered to what the window leaves. 0 only warms the cache.
+  TextLayout layout;
+  std::optional<int> max_tokens;  // lowered to what the context length leaves. 0 only warms the cache.
   Sampling sampling;              // what is unset comes from the service's defaults; its seed is ignored
   std::optional<uint64_t> seed;   // unset: random
   std::vector<std::string> stops;
@@ -78,23 +86,30 @@ struct Query {
   bool ignore_eos = false;             // the model may not end the reply
   std::optional<int> top_logprobs;     // set: the answer's tokens come with their probabilities
   int choices = 1;
-  bool streamed = true;  // if not, a call is held to its end, so that a broken one can still go back as text
-  std::string cache_salt;
-  bool read_cache = true;
-  bool exact_only = false;    // as in Request
+  bool streamed = true;       // if not, a call is held to its end, so that a broken one can still go back as text
+  bool unparsed = false;      // whether there are UnparsedText events too
   bool first_logits = false;  // whether Finished carries them
 
-  bool exact_prefill = false;              // as in Request
+  std::string cache_salt;  // queries with different salts share nothing
+  bool read_cache = true;
+  bool exact_only = false;  // takes neither moved text nor a reused reply from the cache
+  bool prefill_next_turn =
+      true;               // once a chat is answered, prefill its reply in idle time as the next turn will spell it
+  bool speculate = true;  // if there is a drafter
+
+  bool exact_prefill = false;              // full attention over the prompt, whatever the settings allow
   std::optional<Compression> compression;  // unset: as the settings say, like the next
   std::optional<float> keep_ratio;
   std::string model;    // that the client named, which only a proxy passes on
   std::string session;  // whose keep ratio adapts
-  // Called now and then while starting takes long, perhaps on another thread. It may throw, to give up.
-  std::function<void()> while_starting;
+
+  // Any of these may be empty, and any may be called on another thread.
+  std::function<void()> while_starting;  // now and then while starting takes long. It may throw, to give up.
+  Progress progress;                     // of scoring and prefill
+  std::function<bool()> cancelled;       // asked before each step. The reply then finishes with what it has.
 };
 
-// Only reads the prompt into the cache. It stays whole, since the question that would constraint compression is yet to
-// come.
+// Only prefills the prompt. It is not compressed, since the question that would guide compression is yet to come.
 inline Query warming(Prompt prompt) {
   return {.prompt = std::move(prompt), .max_tokens = 0, .exact_only = true, .compression = Compression::off};
 }

@@ -4,6 +4,7 @@
 #include <random>
 #include <utility>
 
+#include "base/log.h"
 #include "service/messages.h"
 #include "service/shorten.h"
 
@@ -12,43 +13,21 @@ namespace {
 
 using enum Refusal::Kind;
 
-constexpr int kWorthReadingAhead = 256;  // tokens of a prompt
-// Text far beyond any that could fit is refused by its size, since tokenizing it would take seconds.
-constexpr size_t kUsualTokenBytes = 4;
-constexpr size_t kMostTokenBytes = 16;
-constexpr size_t kAlwaysTokenizedBytes = 1 << 20;
+constexpr int kWorthPrefillingAhead = 256;  // tokens of a prompt
 
 uint64_t random_seed() { return std::random_device()(); }
 
-// The bytes that any template would show.
-size_t text_bytes(const Prompt& prompt) {
-  if (const auto* raw = std::get_if<RawText>(&prompt)) return raw->text.size();
-  size_t bytes = 0;
-  if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    for (const Message& message : chat->messages) bytes += message.content.size();
-  }
-  return bytes;
-}
-
-[[noreturn]] void refuse_as_too_long(size_t tokens, int window) {
-  Refusal refusal(prompt_too_long,
-                  fmt::format("the prompt has {} tokens and the window holds {}, the reply included", tokens, window));
-  refusal.reason = refusal.what();
-  refusal.prompt_tokens = static_cast<int>(tokens);
-  refusal.window = window;
-  throw Refusal(refusal);
-}
-
 }  // namespace
 
-Service::Service(const Checkpoint& checkpoint, Model model, const Plan& plan, const Options& options,
-                 const Progress& progress)
-    : options_(with_defaults(options, checkpoint)),
-      tokenizer_(checkpoint),
-      renderer_(checkpoint, tokenizer_, options_.chat_template_file, options_.thinking),
-      grammars_(tokenizer_, model.vocabulary),
-      engine_(std::move(model), tokenizer_, plan, progress) {
-  if (plan.compresses()) compressor_.emplace(engine_);
+Service::Service(PreparedModel prepared, const Progress& progress)
+    : settings_(std::move(prepared.config.settings)),
+      options_(std::move(prepared.config.options)),
+      prompt_limits_(prepared.model, prepared.plan, settings_),
+      tokenizer_(std::move(prepared.tokenizer)),
+      renderer_(std::move(prepared.renderer)),
+      grammars_(tokenizer_, prepared.model.vocabulary),
+      engine_(std::move(prepared.model), tokenizer_, prepared.plan, progress) {
+  if (prepared.plan.compresses()) compressor_.emplace(engine_);
 }
 
 std::unique_ptr<EventSource> Service::start(const Query& asked) {
@@ -56,52 +35,78 @@ std::unique_ptr<EventSource> Service::start(const Query& asked) {
   Query query = asked;
   const Compressed compressed = compress(query);
   query.while_starting = {};
-  if (const size_t bytes = text_bytes(query.prompt);
-      bytes > std::max(kAlwaysTokenizedBytes, kMostTokenBytes * window()))
-    refuse_as_too_long(bytes / kUsualTokenBytes, window());
+  prompt_limits_.check_text(query.prompt);
   auto [request, start] = renderer_.render(query.prompt);
-  check(query, request);
+  prompt_limits_.check_tokens(request.prompt);
+  for (const auto& [token, bias] : query.sampling.logit_bias) prompt_limits_.check_token(token, "logit_bias");
+  if (query.sampling.logit_bias.size() > kMaxLogitBiases)
+    throw Refusal::because(fmt::format("logit_bias may name at most {} tokens", kMaxLogitBiases), "logit_bias");
   const std::optional<GrammarWalk> grammar = grammar_for(query);
 
   const auto* chat = std::get_if<Chat>(&query.prompt);
   const auto prompt_size = static_cast<int>(request.prompt.size());
+  const int room = context_length() - prompt_size;
   const ReplyLimits limits =
-      limits_for(options_, query.max_tokens, chat != nullptr ? chat->thinking : Thinking(), window() - prompt_size);
-  request.max_tokens = limits.tokens;
-  request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
-  request.sampling.seed = query.seed.value_or(options_.seed.value_or(random_seed()));
-  if (query.ignore_eos) suppress(tokenizer_.stops(), engine_.model().vocabulary, request.sampling);
-  request.cache_salt = query.cache_salt;
-  request.read_cache = query.read_cache;
-  request.exact_only = query.exact_only;
-  request.exact_prefill = query.exact_prefill;
+      limits_for(options_, query.max_tokens, chat != nullptr ? chat->thinking : Thinking(), room);
+  // Left unset, it lets the reply say that the context was full.
+  if (limits.tokens < room) request.max_tokens = limits.tokens;
   request.compressed = compressed;
+  complete(query, request);
   const bool may_think = start == ReplyParser::Start::reasoning || (start == ReplyParser::Start::either && can_think());
+  const bool constrained = grammar || (may_think && limits.thinking_tokens < limits.tokens);
 
   auto stream = std::make_unique<Stream>(tokenizer_, prompt_size);
   std::vector<Request> choices;
   for (int i = 0; i < query.choices; ++i, ++request.sampling.seed) {
-    const auto constraint =
-        grammar || may_think
-            ? std::make_shared<ReplyConstraint>(tokenizer_, start, renderer_.think_tags(), limits.thinking_tokens,
-                                                options_.closing_words.value_or(""), grammar)
-            : nullptr;
+    const auto constraint = constrained ? std::make_shared<ReplyConstraint>(
+                                              tokenizer_, start, renderer_.think_tags(), limits.thinking_tokens,
+                                              options_.closing_words.value_or(""), grammar)
+                                        : nullptr;
     stream->add_choice(choices.emplace_back(request), query, parsing_for(query, start), constraint, notifier_,
                        [this] { --unfinished_; });
   }
   take_places(query.choices);
   for (Request& choice : choices) engine_.submit(std::move(choice));
-  if (chat != nullptr && query.choices == 1 && prompt_size >= kWorthReadingAhead &&
-      !engine_.plan().settings.cache.reuse_replies)
+  if (chat != nullptr && query.prefill_next_turn && query.choices == 1 && prompt_size >= kWorthPrefillingAhead &&
+      !settings_.cache.reuse_replies)
     stream->on_complete_reply([this, query, system_tokens = request.system_tokens](Message reply) {
-      read_ahead(query, system_tokens, std::move(reply));
+      prefill_next_turn(query, system_tokens, std::move(reply));
     });
   return stream;
 }
 
+Finished Service::generate(const Query& query, const std::function<void(const Event&)>& on_event) {
+  TIDEPOOL_ASSERT(query.choices == 1);
+  const std::unique_ptr<EventSource> source = start(query);
+  while (true) {
+    std::optional<Event> event = source->next(std::chrono::seconds(1));
+    if (!event) continue;
+    if (const auto* failure = std::get_if<Failed>(&event->what)) throw Refusal(failure->why);
+    if (on_event) on_event(*event);
+    if (auto* finished = std::get_if<Finished>(&event->what)) return std::move(*finished);
+  }
+}
+
+// Adds to a rendered request how it is sampled and cached.
+void Service::complete(const Query& query, Request& request) const {
+  request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
+  request.sampling.seed = query.seed.value_or(options_.seed.value_or(random_seed()));
+  if (query.ignore_eos) suppress(tokenizer_.stops(), engine_.model().vocabulary, request.sampling);
+  request.progress = query.progress;
+  request.cache_salt = query.cache_salt;
+  request.read_cache = query.read_cache;
+  request.exact_only = query.exact_only;
+  request.exact_prefill = query.exact_prefill;
+  request.speculate = query.speculate;
+  // Keys can be cut anywhere, but recurrent state is found only where it was saved.
+  const bool saves_states = engine_.model().stateful() && settings_.cache.folder;
+  if (saves_states && !query.layout.file_ends.empty() && !request.compressed.any())
+    renderer_.mark_files(query.prompt, query.layout.file_ends, request);
+}
+
 // Scoring is work too, so it holds a place in the queue.
 Compressed Service::compress(Query& query) {
-  if (query.compression.value_or(engine_.plan().settings.compression.mode) == Compression::off) return {};
+  if (query.compression.value_or(settings_.compression.mode) == Compression::off) return {};
   if (!compressor_)
     throw Refusal::because(
         "this server has no scorer for compression; start it with --prefill-compression or --prefill-drafter",
@@ -114,21 +119,6 @@ Compressed Service::compress(Query& query) {
 void Service::clear_cache() {
   engine_.clear_cache();
   if (compressor_) compressor_->forget();
-}
-
-void Service::check(const Query& query, const Request& request) const {
-  if (std::ssize(request.prompt) >= window()) refuse_as_too_long(request.prompt.size(), window());
-  if (request.prompt.empty()) throw Refusal::because("the prompt is empty", "prompt");
-  const int vocabulary = engine_.model().vocabulary;
-  const auto check_token = [&](Token token, const char* field) {
-    if (token < 0 || token >= vocabulary)
-      throw Refusal::because(fmt::format("{} holds a token beyond the model's {}", field, vocabulary), field,
-                             std::to_string(token));
-  };
-  for (const Token token : request.prompt) check_token(token, "prompt");
-  for (const auto& [token, bias] : query.sampling.logit_bias) check_token(token, "logit_bias");
-  if (query.sampling.logit_bias.size() > kMaxLogitBiases)
-    throw Refusal::because(fmt::format("logit_bias may name at most {} tokens", kMaxLogitBiases), "logit_bias");
 }
 
 std::optional<GrammarWalk> Service::grammar_for(const Query& query) {
@@ -178,9 +168,9 @@ void Service::take_places(int choices) {
 }
 
 // The reply's own keys may be inexact, and the client will send it back without its reasoning or spelled otherwise.
-void Service::read_ahead(const Query& query, int system_tokens, Message reply) {
-  std::optional<Request> request = renderer_.read_ahead(std::get<Chat>(query.prompt), std::move(reply));
-  if (!accepting() || !request || std::ssize(request->prompt) >= window()) return;
+void Service::prefill_next_turn(const Query& query, int system_tokens, Message reply) {
+  std::optional<Request> request = renderer_.next_turn(std::get<Chat>(query.prompt), std::move(reply));
+  if (!accepting() || !request || std::ssize(request->prompt) >= context_length()) return;
   request->system_tokens = system_tokens;
   request->cache_salt = query.cache_salt;
   request->exact_only = query.exact_only;
@@ -189,10 +179,26 @@ void Service::read_ahead(const Query& query, int system_tokens, Message reply) {
 }
 
 std::vector<Prompt> Service::ways_to_warm(const std::string& text) const {
-  std::vector<Prompt> prompts = {RawText{text, true}};
+  std::vector<Prompt> prompts = {RawText{.text = text, .plain = true}};
   if (renderer_.can_chat() && !engine_.plan().limits.moves_text)
     prompts.emplace_back(Chat{{{Role::system, text}, {Role::user}}});
   return prompts;
+}
+
+std::unique_ptr<Service> load(PreparedModel prepared, const Progress& progress) {
+  announce(prepared);
+  const std::vector<std::string> texts = std::move(prepared.config.warm);
+  auto service = std::make_unique<Service>(std::move(prepared), progress);
+  log_info("device   {}", service->engine().device_name());
+  for (const std::string& text : texts) {
+    for (const Prompt& prompt : service->ways_to_warm(text))
+      log_info("warmed   {} tokens", service->generate(warming(prompt)).reply.prompt_tokens);
+  }
+  return service;
+}
+
+std::unique_ptr<Service> load(const Config& config, const Progress& progress) {
+  return load(prepare(config, progress), progress);
 }
 
 }  // namespace tidepool::service

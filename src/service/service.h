@@ -6,21 +6,24 @@
 
 #include "engine/compress/compressor.h"
 #include "engine/engine_thread.h"
-#include "service/chat_renderer.h"
-#include "service/options.h"
+#include "service/prepared_model.h"
+#include "service/prompt_limits.h"
 #include "service/refusal.h"
 #include "service/stream.h"
 
 namespace tidepool::service {
 
-// A loaded model that takes text and streams events. Any number of threads may call it; each does its own rendering
+// A loaded model that takes queries and streams events. Any number of threads may call it; each does its own rendering
 // and tokenizing, and waits for the device only to compress or to clear the cache.
 class Service final : public CompletionBackend {
  public:
-  Service(const Checkpoint& checkpoint, Model model, const Plan& plan, const Options& options,
-          const Progress& progress = {});
+  // Loads the weights, and logs nothing.
+  explicit Service(PreparedModel prepared, const Progress& progress = {});
 
   std::unique_ptr<EventSource> start(const Query& asked) override;
+  // Waits for the reply to a query of one choice, and shows `on_event` its events on this thread. Throws Refusal.
+  Finished generate(const Query& query, const std::function<void(const Event&)>& on_event = {});
+
   int count_tokens(const Prompt& prompt) const override { return static_cast<int>(prompt_tokens(prompt).size()); }
   std::vector<Token> prompt_tokens(const Prompt& prompt) const { return renderer_.render(prompt).request.prompt; }
 
@@ -34,21 +37,24 @@ class Service final : public CompletionBackend {
   const Sampling& default_sampling() const override { return options_.sampling; }
   const Plan* plan() const override { return &engine_.plan(); }
   bool can_think() const { return renderer_.can_think(); }
+  const Settings& settings() const { return settings_; }
   // With every default filled in that the card or the model gives.
   const Options& options() const { return options_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   EngineThread& engine() { return engine_; }
-  int window() const { return engine_.plan().limits.kv.context; }
+  int context_length() const { return engine_.plan().limits.kv.context; }
 
  private:
   Compressed compress(Query& query);
-  void check(const Query& query, const Request& request) const;
+  void complete(const Query& query, Request& request) const;
   std::optional<GrammarWalk> grammar_for(const Query& query);
   ReplyParser::Options parsing_for(const Query& query, ReplyParser::Start start) const;
   void take_places(int choices);
-  void read_ahead(const Query& query, int system_tokens, Message reply);
+  void prefill_next_turn(const Query& query, int system_tokens, Message reply);
 
+  Settings settings_;
   Options options_;
+  PromptLimits prompt_limits_;
   Tokenizer tokenizer_;
   ChatRenderer renderer_;
   Grammars grammars_;
@@ -57,5 +63,9 @@ class Service final : public CompletionBackend {
   std::optional<Compressor> compressor_;
   EngineThread engine_;  // last, since its callbacks use the others
 };
+
+// What every front does to load a model: logs the plan, loads the weights, and warms the cache.
+std::unique_ptr<Service> load(PreparedModel prepared, const Progress& progress = {});
+std::unique_ptr<Service> load(const Config& config, const Progress& progress = {});
 
 }  // namespace tidepool::service

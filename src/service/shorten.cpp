@@ -5,8 +5,15 @@
 namespace tidepool::service {
 
 Compressed shorten(Query& query, Compressor& compressor, const Tokenizer& target) {
-  CompressionRequest request{query.compression, query.keep_ratio, query.session, query.cache_salt};
-  if (query.while_starting) request.progress = [&](std::string_view, uint64_t, uint64_t) { query.while_starting(); };
+  const CompressionRequest request{.mode = query.compression,
+                                   .keep_ratio = query.keep_ratio,
+                                   .session = query.session,
+                                   .salt = query.cache_salt,
+                                   .question_bytes = query.layout.question_bytes,
+                                   .progress = [&](std::string_view task, uint64_t done, uint64_t total) {
+                                     if (query.while_starting) query.while_starting();
+                                     if (query.progress) query.progress(task, done, total);
+                                   }};
   if (auto* raw = std::get_if<RawText>(&query.prompt)) return compressor.compress_raw(raw->text, target, request);
   auto* chat = std::get_if<Chat>(&query.prompt);
   if (chat == nullptr) return {};

@@ -42,6 +42,7 @@ struct Stream::Choice {
   size_t tokens = 0;  // that count; the engine may write a few more before it hears of a stop string
   std::vector<TokenLogprobs> unsent_logprobs;
   Message message{Role::assistant};
+  bool reports_unparsed = false;
   bool delivered = false;  // to its end, however that came
 };
 
@@ -53,7 +54,7 @@ Stream::~Stream() {
   try {
     if (on_complete_reply_ && choices_.front()->delivered) on_complete_reply_(std::move(choices_.front()->message));
   } catch (const std::exception&) {
-    log_info("a reply could not be read ahead, so the next turn will read it");
+    log_info("a reply could not be prefilled ahead, so the next turn will prefill it");
   }
 }
 
@@ -67,12 +68,13 @@ void Stream::add_choice(Request& request, const Query& query, ReplyParser::Optio
   Choice& choice = *choices_.emplace_back(
       new Choice{TextStream(tokenizer_, start), ReplyParser(std::move(parsing)), std::move(constraint)});
   choice.finished.seed = request.sampling.seed;
+  choice.reports_unparsed = query.unparsed;
 
   const auto post = [mailbox = mailbox_, index, &notifier](auto what) {
     mailbox->add({index, std::move(what)});
     notifier.wake({mailbox, &mailbox->arrived});
   };
-  request.cancelled = [flag = choice.cancelled] { return flag->load(); };
+  request.cancelled = [flag = choice.cancelled, asked = query.cancelled] { return flag->load() || (asked && asked()); };
   request.on_start = [post](int cached_tokens) { post(Started{cached_tokens}); };
   request.top_logprobs = query.top_logprobs.value_or(0);
   if (query.top_logprobs) {
@@ -118,7 +120,7 @@ void Stream::take_token(int index, Token token, const std::optional<Logprobs>& l
   if (choice.constraint && choice.constraint->cut_thinking()) choice.parser.allow_no_more_thought();
   const bool was_reasoning = choice.parser.reasoning();
   const bool was_answering = choice.parser.answering();
-  const ReplyPieces pieces = choice.parser.push(choice.text.push(token));
+  const ReplyPieces pieces = parse(index, choice.text.push(token));
   choice.finished.reasoning_tokens += was_reasoning || choice.parser.reasoning() ? 1 : 0;
   if (logprobs && was_answering && (choice.parser.answering() || choice.parser.stop_string())) {
     const auto spelled = [&](const Logprob& each) {
@@ -135,7 +137,7 @@ void Stream::take_end(int index, Reply reply) {
   Choice& choice = *choices_[index];
   ++finished_;
   if (reply.finish == Finish::failed) return events_.push_back({index, Failed{{Refusal::Kind::failed, reply.failure}}});
-  if (!choice.parser.ended()) emit(index, choice.parser.push(choice.text.flush()));
+  if (!choice.parser.ended()) emit(index, parse(index, choice.text.flush()));
   if (!choice.parser.ended()) emit(index, choice.parser.finish(reply.finish == Finish::stop));
   if (!choice.unsent_logprobs.empty()) events_.push_back({index, AnswerText{{}, std::move(choice.unsent_logprobs)}});
 
@@ -146,8 +148,15 @@ void Stream::take_end(int index, Reply reply) {
   finished.thinking_cut = choice.constraint && choice.constraint->cut_thinking();
   reply.tokens.resize(choice.tokens);
   finished.written_tokens = static_cast<int>(choice.tokens);
+  finished.message = choice.message;
   finished.reply = std::move(reply);
   events_.push_back({index, std::move(finished)});
+}
+
+ReplyPieces Stream::parse(int index, const std::string& text) {
+  Choice& choice = *choices_[index];
+  if (choice.reports_unparsed && !text.empty()) events_.push_back({index, UnparsedText{text}});
+  return choice.parser.push(text);
 }
 
 void Stream::emit(int index, const ReplyPieces& pieces) {

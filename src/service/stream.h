@@ -39,6 +39,7 @@ class Stream final : public EventSource {
 
   void take_token(int index, Token token, const std::optional<Logprobs>& logprobs);
   void take_end(int index, Reply reply);
+  ReplyPieces parse(int index, const std::string& text);
   void emit(int index, const ReplyPieces& pieces);
 
   Tokenizer tokenizer_;

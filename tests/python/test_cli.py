@@ -15,6 +15,7 @@ import pytest
 
 from gguf_file import END_OF_TURN
 from recall_gguf import answer, question
+from servers import HELLO, HELLO_TEXT, HELLO_THOUGHT, user
 
 MEMORY_KEYS = {"weights_bytes", "pool_bytes", "index_bytes", "state_bytes", "scratch_bytes", "host_bytes"}
 KV_KEYS = {"policy", "pool_tokens", "pages_in", "pages_out", "exact"}
@@ -186,6 +187,49 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_chat(tidepool, recall_model):
         assert chat.process.wait(60) == 0
 
 
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+def report_in(shown):
+    return json.JSONDecoder().raw_decode(shown[shown.index("{") :])[0]
+
+
+def test_a_chat_drops_old_reasoning_as_the_server_does(on_cpu, scripted_model, scripted_server):
+    with Terminal(on_cpu.command("run", scripted_model(*HELLO, template=CHATML), "--json")) as chat:
+        chat.type("", until="> $")
+        first, second = (report_in(chat.type(line, until="(?s)tok/s.*> $")) for line in ("Hi\n", "More\n"))
+    assert HELLO_THOUGHT in first["text"] and HELLO_TEXT in first["text"]
+    messages = [user("Hi"), {"role": "assistant", "content": HELLO_TEXT}, user("More")]
+    served = scripted_server(HELLO, template=CHATML).json("/tokenize", {"messages": messages})
+    assert second["prompt_tokens"] == served["count"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ raise_exception('no system role') if messages[0].role == 'system' }}" + CHATML,
+        CHATML.replace("in messages", "in messages if m.role != 'system'"),
+        "{{ tools | length }}{{ raise_exception('no list') if tools is not defined }}" + CHATML,
+    ],
+    ids=["refuses a system message", "leaves it out", "needs a list of tools"],
+)
+def test_run_takes_the_templates_that_the_server_takes(on_cpu, scripted_model, scripted_server, template):
+    system = "Speak of the sea alone."
+    messages = [{"role": "system", "content": system}, user("Hi")]
+    server = scripted_server(HELLO, template=template)
+    assert system in server.prompt_of(messages)
+    report = on_cpu.json("run", scripted_model(*HELLO, template=template), "--system", system, "-p", "Hi")
+    assert report["prompt_tokens"] == server.json("/tokenize", {"messages": messages})["count"]
+
+
+def test_run_does_not_cut_the_reasoning_to_make_room_for_an_answer(on_cpu, scripted_model):
+    model = scripted_model("<think>", *(f"{n} " for n in range(20)))
+    report = on_cpu.json("run", model, "-p", "Hi", "--max-tokens", 9)
+    assert (report["text"], report["finish"]) == ("<think>0 1 2 3 4 5 6 7 ", "length")
+
+
 def test_the_prompt_survives_ctrl_c_and_takes_a_long_line(tidepool, recall_model):
     with Terminal(tidepool.command("run", recall_model, "--max-tokens", 0)) as chat:
         chat.type("", until="> $")
@@ -219,6 +263,6 @@ def test_a_paste_is_one_message_with_its_tabs_and_backslashes(on_cpu, recall_mod
     with Terminal(on_cpu.command("run", recall_model, *flags)) as chat:
         assert "\x1b[?2004h" in chat.type("", until="> $")
         shown = chat.type(f"\x1b[200~{line_end.join(lines)}\x1b[201~\r", until="(?s)wrote.*> $")
-        report = json.JSONDecoder().raw_decode(shown[shown.index("{") :])[0]
+        report = report_in(shown)
         assert (report["prompt_tokens"], report["text"]) == (len("\n".join(lines).encode()), wanted)
         chat.type("\x04", until=re.escape("\x1b[?2004l"))

@@ -30,9 +30,9 @@ KVBOOST = """--model MODEL --model-name tide --dtype float16 --backend default -
 LLAMA = "-m MODEL -c 2048 -ngl 99 -ctk f16 -ctv q4_0 -fa on -np 2 -t 1 --jinja --jinja --alias=tide -n -1 --seed -1"
 
 PLANS = {
-    DFLASH: ["window 2048", "pool 1024, keys q4_0, values tq3_0", "steps of 128", "qk:", "up to 7 tokens"],
+    DFLASH: ["length 2048", "pool 1024, keys q4_0, values tq3_0", "steps of 128", "qk:", "up to 7 tokens"],
     KVBOOST: ["keys q4_0, values q4_0", "8 at once", "up to 5 tokens", "warmed"],
-    LLAMA: ["window 2048", "keys f16, values q4_0", "2 at once", "1 threads"],
+    LLAMA: ["length 2048", "keys f16, values q4_0", "2 at once", "1 threads"],
 }
 
 

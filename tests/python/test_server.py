@@ -175,8 +175,8 @@ def test_the_log_has_a_refusals_path_and_reason_but_not_its_text(on_cpu, scripte
         (CHAT, {"messages": [user("private")]}, "400", "the chat template cannot render"),
         (CHAT, {"messages": HI, "response_format": schema}, "400", "response_format cannot be enforced"),
         (MESSAGES, {"messages": HI, "tool_choice": {"type": "tool", "name": "private"}}, "400", "tool_choice names"),
-        (RESPONSES, {"input": "a" * 600}, "400", "the window holds 512"),
-        (RESPONSES, {"input": "a" * 600, "stream": True}, "200", "the window holds 512"),
+        (RESPONSES, {"input": "a" * 600}, "400", "the context length is 512"),
+        (RESPONSES, {"input": "a" * 600, "stream": True}, "200", "the context length is 512"),
     ]
     model = scripted_model(*HELLO, template=quoting + JSON_TEMPLATE)
     with Server(on_cpu, model, "--max-ctx", 512) as server:

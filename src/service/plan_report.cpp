@@ -1,0 +1,74 @@
+#include "service/plan_report.h"
+
+#include <fmt/core.h>
+
+#include "base/memory_size.h"
+#include "base/printable.h"
+
+namespace tidepool::service {
+namespace {
+
+std::string describe_part(const ModelPart& part) {
+  const auto [first, end] = part.layers;
+  const std::string layers = end > first ? fmt::format("layers {} to {}", first, end - 1) : "";
+  return fmt::format("{:8} {}{}{}, in {}", spelling_of(name_of(part.device)), layers,
+                     part.has_drafter && end > first ? " and " : "", part.has_drafter ? "the drafter" : "",
+                     format_memory_size(part.memory.device_bytes()));
+}
+
+std::string describe_offload(const Plan& plan) {
+  const Offload& offload = plan.limits.offload;
+  std::string line = fmt::format("host     {} of weights", format_memory_size(plan.memory.host_weights_bytes));
+  if (offload.embedding) line += "; the embedding";
+  if (offload.expert_slots > 0)
+    line += fmt::format("; the experts, of which the GPU holds {} a layer", offload.expert_slots);
+  if (offload.streamed > 0) line += fmt::format("; {} layers, which cross the bus in every step", offload.streamed);
+  return line;
+}
+
+}  // namespace
+
+std::vector<std::string> describe_plan(const Plan& plan, const Settings& settings) {
+  const KvConfig& kv = plan.limits.kv;
+  const MemoryUse& memory = plan.memory;
+  std::vector<std::string> lines = {
+      fmt::format("context  length {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
+                  kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool",
+                  name_of(settings.format.keys), name_of(settings.format.values), kv.step_rows),
+      kv.partial() ? fmt::format("recall   {}: full attention up to position {}, then a budget of {} tokens",
+                                 name_of(settings.policy), kv.first_partial_position(), kv.budget())
+                   : "recall   full attention throughout",
+      fmt::format("memory   weights {}, pool {}, index {}, state {}, scratch {}; {} in all on the {}, and up to {} "
+                  "paged to the host",
+                  format_memory_size(memory.weights_bytes), format_memory_size(memory.pool_bytes),
+                  format_memory_size(memory.index_bytes), format_memory_size(memory.state_bytes),
+                  format_memory_size(memory.scratch_bytes), format_memory_size(memory.device_bytes()),
+                  plan.parts.size() > 1                  ? "devices"
+                  : plan.device.kind == DeviceKind::cuda ? "GPU"
+                                                         : "CPU",
+                  format_memory_size(memory.host_bytes)),
+  };
+  for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
+    lines.push_back(describe_part(part));
+  if (plan.limits.offload.any()) lines.push_back(describe_offload(plan));
+  if (kv.sequences > 1 || kv.live_tokens > kv.context)
+    lines.push_back(
+        fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
+  if (const DraftSettings& draft = settings.draft; draft.source)
+    lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.makes_trees() ? "trees" : "chains",
+                                plan.draft_width, printable_path(*draft.source)));
+  if (kv.prefill.approximate()) {
+    lines.push_back(
+        fmt::format("prefill  {}: a prompt gets full attention up to position {}, and in its last {} tokens",
+                    name_of(kv.prefill.mode), kv.prefill.exact_tokens, PrefillConfig::kExactTail));
+  }
+  if (plan.scorer) {
+    lines.push_back(
+        fmt::format("scorer   {}{}{}", printable_path(plan.scorer->model),
+                    plan.compresses() ? fmt::format(", compression {}", name_of(settings.compression.mode)) : "",
+                    plan.scorer->parks_target ? "; for lack of memory the model is unloaded while it works" : ""));
+  }
+  return lines;
+}
+
+}  // namespace tidepool::service
