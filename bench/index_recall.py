@@ -21,6 +21,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
+import report
+from report import Row
+
 Tensor = torch.Tensor
 Coder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # queries and keys, to what stands for them in the index
 PAGE, QUESTIONS = 16, 10
@@ -255,6 +258,7 @@ def main() -> None:
     parser.add_argument("--haystacks", type=int, default=2, help=f"with {QUESTIONS} questions each")
     parser.add_argument("--ways", nargs="+", choices=[way.name for way in WAYS], metavar="NAME")
     parser.add_argument("--seed", type=int, default=0)
+    report.add_flags(parser)
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("high")
@@ -279,15 +283,24 @@ def main() -> None:
     study.read(text[: -args.scored_tokens])
     tail = torch.tensor([text[-args.scored_tokens :]])
     full = study.logprobs(tail, [0], None, 0)
-    print("  mass      KL  answers         change  overlap")
+    rows: list[Row] = []
     for way, count, changed in zip(ways, solved, changes, strict=True):
         divergence = (full.exp() * (full - study.logprobs(tail, [0], way, args.budget))).sum(-1).mean()
         held, mass, again, chosen = study.recall.sums.tolist()
         change = torch.tensor(changed)
-        print(
-            f"{held / mass:6.1%}  {divergence:6.4f}  {count:3}/{solvable:<3}  "
-            f"{change.mean():+6.3f} {change.abs().mean():6.3f}  {again / chosen:7.1%}  {way.name}"
+        rows.append(
+            {
+                "Way": way.name,
+                "Mass, %": 100 * held / mass,
+                "KL": float(divergence),
+                f"Answers, of {solvable}": count,
+                "Mean change": float(change.mean()),
+                "Mean size of change": float(change.abs().mean()),
+                "Overlap, %": 100 * again / chosen,
+            }
         )
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else report.processor()
+    report.publish(args, "index-recall", rows, hardware=hardware, model=f"{args.model} in PyTorch")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,12 @@ import json
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import report
+from report import Row
 
 Json = dict[str, Any]
 COUNT, CHAT = "/v1/messages/count_tokens", "/v1/chat/completions"
@@ -43,14 +47,14 @@ def held_to(properties: int) -> Json:
     return {"messages": turns(1), "max_tokens": 1, "response_format": form}
 
 
-# The route, the smaller size, and the body of a size.
+# By the name of the larger input: the route, the smaller size, and the body of a size.
 GROWING: dict[str, tuple[str, int, Callable[[int], Json]]] = {
-    "prose": (COUNT, 10_000, lambda n: {"messages": [says("The tide came in, and went out again. " * n)]}),
-    "one word": (COUNT, 100_000, lambda n: {"messages": [says("tide" * n)]}),
-    "spaces": (COUNT, 400_000, lambda n: {"messages": [says("a" + " " * n + "b")]}),
-    "messages": (COUNT, 1_000, lambda n: {"messages": turns(n)}),
-    "tools": (COUNT, 100, lambda n: {"messages": turns(1), "tools": tools(n)}),
-    "a schema to enforce": (CHAT, 200, held_to),
+    "3.8 MB of prose": (COUNT, 10_000, lambda n: {"messages": [says("The tide came in, and went out again. " * n)]}),
+    "one word of 4 MB": (COUNT, 100_000, lambda n: {"messages": [says("tide" * n)]}),
+    "4 MB of spaces": (COUNT, 400_000, lambda n: {"messages": [says("a" + " " * n + "b")]}),
+    "10,000 messages": (COUNT, 1_000, lambda n: {"messages": turns(n)}),
+    "1,000 tools": (COUNT, 100, lambda n: {"messages": turns(1), "tools": tools(n)}),
+    "a schema of 2,000 properties": (CHAT, 200, held_to),
 }
 TOO_MUCH: dict[str, tuple[str, Callable[[], Json | bytes]]] = {
     "body": (CHAT, lambda: {"messages": [says("a" * (33 << 20))]}),
@@ -86,8 +90,17 @@ def post(port: int, route: str, body: bytes) -> tuple[float, int]:
         return time.monotonic() - began, response.status
 
 
-def measure(program: str, model: str, route: str, body: Json | bytes, runs: int) -> tuple[float, float, int]:
-    """Seconds, MiB and the status."""
+@dataclass
+class Cost:
+    seconds: float
+    peak_mib: float
+    status: int
+
+    def row(self, name: str) -> Row:
+        return {"Input": name, "Status": self.status, "Seconds": self.seconds, "Peak memory, MiB": round(self.peak_mib)}
+
+
+def measure(program: str, model: str, route: str, body: Json | bytes, runs: int) -> Cost:
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     with serving(program, model) as (process, port):
         post(port, CHAT, json.dumps(held_to(10)).encode())
@@ -98,22 +111,27 @@ def measure(program: str, model: str, route: str, body: Json | bytes, runs: int)
 
         before = peak()
         seconds, status = min(post(port, route, data) for _ in range(runs))
-        return seconds, peak() - before, status
+        return Cost(seconds=seconds, peak_mib=peak() - before, status=status)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program")
     parser.add_argument("model")
+    report.add_flags(parser)
     args = parser.parse_args()
+    setting = {"hardware": report.processor(), "model": f"the tokenizer and template of {Path(args.model).name}"}
+
+    growth: list[Row] = []
     for name, (route, size, body) in GROWING.items():
         runs = 1 if route == CHAT else 3  # a compiled schema is remembered
         small, large = (measure(args.program, args.model, route, body(n), runs) for n in (size, 10 * size))
-        figures = f"{small[0]:.3f} to {large[0]:.3f} s, {small[1]:.0f} to {large[1]:.0f} MiB"
-        print(f"{name}: {large[0] / small[0]:.1f} times the time ({figures}, status {large[2]})", flush=True)
-    for name, (route, excess) in TOO_MUCH.items():
-        seconds, memory, status = measure(args.program, args.model, route, excess(), 1)
-        print(f"too much {name}: status {status} in {seconds:.2f} s and {memory:.0f} MiB", flush=True)
+        growth.append(large.row(name) | {"Times a tenth's time": large.seconds / small.seconds})
+    report.publish(args, "input-growth", growth, **setting)
+    refusals = [
+        measure(args.program, args.model, route, body(), 1).row(name) for name, (route, body) in TOO_MUCH.items()
+    ]
+    report.publish(args, "input-refusals", refusals, **setting)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,9 @@ from typing import Any
 import jsonschema
 import numpy as np
 
+import report
+from report import Row
+
 RANDOM, VALID, INVALID = "random replies", "valid examples", "tries at invalid examples"
 BROKEN = "schemas with a complete reply that is invalid"
 
@@ -51,9 +54,9 @@ def tally(schema: Any, cases: list[tuple[str, str]], replies: list[dict[str, Any
     return counts
 
 
-def spread(values: list[float]) -> str:
-    median, high, highest = np.percentile(values, [50, 99, 100])
-    return f"mean {np.mean(values):.0f}, median {median:.0f}, 99th percentile {high:.0f}, most {highest:.0f}"
+def percentiles(name: str, microseconds: list[float]) -> dict[str, float]:
+    points = {"median": 50, "99th percentile": 99, "longest": 100} if microseconds else {}
+    return {f"{name}, {point}, µs": float(np.percentile(microseconds, share)) for point, share in points.items()}
 
 
 def main() -> None:
@@ -65,6 +68,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--replies", type=int, default=3, help="random ones for each schema")
     parser.add_argument("--program", default="build/schema_bench")
+    report.add_flags(parser)
     args = parser.parse_args()
 
     paths = random.Random(args.seed).sample(sorted(args.schemas.glob("*/*.json")), args.sample)
@@ -89,11 +93,11 @@ def main() -> None:
         counts.update(found)
         compiles.append(result["compile_us"])
         masks += [time for reply in result["replies"] for time in reply["mask_us"]]
-    for name, count in sorted(counts.items()):
-        print(f"{count:7} {name}")
-    print(f"compile, in microseconds: {spread(compiles)}")
-    if masks:
-        print(f"mask for a token of an example, in microseconds: {spread(masks)}")
+    times = percentiles("compile time", compiles) | percentiles("mask time for a token", masks)
+    rows: list[Row] = [{"Measure": name, "Result": value} for name, value in [*sorted(counts.items()), *times.items()]]
+    report.publish(
+        args, "schemas", rows, hardware=report.processor(), model=f"the tokenizer of {Path(args.model).name}"
+    )
 
 
 if __name__ == "__main__":

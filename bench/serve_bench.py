@@ -4,13 +4,13 @@
     serve_bench.py streams --streams 1 16 --tokens 8192 -- build/tidepool serve MODEL --port 8000 ...
 
 Everything after -- starts the server, which must listen on --port. `streams` also suits llama-server.
-  streams       total decode speed while all streams are writing
+  streams       total decode speed while all streams decode
   interrupt     the first token of short requests during another's long prefill
   turns         the first token after a long cached prompt: next turn, after a long reply, and after a restart
   conversation  the first token of turn 8, with and without the cache
   documents     the first token when known documents come in a new order
-  delegation    a long conversation and three of a tenth of its length, all writing at once, and then all going on
-  agent         tokens read in a 30-turn agent conversation, against its new text and replies
+  delegation    a long conversation and three of a tenth of its length, all decoding at once, and then all going on
+  agent         tokens prefilled in a 30-turn agent conversation, against its new text and replies
 """
 
 import argparse
@@ -29,6 +29,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import report
+from report import Row
+
 Json = dict[str, Any]
 
 
@@ -43,9 +46,9 @@ class Timed:
     def wait(self) -> float:
         return self.times[0] - self.began
 
-    def __str__(self) -> str:
-        cached = self.usage["prompt_tokens_details"]["cached_tokens"]
-        return f"{self.wait:.3f} s ({cached} of {self.usage['prompt_tokens']} cached)"
+    def row(self, name: str) -> Row:
+        prompt, cached = self.usage["prompt_tokens"], self.usage["prompt_tokens_details"]["cached_tokens"]
+        return {"Request": name, "First token, s": self.wait, "Prompt tokens": prompt, "Cached tokens": cached}
 
 
 class Server:
@@ -126,8 +129,8 @@ def assistant(text: str) -> Json:
     return {"role": "assistant", "content": text}
 
 
-def streams(server: Server, args: argparse.Namespace) -> None:
-    def write(prompts: list[str], length: int, temperature: float) -> list[Timed]:
+def streams(server: Server, args: argparse.Namespace) -> list[Row]:
+    def generate(prompts: list[str], length: int, temperature: float) -> list[Timed]:
         fields = server.babble | {"temperature": temperature}
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(lambda text: server.chat([user(text)], length, **fields), prompts))
@@ -135,27 +138,37 @@ def streams(server: Server, args: argparse.Namespace) -> None:
     def pages() -> Json:
         return dict(server.call("/v1/stats")["totals"]) if "serve" in server.command else {}
 
+    rows: list[Row] = []
     for count in args.streams:
         prompts = [server.text(args.tokens) for _ in range(count)]
-        write(prompts, 1, 0)  # this reads the prompts, so that afterwards all streams write at the same time
+        generate(prompts, 1, 0)  # prefills, so that afterwards all streams decode at the same time
         for temperature in args.temperatures:
-            before, replies, after = pages(), write(prompts, args.reply, temperature), pages()
+            before, replies, after = pages(), generate(prompts, args.reply, temperature), pages()
             begin, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)
             pieces = sum(begin < moment <= end for reply in replies for moment in reply.times)
             missed, chosen = (after.get(key, 0) - before.get(key, 0) for key in ("pages_in", "pages_chosen"))
-            speed = f"{pieces / (end - begin):.1f} tok/s in all" if pieces else "they never all wrote at once"
-            shape = f"{count} streams of {replies[0].usage['prompt_tokens']} tokens at temperature {temperature}"
-            print(f"{shape}: {speed}; {missed / max(1, chosen):.0%} of pages missed", flush=True)
+            rows.append(
+                {
+                    "Streams": f"{count} at temperature {temperature}",
+                    "Prompt tokens": replies[0].usage["prompt_tokens"],
+                    "Decode in all, tok/s": pieces / (end - begin) if pieces else "they never all ran at once",
+                    "Pages missed, %": round(100 * missed / max(1, chosen)),
+                }
+            )
+    return rows
 
 
-def interrupt(server: Server, args: argparse.Namespace) -> None:
+def interrupt(server: Server, args: argparse.Namespace) -> list[Row]:
     waits = []
     with ThreadPoolExecutor(1) as pool:
         long = pool.submit(server.chat, [user(server.text(args.tokens))], 1, **server.babble)
         while wait([long], timeout=1).not_done:
             waits.append(server.chat([user(server.text(50))], 4, **server.babble).wait)
-    print(f"the long request: {long.result()}")
-    print(f"{len(waits)} short ones meanwhile: median {statistics.median(waits):.3f} s, worst {max(waits):.3f} s")
+    return [
+        long.result().row("the long one"),
+        {"Request": "the median short one", "First token, s": statistics.median(waits)},
+        {"Request": "the slowest short one", "First token, s": max(waits)},
+    ]
 
 
 def leave_page_cache(files: list[Path]) -> None:
@@ -165,42 +178,45 @@ def leave_page_cache(files: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def time_cold_read(files: list[Path]) -> str:
+def cold_read_speed(files: list[Path]) -> float:
+    """In GB/s."""
     leave_page_cache(files)
     began = time.perf_counter()
     with ThreadPoolExecutor(8) as pool:
         size = sum(pool.map(lambda path: len(path.read_bytes()), files))
-    seconds = time.perf_counter() - began
-    return f"in {seconds:.2f} s, at {size / seconds / 1e9:.2f} GB/s"
+    return size / (time.perf_counter() - began) / 1e9
 
 
-def turns(server: Server, args: argparse.Namespace) -> None:
+def turns(server: Server, args: argparse.Namespace) -> list[Row]:
     messages = [user(server.text(args.tokens))]
 
-    def turn(name: str, reply_tokens: int) -> None:
+    def turn(reply_tokens: int = 4) -> Timed:
         reply = server.chat(messages, reply_tokens, **server.babble)
-        print(f"{name}: {reply}", flush=True)
         messages.extend([assistant(reply.text), user(server.text(180))])
+        return reply
 
-    turn("cold", 4)
-    for _ in range(3):
-        time.sleep(2)
-        turn("200 new tokens", 4)
-    for pause in (2, 0):
-        turn("the turn with a long reply", 2000)
+    def turn_after(pause: float) -> Timed:
         time.sleep(pause)
-        turn(f"after it and a pause of {pause} s", 4)
+        return turn()
+
+    rows = [turn().row("the first, with nothing cached")]
+    _, median, _ = sorted((turn_after(2) for _ in range(3)), key=lambda reply: reply.wait)
+    rows.append(median.row("a turn of 200 new tokens"))
+    for pause in (2, 0):
+        turn(reply_tokens=2000)
+        rows.append(turn_after(pause).row(f"a turn {pause} s after a reply of 2,000 tokens"))
     if "--kv-cache-dir" in server.command:
         server.stop()
         folder = Path(server.command[server.command.index("--kv-cache-dir") + 1])
         files = [path for path in folder.rglob("*") if path.is_file()]
-        print(f"the disk reads the cache's {len(files)} files {time_cold_read(files)}")
+        speed = cold_read_speed(files)
         leave_page_cache(files)
         server.start()
-        turn("after a restart", 4)
+        rows.append(turn().row(f"a turn after a restart, from a disk that reads {speed:.2f} GB/s"))
+    return rows
 
 
-def conversation(server: Server, args: argparse.Namespace) -> None:
+def conversation(server: Server, args: argparse.Namespace) -> list[Row]:
     messages = [{"role": "system", "content": server.text(200)}]
     for _ in range(8):
         messages.append(user(server.text(args.tokens // 16)))
@@ -209,34 +225,37 @@ def conversation(server: Server, args: argparse.Namespace) -> None:
         time.sleep(args.pause)
     server.settle()
     cold = server.chat(messages[:-1], 1, cache_prompt=False, **server.babble)
-    print(f"turn 8: {reply}; with no cache: {cold}; {cold.wait / reply.wait:.1f} times sooner")
+    return [reply.row("turn 8"), cold.row("turn 8, with no cache")]
 
 
-def documents(server: Server, args: argparse.Namespace) -> None:
+def documents(server: Server, args: argparse.Namespace) -> list[Row]:
     texts = [server.text(args.tokens // 8) for _ in range(8)]
     server.chat([user("\n\n".join([*texts, server.text(20)]))], 1, **server.babble)
-    for order in (texts[::-1], texts[1::2] + texts[::2]):
+    rows = []
+    for name, order in {"reversed": texts[::-1], "interleaved": texts[1::2] + texts[::2]}.items():
         server.settle()
         messages = [user("\n\n".join([*order, server.text(20)]))]
         moved = server.chat(messages, 1, **server.babble)
         server.settle()
         cold = server.chat(messages, 1, cache_prompt=False, cache_salt="cold", **server.babble)
-        print(f"reordered: {moved}; with no cache: {cold}; {cold.wait / moved.wait:.1f} times sooner")
+        rows += [moved.row(name), cold.row(f"{name}, with no cache")]
+    return rows
 
 
-def delegation(server: Server, args: argparse.Namespace) -> None:
+def delegation(server: Server, args: argparse.Namespace) -> list[Row]:
     chats = [[user(server.text(args.tokens // share))] for share in (1, 10, 10, 10)]
-    print(f"the long one: {server.chat(chats[0], 1, **server.babble)}", flush=True)
+    rows = [server.chat(chats[0], 1, **server.babble).row("the long one, alone")]
     for turn in (1, 2):
         with ThreadPoolExecutor(len(chats)) as pool:
             replies = list(pool.map(lambda chat: server.chat(chat, args.reply, **server.babble), chats))
-        for chat, reply in zip(chats, replies, strict=True):
+        for number, (chat, reply) in enumerate(zip(chats, replies, strict=True), 1):
             speed = (len(reply.times) - 1) / (reply.times[-1] - reply.times[0])
-            print(f"turn {turn}: {reply}; {speed:.1f} tok/s", flush=True)
+            rows.append(reply.row(f"turn {turn} of conversation {number}") | {"Decode, tok/s": speed})
             chat += [assistant(reply.text), user(server.text(180))]
+    return rows
 
 
-def agent(server: Server, args: argparse.Namespace) -> None:
+def agent(server: Server, args: argparse.Namespace) -> list[Row]:
     """For a model that reasons and calls a tool in every reply, such as a scripted one."""
     tools = [
         {"name": f"tool_{i}", "description": server.text(200), "input_schema": {"type": "object"}} for i in range(10)
@@ -281,11 +300,11 @@ def agent(server: Server, args: argparse.Namespace) -> None:
             task = server.text(300)
             side = ask([user(task)], **({} if turn % 2 else {"system": "", "tools": []}))
             new += count(task) + side["usage"]["output_tokens"]
-    read = server.call("/v1/stats")["totals"]["read_tokens"] - before
-    print(f"read {read} tokens for {new} of new text and replies: {read / new:.3f} times")
+    prefilled = server.call("/v1/stats")["totals"]["read_tokens"] - before
+    return [{"Turns": 30, "Tokens prefilled": prefilled, "New text and replies": new, "Ratio": prefilled / new}]
 
 
-BENCHMARKS: dict[str, Callable[[Server, argparse.Namespace], None]] = {
+BENCHMARKS: dict[str, Callable[[Server, argparse.Namespace], list[Row]]] = {
     each.__name__: each for each in (streams, interrupt, turns, conversation, documents, delegation, agent)
 }
 
@@ -297,11 +316,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="of each prompt, or of the whole conversation")
     parser.add_argument("--streams", type=int, nargs="+", default=[1])
     parser.add_argument("--temperatures", type=float, nargs="+", default=[1], help="higher ones vary the queries more")
-    parser.add_argument("--reply", type=int, default=256, help="tokens that each stream writes")
+    parser.add_argument("--reply", type=int, default=256, help="tokens that each stream generates")
     parser.add_argument("--pause", type=float, default=2, help="seconds between the turns of a conversation")
     parser.add_argument(
         "--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), help="to draw prompts from"
     )
+    parser.add_argument("--hardware", default=report.processor(), help="for --save: what the server runs on")
+    parser.add_argument("--model", default="as the command names", help="for --save: the model and its kind")
+    report.add_flags(parser)
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_args(sys.argv[1:split])
     if not sys.argv[split + 1 :]:
@@ -309,7 +331,8 @@ def main() -> None:
     server = Server(sys.argv[split + 1 :], args.port, args.text.read_text().split())
     try:
         for name in args.benchmarks:
-            BENCHMARKS[name](server, args)
+            rows = BENCHMARKS[name](server, args)
+            report.publish(args, f"serve-{name}", rows, hardware=args.hardware, model=args.model)
     finally:
         server.stop()
 

@@ -23,7 +23,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
+import report
+from report import ROOT, Row
+
+sys.path.insert(0, str(ROOT / "tools"))
 
 import recall_gguf  # noqa: E402
 
@@ -94,10 +97,11 @@ class Load:
         return kind
 
 
-def resources(process: int) -> str:
+def resources(process: int) -> Row:
     status = dict(line.split(":", 1) for line in Path(f"/proc/{process}/status").read_text().splitlines())
     files = len(list(Path(f"/proc/{process}/fd").iterdir()))
-    return f"{int(status['VmRSS'].split()[0]) / 1024:.1f} MiB, {int(status['Threads'])} threads, {files} open files"
+    memory = int(status["VmRSS"].split()[0]) / 1024
+    return {"Memory, MiB": memory, "Threads": int(status["Threads"]), "Open files": files}
 
 
 def main() -> None:
@@ -106,6 +110,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("flags", nargs="*")
+    report.add_flags(parser)
     args = parser.parse_intermixed_args()
     documents = make_documents()
     with tempfile.TemporaryDirectory() as folder:
@@ -116,16 +121,19 @@ def main() -> None:
         assert server.stdout is not None
         load = Load(documents, int(json.loads(server.stdout.readline())["url"].rsplit(":")[-1]))
         kinds: collections.Counter[str] = collections.Counter()
+        rows: list[Row] = []
         try:
             with ThreadPoolExecutor(args.clients) as clients:
                 for tenth in range(10):
                     numbers = range(args.requests * tenth // 10, args.requests * (tenth + 1) // 10)
                     kinds.update(clients.map(load.request, numbers))
-                    print(f"{kinds.total()} requests: {resources(server.pid)}", flush=True)
+                    rows.append({"Requests": kinds.total(), **resources(server.pid)})
+                    print(rows[-1], file=sys.stderr)
         finally:
             server.terminate()
         if server.wait(TIMEOUT) != 0:
             sys.exit(f"the server ended with status {server.returncode}")
+        report.publish(args, "soak", rows, hardware=report.processor(), model="constructed, by tools/recall_gguf.py")
         print("all right:", ", ".join(f"{count} {kind}" for kind, count in kinds.most_common()))
 
 
