@@ -1,0 +1,100 @@
+"""The manual against the program, and its figures against the benchmarks' results."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+COMMANDS = "run serve launch inspect tokenize compress bench eval cache".split()
+
+
+def script(name, *arguments):
+    command = [sys.executable, ROOT / "bench" / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture(scope="module")
+def helps(build_dir):
+    return {name: subprocess.check_output([build_dir / "tidepool", name, "--help"], text=True) for name in COMMANDS}
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A copy of all that figures.py reads and writes."""
+    for folder in ("docs", "bench/results"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    return tmp_path
+
+
+def test_links_and_paths_lead_somewhere():
+    for page in PAGES:
+        text = page.read_text()
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+        for path in re.findall(r"`((?:src|tests|tools|bench|scripts|packaging)/[\w./-]+)", text):
+            assert (ROOT / path).exists(), f"{page.name}: {path}"
+
+
+def test_examples_give_each_command_only_its_own_flags(helps):
+    for page in set(PAGES) - {ROOT / "docs/moving-over.md"}:  # which shows other programs' flags
+        text = page.read_text().replace("\\\n", " ")
+        for name, rest in re.findall(rf"tidepool ({'|'.join(COMMANDS)}) ([^`\n#|]*)", text):
+            assert flags_in(rest.split(" -- ")[0]) <= flags_in(helps[name]), f"{page.name}: {name} {rest}"
+
+
+def test_the_reference_has_every_flag(helps):
+    documented = flags_in(" ".join(page.read_text() for page in ROOT.glob("docs/*.md")))
+    assert flags_in(" ".join(helps.values())) - documented == set()
+
+
+def test_the_figures_are_those_of_the_results():
+    result = script("figures.py", "--check")
+    assert result.returncode == 0, result.stderr
+    shown = re.findall(r"<!-- results: (.*) -->", (ROOT / "docs/figures.md").read_text())
+    assert sorted(" ".join(shown).split()) == sorted(path.stem for path in ROOT.glob("bench/results/*.json"))
+
+
+def test_a_new_result_makes_the_figures_stale_until_they_are_written(project):
+    path = project / "bench/results/long-context.json"
+    report = json.loads(path.read_text())
+    report["rows"][-1]["`--kvflash off`"] = 7654.3
+    path.write_text(json.dumps(report))
+    checked = script("figures.py", "--root", project, "--check")
+    assert checked.returncode == 1 and "docs/figures.md, README.md, docs/speed.svg" in checked.stderr
+    assert script("figures.py", "--root", project).returncode == 0
+    assert script("figures.py", "--root", project, "--check").returncode == 0
+    assert all("7,654" in (project / page).read_text() for page in ("README.md", "docs/figures.md"))
+
+
+def test_one_command_measures_the_headline_speeds(build_dir, tmp_path):
+    sizes = "--shapes qwen3.5-0.8b --layers 4 --context 640 --pool 512 --prompt 8 --decode 2 --repetitions 1".split()
+    outputs = ["--save", tmp_path, "--commit", "abc1234", "--plot", tmp_path / "speed.svg"]
+    result = script("speed_table.py", "--tidepool", build_dir / "tidepool", *sizes, *outputs)
+    assert result.returncode == 0, result.stderr
+    reports = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    assert reports.keys() == {"short-context", "long-context", "long-context-pool"}
+    for report in reports.values():
+        assert report["commit"] == "abc1234" and "random weights" in report["model"] and "copied_from" not in report
+        assert "--context 640" in report["command"] and "--save" not in report["command"]
+    assert reports["short-context"]["rows"][0]["Prefill, tok/s"] > 0
+    assert [len(row) for row in reports["long-context"]["rows"]] == [4] * 4
+    assert reports["long-context-pool"]["rows"][1]["Pool, tokens"] == 512
+    assert "--kvflash 512" in (tmp_path / "speed.svg").read_text()
