@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/assert.h"
-#include "model/kv_scales.h"
+#include "model/mixers/kv_scales.h"
 
 namespace tidepool {
 namespace {

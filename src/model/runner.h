@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kv/kv_group.h"
-#include "model/draft_runner.h"
+#include "model/draft/draft_runner.h"
 #include "model/stage.h"
 
 namespace tidepool {

@@ -11,7 +11,7 @@
 
 #include "device/devices.h"
 #include "kv/kv_config.h"
-#include "model/drafters.h"
+#include "model/draft/readers.h"
 
 namespace tidepool {
 

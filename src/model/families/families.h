@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/blocks.h"
+#include "model/families/blocks.h"
 
 // What sets each family apart: how a layer is read, and for some what else the whole model has.
 namespace tidepool {

@@ -1,4 +1,4 @@
-#include "model/rope.h"
+#include "model/families/rope.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "model/draft_runner.h"
+#include "model/draft/draft_runner.h"
 
 #include <algorithm>
 #include <bit>

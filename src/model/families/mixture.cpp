@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "model/blocks.h"
+#include "model/families/blocks.h"
 
 // Files keep a layer's experts one by one, or stacked in a tensor for each projection, or with gate and up in one.
 namespace tidepool {

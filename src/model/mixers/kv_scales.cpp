@@ -1,4 +1,4 @@
-#include "model/kv_scales.h"
+#include "model/mixers/kv_scales.h"
 
 #include <cmath>
 #include <numeric>

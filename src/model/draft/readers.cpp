@@ -1,4 +1,4 @@
-#include "model/drafters.h"
+#include "model/draft/readers.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/printable.h"
-#include "model/blocks.h"
+#include "model/families/blocks.h"
 
 namespace tidepool {
 namespace {

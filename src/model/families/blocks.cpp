@@ -1,11 +1,11 @@
-#include "model/blocks.h"
+#include "model/families/blocks.h"
 
 #include <fmt/core.h>
 
 #include <cmath>
 #include <utility>
 
-#include "model/rope.h"
+#include "model/families/rope.h"
 
 namespace tidepool {
 namespace {
