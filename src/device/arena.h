@@ -44,6 +44,7 @@ class DeviceArrays {
     return arena.bytes();
   }
 
+  const Arrays& operator*() const { return arrays_; }
   const Arrays* operator->() const { return &arrays_; }
 
  private:

@@ -127,6 +127,18 @@ struct AttentionShape {
   int index_bits = 1;   // per dimension of a key: 1, 2 or 4, making at most kMaxCodeBits unless it is 1
   float score_cap = 0;  // unless 0, a score s becomes score_cap * tanh(s / score_cap)
 
+  // For rows of projections that hold only the one or the other.
+  constexpr AttentionShape without_queries() const {
+    AttentionShape shape = *this;
+    shape.heads = 0;
+    return shape;
+  }
+  constexpr AttentionShape without_keys() const {
+    AttentionShape shape = *this;
+    shape.kv_heads = 0;
+    return shape;
+  }
+
   constexpr int group() const { return heads / kv_heads; }
   constexpr int first_visible(int position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
@@ -134,7 +146,7 @@ struct AttentionShape {
   constexpr Plane keys() const { return {key_type, head_size}; }
   constexpr Plane values() const { return {value_type, head_size}; }
   constexpr int page_bytes() const { return keys().bytes() + values().bytes(); }
-  // As in Plane.
+  // Where byte i of a token's key and value lies in its page.
   constexpr int byte_of(int token, int i) const {
     const int key_bytes = keys().bytes() / kPageTokens;
     return i < key_bytes ? keys().byte_of(token, i) : keys().bytes() + values().byte_of(token, i - key_bytes);

@@ -143,8 +143,6 @@ KvLayer KvCache::layer(int index) {
 }
 
 void KvCache::store_rows(int index, AppendArgs& append) {
-  append.kv = layer(index);
-  if (append.queries == nullptr) append.kv.shape.heads = 0;
   append.key_magnitudes = scratch_->key_magnitudes;
   device_.append(append);
   ranks_.summarize(index, append);

@@ -42,8 +42,7 @@ class KvCache {
   Device& device() { return device_; }
   KvLayer layer(int index);
 
-  // Stores the step's keys and values. Fills in the parts of `append` that belong to the cache. Without
-  // a place for queries, the projections have none.
+  // Stores the step's keys and values. Fills in `append.key_magnitudes`.
   void store_rows(int index, AppendArgs& append);
   // Then attends, through the recall policy. `model_layer` counts all layers, on all devices.
   void attend(int model_layer, int index, const AppendArgs& stored, float* out);

@@ -22,6 +22,10 @@ void KvGroup::open(std::span<const Span> spans) {
   for (KvCache* cache : caches_) cache->open(spans);
 }
 
+void KvGroup::keep(int sequence, int length) {
+  for (KvCache* cache : caches_) cache->keep(sequence, length);
+}
+
 void KvGroup::attach(int sequence, std::span<const int32_t> chunks) {
   for (KvCache* cache : caches_) cache->attach(sequence, chunks);
 }

@@ -21,6 +21,7 @@ class KvGroup {
   size_t chunk_bytes() const;
   int chunks_needed(int sequence, int start, int end) const;
   void open(std::span<const Span> spans);
+  void keep(int sequence, int length);
   void attach(int sequence, std::span<const int32_t> chunks);
   void retain(int chunk);
   void release(int chunk);

@@ -16,7 +16,7 @@ template <typename Self, typename Visit>
 size_t lay_out_layer(DeviceKind device, Self& layer, const Visit& visit) {
   constexpr size_t kAlignment = 256;
   size_t offset = 0;
-  Layer::for_each_weight(layer, [&]<typename Weight>(Weight& weight) {
+  for_each_weight(layer, [&]<typename Weight>(Weight& weight) {
     if constexpr (std::is_same_v<const Weight, const Linear>) {
       visit(weight, offset);
       offset += round_up(matrix_bytes(device, weight.source), kAlignment);

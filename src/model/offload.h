@@ -11,7 +11,7 @@ namespace tidepool {
 
 struct Offload {
   bool embedding = false;  // a step reads its rows across the bus
-  int expert_slots = 0;    // of each layer, as in ExpertSlots
+  int expert_slots = 0;    // how many of each layer's experts the device holds; 0 for all
 
   // So many layers' matrices cross the bus in every step. They are spread evenly among those from `first` to `end`,
   // so that the others compute meanwhile.

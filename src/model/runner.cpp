@@ -5,25 +5,19 @@
 #include <utility>
 
 #include "base/assert.h"
+#include "device/devices.h"
 #include "model/mixers/kv_scales.h"
 
 namespace tidepool {
 namespace {
 
 // A drafter shares its target's workspace.
-OpLimits op_limits(const Model& model, LayerRange range, bool with_drafter, const StepLimits& limits) {
-  OpLimits all = Stage::op_limits(model, range, limits);
-  if (!with_drafter) return all;
-  const OpLimits own =
-      Stage::op_limits(*model.drafter, all_layers(*model.drafter), DraftRunner::limits_for(*model.drafter, limits));
-  all.rows = std::max(all.rows, own.rows);
-  all.generated_rows = std::max(all.generated_rows, own.generated_rows);
-  all.vocabulary = std::max(all.vocabulary, own.vocabulary);
-  all.matrices.insert(all.matrices.end(), own.matrices.begin(), own.matrices.end());
-  all.attention.insert(all.attention.end(), own.attention.begin(), own.attention.end());
-  all.delta.insert(all.delta.end(), own.delta.begin(), own.delta.end());
-  all.experts.insert(all.experts.end(), own.experts.begin(), own.experts.end());
-  return all;
+Footprint plan_device(DeviceKind device, const Model& model, LayerRange range, bool with_drafter,
+                      const StepLimits& limits) {
+  Footprint footprint;
+  if (!range.empty()) Stage::plan(device, model, range, limits, footprint);
+  if (with_drafter) DraftModel::plan(device, *model.drafter, limits, footprint);
+  return footprint;
 }
 
 }  // namespace
@@ -33,67 +27,69 @@ Runner::Runner(Model model, std::span<const Placement> placements, const StepLim
     : model_(std::move(model)), limits_(limits), lengths_(limits.kv.sequences) {
   choose_kv_scales(model_, threads);
   if (model_.drafter) choose_kv_scales(*model_.drafter, threads);
-  const Placement* of_drafter = nullptr;
-  if (model_.drafter)
-    of_drafter = placements.size() > 1 && placements.back().end == placements.rbegin()[1].end ? &placements.back()
-                                                                                              : placements.data();
+  const bool last_is_empty = placements.size() > 1 && placements.back().end == placements.rbegin()[1].end;
+  Device* of_drafter = !model_.drafter ? nullptr : last_is_empty ? placements.back().device : placements.front().device;
   int first = 0;
-  for (const Placement& placement : placements) {
-    const LayerRange range{std::exchange(first, placement.end), placement.end};
-    if (range.end > range.first)
-      holders_.push_back(
-          stages_.emplace_back(std::make_unique<Stage>(*placement.device, model_, range, limits, progress)).get());
-    placement.device->reserve(op_limits(model_, range, &placement == of_drafter, limits));
+  for (const auto& [device, end] : placements) {
+    const LayerRange range{std::exchange(first, end), end};
+    if (!range.empty()) {
+      LayerStack& layers = stages_.emplace_back(std::make_unique<Stage>(*device, model_, range, limits))->layers();
+      stacks_.push_back(&layers);
+      layers.weights().load(progress, "loading weights");
+    }
+    device->reserve(plan_device(device->kind(), model_, range, device == of_drafter, limits).ops);
   }
   TIDEPOOL_ASSERT(first == std::ssize(model_.layers));
   if (of_drafter != nullptr) {
-    TIDEPOOL_ASSERT(placements.size() == 1 || !model_.drafter->bridge);
-    drafter_ =
-        std::make_unique<DraftRunner>(*of_drafter->device, *model_.drafter, *stages_.front(), kv_, limits, progress);
-    holders_.push_back(&drafter_->stage());
+    TIDEPOOL_ASSERT(placements.size() == 1 || !model_.drafter->feature_taps);
+    drafter_ = DraftModel::create({.device = *of_drafter,
+                                   .model = *model_.drafter,
+                                   .target = stages_.front()->layers(),
+                                   .kv = kv_,
+                                   .target_limits = limits});
+    stacks_.push_back(&drafter_->layers());
+    drafter_->layers().weights().load(progress, "loading the drafter");
   }
-  for (Stage* holder : holders_) {
-    if (KvCache* cache = holder->cache()) kv_.add(*cache);
+  for (LayerStack* stack : stacks_) {
+    stack->state().reserve_slots();
+    if (KvCache* cache = stack->attention().cache()) kv_.add(*cache);
   }
 }
 
 MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, LayerRange range, bool with_drafter,
                               const StepLimits& limits) {
-  MemoryUse use = range.end > range.first ? Stage::plan_memory(device.kind, model, range, limits) : MemoryUse();
-  if (const Model* drafter = model.drafter.get(); with_drafter)
-    use += Stage::plan_memory(device.kind, *drafter, all_layers(*drafter), DraftRunner::limits_for(*drafter, limits));
-  use.scratch_bytes += workspace_bytes(device, op_limits(model, range, with_drafter, limits));
-  return use;
+  auto [memory, ops] = plan_device(device.kind, model, range, with_drafter, limits);
+  memory.scratch_bytes += workspace_bytes(device, ops);
+  return memory;
 }
 
-void Runner::forward(std::span<const SequenceInput> extensions, std::span<const SampleRow> samples,
+void Runner::forward(std::span<const SequenceInput> sequences, std::span<const SampleRow> samples,
                      std::span<const LogitEdit> edits, const Tap* tap) {
-  run_step({.samples = samples, .edits = edits, .tap = tap}, extensions);
+  run_step({.samples = samples, .edits = edits, .tap = tap}, sequences);
 }
 
 Token Runner::forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits) {
-  TIDEPOOL_ASSERT(holders_.size() == 1 && rows_.size() == 1 && spans_.front().kind == SpanKind::reply);
+  TIDEPOOL_ASSERT(stacks_.size() == 1 && rows_.size() == 1 && spans_.front().kind == SpanKind::reply);
   const Token any = 0;
   const SequenceInput row{.sequence = spans_.front().sequence,
                           .kind = SpanKind::reply,
                           .tokens = {&any, 1},
                           .pinned_tokens = spans_.front().pinned_tokens};
   run_step({.samples = {&sample, 1}, .edits = edits, .takes_sample = true}, {&row, 1});
-  return stages_.front()->read_taken_sample();
+  return stages_.front()->sampler().read_fed_back();
 }
 
-void Runner::run_step(StepInput input, std::span<const SequenceInput> extensions) {
-  for (const SequenceInput& extension : extensions) {
-    int& length = lengths_.at(extension.sequence);
-    input.batch.add(extension.kind, extension.sequence, length + extension.skipped, extension.tokens,
-                    extension.parents);
-    if (extension.kind != SpanKind::draft) length += extension.skipped + static_cast<int>(extension.tokens.size());
-    TIDEPOOL_ASSERT(limits_.kv.pins || extension.pinned_tokens == 0);
-    input.batch.pin_last_span(extension.pinned_tokens);
-    if (extension.sparse) input.batch.make_last_span_sparse();
+void Runner::run_step(StepInput input, std::span<const SequenceInput> sequences) {
+  for (const SequenceInput& added : sequences) {
+    int& length = lengths_.at(added.sequence);
+    input.batch.add(added.kind, added.sequence, length + added.skipped, added.tokens, added.parents);
+    if (added.kind != SpanKind::draft) length += added.skipped + static_cast<int>(added.tokens.size());
+    TIDEPOOL_ASSERT(limits_.kv.pins || added.pinned_tokens == 0);
+    input.batch.pin_last_span(added.pinned_tokens);
+    if (added.sparse) input.batch.make_last_span_sparse();
     const Span& span = input.batch.spans().back();
     const int end = span.first_row + span.rows;
-    const int outputs = span.kind == SpanKind::prompt ? extension.outputs : span.rows;
+    const int outputs = span.kind == SpanKind::prompt ? added.outputs : span.rows;
     TIDEPOOL_ASSERT(outputs <= span.rows &&
                     end <= (span.kind == SpanKind::prompt ? limits_.kv.step_rows : limits_.kv.generated_rows));
     for (int row = end - outputs; row < end; ++row) input.output_rows.push_back(row);
@@ -118,7 +114,7 @@ void Runner::accept(int sequence, uint64_t rows) {
   TIDEPOOL_ASSERT(limits_.accepts_drafts && span != spans_.end() && span->kind == SpanKind::draft &&
                   span->start == length(sequence));
   const AcceptedPath path{*span, rows};
-  for (const auto& stage : stages_) stage->accept(path);
+  for (const auto& stage : stages_) stage->layers().accept(path);
   if (drafter_) drafter_->accept(rows_, path);
   keep(sequence, span->start + std::popcount(rows));
 }
@@ -126,20 +122,24 @@ void Runner::accept(int sequence, uint64_t rows) {
 void Runner::run_stages(const StepInput& input) {
   kv_.open(input.batch.spans());
   if (drafter_) drafter_->load();
-  Stage* previous = nullptr;
-  for (const auto& stage : stages_) stage->forward(input, std::exchange(previous, stage.get()));
+  LayerObserver* observer = drafter_ ? drafter_->observer() : nullptr;
+  const Stage* previous = nullptr;
+  for (const auto& stage : stages_) stage->forward(input, std::exchange(previous, stage.get()), observer);
 }
 
 void Runner::keep(int sequence, int length) {
   lengths_[sequence] = length;
-  for (Stage* holder : holders_) holder->keep(sequence, length);
+  kv_.keep(sequence, length);
 }
 
 void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
                     std::span<const RowMask> masks, int first_row) {
   samples_ = static_cast<int>(samples.size());
   TIDEPOOL_ASSERT(first_row + samples_ <= outputs_ && edits.size() <= samples.size() * kMaxEditsPerRow);
-  stages_.back()->sample(first_row, samples, edits, masks);
+  Stage& last = *stages_.back();
+  const StepInput input{.samples = samples, .edits = edits};
+  last.sampler().mask(masks, first_row);
+  last.sampler().sample(last.layers().upload(input), first_row);
 }
 
 void Runner::relocate_keys(int sequence, std::span<const MovedToken> moved) {
@@ -148,7 +148,7 @@ void Runner::relocate_keys(int sequence, std::span<const MovedToken> moved) {
   input.batch.add(SpanKind::prompt, sequence, lengths_.at(sequence), std::vector<Token>(moved.size()));
   kv_.open(input.batch.spans());
   if (drafter_) drafter_->load();
-  for (Stage* holder : holders_) holder->relocate_keys(input, moved);
+  for (LayerStack* stack : stacks_) stack->relocate_keys(input, moved);
 }
 
 std::vector<float> Runner::weigh_tokens(int sequence, std::span<const MovedToken> moved,
@@ -184,26 +184,30 @@ std::vector<float> Runner::weigh(int sequence, int start, std::span<const Token>
   input.batch.add(SpanKind::prompt, sequence, start, tokens);
   run_stages(input);
   std::vector<float> weights(start + tokens.size());
-  for (const auto& stage : stages_) stage->add_token_weights(weights);
+  for (const auto& stage : stages_) stage->layers().attention().add_token_weights(weights);
   return weights;
 }
 
 void Runner::free_weights() {
-  for (const auto& stage : stages_) stage->free_weights();
+  for (const auto& stage : stages_) stage->layers().weights().free();
 }
 
 void Runner::load_weights() {
-  for (const auto& stage : stages_) stage->load_weights({});
+  for (const auto& stage : stages_) stage->layers().weights().load();
 }
 
 void Runner::synchronize() {
-  for (Stage* holder : holders_) holder->synchronize();
+  for (LayerStack* stack : stacks_) stack->device().synchronize();
 }
 
 Snapshot Runner::snapshot(int sequence) {
   if (drafter_) drafter_->catch_up(sequence);
   Snapshot saved{lengths_[sequence]};
-  for (Stage* holder : holders_) saved.states.push_back(holder->save_state(sequence));
+  for (LayerStack* stack : stacks_) {
+    SequenceState& state = stack->state();
+    state.save(sequence, saved.states.emplace_back(state.sequence_bytes()));
+  }
+  synchronize();
   return saved;
 }
 
@@ -211,8 +215,13 @@ void Runner::rewind(int sequence, const Snapshot& to) {
   TIDEPOOL_ASSERT(to.length <= lengths_[sequence] && (to.length == 0 || !to.states.empty() || !stateful()));
   if (drafter_) drafter_->forget(sequence, to.length);
   keep(sequence, to.length);
-  for (size_t i = 0; i < holders_.size(); ++i) {
-    holders_[i]->restore_state(sequence, to.states.empty() ? std::span<const float>() : to.states[i]);
+  for (size_t i = 0; i < stacks_.size(); ++i) {
+    SequenceState& state = stacks_[i]->state();
+    if (to.states.empty()) {
+      state.clear(sequence);
+    } else {
+      state.restore(sequence, to.states[i]);
+    }
   }
 }
 
@@ -222,33 +231,38 @@ void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, s
   kv_.attach(sequence, chunks);
   lengths_[sequence] = length;
   if (!slot) return;
-  for (Stage* holder : holders_) holder->restore_from_slot(sequence, *slot);
+  for (LayerStack* stack : stacks_) stack->state().restore(sequence, stack->state().slot(*slot));
 }
 
 void Runner::save_state(int sequence, int slot) {
-  for (Stage* holder : holders_) holder->save_to_slot(sequence, slot);
+  for (LayerStack* stack : stacks_) stack->state().save(sequence, stack->state().slot(slot));
 }
 
 std::vector<std::span<std::byte>> Runner::slot_parts(int slot) {
   synchronize();
   std::vector<std::span<std::byte>> parts;
-  for (Stage* holder : holders_) parts.push_back(holder->slot_bytes(slot));
+  for (LayerStack* stack : stacks_) parts.push_back(stack->state().slot(slot));
   return parts;
 }
 
 size_t Runner::state_bytes() const {
   size_t bytes = 0;
-  for (const Stage* holder : holders_) bytes += holder->state_bytes();
+  for (LayerStack* stack : stacks_) bytes += stack->state().sequence_bytes();
   return bytes;
 }
 
 void Runner::set_recall(const Recall& recall) {
-  for (const auto& stage : stages_) stage->set_recall(recall);
+  for (const auto& stage : stages_) {
+    if (KvCache* cache = stage->layers().attention().cache()) cache->set_recall(recall);
+  }
 }
 
 PagingStats Runner::read_stats() {
   PagingStats total;
-  for (const auto& stage : stages_) total += stage->read_stats();
+  for (const auto& stage : stages_) {
+    if (KvCache* cache = stage->layers().attention().cache()) total += cache->read_stats();
+    total += stage->layers().weights().read_stats();
+  }
   return total;
 }
 

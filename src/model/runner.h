@@ -4,8 +4,9 @@
 #include <span>
 #include <vector>
 
+#include "device/devices.h"
 #include "kv/kv_group.h"
-#include "model/draft/draft_runner.h"
+#include "model/draft/draft_model.h"
 #include "model/stage.h"
 
 namespace tidepool {
@@ -15,30 +16,32 @@ struct SequenceInput {
   int sequence = 0;
   SpanKind kind = SpanKind::prompt;
   std::span<const Token> tokens;
-  std::span<const int> parents;  // of a draft, as for BatchBuilder
+  std::span<const int> parents;  // of a draft: indices into `tokens`, or -1; without them it is a chain
   int outputs = 0;               // how many of a prompt's last rows yield logits; all generated rows do
-  int pinned_tokens = 0;         // as in Span
+  int pinned_tokens = 0;         // at the start of the sequence; every row attends to them
   int skipped = 0;               // relocated tokens before these, which stay as they are
-  bool sparse = false;           // as in Span
+  bool sparse = false;           // a prompt that attends only to the chunks chosen for it
 };
+
+using DraftRunner = DraftModel;
 
 // A point to which a sequence can return, for as long as its tokens up to there stay as they are.
 struct Snapshot {
   int length = 0;
-  std::vector<std::vector<float>> states;  // per stage
+  std::vector<std::vector<std::byte>> states;  // per stage
 };
 
 // A model, loaded over one device or several, and the sequences that it holds.
 class Runner {
  public:
   // Layers from the end of the previous placement up to `end`. Each placement needs a Device of its own. A drafter
-  // runs on the first, or on a last one that has no layers. If it has a bridge, there is only one.
+  // runs on the first, or on a last one that has no layers. If it has feature taps, there is only one.
   struct Placement {
     Device* device;
     int end;
   };
 
-  // `threads` of the host help to load it, as for ThreadPool.
+  // `threads` of the host help to load it; 0 for one per core.
   Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress = {},
          int threads = 1);
   Runner(const Runner&) = delete;  // the stages refer to model_
@@ -52,9 +55,9 @@ class Runner {
   const StepLimits& limits() const { return limits_; }
   int length(int sequence) const { return lengths_[sequence]; }
 
-  // Enqueues one ragged step, generated extensions first. Prompts and replies lengthen their sequences; drafts do
+  // Enqueues one ragged step, generated rows first. Prompts and replies lengthen their sequences; drafts do
   // not. `samples` is empty or has an entry for each row that yields logits.
-  void forward(std::span<const SequenceInput> extensions, std::span<const SampleRow> samples = {},
+  void forward(std::span<const SequenceInput> sequences, std::span<const SampleRow> samples = {},
                std::span<const LogitEdit> edits = {}, const Tap* tap = nullptr);
   // After a step of one reply row, enqueues the next with the token that it samples, and only then waits for that
   // token. So the device never waits for the host. Of its sampling only the noise may differ. It needs a single
@@ -68,7 +71,7 @@ class Runner {
   void accept(int sequence, uint64_t rows);
 
   // Null without a drafter.
-  DraftRunner* drafter() { return drafter_.get(); }
+  DraftModel* drafter() { return drafter_.get(); }
 
   // Puts other text's keys and values just past a sequence's end, one for each token. The next step must compute the
   // last of those tokens, and may skip any of the others.
@@ -84,9 +87,9 @@ class Runner {
   std::vector<float> read_and_weigh(int sequence, std::span<const Token> tokens, LayerRange layers);
 
   // The last step's results, in the order of its rows. These wait for it.
-  std::vector<float> read_logits() { return stages_.back()->read_logits(outputs_); }
-  std::vector<float> read_logits(int row) { return stages_.back()->read_logits(1, row); }
-  std::vector<Token> read_samples() { return stages_.back()->read_samples(samples_); }
+  std::vector<float> read_logits() { return stages_.back()->logits().read(0, outputs_); }
+  std::vector<float> read_logits(int row) { return stages_.back()->logits().read(row, 1); }
+  std::vector<Token> read_samples() { return stages_.back()->sampler().read(samples_); }
   void synchronize();
 
   // Gives the weights' memory back, and takes it again. No step may come between the two.
@@ -107,13 +110,13 @@ class Runner {
   std::vector<std::span<std::byte>> slot_parts(int slot);
   size_t state_bytes() const;
 
-  // As KvCache::set_recall. limits() goes on describing what was planned.
+  // Another budget, up to the planned first partial position. limits() goes on describing what was planned.
   void set_recall(const Recall& recall);
 
   PagingStats read_stats();
 
  private:
-  void run_step(StepInput input, std::span<const SequenceInput> extensions);
+  void run_step(StepInput input, std::span<const SequenceInput> sequences);
   void run_stages(const StepInput& input);
   void keep(int sequence, int length);
   std::vector<float> weigh(int sequence, int start, std::span<const Token> tokens, LayerRange layers);
@@ -121,8 +124,8 @@ class Runner {
   Model model_;
   StepLimits limits_;
   std::vector<std::unique_ptr<Stage>> stages_;
-  std::unique_ptr<DraftRunner> drafter_;
-  std::vector<Stage*> holders_;  // of what a sequence has: the stages, and the drafter's
+  std::unique_ptr<DraftModel> drafter_;
+  std::vector<LayerStack*> stacks_;  // all that keep something for a sequence: the stages', then the drafter's
   KvGroup kv_;
   std::vector<int> lengths_;
   std::vector<Row> rows_;  // of the last step, like the next three

@@ -43,9 +43,9 @@ Model read_model_and_drafter(const Checkpoint& checkpoint, const Settings& setti
            printable(*draft.source));
     const Checkpoint own = Checkpoint::open(*draft.source, progress);
     model.drafter = std::make_unique<Model>(read_drafter(own, model, settings.format, draft.repairs));
-    if (!model.drafter->bridge) expect_same_tokens(own, checkpoint);
+    if (!model.drafter->feature_taps) expect_same_tokens(own, checkpoint);
   }
-  const bool fills_blocks = model.drafter && model.drafter->bridge && !model.drafter->bridge->predicts_next();
+  const bool fills_blocks = model.drafter && model.drafter->block_filling() != nullptr;
   if (draft.makes_trees() && !fills_blocks) fail("--ddtree needs a DFlash drafter; name one with --draft");
   return model;
 }
@@ -53,8 +53,8 @@ Model read_model_and_drafter(const Checkpoint& checkpoint, const Settings& setti
 int draft_width(const Model& model, const DraftSettings& settings) {
   if (!settings.source) return 0;
   if (settings.makes_trees()) return settings.tree_tokens.value_or(kUsualTreeTokens);
-  const int block = model.drafter && model.drafter->bridge ? model.drafter->bridge->block_rows : 0;
-  return block > 0 ? std::min(settings.chain_tokens, block - 1) : settings.chain_tokens;
+  const BlockFilling* block = model.drafter ? model.drafter->block_filling() : nullptr;
+  return block != nullptr ? std::min(settings.chain_tokens, block->rows - 1) : settings.chain_tokens;
 }
 
 }  // namespace tidepool

@@ -47,7 +47,7 @@ void place_drafter(const Model& model, const SplitSettings& split, std::span<con
                    std::vector<ModelPart>& parts) {
   if (!model.drafter) return;
   const bool apart = split.drafter && split.drafter != name_of(parts.front().device);
-  if (model.drafter->bridge && (apart || parts.size() > 1)) {
+  if (model.drafter->feature_taps && (apart || parts.size() > 1)) {
     fail(
         "this drafter reads the model's layers as they run, so both need one device; leave out --target-devices and "
         "--draft-device, or draft with lookup or a small model");

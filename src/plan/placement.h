@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "model/stage.h"
+#include "model/step.h"
 #include "plan/settings.h"
 
 // What the devices have room for, and which holds which layers.

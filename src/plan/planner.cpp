@@ -98,8 +98,9 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
   room -= std::min(room, most.memory.device_bytes());
   resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.memory.host_bytes);
   const WindowPlanner beside = planner_for(model, settings, resources, alone.limits.kv.context);
-  const size_t freed =
-      Stage::plan_memory(alone.device.kind, model, alone.parts.front().layers, alone.limits).weights_bytes;
+  Footprint first_part;
+  Stage::plan(alone.device.kind, model, alone.parts.front().layers, alone.limits, first_part);
+  const size_t freed = first_part.memory.weights_bytes;
   if (!for_policy && !alone.limits.offload.any() && most.memory.device_bytes() <= freed &&
       !beside.fits(beside.for_window(alone.limits.kv.context))) {
     alone.scorer.emplace(most).parks_target = true;

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "model/stage.h"
+#include "model/step.h"
 #include "plan/placement.h"
 #include "plan/recall_plan.h"
 #include "plan/scorer_plan.h"

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "model/stage.h"
+#include "model/step.h"
 #include "plan/settings.h"
 
 namespace tidepool {

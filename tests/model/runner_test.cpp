@@ -1,5 +1,7 @@
 #include "model/runner.h"
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -271,6 +273,21 @@ TEST_P(RunnerTest, WeightsOnTheHostChangeNoBit) {
     streaming.runner().rewind(0, {});
     EXPECT_EQ(streaming.answer(text, 5), resident);
   }
+}
+
+// Attention depends on queries and keys alone. Narrow heads pass their result through the queries' array.
+TEST_P(RunnerTest, TheWeightsOfTokensDoNotDependOnTheValuesOfNarrowHeads) {
+  const auto weights_with_values = [&](uint64_t seed) {
+    TinyModel tiny;
+    const std::unique_ptr<Device> device = open_device(GetParam().options);
+    Runner runner(tiny.make_narrow(seed), std::array{Runner::Placement{device.get(), 1}},
+                  {.kv = {.context = kContext, .step_rows = kStep, .recall = kExact}, .weighs_tokens = true});
+    runner.forward(std::array{SequenceInput{.tokens = Tokens(text_).first(100)}});
+    return runner.read_and_weigh(0, Tokens(text_).last(8), {0, 1});
+  };
+  const std::vector<float> weights = weights_with_values(1);
+  EXPECT_NEAR(std::reduce(weights.begin(), weights.end()), 8, 0.01);
+  EXPECT_THAT(weights_with_values(2), ::testing::Pointwise(::testing::FloatNear(1e-6F), weights));
 }
 
 TIDEPOOL_ON_ALL_DEVICES(RunnerTest);

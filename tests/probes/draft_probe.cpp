@@ -1,12 +1,13 @@
 // draft_probe MODEL PROMPT_TOKENS TOKEN,TOKEN,... [flags of tidepool inspect]
 // Reads the first tokens as a prompt and all others but the last as branches of drafts. Then prints the drafter's
-// guesses of what follows the last: a token to a line, and from a block drafter its log probability too.
+// candidates for what follows the last: a token to a line, and from a block drafter its log probability too.
 #include <fmt/core.h>
 
 #include <sstream>
 
 #include "base/error.h"
 #include "cli/commands.h"
+#include "model/draft/block_model.h"
 
 namespace tidepool {
 namespace {
@@ -34,12 +35,13 @@ void probe(const std::vector<std::string>& words) {
     runner.accept(0, at + 1 < length ? 0b101 : 0b1);
   }
 
-  DraftRunner& drafter = *runner.drafter();
-  if (const std::optional<Bridge>& bridge = drafter.model().bridge; bridge && !bridge->predicts_next()) {
-    for (const DraftCandidate& guess : drafter.guess_block(0, length, tokens.back()))
-      fmt::print("{} {}\n", guess.token, guess.logprob);
+  if (auto* block = dynamic_cast<BlockDraftModel*>(runner.drafter())) {
+    for (const auto& [token, logprob] : block->draft_block(0, length, tokens.back()))
+      fmt::print("{} {}\n", token, logprob);
   } else {
-    for (const Token token : drafter.guess_chain(0, length, tokens.back(), std::vector<SampleRow>(plan.draft_width)))
+    const std::vector<SampleRow> greedy(plan.draft_width);
+    for (const Token token :
+         dynamic_cast<ChainDraftModel&>(*runner.drafter()).draft_chain(0, length, tokens.back(), greedy))
       fmt::print("{}\n", token);
   }
 }

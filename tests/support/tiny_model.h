@@ -33,23 +33,36 @@ class TinyModel {
     return model;
   }
 
+  // One layer with one head of 96, which is padded to 128. The seed changes only the values' projection.
+  Model make_narrow(uint64_t values_seed) {
+    constexpr int kHead = 96;
+    Model model = make();
+    model.rings = false;
+    model.layers.resize(1);
+    Layer& layer = model.layers.front() = attention({1, 1, 128}, false);
+    std::get<AttentionMixer>(layer.mixer).narrow_head = kHead;
+    layer.mixer_in = linear(kHidden, {kHead, kHead});
+    layer.mixer_out = linear(kHead, {kHidden});
+    layer.mixer_in.source.parts.push_back(tensors_.emplace_back(TensorType::q8_0, kHead, kHidden, values_seed).view());
+    return model;
+  }
+
   // A block drafter, or without a block a prediction head.
   Model make_bridged(const Model& target, int block_rows) {
     Model model{.family = "tiny", .hidden = kHidden, .vocabulary = kVocabulary, .epsilon = 1e-6F};
     model.output_norm = norm(kHidden);
-    Bridge& bridge = model.bridge.emplace(Bridge{.feature_norm = norm(kHidden),
-                                                 .block_rows = block_rows,
-                                                 .mask = 9,
-                                                 .capture_norm = norm(kHidden),
-                                                 .token_norm = norm(kHidden),
-                                                 .token_projection = linear(kHidden, {kHidden})});
-    if (block_rows > 0) bridge.captures.push_back({0, linear(kHidden, {kHidden})});
-    bridge.captures.push_back({static_cast<int>(target.layers.size()) - 1, linear(kHidden, {kHidden})});
+    FeatureTaps& features = model.feature_taps.emplace(FeatureTaps{.feature_norm = norm(kHidden)});
+    features.method = NextTokenPrediction{norm(kHidden), norm(kHidden), linear(kHidden, {kHidden})};
+    if (block_rows > 0) {
+      features.method = BlockFilling{.rows = block_rows, .mask = 9};
+      features.taps.push_back({0, linear(kHidden, {kHidden})});
+    }
+    features.taps.push_back({static_cast<int>(target.layers.size()) - 1, linear(kHidden, {kHidden})});
     for (const int window : {40, 0}) {
       if (window > 0 && block_rows == 0) continue;
       Layer& layer = model.layers.emplace_back(attention({2, 1, 64, window}, false));
       std::get<AttentionMixer>(layer.mixer).sees_block = window == 0 && block_rows > 0;
-      bridge.keys_and_values.push_back(linear(kHidden, {64, 64}));
+      features.keys_and_values.push_back(linear(kHidden, {64, 64}));
     }
     return model;
   }
@@ -71,7 +84,7 @@ class TinyModel {
     return result;
   }
 
-  Layer around(decltype(Layer::mixer) mixer, int projected, int mixed) {
+  Layer around(Mixer mixer, int projected, int mixed) {
     return {norm(kHidden), linear(kHidden, {projected}),    std::move(mixer),     linear(mixed, {kHidden}),
             norm(kHidden), linear(kHidden, {96, 96}, true), linear(96, {kHidden})};
   }

@@ -2,12 +2,11 @@
 
 #include <xxhash.h>
 
-#include <cmath>
-#include <type_traits>
 #include <vector>
 
 #include "base/thread_pool.h"
 #include "format/awq.h"
+#include "model/draft/draft_model.h"
 
 namespace tidepool {
 namespace {
@@ -15,17 +14,52 @@ namespace {
 // Raise it whenever the same model and settings come to give other bytes, as with a new page format.
 constexpr int kLayoutVersion = 1;
 
+// Gathers what the parts of a model describe. The names in disk caches rest on the order of both lists.
+// Gathers what the parts of a model describe. The names in disk caches rest on the order of both lists.
 class Description {
  public:
-  template <typename... Numbers>
-  void add(Numbers... numbers) {
-    (numbers_.push_back(static_cast<double>(numbers)), ...);
+  void weights(const auto&... each) { (add_weight(each), ...); }
+  void optional_weights(const auto&... each) { ((each.present() ? add_weight(each) : void()), ...); }
+  void settings(auto... each) { (settings_.push_back(static_cast<double>(each)), ...); }
+  void optional_settings(auto... each) {
+    if (((static_cast<double>(each) != 0) || ...)) settings(each...);
+  }
+  void index_settings(auto... each) { settings((indexed_ ? each : 0)...); }
+  void implied(const auto&... /*each*/) {}
+
+  // The final norm and the output matrix change nothing that is stored. The caller adds the two scalars and the
+  // drafter.
+  void add_model(const Model& model, const KvConfig& kv) {
+    const auto& [checkpoint, family, hidden, vocabulary, trained_context, epsilon, embedding, layers, output_norm, head,
+                 embedding_scale, logit_cap, output_norm_bias, token_inputs, rings, drafter, feature_taps] = model;
+    indexed_ = kv.indexed();
+    end_part();
+    weights(embedding);
+    optional_settings(rings);
+    end_part();
+    if (token_inputs) add_part(*token_inputs);
+    for (const Layer& layer : layers) add_part(layer);
+    if (feature_taps) add_part(*feature_taps);
   }
 
-  // Leaves the digest as it is if they are all zero.
-  template <typename... Numbers>
-  void add_if_any(Numbers... numbers) {
-    if (((static_cast<double>(numbers) != 0) || ...)) add(numbers...);
+  Digest digest(int threads) const {
+    std::vector<XXH128_hash_t> hashes(blocks_.size());
+    ThreadPool(threads).for_each(static_cast<int>(blocks_.size()), [&](int i, int /*thread*/) {
+      hashes[i] = XXH3_128bits(blocks_[i].data(), blocks_[i].size());
+    });
+    return sha256({std::as_bytes(std::span(numbers_)), std::as_bytes(std::span(hashes))});
+  }
+
+ private:
+  void add_part(const auto& part) {
+    describe(part, *this);
+    end_part();
+  }
+
+  // A part's settings follow the shapes of all its matrices.
+  void end_part() {
+    numbers_.insert(numbers_.end(), settings_.begin(), settings_.end());
+    settings_.clear();
   }
 
   template <typename T>
@@ -42,65 +76,27 @@ class Description {
     }
   }
 
-  Digest digest(int threads) const {
-    std::vector<XXH128_hash_t> hashes(blocks_.size());
-    ThreadPool(threads).for_each(static_cast<int>(blocks_.size()), [&](int i, int /*thread*/) {
-      hashes[i] = XXH3_128bits(blocks_[i].data(), blocks_[i].size());
-    });
-    return sha256({std::as_bytes(std::span(numbers_)), std::as_bytes(std::span(hashes))});
-  }
-
- private:
   void add_matrix(const MatrixSource& source, const Constants<float>& bias) {
     for (const TensorView& part : source.parts) {
-      add(part.type, part.rows, part.columns);
+      add_numbers(part.type, part.rows, part.columns);
       if (part.awq == nullptr) {
         add_bytes(part);
       } else {
         for (const TensorView& stored : {part.awq->codes, part.awq->zeros, part.awq->scales}) add_bytes(stored);
       }
     }
-    add_if_any(source.activation);
+    if (source.activation != Activation::silu) add_numbers(source.activation);
     add_weight(bias);
   }
 
+  void add_numbers(auto... each) { (numbers_.push_back(static_cast<double>(each)), ...); }
   void add_bytes(const TensorView& tensor) { blocks_.emplace_back(tensor.data, tensor.bytes()); }
 
+  bool indexed_ = false;
+  std::vector<double> settings_;  // of the open part
   std::vector<double> numbers_;
   std::vector<std::span<const std::byte>> blocks_;
 };
-
-void describe_weights(const Model& model, bool indexed, Description& all) {
-  all.add_weight(model.embedding);
-  all.add_if_any(model.rings);
-  if (const auto& inputs = model.token_inputs) {
-    all.add_weight(inputs->table);
-    all.add_weight(inputs->projection);
-    all.add_weight(inputs->norm);
-  }
-  for (const Layer& layer : model.layers) {
-    Layer::for_each_weight(layer, [&](const auto& weight) { all.add_weight(weight); });
-    if (const auto& mixture = layer.mixture) {
-      all.add(mixture->routing().used, mixture->routing().normalized);
-      all.add_if_any(mixture->routing().sigmoid, mixture->logit_cap);
-    }
-    if (layer.output_norms) all.add(layer.output_norms->scale);
-    if (const auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
-      const AttentionShape& shape = attention->shape;
-      all.add(shape.heads, shape.kv_heads, shape.head_size, shape.window, shape.key_type, shape.value_type);
-      all.add(indexed ? shape.index_bits : 0, attention->gated, attention->score_scale, attention->rope.adjacent,
-              attention->rope.magnitude);
-      all.add_if_any(shape.score_cap, attention->norms_values, attention->kv_layer.value_or(-1) + 1);
-      all.add_if_any(std::log2(attention->key_scale), std::log2(attention->value_scale));
-    } else {
-      const DeltaShape& shape = std::get<DeltaMixer>(layer.mixer).shape;
-      all.add(shape.key_heads, shape.value_heads, shape.tiled);
-    }
-  }
-  if (!model.bridge) return;
-  Bridge::for_each_weight(*model.bridge, [&](const auto& weight) { all.add_weight(weight); });
-  for (const Bridge::Capture& capture : model.bridge->captures) all.add(capture.layer);
-}
 
 }  // namespace
 
@@ -108,14 +104,14 @@ Digest fingerprint(const Model& model, const Plan& plan, size_t state_bytes) {
   Description all;
   const KvConfig& kv = plan.limits.kv;
   // Each kind of device lays out recurrent state in its own way.
-  all.add(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
-  if (kv.prefill.mode == Prefill::sparse) all.add(kv.prefill.mode);  // for its section
-  if (model.rings) all.add(state_bytes);                             // a short window shortens them
-  for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.add(part.device.kind, part.layers.first);
-  describe_weights(model, kv.indexed(), all);
+  all.settings(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
+  if (kv.prefill.mode == Prefill::sparse) all.settings(kv.prefill.mode);  // for its section
+  if (model.rings) all.settings(state_bytes);                             // a short context length shortens them
+  for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.settings(part.device.kind, part.layers.first);
+  all.add_model(model, kv);
   if (const Model* drafter = model.drafter.get()) {
-    all.add(drafter->epsilon, drafter->embedding_scale);
-    describe_weights(*drafter, false, all);
+    all.settings(drafter->epsilon, drafter->embedding_scale);
+    all.add_model(*drafter, DraftModel::cache_beside(kv));
   }
   const Digest digest = all.digest(plan.device.threads);
   model.check_files_unchanged();  // or these were not the weights that the devices have

@@ -5,6 +5,7 @@
 
 #include "engine/draft/ddtree.h"
 #include "engine/draft/lookup.h"
+#include "model/draft/block_model.h"
 
 // The drafters that run a model. Under sampling they all draw with the noise that the target will use at the same
 // position, so where the two agree on the odds, they agree on the token.
@@ -36,10 +37,10 @@ void anticipate_noise(const SampleRow& sample, std::vector<DraftCandidate>& gues
 // DFlash.
 class BlockDrafter final : public Drafter {
  public:
-  BlockDrafter(DraftRunner& model, bool makes_trees) : model_(model), makes_trees_(makes_trees) {}
+  BlockDrafter(BlockDraftModel& model, bool makes_trees) : model_(model), makes_trees_(makes_trees) {}
 
   Draft propose(const Job& job, int guesses) override {
-    const std::vector<DraftCandidate> all = model_.guess_block(job.sequence, job.computed, job.tokens.back());
+    const std::vector<DraftCandidate> all = model_.draft_block(job.sequence, job.computed, job.tokens.back());
     std::vector<std::vector<DraftCandidate>> levels;
     for (const SampleRow& sample : samples_ahead(job, static_cast<int>(all.size()) / kTopTokens)) {
       const auto own = std::span(all).subspan(levels.size() * kTopTokens, kTopTokens);
@@ -51,27 +52,27 @@ class BlockDrafter final : public Drafter {
     return build_tree(job.tokens.back(), levels, guesses);
   }
 
-  int reach(int guesses) const override { return std::max(guesses + 1, model_.model().bridge->block_rows); }
+  int reach(int guesses) const override { return std::max(guesses + 1, model_.rows()); }
 
  private:
-  DraftRunner& model_;
+  BlockDraftModel& model_;
   bool makes_trees_;
 };
 
 // An ordinary small model, or a prediction head.
 class ChainDrafter final : public Drafter {
  public:
-  ChainDrafter(DraftRunner& model, int vocabulary) : model_(model), vocabulary_(vocabulary) {}
+  ChainDrafter(ChainDraftModel& model, int vocabulary) : model_(model), vocabulary_(vocabulary) {}
 
   Draft propose(const Job& job, int guesses) override {
     std::vector<Token> chain =
-        model_.guess_chain(job.sequence, job.computed, job.tokens.back(), samples_ahead(job, guesses));
+        model_.draft_chain(job.sequence, job.computed, job.tokens.back(), samples_ahead(job, guesses));
     for (Token& token : chain) token = std::min(token, vocabulary_ - 1);
     return Draft::chain(job.tokens.back(), chain);
   }
 
  private:
-  DraftRunner& model_;
+  ChainDraftModel& model_;
   int vocabulary_;  // the target's
 };
 
@@ -110,11 +111,11 @@ std::unique_ptr<Drafter> make_drafter(Runner& runner, const Plan& plan) {
   const DraftSettings& settings = plan.settings.draft;
   if (!settings.source) return nullptr;
   if (settings.source == DraftSettings::kSelf) return std::make_unique<SelfDrafter>(runner, plan);
-  DraftRunner* model = runner.drafter();
-  if (model == nullptr) return std::make_unique<Lookup>(plan.limits.kv.sequences);
-  if (const std::optional<Bridge>& bridge = model->model().bridge; bridge && !bridge->predicts_next())
+  if (auto* model = dynamic_cast<BlockDraftModel*>(runner.drafter()))
     return std::make_unique<BlockDrafter>(*model, settings.makes_trees());
-  return std::make_unique<ChainDrafter>(*model, runner.model().vocabulary);
+  if (auto* model = dynamic_cast<ChainDraftModel*>(runner.drafter()))
+    return std::make_unique<ChainDrafter>(*model, runner.model().vocabulary);
+  return std::make_unique<Lookup>(plan.limits.kv.sequences);
 }
 
 }  // namespace tidepool

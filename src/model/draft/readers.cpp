@@ -26,16 +26,19 @@ void expect_same(const Checkpoint& drafter, const Model& target, std::string_vie
 }
 
 Model borrowing_from(const Model& target, const Checkpoint& checkpoint, const Reader& reader, std::string family) {
-  Model model{checkpoint,        std::move(family),      target.hidden,
-              target.vocabulary, target.trained_context, read_epsilon(reader)};
-  model.embedding_scale = target.embedding_scale;
-  model.logit_cap = target.logit_cap;
-  model.bridge.emplace();
-  return model;
+  return {.checkpoint = checkpoint,
+          .family = std::move(family),
+          .hidden = target.hidden,
+          .vocabulary = target.vocabulary,
+          .trained_context = target.trained_context,
+          .epsilon = read_epsilon(reader),
+          .embedding_scale = target.embedding_scale,
+          .logit_cap = target.logit_cap,
+          .feature_taps = FeatureTaps()};
 }
 
-// A matrix over several concatenated inputs, as a matrix for each. They lie in the bridge's storage.
-std::vector<Linear> cut_by_columns(const Reader& reader, const TensorView& whole, int columns, Bridge& bridge) {
+// A matrix over several concatenated inputs, as a matrix for each. They lie in the storage of `features`.
+std::vector<Linear> cut_by_columns(const Reader& reader, const TensorView& whole, int columns, FeatureTaps& features) {
   if (columns % type_info(whole.type).block_values != 0) reader.refuse("its blocks of weights span two inputs");
   if (whole.awq != nullptr) reader.refuse("a drafter's projection of its target cannot be AWQ");
   const auto storage = std::make_shared<std::vector<std::byte>>(whole.bytes());
@@ -47,7 +50,7 @@ std::vector<Linear> cut_by_columns(const Reader& reader, const TensorView& whole
       next = std::copy_n(whole.row(row) + i * part.row_bytes(), part.row_bytes(), next);
     parts.push_back({{{part}}});
   }
-  bridge.storage = storage;
+  features.storage = storage;
   return parts;
 }
 
@@ -75,15 +78,16 @@ Model read_head(const Checkpoint& checkpoint, const Model& target) {
   const Layer& layer = model.layers.emplace_back(read_family_layer(block, hidden));
   if (!std::holds_alternative<AttentionMixer>(layer.mixer)) reader.refuse("its prediction head has no attention");
   model.output_norm = extras.norm({"nextn.shared_head_norm", "norm"}, hidden, true);
-  Bridge& bridge = *model.bridge;
+  FeatureTaps& features = *model.feature_taps;
   const TensorView joint = extras.linear(2 * hidden, {{{"nextn.eh_proj", "fc"}, hidden}}).source.parts.front();
-  std::vector<Linear> halves = cut_by_columns(reader, joint, hidden, bridge);
-  bridge.token_projection = std::move(halves[0]);
-  bridge.captures.push_back({static_cast<int>(target.layers.size()) - 1, std::move(halves[1])});
-  bridge.token_norm = extras.norm({"nextn.enorm", "pre_fc_norm_embedding"}, hidden, true);
-  bridge.capture_norm = extras.norm({"nextn.hnorm", "pre_fc_norm_hidden"}, hidden, true);
-  bridge.feature_norm.values = layer.mixer_norm.values;
-  bridge.keys_and_values.push_back(keys_and_values_of(block, layer));
+  std::vector<Linear> halves = cut_by_columns(reader, joint, hidden, features);
+  features.taps.push_back({static_cast<int>(target.layers.size()) - 1, std::move(halves[1])});
+  features.method =
+      NextTokenPrediction{.tap_norm = extras.norm({"nextn.hnorm", "pre_fc_norm_hidden"}, hidden, true),
+                          .token_norm = extras.norm({"nextn.enorm", "pre_fc_norm_embedding"}, hidden, true),
+                          .token_projection = std::move(halves[0])};
+  features.feature_norm.values = layer.mixer_norm.values;
+  features.keys_and_values.push_back(keys_and_values_of(block, layer));
   return model;
 }
 
@@ -105,15 +109,15 @@ class DflashReader {
       file_.refuse("DFlash drafters with gated attention or normed captures are not supported");
 
     Model model = borrowing_from(target_, checkpoint_, file_, "dflash");
-    Bridge& bridge = *model.bridge;
+    FeatureTaps& features = *model.feature_taps;
     const std::vector<int> layers = captured_layers(fc.columns / hidden);
-    for (Linear& part : cut_by_columns(file_, fc, hidden, bridge))
-      bridge.captures.push_back({layers[bridge.captures.size()], std::move(part)});
-    std::ranges::stable_sort(bridge.captures, {}, &Bridge::Capture::layer);
-    bridge.feature_norm = file_.norm(
+    for (Linear& part : cut_by_columns(file_, fc, hidden, features))
+      features.taps.push_back({layers[features.taps.size()], std::move(part)});
+    std::ranges::stable_sort(features.taps, {}, &FeatureTaps::Tap::layer);
+    features.feature_norm = file_.norm(
         {first_found({"dflash.hidden_norm", "dflash_hidden_norm", "enc.output_norm"}), "hidden_norm"}, hidden);
-    bridge.block_rows = static_cast<int>(std::clamp(setting("block_size").value_or(16), 2.0, double{kMaxDraftDepth}));
-    bridge.mask = mask_token();
+    const double rows = std::clamp(setting("block_size").value_or(16), 2.0, double{kMaxDraftDepth});
+    features.method = BlockFilling{.rows = static_cast<int>(rows), .mask = mask_token()};
     model.embedding_scale *= static_cast<float>(setting("input_embedding_scale").value_or(1));
     model.output_norm = file_.norm({"output_norm", "norm"}, hidden);
     for (float& weight : model.output_norm.values)
@@ -207,7 +211,7 @@ class DflashReader {
       Layer& layer = model.layers.emplace_back(
           read_dense_layer(own, model.hidden, {.head_norms = true, .window = window, .sized_by_tensors = true}));
       std::get<AttentionMixer>(layer.mixer).sees_block = window == 0 || setting("is_causal") == 0;
-      model.bridge->keys_and_values.push_back(keys_and_values_of(own, layer));
+      model.feature_taps->keys_and_values.push_back(keys_and_values_of(own, layer));
     }
   }
 

@@ -72,7 +72,7 @@ void read_attention(const Reader& reader, int hidden, const AttentionStyle& styl
                        .score_scale = 1 / std::sqrt(static_cast<float>(size)),
                        .rope = style.without_rope ? RopeSpec() : rope(reader, size),
                        .norms_values = style.norms_values,
-                       .narrow_head = size % 64 != 0 ? size : 0,
+                       .narrow_head = size % 64 != 0 ? std::optional(size) : std::nullopt,
                        .kv_layer = style.kv_layer};
   mixer.shape.head_size = round_up(size, 64);
   mixer.rope.adjacent = style.adjacent_rope;
@@ -85,7 +85,7 @@ void read_attention(const Reader& reader, int hidden, const AttentionStyle& styl
   layer.mixer_out = reader.linear(shape.heads * size, {{{"attn_output", out}, hidden}});
 
   // Qwen2's key biases can dwarf the keys. Left in, they would give all keys one index code and waste their precision.
-  if (const std::span bias = layer.mixer_in.bias.values; !bias.empty() && !style.head_norms && mixer.narrow_head == 0) {
+  if (const std::span bias = layer.mixer_in.bias.values; !bias.empty() && !style.head_norms && !mixer.narrow_head) {
     const int first = Projections{.gated = style.gated}.keys_offset(mixer.shape);
     mixer.key_offset.values = mean_after_rope(
         mixer.rope, bias.subspan(first, static_cast<size_t>(shape.kv_heads) * size), size, reader.trained_context());

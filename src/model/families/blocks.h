@@ -19,7 +19,7 @@ struct AttentionStyle {
   bool sliding_rope = false;      // RoPE has other settings where there is a window
   bool sized_by_tensors = false;  // whatever the settings say; this needs head norms
   bool norms_values = false;      // and then values without a projection of their own take that of the keys
-  std::optional<int> kv_layer;    // as in AttentionMixer
+  std::optional<int> kv_layer;    // the earlier layer whose keys and values it attends to
 };
 
 void read_attention(const Reader& reader, int hidden, const AttentionStyle& style, Layer& layer);

@@ -61,7 +61,7 @@ double bound_heads(const KvProjection& projection, int first, int heads, int siz
 
 Bounds bound(const AttentionMixer& attention, const KvProjection& projection, ThreadPool& threads) {
   const int heads = attention.shape.kv_heads;
-  const int size = attention.narrow_head > 0 ? attention.narrow_head : attention.shape.head_size;
+  const int size = attention.narrow_head.value_or(attention.shape.head_size);
   const int first_value = projection.linear.source.rows() - heads * size;
   const double ones = std::sqrt(size);
   const double keys = attention.key_norm.present()
@@ -93,8 +93,8 @@ void choose_kv_scales(Model& model, int threads) {
       continue;
     }
     Bounds bounds = bound(*attention, {layer.mixer_in, layer.mixer_norm, layer.mixer_norm_bias}, pool);
-    if (const auto& bridge = model.bridge) {
-      const Bounds history = bound(*attention, {bridge->keys_and_values[index], bridge->feature_norm, {}}, pool);
+    if (const auto& taps = model.feature_taps) {
+      const Bounds history = bound(*attention, {taps->keys_and_values[index], taps->feature_norm, {}}, pool);
       bounds = {std::max(bounds.keys, history.keys), std::max(bounds.values, history.values)};
     }
     const float key_scale = key_scales[index] = scale_for(bounds.keys);

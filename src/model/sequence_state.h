@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kv/store/host_tier.h"
+#include "model/step.h"
+
+namespace tidepool {
+
+// What each sequence has on one device beside its chunks, and of a fixed size: recurrent state, rings of sliding
+// windows, the row that a prediction head carries. It is saved whole, as its parts in the order that they were added.
+class SequenceState {
+ public:
+  SequenceState(Device& device, const StepLimits& limits)
+      : device_(device), sequences_(limits.kv.sequences), slot_count_(limits.saved_states) {}
+
+  static void plan(size_t sequence_bytes, const StepLimits& limits, MemoryUse& use);
+
+  // Returns [sequences][sequence_bytes] of zeros, which is the state of an empty sequence.
+  std::byte* add(size_t sequence_bytes);
+  // Starts to pin the slots' memory. No part may be added after this.
+  void reserve_slots();
+
+  size_t sequence_bytes() const;
+
+  void clear(int sequence);
+  // Neither waits for the device. `bytes` is in host memory.
+  void save(int sequence, std::span<std::byte> bytes);
+  void restore(int sequence, std::span<const std::byte> bytes);
+
+  // One of the planned places for a saved state.
+  std::span<std::byte> slot(int index);
+
+ private:
+  std::span<std::byte> part_of(const Buffer& all, int sequence) const;
+
+  Device& device_;
+  int sequences_;
+  int slot_count_;
+  std::vector<Buffer> parts_;
+  std::optional<HostTier> slots_;
+};
+
+}  // namespace tidepool
