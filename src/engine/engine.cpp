@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/schedule/scheduler.h"
 #include "format/hub/settings.h"
 
 namespace tidepool {
@@ -27,6 +26,15 @@ Runner load_runner(Model model, std::vector<std::unique_ptr<Device>>& devices, c
   return {std::move(model), placements, plan.limits, progress, plan.device.threads};
 }
 
+ScheduleLimits schedule_limits(const KvConfig& kv, const Model& model) {
+  return {.sequences = kv.sequences,
+          .context_length = kv.context,
+          .step_rows = kv.step_rows,
+          .chunks = kv.chunks(),
+          .chunk_tokens = kChunkTokens,
+          .stateful = model.stateful()};
+}
+
 }  // namespace
 
 void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt) {
@@ -46,6 +54,21 @@ void check_prompt(const Model& model, const Plan& plan, std::span<const Token> p
   }
 }
 
+void check_request(const Model& model, const Plan& plan, const Request& request) {
+  check_prompt(model, plan, request.prompt);
+  const KvConfig& kv = plan.limits.kv;
+  const auto room = kv.context - std::ssize(request.prompt);
+  for (const auto& [index, token] : request.forced_tokens) {
+    if (index < 0 || index >= room) fail("a token is forced at {}, and the reply has room for {}", index, room);
+    if (token < 0 || token >= model.vocabulary)
+      fail("token {} is forced, and the model knows only {}", token, model.vocabulary);
+  }
+  const int dense_length = kv.partial() ? kv.first_partial_position() : 0;
+  if (const int budget = request.budget.value_or(kv.budget());
+      budget != kv.budget() && (budget < kMinBudget || budget > dense_length))
+    fail("a budget of {} is not between {} and the dense length, which is {}", budget, kMinBudget, dense_length);
+}
+
 Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progress& progress, const DeviceOpener& open)
     : plan_(plan),
       tokenizer_(std::move(tokenizer)),
@@ -53,7 +76,11 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
       runner_(load_runner(std::move(model), devices_, plan, progress, open)),
       scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
                                                         : nullptr),
-      scheduler_(std::make_unique<Scheduler>(runner_, plan_, tokenizer_, scorer_.get())) {}
+      cache_(runner_, plan_),
+      space_(runner_, cache_),
+      scheduler_(schedule_limits(plan.limits.kv, runner_.model()), space_),
+      jobs_(runner_, plan_, cache_, space_, scheduler_),
+      executor_(runner_, plan_, tokenizer_, cache_, scorer_.get()) {}
 
 std::optional<double> Engine::read_joules() const {
   return devices_.size() == 1 ? devices_.front()->read_joules() : std::nullopt;
@@ -67,26 +94,20 @@ std::string Engine::device_name() const {
 
 Engine::~Engine() {
   try {
-    if (DiskCache* disk = scheduler_->cache().disk(); disk != nullptr && !broken_) disk->flush();
+    if (DiskCache* disk = cache_.disk(); disk != nullptr && !broken_) disk->flush();
     if (!broken_) save_profile();
   } catch (const std::exception& error) {
     log_warning("the disk cache lacks the newest text: {}", error.what());
   }
 }
 
-Reply Engine::generate(const Request& request) {
-  check_prompt(runner_.model(), plan_, request.prompt);
-  const std::shared_ptr<Job> job = scheduler_->submit(request);
-  scheduler_->keep_last(true);
-  while (!job->finish) step();
-  scheduler_->keep_last(false);
-  if (job->error) std::rethrow_exception(job->error);
-  return job->reply;
-}
-
-std::vector<float> Engine::force(Token token) {
-  unpark();
-  return scheduler_->force(token);
+Reply Engine::generate(Request request) {
+  std::optional<Reply> reply;
+  request.on_finish = [&](const Reply& finished) { reply = finished; };
+  submit(std::move(request));
+  while (!reply) step();
+  if (reply->finish == Finish::failed) fail("{}", reply->failure);
+  return *reply;
 }
 
 void Engine::with_scorer(const std::function<void(Scorer&)>& use) {
@@ -102,14 +123,14 @@ void Engine::unpark() {
 }
 
 void Engine::save_profile() {
-  if (!profile_ || std::exchange(profiled_steps_, scheduler_->steps()) == scheduler_->steps()) return;
+  if (!profile_ || std::exchange(profiled_steps_, jobs_.steps()) == jobs_.steps()) return;
   profile_->write(runner_.model());
   since_profile_ = {};
 }
 
 void Engine::submit(Request request) {
-  check_prompt(runner_.model(), plan_, request.prompt);
-  scheduler_->submit(std::move(request));
+  check_request(runner_.model(), plan_, request);
+  jobs_.submit(std::move(request));
 }
 
 // An entry costs about as much as a decode step, so while requests run the disk gets one only now and then.
@@ -117,36 +138,38 @@ void Engine::step() {
   constexpr uint64_t kStepsPerEntry = 16;
   constexpr double kProfileSeconds = 60;
   if (has_requests()) unpark();
-  const uint64_t steps_before = scheduler_->steps();
-  scheduler_->step();
-  DiskCache* disk = scheduler_->cache().disk();
-  const bool due = scheduler_->steps() / kStepsPerEntry > steps_before / kStepsPerEntry;
-  if (disk != nullptr && (!has_requests() || due)) disk->write_next();
+  const uint64_t steps_before = jobs_.steps();
+  jobs_.notice_cancellations();
+  jobs_.retire_finished();
+  run_step();
+  jobs_.retire_finished();
+  if (!has_requests()) release_idle_drafter();
+  const bool due = jobs_.steps() / kStepsPerEntry > steps_before / kStepsPerEntry;
+  if (DiskCache* disk = cache_.disk(); disk != nullptr && (!has_requests() || due)) disk->write_next();
   if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
 }
 
-bool Engine::has_requests() const { return scheduler_->busy(); }
+void Engine::run_step() {
+  const std::vector<ScheduledRows> step = scheduler_.schedule();
+  if (step.empty()) return;
+  jobs_.start(step);
+  const Stopwatch watch;
+  const StepExecutor::Done done = executor_.run(step);
+  const double seconds = watch.seconds();
+  scheduler_.charge(seconds);
+  jobs_.count_steps(done.steps, done.prefill_rows, seconds);
+}
 
-bool Engine::has_unwritten() const {
-  const DiskCache* disk = scheduler_->cache().disk();
-  return disk != nullptr && disk->has_work();
+void Engine::release_idle_drafter() {
+  DraftRunner* drafter = runner_.drafter();
+  if (drafter != nullptr && plan_.settings.draft.residency == Residency::request_scoped) drafter->unload();
 }
 
 void Engine::abandon(const std::optional<std::string>& failure) {
   broken_ |= failure.has_value();
-  scheduler_->abandon(failure);
+  jobs_.abandon(failure);
 }
 
-EngineStatus Engine::status(bool with_residency) {
-  if (with_residency) scheduler_->update_paging();
-  return scheduler_->status(with_residency);
-}
-
-void Engine::clear_cache() { scheduler_->cache().memory().clear(); }
-
-void Engine::set_budget(int budget) {
-  plan_.limits.kv.recall = plan_.recall_with_budget(budget);
-  runner_.set_recall(plan_.limits.kv.recall);
-}
+void Engine::clear_cache() { cache_.memory().clear(); }
 
 }  // namespace tidepool

@@ -72,10 +72,11 @@ struct EngineThread::Shared {
           if (!work.clearings.empty()) engine->clear_cache();
           engine->step();
         }
-        publish(engine->status(work.residency && !failure));
+        publish(work.residency && !failure ? engine->status_with_residency() : engine->status());
       } catch (const std::exception& error) {
-        log(LogLevel::error, error.what());
-        failure = error.what();
+        const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+        failure = no_memory ? "out of host memory; lower --max-ctx or free some memory" : error.what();
+        log(LogLevel::error, *failure);
         break_down();
         engine->abandon(failure);
         publish(engine->status());
@@ -139,7 +140,7 @@ EngineThread::~EngineThread() {
 }
 
 void EngineThread::submit(Request request) {
-  check_prompt(model(), plan(), request.prompt);
+  check_request(model(), plan(), request);
   if (request.on_finish) {
     request.on_finish = [&ended = shared_->ended, callback = std::move(request.on_finish)](const Reply& reply) {
       ended.emplace_back(callback, reply);
@@ -176,7 +177,7 @@ void EngineThread::on_failure(std::function<void()> callback) {
 
 bool EngineThread::healthy() const { return !shared_->broken; }
 const Plan& EngineThread::plan() const { return shared_->plan; }
-const Model& EngineThread::model() const { return shared_->engine->runner().model(); }
+const Model& EngineThread::model() const { return shared_->engine->model(); }
 const std::string& EngineThread::device_name() const { return shared_->device_name; }
 
 }  // namespace tidepool

@@ -16,7 +16,7 @@ class EngineThread {
   // Cancels what is left, and waits for the disk cache to be written.
   ~EngineThread();
 
-  // Throws as check_prompt does. Otherwise on_finish will be called.
+  // Throws as check_request does. Otherwise on_finish will be called.
   void submit(Request request);
 
   // As of the last step. It does not wait, so a residency that is asked for may come only with a later call.

@@ -1,44 +1,59 @@
 #pragma once
 
-#include <cstdint>
 #include <exception>
 #include <optional>
 #include <vector>
 
 #include "base/digest.h"
 #include "base/stopwatch.h"
+#include "device/attention_ops.h"
 #include "engine/request.h"
+#include "engine/schedule/schedulable.h"
 #include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
 
 // A request inside the engine.
-struct Job {
+struct Job : Schedulable {
+  // An engine schedules nothing but jobs.
+  static Job& of(Schedulable& job) { return static_cast<Job&>(job); }
+  static const Job& of(const Schedulable& job) { return static_cast<const Job&>(job); }
+
   Request request;
-  uint64_t number = 0;
-  Digest root{};              // of its prefixes in the cache
+  Digest root{};          // of its prefixes in the cache
+  Recall recall;          // at its budget
+  int dense_length = 0;   // the first position at which that may leave pages out
+  int pinned_tokens = 0;  // at its start, which are never left out
+  Stopwatch age;
+
   std::vector<Token> tokens;  // the prompt, and then the reply
   Reply reply;
   std::optional<Finish> finish;
-  std::exception_ptr error;  // thrown by one of its callbacks
-
-  // While it runs.
-  int sequence = -1;
-  int computed = 0;  // the leading tokens, which have keys and values
-  Exactness exactness;
-  std::vector<int> save_points;  // where it is yet to save its state, ascending
+  std::optional<PagingStats> paging_at_start;  // set by its first step
   std::vector<bool> recomputed;  // under cacheblend, the prompt's tokens that are never taken as moved text
-  int pinned_tokens = 0;
-  int sparse_end = 0;    // as in PrefillConfig
+
+  // Of its sequence, so a preemption resets them.
+  Exactness exactness;
   int next_rescore = 0;  // a position
-  int steps_passed_over = 0;
 
-  bool started = false;
-  Stopwatch age;
-  PagingStats paging_before;
+  bool started() const { return paging_at_start.has_value(); }
+  int length() const { return static_cast<int>(tokens.size()); }
+  int tokens_left() const { return max_tokens - generated; }
+  // Whether a decode row there leaves pages out.
+  bool is_partial(int position) const { return !recall.candidates(position, pinned_tokens).empty(); }
+  // Those of the reply's next token.
+  bool wants_logits() const { return request.on_logprobs || generated < request.logit_rows; }
+  bool is_cancelled() const { return request.cancelled && request.cancelled(); }
 
-  int prompt_size() const { return reply.prompt_tokens; }
-  bool prefilling() const { return computed < prompt_size(); }
+  // A row is exact if it and all before it attend to everything. Rows that follow a preemption or the reply's end yield
+  // no token, and are no steps of the reply.
+  void count_decode_row(int position) {
+    const bool partial = is_partial(position);
+    if (!partial && exactness.tokens == position) ++exactness.tokens;
+    if (position + 1 < length() || finish) return;
+    reply.partial_steps += partial ? 1 : 0;
+    ++reply.decode_steps;
+  }
 
   // Runs one of the request's callbacks. If it throws, this job fails and no other does.
   template <typename Call>
@@ -46,7 +61,6 @@ struct Job {
     try {
       call();
     } catch (const std::exception& thrown) {
-      error = std::current_exception();
       reply.failure = thrown.what();
       finish = Finish::failed;
     }

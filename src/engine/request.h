@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -45,18 +46,21 @@ struct Reply {
   int prompt_tokens = 0;
   int cached_tokens = 0;
   int prefill_tokens = 0;      // the rest of the prompt, unless it was cancelled
-  double queue_seconds = 0;    // waiting for its turn
+  double queue_seconds = 0;    // until it was admitted
   double prefill_seconds = 0;  // from then up to the first token
   int decode_steps = 0;        // one for each token after the first, however many were verified together
   int drafted_tokens = 0;
   int accepted_tokens = 0;  // of those; each saved a pass of the model
   double decode_seconds = 0;
+  double drafting_seconds = 0;  // of those, like the next
+  double rescore_seconds = 0;   // under a policy that ranks whole chunks now and then
+  int rescores = 0;
   PagingStats paging;  // of the whole engine while it ran
 
   int partial_steps = 0;  // those that attended to the budget and not to everything
   int moved_tokens = 0;   // of the cached ones, those whose keys were computed after other text
-  int reused_tokens = 0;  // of the cached ones, those that an earlier reply wrote under partial attention
-  int sparse_tokens = 0;  // of the prompt, those that were read without full attention, or may have been if cached
+  int reused_tokens = 0;  // of the cached ones, those that an earlier reply decoded under partial attention
+  int sparse_tokens = 0;  // of the prompt, those that were prefilled without full attention, or may have been if cached
   Compressed compressed;
 
   bool exact() const { return partial_steps + moved_tokens + reused_tokens + sparse_tokens == 0 && !compressed.any(); }
@@ -72,31 +76,39 @@ struct Request {
   std::vector<Token> prompt;
   // How much of the prompt the next one is expected to repeat. A stateful model always saves its state there.
   int stable_tokens = 0;
-  int system_tokens = 0;          // at its start; Settings::pin keeps them attended
-  std::optional<int> max_tokens;  // unset: until the window is full. 0 only reads the prompt into the cache.
-  Sampling sampling;
-
-  // Any of these may be empty. `cancelled` is asked before each step.
-  Progress progress;
-  std::function<void(Token)> on_token;
-  std::function<bool()> cancelled;
-
+  int system_tokens = 0;  // at its start; Settings::pin keeps them attended
   // Where messages and files begin or end, ascending. A stateful model saves its state at some of them.
   std::vector<int> borders;
+  Compressed compressed;  // for the reply to state
+
+  std::optional<int> max_tokens;  // unset: up to the context length. 0 only prefills the prompt into the cache.
+  Sampling sampling;
+  std::shared_ptr<Constraint> constraint;
+  // Teacher forcing: by their index in the reply, tokens that replace the sampled ones. They count towards max_tokens,
+  // but a stop token among them ends nothing, and they may fill the context and still yield the logits that follow.
+  std::map<int, Token> forced_tokens;
+  // In place of the plan's, and at most its dense length. Requests with different budgets do not run together.
+  std::optional<int> budget;
+  bool speculate = true;    // if there is a drafter
+  bool background = false;  // runs only while no other request does
+
   std::string cache_salt;      // requests with different salts share nothing
   bool read_cache = true;      // false computes the whole prompt afresh
+  bool write_cache = true;     // false leaves none of its tokens or states in the cache
   bool exact_only = false;     // takes neither moved text nor a reused reply, whatever the settings allow
   bool exact_prefill = false;  // neither sparse nor in a window, whatever the settings allow
-  Compressed compressed;       // for the reply to state
-  bool background = false;     // runs only while no other request does
-  bool speculate = true;       // if there is a drafter
-  std::shared_ptr<Constraint> constraint;
+
+  int logit_rows = 0;    // how many of the reply's first tokens come with on_logits, which must then be set
   int top_logprobs = 0;  // for on_logprobs
 
-  std::function<void(int cached_tokens)> on_start;              // once, when its turn has come
-  std::function<void(const Logprobs&)> on_logprobs;             // just before each on_token
-  std::function<void(std::span<const float>)> on_first_logits;  // [vocabulary], after the prompt
-  std::function<void(const Reply&)> on_finish;                  // once and last, however it ends
+  // Any of these may be empty.
+  std::function<bool()> cancelled;                        // asked before each step
+  std::function<void(int cached_tokens)> on_start;        // once, before its first step
+  Progress progress;                                      // of the prefill
+  std::function<void(std::span<const float>)> on_logits;  // [vocabulary], before a token is taken from them
+  std::function<void(const Logprobs&)> on_logprobs;       // just before each on_token
+  std::function<void(Token)> on_token;
+  std::function<void(const Reply&)> on_finish;  // once and last, however it ends
 };
 
 }  // namespace tidepool

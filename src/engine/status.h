@@ -4,12 +4,11 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/schedule/schedulable.h"
 #include "kv/paging_stats.h"
 
 // What an engine is doing. It holds no one's text.
 namespace tidepool {
-
-enum class Phase : uint8_t { waiting, prefill, decode };
 
 struct RequestStatus {
   uint64_t number = 0;  // in order of arrival
@@ -22,7 +21,7 @@ struct RequestStatus {
   double seconds = 0;  // since it arrived
   double decode_tokens_per_second = 0;
   double tokens_per_step = 1;
-  // If asked for. For each chunk of the held tokens, the share of its pages that is on the device.
+  // If asked for. For each chunk of the computed tokens, the share of its pages that is on the device.
   std::vector<float> residency;
 };
 
@@ -45,12 +44,12 @@ struct EngineTotals {
   uint64_t cancelled = 0;
   uint64_t prompt_tokens = 0;
   uint64_t cached_tokens = 0;
-  uint64_t prefill_tokens = 0;  // computed as a prompt, in the background too
+  uint64_t prefill_tokens = 0;  // in the background too
   uint64_t generated_tokens = 0;
   uint64_t drafted_tokens = 0;
   uint64_t accepted_tokens = 0;
   uint64_t steps = 0;
-  double prefill_seconds = 0;  // in steps that read a prompt
+  double prefill_seconds = 0;  // in steps that have prefill rows
   double decode_seconds = 0;   // in the others
   PagingStats paging;
 };

@@ -64,7 +64,8 @@ class Feeder {
 
   // Each round starts from a random token, fills the draft up with others, and keeps its deepest branch.
   double speculate(Drafter& drafter, int width, int rounds, DepthResult& result) {
-    Job job{.request = {.sampling = sampling_}, .number = jobs_++, .sequence = 0};
+    Job job{.request = {.sampling = sampling_}};
+    job.number = jobs_++;
     job.tokens.assign(history_.begin(), history_.begin() + runner_.length(0));
     int agreed = 0;
     result.drafting_seconds = 0;

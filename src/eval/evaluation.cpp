@@ -128,15 +128,15 @@ class Evaluation {
 
   Logits run_in_full(const Plan& plan) {
     Engine engine = load(plan);
+    Trial unused{.budget = plan.limits.kv.budget()};
     for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
-      Trial unused;
       requests_.push_back(request_for(haystack, question));
       Case& own = result_.cases[index];
       own.replies_in_full = ask(engine, requests_.back(), haystack, question, unused);
       own.solved_in_full = question.answered_by(own.replies_in_full.back());
       if (!is_asked(index)) requests_.back() = {};
     });
-    return score_text(engine);
+    return score_text(engine, unused);
   }
 
   std::vector<Trial> run_trials(const Plan& plan, std::vector<Trial> trials, const Logits& reference) {
@@ -151,18 +151,14 @@ class Evaluation {
     for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
       if (!is_asked(index)) return;
       for (Trial& trial : trials) {
-        engine.set_budget(trial.budget);
         trial.replies[index] = compressor ? ask(engine, *compressor, haystack, question, trial)
                                           : ask(engine, requests_[index], haystack, question, trial);
         trial.solved[index] = question.answered_by(trial.replies[index].back());
       }
     });
     for (Trial& trial : trials) {
-      trial.block_density = engine.runner().read_stats().block_density();
-      engine.set_budget(trial.budget);
-      const PagingStats before = engine.runner().read_stats();
-      const Logits logits = score_text(engine);
-      trial.paging = engine.runner().read_stats() - before;
+      trial.block_density = engine.status().totals.paging.block_density();
+      const Logits logits = score_text(engine, trial);
       std::vector<double> divergences;
       int agreed = 0;
       for (size_t i = 0; i < logits.size(); ++i) {
@@ -175,19 +171,26 @@ class Evaluation {
     return trials;
   }
 
-  // The last tokens of the text are fed as if the model had written them.
-  Logits score_text(Engine& engine) {
-    const auto scored = std::span(text_).last(result_.options.scored_tokens);
-    const auto read = static_cast<int>(text_.size() - scored.size());
-    Request request{{text_.begin(), text_.begin() + read}, read};
-    request.max_tokens = 0;
-    request.progress = progress_;
-    engine.generate(request);
+  // The logits that follow each of the text's last tokens, which are decoded as if the model had chosen them.
+  Logits score_text(Engine& engine, Trial& trial) {
+    const int scored = result_.options.scored_tokens;
+    const int prompt_tokens = result_.text_tokens - scored;
     Logits logits;
-    for (const Token token : scored) {
-      logits.push_back(engine.force(token));
-      if (progress_) progress_("scoring the text", logits.size(), scored.size());
-    }
+    Request request{.prompt = {text_.begin(), text_.begin() + prompt_tokens},
+                    .stable_tokens = prompt_tokens,
+                    .max_tokens = scored + 1,
+                    .sampling = greedy_,
+                    .budget = trial.budget,
+                    .speculate = false,
+                    .logit_rows = scored + 1,
+                    .progress = progress_};
+    for (int i = 0; i < scored; ++i) request.forced_tokens[i] = text_[prompt_tokens + i];
+    request.on_logits = [&](std::span<const float> row) {
+      logits.emplace_back(row.begin(), row.end());
+      if (progress_) progress_("scoring the text", logits.size(), scored + 1);
+    };
+    trial.paging = engine.generate(std::move(request)).paging;
+    logits.erase(logits.begin());  // the prompt's, which no budget changes
     return logits;
   }
 
@@ -266,6 +269,7 @@ class Evaluation {
   std::string reply_to(Engine& engine, Request request, const Question* question, Trial& trial) const {
     std::string text;
     TextStream stream(tokenizer_);
+    request.budget = trial.budget;
     request.on_token = [&](Token token) { text += stream.push(token); };
     request.cancelled = [&] {
       return question != nullptr ? question->answered_by(text + "x") : text.find('.') != std::string::npos;

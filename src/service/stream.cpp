@@ -82,10 +82,8 @@ void Stream::add_choice(Request& request, const Query& query, ReplyParser::Optio
   } else {
     request.on_token = post;
   }
-  if (query.first_logits)
-    request.on_first_logits = [post](std::span<const float> logits) {
-      post(std::vector(logits.begin(), logits.end()));
-    };
+  request.logit_rows = query.first_logits ? 1 : 0;
+  request.on_logits = [post](std::span<const float> logits) { post(std::vector(logits.begin(), logits.end())); };
   request.on_finish = [post, ended = std::move(on_end)](const Reply& reply) {
     ended();
     post(reply);

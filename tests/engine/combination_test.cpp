@@ -87,7 +87,7 @@ class Combinations : public EngineSuite {
         histories.push_back(joined({asked.prompt, heard->reply ? heard->reply->tokens : Tokens()}));
       }
       drain(busy);
-      EXPECT_EQ(busy.status(false).cache.used_tokens, 0);
+      EXPECT_EQ(busy.status().cache.used_tokens, 0);
     }
     const Settings used = std::exchange(settings, plain_settings);
     Engine plain = engine();

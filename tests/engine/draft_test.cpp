@@ -210,11 +210,12 @@ TEST(DdTree, HoldsTheLikeliestPathsOfAll) {
 
 TEST(Lookup, CopiesWhatFollowedTheLongestMatch) {
   Lookup drafter(1);
-  Job job{.tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 0, 0, 1, 2}, .sequence = 0};
+  Job job{.tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 0, 0, 1, 2}};
   EXPECT_EQ(drafter.propose(job, 8).guesses(), 0);
   job.tokens.insert(job.tokens.end(), {3, 4});
   EXPECT_EQ(drafter.propose(job, 4).tokens, (Tokens{4, 5, 6, 7, 8}));
-  const Job other{.number = 1, .tokens = {1, 2, 1, 2, 1, 2, 1}, .sequence = 0};
+  Job other{.tokens = {1, 2, 1, 2, 1, 2, 1}};
+  other.number = 1;
   EXPECT_EQ(drafter.propose(other, 5).tokens, (Tokens{1, 2, 1, 2, 1, 2}));
 }
 

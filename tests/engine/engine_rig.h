@@ -118,7 +118,8 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
 
   std::shared_ptr<Heard> submit(Engine& engine, Request asked) {
     auto heard = std::make_shared<Heard>(Heard{.marks = {{0, choices_.recorded()}}});
-    asked.on_first_logits = [heard](std::span<const float> logits) {
+    asked.logit_rows = 1;
+    asked.on_logits = [heard](std::span<const float> logits) {
       heard->first_logits.assign(logits.begin(), logits.end());
     };
     if (!GetParam().fused || asked.constraint) {

@@ -71,7 +71,7 @@ TEST_P(SparsePrefill, AWindowLeavesBlocksOutOfLongPromptsOnly) {
   EXPECT_EQ(ask(windowed, request(text(700, 3), 0)).reply->sparse_tokens, 0);
   const Reply reply = *ask(windowed, asked).reply;
   EXPECT_GT(reply.sparse_tokens, 0);
-  EXPECT_LT(windowed.runner().read_stats().block_density(), 1);
+  EXPECT_LT(reply.paging.block_density(), 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(, SparsePrefill, engine_cases(), ::testing::PrintToStringParamName());

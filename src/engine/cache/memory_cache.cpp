@@ -20,24 +20,27 @@ PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token>
   return match;
 }
 
-bool MemoryCache::make_room(int chunks, const PrefixNode* spared, bool force) {
+bool MemoryCache::make_room(int chunks, const PrefixNode* spared) {
   const ChunkStore& store = runner_.kv().store();
   while (store.free_chunks() < chunks) {
     PrefixNode* leaf =
         tree_.worst_leaf([&](const PrefixNode& node) { return &node != spared && !store.in_use(node.chunk); });
-    const bool idle = leaf != nullptr;
-    if (!idle && force) leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; });
     if (leaf == nullptr) return false;
     evict(*leaf);
     ++evictions_;
-    // That frees nothing, but its sequence may now need no copy: the caller must count again.
-    if (!idle) return false;
   }
   return true;
 }
 
+void MemoryCache::evict_any() {
+  if (PrefixNode* leaf = tree_.worst_leaf()) {
+    evict(*leaf);
+    ++evictions_;
+  }
+}
+
 void MemoryCache::clear() {
-  while (PrefixNode* leaf = tree_.worst_leaf([](const PrefixNode& /*node*/) { return true; })) evict(*leaf);
+  while (PrefixNode* leaf = tree_.worst_leaf()) evict(*leaf);
 }
 
 std::optional<int> MemoryCache::take_slot() {

@@ -35,8 +35,10 @@ class MemoryCache {
   PrefixTree::Match insert(const Digest& root, std::span<const Token> tokens, std::span<const int32_t> chunks,
                            Exactness exactness);
 
-  // Evicts until so many chunks are free, if it can. It spares `spared` and, unless forced, what sequences use.
-  bool make_room(int chunks, const PrefixNode* spared = nullptr, bool force = false);
+  // Evicts until so many chunks are free, if it can. It spares `spared`, and what sequences use.
+  bool make_room(int chunks, const PrefixNode* spared = nullptr);
+  // Evicts the chunk that is least worth keeping, even if a sequence uses it.
+  void evict_any();
   void clear();
 
   // A slot for a state, perhaps at the cost of another. It must be entered in a node, or given back.

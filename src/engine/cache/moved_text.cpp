@@ -17,7 +17,7 @@ constexpr size_t kWorthMoving = 16;  // tokens; fewer would make a reply approxi
 // Where a job's next `rows` tokens are cached. The margins show the anchors and seams of runs that cross their ends.
 std::vector<KnownToken> find_known(const TextFinder& finder, const CacheSettings& settings, const Job& job, int rows) {
   const int from = std::max(0, job.computed - settings.seam_tokens - kChunkTokens);
-  const int to = std::min(job.prompt_size(), job.computed + rows + kChunkTokens);
+  const int to = std::min(job.prompt_tokens, job.computed + rows + kChunkTokens);
   const std::vector<KnownToken> all = finder.find(job.root, std::span(job.tokens).subspan(from, to - from));
   return {all.begin() + job.computed - from, all.begin() + job.computed - from + rows};
 }
@@ -25,7 +25,7 @@ std::vector<KnownToken> find_known(const TextFinder& finder, const CacheSettings
 // Indices into `known`. The last row of a step is always computed.
 std::vector<int> reusable_tokens(std::span<const KnownToken> known, const CacheSettings& settings, const Job& job) {
   std::vector<int> reusable;
-  for (int i = 0; i + 1 < std::ssize(known) && job.computed + i < job.prompt_size() - kFreshTail; ++i) {
+  for (int i = 0; i + 1 < std::ssize(known) && job.computed + i < job.prompt_tokens - kFreshTail; ++i) {
     const bool recomputed = !job.recomputed.empty() && job.recomputed[job.computed + i];
     if (known[i].node != nullptr && known[i].run >= settings.seam_tokens && !recomputed) reusable.push_back(i);
   }
@@ -95,13 +95,13 @@ void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& set
 }  // namespace
 
 void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job, int rows) {
-  if (!must_choose(settings, job) || job.computed + rows == job.prompt_size()) return;
-  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.computed, job.prompt_size()));
+  if (!must_choose(settings, job) || job.computed + rows == job.prompt_tokens) return;
+  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.computed, job.prompt_tokens));
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
     return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
                     : std::vector<float>();
   };
-  mark_recomputed(find_known(cache.finder(), settings, job, job.prompt_size() - job.computed), settings,
+  mark_recomputed(find_known(cache.finder(), settings, job, job.left_to_prefill()), settings,
                   runner.limits().kv.step_rows, job, weigh);
 }
 

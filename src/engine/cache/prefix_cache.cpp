@@ -37,11 +37,11 @@ Digest PrefixCache::root_for(const Request& request) const {
   return sha256({std::as_bytes(std::span(exact)), std::as_bytes(std::span(settings))});
 }
 
-// The last token is always computed, for its logits. A job that was preempted writes its reply again from where it
+// The last token is always computed, for its logits. A job that was preempted decodes its reply again from where it
 // began to attend in part, so as to get the same keys.
 std::span<const Token> PrefixCache::wanted(const Job& job) const {
   if (!job.request.read_cache) return {};
-  const int exact_rows = std::max(job.prompt_size(), plan_.limits.kv.first_partial_position());
+  const int exact_rows = std::max(job.prompt_tokens, job.dense_length);
   return std::span(job.tokens).first(std::min<size_t>(job.tokens.size() - 1, exact_rows));
 }
 
@@ -54,37 +54,42 @@ SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) const {
   return runner_.stateful() ? PrefixTree::cut_to_state(match) : nullptr;
 }
 
-void PrefixCache::catch_up(Job& job, bool first) {
-  if (first) memory_.tree().tick();
-  if (first && disk_) {
+void PrefixCache::attach(Job& job) {
+  memory_.tree().tick();
+  if (disk_) {
     PrefixTree::Match in_memory = find(job);
     cut_to_resume_point(in_memory);
     disk_->load(job.root, wanted(job), in_memory.length);
   }
-  PrefixTree::Match match = find(job);
-  const int branch = match.length;
-  SavedState* state = cut_to_resume_point(match);
-  const bool ahead = match.length > job.computed;
-  if (ahead) {
-    std::vector<int32_t> chunks;
-    for (const PrefixNode* node : match.path) chunks.push_back(node->chunk);
-    if (state != nullptr) state->used_at = memory_.tree().now();
-    runner_.resume(job.sequence, chunks, match.length, state != nullptr ? std::optional(state->slot) : std::nullopt);
-    memory_.tree().touch(match);
+  const PrefixTree::Match match = find(job);
+  resume(job, match);
+  if (runner_.stateful() && job.request.write_cache)
+    job.save_points = choose_save_points(job.request, job.computed, match.length, save_interval_);
+}
 
-    const Exactness found = match.path.back()->exactness;
-    job.exactness = {std::min(found.tokens, match.length), found.moved};
-    if (job.reply.tokens.empty()) {
-      job.reply.cached_tokens = std::max(job.reply.cached_tokens, match.length - job.reply.prefill_tokens);
-      (found.moved ? job.reply.moved_tokens : job.reply.reused_tokens) = match.length - job.exactness.tokens;
-      if (const PrefillConfig& prefill = plan_.limits.kv.prefill; prefill.approximate() && !job.request.exact_prefill)
-        job.reply.sparse_tokens = std::max(0, match.length - prefill.exact_tokens);
-    }
-    job.computed = match.length;
-  }
-  if (first && runner_.stateful())
-    job.save_points = choose_save_points(job.request, job.computed, branch, save_interval_);
+void PrefixCache::catch_up(Job& job) {
+  resume(job, find(job));
   std::erase_if(job.save_points, [&](int point) { return point <= job.computed; });
+}
+
+void PrefixCache::resume(Job& job, PrefixTree::Match match) {
+  SavedState* state = cut_to_resume_point(match);
+  if (match.length <= job.computed) return;
+  std::vector<int32_t> chunks;
+  for (const PrefixNode* node : match.path) chunks.push_back(node->chunk);
+  if (state != nullptr) state->used_at = memory_.tree().now();
+  runner_.resume(job.sequence, chunks, match.length, state != nullptr ? std::optional(state->slot) : std::nullopt);
+  memory_.tree().touch(match);
+
+  const Exactness found = match.path.back()->exactness;
+  job.exactness = {.tokens = std::min(found.tokens, match.length), .moved = found.moved};
+  job.computed = match.length;
+  if (job.generated > 0) return;
+  Reply& reply = job.reply;
+  reply.cached_tokens = std::max(reply.cached_tokens, match.length - reply.prefill_tokens);
+  (found.moved ? reply.moved_tokens : reply.reused_tokens) = match.length - job.exactness.tokens;
+  if (const PrefillConfig& prefill = plan_.limits.kv.prefill; prefill.approximate() && !job.request.exact_prefill)
+    reply.sparse_tokens = std::max(0, match.length - prefill.exact_tokens);
 }
 
 int PrefixCache::shared_chunks(const Job& job) {
@@ -95,10 +100,10 @@ int PrefixCache::shared_chunks(const Job& job) {
       match.path, [&](const PrefixNode* node) { return runner_.kv().store().in_use(node->chunk); }));
 }
 
-// A reply written under partial attention has other keys than the same text read as a prompt.
+// A reply decoded under partial attention has other keys than a prefill of the same text gives.
 int PrefixCache::reusable_tokens(const Job& job) const {
   if (plan_.settings.cache.reuse_replies || job.reply.partial_steps == 0) return job.computed;
-  return std::min(job.computed, std::max(job.exactness.tokens, job.prompt_size()));
+  return std::min(job.computed, std::max(job.exactness.tokens, job.prompt_tokens));
 }
 
 PrefixTree::Match PrefixCache::enter(const Job& job, int length) {
@@ -106,9 +111,12 @@ PrefixTree::Match PrefixCache::enter(const Job& job, int length) {
                         job.exactness);
 }
 
-void PrefixCache::enter_full_chunks(const Job& job) { enter(job, reusable_tokens(job) / kChunkTokens * kChunkTokens); }
+void PrefixCache::enter_full_chunks(const Job& job) {
+  if (job.request.write_cache) enter(job, reusable_tokens(job) / kChunkTokens * kChunkTokens);
+}
 
 void PrefixCache::enter_all(const Job& job) {
+  if (!job.request.write_cache) return;
   if (DraftRunner* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
   const PrefixTree::Match text = enter(job, reusable_tokens(job));
   if (runner_.stateful() && text.length == job.computed && job.computed > 0) {

@@ -17,17 +17,20 @@ class PrefixCache {
 
   Digest root_for(const Request& request) const;
 
-  // Moves a running job ahead, if the cache has more of its tokens than it holds. The first call also asks the disk.
-  void catch_up(Job& job, bool first);
+  // Starts a job's empty sequence from what memory or the disk has of its tokens, and chooses its save points.
+  void attach(Job& job);
+  // Moves a running job ahead, if memory has more of its tokens than it has computed.
+  void catch_up(Job& job);
   // Of the chunks that it would take over, how many other sequences hold already.
   int shared_chunks(const Job& job);
 
-  // Enters what a job holds: its full chunks, or all of it with its state.
+  // Enter what a job has computed, if its request allows: the full chunks, or all of it with its state.
   void enter_full_chunks(const Job& job);
   void enter_all(const Job& job);
 
   MemoryCache& memory() { return memory_; }
   DiskCache* disk() { return disk_ ? &*disk_ : nullptr; }
+  const DiskCache* disk() const { return disk_ ? &*disk_ : nullptr; }
   void describe(CacheStatus& status);
 
  private:
@@ -35,6 +38,7 @@ class PrefixCache {
   PrefixTree::Match find(const Job& job);
   // Cuts the match down to where a sequence can resume.
   SavedState* cut_to_resume_point(PrefixTree::Match& match) const;
+  void resume(Job& job, PrefixTree::Match match);
   int reusable_tokens(const Job& job) const;
   PrefixTree::Match enter(const Job& job, int length);
 

@@ -7,12 +7,12 @@ namespace tidepool {
 namespace {
 
 constexpr int kFewBorders = 8;
-constexpr int kWorthSaving = 256;  // tokens; fewer are read again as quickly as a step is taken
+constexpr int kWorthSaving = 256;  // tokens; fewer are prefilled again as quickly as a step is taken
 
 }  // namespace
 
 std::vector<int> choose_save_points(const Request& request, int start, int branch, int interval) {
-  // If the same prompt comes again, its last token must be read for the logits.
+  // If the same prompt comes again, its last token must be computed for the logits.
   const int last = static_cast<int>(request.prompt.size()) - (request.background ? 0 : 1);
   const int stable = request.stable_tokens > 0 ? std::min(request.stable_tokens, last) : last;
   std::set<int> points = {start, std::max(start, stable)};

@@ -6,7 +6,7 @@
 
 namespace tidepool {
 
-// Where a stateful model saves its state while it reads a prompt from `start` on, ascending. Each point costs a step
+// Where a stateful model saves its state while it prefills a prompt from `start` on, ascending. Each point costs a step
 // of its own, so where borders are many they thin out with the distance from the end, until they are `interval` apart.
 // `branch` is where the prompt parts from cached text.
 std::vector<int> choose_save_points(const Request& request, int start, int branch, int interval);

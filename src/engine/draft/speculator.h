@@ -7,7 +7,6 @@
 #include "engine/cache/memory_cache.h"
 #include "engine/draft/drafters.h"
 #include "engine/draft/width_chooser.h"
-#include "engine/schedule/batcher.h"
 
 namespace tidepool {
 
@@ -16,10 +15,10 @@ class Speculator {
  public:
   Speculator(Runner& runner, const Plan& plan, MemoryCache& cache);
 
-  // One for each turn; those without guesses are to be left out. It frees the chunks that they need.
-  std::vector<Draft> draft(std::span<const ScheduledRows> turns);
-  // Once the step is over: the rows of each draft that were kept, as for Runner::accept.
-  void learn(std::span<const Draft> drafts, std::span<const uint64_t> kept);
+  // One for each job of the step; those without guesses are to be left out. It frees the chunks that they need.
+  std::vector<Draft> draft(std::span<const ScheduledRows> step);
+  // Once the step is over: the rows of each draft that were accepted, a bit for each.
+  void learn(std::span<const Draft> drafts, std::span<const uint64_t> accepted);
 
  private:
   int most_guesses(const Job& job) const;

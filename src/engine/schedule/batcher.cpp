@@ -9,71 +9,76 @@ namespace {
 constexpr int kMostStepsPassedOver = 8;
 // While anyone waits for tokens, or may arrive to find a background job running, steps are so much shorter.
 constexpr int kShortStepDivisor = 4;
-// After a step of a long prompt, writers get this share of its time in steps of their own.
-constexpr double kWritersShare = 0.5;
+// After a step of a long prefill, decoding gets this share of its time in steps of its own.
+constexpr double kDecodeShare = 0.5;
 
-int rows_to_next_stop(const Job& job) {
-  const int stop = job.save_points.empty() ? job.prompt_size() : job.save_points.front();
+int rows_to_next_stop(const Schedulable& job) {
+  const int stop = job.save_points.empty() ? job.prompt_tokens : job.save_points.front();
   return (job.computed < job.sparse_end ? std::min(stop, job.sparse_end) : stop) - job.computed;
+}
+
+// Unless there is one less than `reach` before it.
+void add_save_point(std::vector<int>& points, int position, int reach) {
+  const auto next = std::ranges::upper_bound(points, position);
+  if (next == points.begin() || position - *std::prev(next) >= reach) points.insert(next, position);
 }
 
 }  // namespace
 
-// Whether an earlier job is about to read a chunk or more of this one's prompt. If so it waits, and takes that over.
-bool Batcher::follows_another(Job& job, std::span<Job* const> running) const {
-  for (Job* other : running) {
-    if (other == &job || !job.request.read_cache) break;
-    if (!other->prefilling() || other->root != job.root) continue;
-    const int shared = std::min(shared_prefix(job.request.prompt, other->request.prompt), job.prompt_size() - 1);
-    if (shared - std::max(job.computed, other->computed) < kChunkTokens) continue;
-    std::vector<int>& points = other->save_points;
-    const auto next = std::ranges::upper_bound(points, shared);
-    const bool saved_nearby = next != points.begin() && shared - *std::prev(next) < kChunkTokens;
-    if (stateful_ && !saved_nearby) points.insert(next, shared);
+std::vector<ScheduledRows> Batcher::choose_rows(std::span<Schedulable* const> running) {
+  std::vector<ScheduledRows> step;
+  std::vector<Schedulable*> prefills;
+  for (Schedulable* job : running) {
+    if (job->phase() == Phase::decode) step.push_back({.job = job, .rows = 1});
+    if (job->phase() == Phase::prefill && !waits_for_shared_prefix(*job, running)) prefills.push_back(job);
+  }
+  const auto decode_rows = static_cast<int>(step.size());
+  if (decode_rows == 0) seconds_owed_to_decode_ = 0;
+  const bool is_short = decode_rows > 0 || running.front()->background;
+  const int most_rows = is_short ? std::max(1, limits_.step_rows / kShortStepDivisor) : limits_.step_rows;
+  add_prefills(std::move(prefills), std::min(most_rows, limits_.step_rows - decode_rows), step);
+  return step;
+}
+
+// Whether an earlier job is about to prefill a chunk or more of this one's prompt, which it can then take from the
+// cache. For that, a stateful model must save its state where the two part.
+bool Batcher::waits_for_shared_prefix(const Schedulable& job, std::span<Schedulable* const> running) {
+  for (Schedulable* leader : running) {
+    if (leader == &job) break;
+    if (!leader->prefilling()) continue;
+    const int common = space_.common_tokens(job, *leader);
+    if (common - std::max(job.computed, leader->computed) < limits_.chunk_tokens) continue;
+    if (limits_.stateful) add_save_point(leader->save_points, common, limits_.chunk_tokens);
     return true;
   }
   return false;
 }
 
-std::vector<ScheduledRows> Batcher::plan(std::span<Job* const> running) {
-  std::vector<ScheduledRows> turns;
-  std::vector<Job*> readers;
-  for (Job* job : running) {
-    if (!job->prefilling()) {
-      turns.push_back({job, 1});
-    } else if (!follows_another(*job, running)) {
-      readers.push_back(job);
-    }
-  }
-  const size_t writers = turns.size();
-  const bool brief = writers > 0 || running.front()->request.background;
-  int room =
-      std::min(step_rows_ - static_cast<int>(writers), std::max(1, step_rows_ / (brief ? kShortStepDivisor : 1)));
-  if (writers == 0) seconds_owed_to_writers_ = 0;
-
-  // The shortest first, so that a short request need not wait for a long one; and no long one joins it in its step.
-  std::ranges::stable_sort(readers, {}, [](const Job* job) {
-    return std::pair(job->steps_passed_over < kMostStepsPassedOver, job->prompt_size() - job->computed);
+// Those that have been passed over too often go first, and then the shortest. A long prefill, one of several steps,
+// joins no other, since that would hold the other up.
+void Batcher::add_prefills(std::vector<Schedulable*> prefills, int free_rows, std::vector<ScheduledRows>& step) {
+  std::ranges::stable_sort(prefills, {}, [](const Schedulable* job) {
+    return std::pair(job->steps_passed_over < kMostStepsPassedOver, job->left_to_prefill());
   });
-  last_read_long_prompt_ = false;
-  for (Job* job : readers) {
-    const int wanted = rows_to_next_stop(*job);
-    const bool is_long = job->prompt_size() - job->computed > step_rows_;
-    if (is_long && seconds_owed_to_writers_ > 0) continue;
-    if (room == 0 || (is_long && turns.size() > writers)) {
+  const size_t decode_rows = step.size();
+  last_had_long_prefill_ = false;
+  for (Schedulable* job : prefills) {
+    const bool is_long = job->left_to_prefill() > limits_.step_rows;
+    if (is_long && seconds_owed_to_decode_ > 0) continue;
+    if (free_rows == 0 || (is_long && step.size() > decode_rows)) {
       ++job->steps_passed_over;
       continue;
     }
-    turns.push_back({job, std::min(wanted, room)});
-    room -= turns.back().rows;
+    const int rows = std::min(rows_to_next_stop(*job), free_rows);
+    step.push_back({.job = job, .rows = rows});
+    free_rows -= rows;
     job->steps_passed_over = 0;
-    last_read_long_prompt_ |= is_long;
+    last_had_long_prefill_ |= is_long;
   }
-  return turns;
 }
 
 void Batcher::charge(double seconds) {
-  seconds_owed_to_writers_ = last_read_long_prompt_ ? seconds * kWritersShare : seconds_owed_to_writers_ - seconds;
+  seconds_owed_to_decode_ = last_had_long_prefill_ ? seconds * kDecodeShare : seconds_owed_to_decode_ - seconds;
 }
 
 }  // namespace tidepool

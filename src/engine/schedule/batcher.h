@@ -3,33 +3,29 @@
 #include <span>
 #include <vector>
 
-#include "engine/job.h"
+#include "engine/schedule/kv_space.h"
+#include "engine/schedule/limits.h"
 
 namespace tidepool {
 
-// The rows of one job in a step.
-struct ScheduledRows {
-  Job* job;
-  int rows;
-};
-
-// Chooses the rows of each step, in numbers alone. Every job that writes gets a row; prompts share what is left.
+// Divides each step among the running jobs. Every one that decodes gets a row, and prefills share what is left.
 class Batcher {
  public:
-  Batcher(int step_rows, bool stateful) : step_rows_(step_rows), stateful_(stateful) {}
+  Batcher(const ScheduleLimits& limits, const KvSpace& space) : limits_(limits), space_(space) {}
 
-  // `running` is in order of arrival. Those that write come first in the result, which is never empty.
-  std::vector<ScheduledRows> plan(std::span<Job* const> running);
+  // `running` is in order of admission, and not empty. Nor is the result, in which decode rows come first.
+  std::vector<ScheduledRows> choose_rows(std::span<Schedulable* const> running);
   // What the last step took.
   void charge(double seconds);
 
  private:
-  bool follows_another(Job& job, std::span<Job* const> running) const;
+  bool waits_for_shared_prefix(const Schedulable& job, std::span<Schedulable* const> running);
+  void add_prefills(std::vector<Schedulable*> prefills, int free_rows, std::vector<ScheduledRows>& step);
 
-  int step_rows_;
-  bool stateful_;
-  bool last_read_long_prompt_ = false;
-  double seconds_owed_to_writers_ = 0;
+  ScheduleLimits limits_;
+  const KvSpace& space_;
+  bool last_had_long_prefill_ = false;
+  double seconds_owed_to_decode_ = 0;
 };
 
 }  // namespace tidepool

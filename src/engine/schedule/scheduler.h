@@ -1,65 +1,50 @@
 #pragma once
 
 #include <deque>
-#include <memory>
+#include <span>
 #include <vector>
 
-#include "engine/step/step_executor.h"
+#include "engine/schedule/batcher.h"
 
 namespace tidepool {
 
-// Decides which jobs have a sequence and room for their keys, and takes them through their steps.
+// Decides which jobs run: first come, first served while there are sequences and chunks, and the newest is preempted
+// when chunks run out. It owns no job.
 class Scheduler {
  public:
-  Scheduler(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, Scorer* scorer);
+  Scheduler(const ScheduleLimits& limits, KvSpace& space);
 
-  // The job is shared so that a caller may look at it after it has finished.
-  std::shared_ptr<Job> submit(Request request);
-  // One step of the model, if there is a job.
-  void step();
-  bool busy() const { return !running_.empty() || !waiting_.empty() || !background_.empty(); }
-  // Ends every job. With a reason they fail, and the device is not touched; otherwise they are cancelled.
-  void abandon(const std::optional<std::string>& failure);
+  // Returns the background job that this one has crowded out, which the caller is to end, or else null.
+  Schedulable* add(Schedulable& job);
+  // The caller empties its sequence, if it runs.
+  void remove(Schedulable& job);
 
-  // While this is set, a job that finishes keeps its sequence until the next is submitted, and can be forced on.
-  void keep_last(bool keep) { keeps_last_ = keep; }
-  std::vector<float> force(Token token);
+  // The next step, decode rows first, for which enough chunks are free. Empty only if there is no job.
+  std::vector<ScheduledRows> schedule();
+  // What that step took.
+  void charge(double seconds) { batcher_.charge(seconds); }
 
-  PrefixCache& cache() { return cache_; }
-  EngineStatus status(bool with_residency);
-  uint64_t steps() const { return totals_.steps; }
-  void update_paging() { totals_.paging = runner_.read_stats(); }
+  // Those that run, then those that wait, each in their order.
+  std::vector<Schedulable*> jobs() const;
 
  private:
-  using Queue = std::deque<std::shared_ptr<Job>>;
+  using Queue = std::deque<Schedulable*>;
 
-  void notice_cancellations();
+  Queue& queue_for(const Schedulable& job) { return job.background ? background_ : waiting_; }
   void admit();
-  int chunks_wanted(const Job& job) const;
-  bool has_room_for(const Job& job);
-  void start(Job& job);
-  bool make_room(std::span<const ScheduledRows> turns);
-  void preempt_newest();
-  void release(Job& job);
-  void retire_finished();
-  void report(Job& job);
+  bool can_admit(const Schedulable& job);
+  int chunks_promised(const Schedulable& job) const;
+  bool make_room(std::span<const ScheduledRows> step);
+  void preempt(Schedulable& job);
 
-  Runner& runner_;
-  const Plan& plan_;
-  PrefixCache cache_;
+  ScheduleLimits limits_;
+  KvSpace& space_;
   Batcher batcher_;
-  StepExecutor executor_;
 
-  Queue running_;  // in order of admission
+  std::vector<Schedulable*> running_;  // in order of admission
   Queue waiting_;
   Queue background_;
   std::vector<int> free_sequences_;
-  bool keeps_last_ = false;
-  std::shared_ptr<Job> last_;
-
-  uint64_t submitted_ = 0;
-  CacheStatus cache_status_;
-  EngineTotals totals_;
 };
 
 }  // namespace tidepool

@@ -7,7 +7,7 @@
 
 #include "kv/disk/disk_key.h"
 
-// The bytes of one entry: a header and a payload under one checksum. docs/caching.md has the table.
+// The bytes of one entry: a header and a payload under one checksum. docs/internals/disk-format.md has the table.
 namespace tidepool::disk {
 
 inline constexpr uint32_t kFormatVersion = 1;

@@ -14,10 +14,10 @@
 
 namespace tidepool {
 
-// How far some keys and values are those of reading their tokens as a prompt, and why the rest are not.
+// How far some keys and values are those that prefilling their tokens gives, and why the rest are not.
 struct Exactness {
   int tokens = 0;      // from the start of the text
-  bool moved = false;  // the rest stands on moved text; otherwise on a reply written under partial attention
+  bool moved = false;  // the rest stands on moved text; otherwise on a reply decoded under partial attention
 };
 
 // Recurrent state after the first `length` tokens of a text.
@@ -86,6 +86,9 @@ class PrefixTree {
       if ((worst == nullptr || goes_before(*leaf, *worst)) && passes(*leaf)) worst = leaf;
     }
     return worst;
+  }
+  PrefixNode* worst_leaf() const {
+    return worst_leaf([](const PrefixNode& /*leaf*/) { return true; });
   }
   void erase(PrefixNode& leaf, Freed& freed);
 

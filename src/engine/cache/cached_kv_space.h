@@ -1,0 +1,30 @@
+#pragma once
+
+#include "engine/cache/prefix_cache.h"
+#include "engine/schedule/kv_space.h"
+
+namespace tidepool {
+
+// The scheduler's view of a runner's chunks and of its prefix cache.
+class CachedKvSpace final : public KvSpace {
+ public:
+  CachedKvSpace(Runner& runner, PrefixCache& cache) : runner_(runner), cache_(cache) {}
+
+  int used_chunks() const override { return runner_.kv().store().used_chunks(); }
+  int shared_chunks(const Schedulable& job) override { return cache_.shared_chunks(Job::of(job)); }
+  int chunks_needed(const ScheduledRows& scheduled) const override;
+  int common_tokens(const Schedulable& follower, const Schedulable& leader) const override;
+
+  void attach(Schedulable& job) override;
+  void catch_up(Schedulable& job) override { cache_.catch_up(Job::of(job)); }
+  void detach(Schedulable& job) override;
+
+  bool make_room(int chunks) override { return cache_.memory().make_room(chunks); }
+  void unshare_chunk() override { cache_.memory().evict_any(); }
+
+ private:
+  Runner& runner_;
+  PrefixCache& cache_;
+};
+
+}  // namespace tidepool

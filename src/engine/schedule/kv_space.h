@@ -1,0 +1,35 @@
+#pragma once
+
+#include "engine/schedule/schedulable.h"
+
+namespace tidepool {
+
+// The chunks that hold keys and values, and the prefix cache that keeps the idle ones, as scheduling sees them.
+class KvSpace {
+ public:
+  // By running jobs.
+  virtual int used_chunks() const = 0;
+  // Of the cached chunks that a waiting job would start from, those that running jobs hold already.
+  virtual int shared_chunks(const Schedulable& job) = 0;
+  // The free chunks that computing these rows takes.
+  virtual int chunks_needed(const ScheduledRows& scheduled) const = 0;
+  // How much of its prompt `follower` could take from the cache once `leader` has been prefilled.
+  virtual int common_tokens(const Schedulable& follower, const Schedulable& leader) const = 0;
+
+  // Fills a job's new sequence with what is cached of its tokens.
+  virtual void attach(Schedulable& job) = 0;
+  // Moves a job ahead, if more of its tokens have been cached since.
+  virtual void catch_up(Schedulable& job) = 0;
+  // Leaves a job's tokens to the cache, and empties its sequence.
+  virtual void detach(Schedulable& job) = 0;
+
+  // Evicts idle chunks until so many are free. False if there are too few.
+  virtual bool make_room(int chunks) = 0;
+  // Drops a chunk in use from the cache. That frees nothing, but its job may then write to it without making a copy.
+  virtual void unshare_chunk() = 0;
+
+ protected:
+  ~KvSpace() = default;
+};
+
+}  // namespace tidepool

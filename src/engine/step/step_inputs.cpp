@@ -1,0 +1,87 @@
+#include "engine/step/step_inputs.h"
+
+#include <algorithm>
+
+#include "engine/cache/moved_text.h"
+
+namespace tidepool {
+namespace {
+
+// The interval between two choices of chunks grows with the history, at this rate.
+constexpr int kHistoryPerRescoredToken = 45;
+
+}  // namespace
+
+StepInputs::StepInputs(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, MemoryCache& cache, Scorer* scorer)
+    : runner_(runner), plan_(plan), cache_(cache) {
+  if (scorer != nullptr && scorer->plan().policy_sequences > 0)
+    scorer_ = std::make_unique<ChunkScorer>(*scorer, tokenizer, plan.device.threads);
+}
+
+bool StepInputs::may_move(const Job& job) const {
+  return plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only && !runner_.kv().any_pageable();
+}
+
+void StepInputs::prepare_prefill(Job& job, int rows) {
+  if (may_move(job)) choose_recomputed(runner_, cache_, plan_.settings.cache, job, rows);
+}
+
+std::vector<SequenceInput> StepInputs::prefill(Job& job, int rows) {
+  const SequenceInput whole{.sequence = job.sequence, .tokens = std::span(job.tokens).subspan(job.computed, rows)};
+  std::vector<SequenceInput> spans =
+      may_move(job) ? reuse_moved_text(runner_, cache_, plan_.settings.cache, job, rows) : std::vector{whole};
+  int moved = 0;
+  int position = job.computed;
+  const bool sparse = plan_.limits.kv.prefill.is_sparse(job.computed, job.sparse_end);
+  for (SequenceInput& span : spans) {
+    span.sparse = sparse;
+    span.pinned_tokens = job.pinned_tokens;
+    moved += span.skipped;
+    if (moved == 0 && job.exactness.tokens == position) job.exactness.tokens += static_cast<int>(span.tokens.size());
+    position += span.skipped + static_cast<int>(span.tokens.size());
+  }
+  job.exactness.moved |= moved > 0;
+  // A job that was preempted may move the same tokens again.
+  Reply& reply = job.reply;
+  reply.moved_tokens = std::min(reply.moved_tokens + moved, job.prompt_tokens - 1);
+  if (job.generated == 0) {
+    reply.cached_tokens = std::min(reply.cached_tokens + moved, job.prompt_tokens - 1);
+    reply.prefill_tokens += rows - moved;
+    reply.sparse_tokens += sparse ? rows : 0;
+  }
+  return spans;
+}
+
+SequenceInput StepInputs::decode(Job& job, const Draft& draft) {
+  if (plan_.limits.kv.scored() && job.computed >= job.next_rescore && job.is_partial(job.computed)) rescore(job);
+  job.count_decode_row(job.computed);
+  if (draft.guesses() > 0) {
+    return {.sequence = job.sequence,
+            .kind = SpanKind::draft,
+            .tokens = draft.tokens,
+            .parents = draft.parents,
+            .pinned_tokens = job.pinned_tokens};
+  }
+  return {.sequence = job.sequence,
+          .kind = SpanKind::reply,
+          .tokens = std::span(job.tokens).subspan(job.computed, 1),
+          .pinned_tokens = job.pinned_tokens};
+}
+
+// Tokens newer than a choice rank first, so they must not come to fill the budget.
+void StepInputs::rescore(Job& job) {
+  const Stopwatch watch;
+  if (scorer_) {
+    const std::span<const Token> history = std::span(job.tokens).first(job.computed + 1);
+    runner_.kv().set_scores(job.sequence, scorer_->score(job.sequence, job.root, history));
+  } else {
+    runner_.kv().rescore(job.sequence, job.computed);
+  }
+  runner_.synchronize();
+  ++job.reply.rescores;
+  job.reply.rescore_seconds += watch.seconds();
+  const int grown = std::min(job.computed / kHistoryPerRescoredToken, job.budget / 4);
+  job.next_rescore = job.computed + std::max(plan_.settings.rescore_tokens, grown);
+}
+
+}  // namespace tidepool

@@ -1,0 +1,272 @@
+#include "engine/schedule/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <optional>
+#include <random>
+#include <set>
+#include <utility>
+
+#include "base/arithmetic.h"
+
+// The scheduler alone: no model, and a space that only counts.
+namespace tidepool {
+namespace {
+
+constexpr int kChunk = 16;
+
+class CountedSpace final : public KvSpace {
+ public:
+  explicit CountedSpace(int chunks) : chunks_(chunks) {}
+
+  int used_chunks() const override {
+    int used = 0;
+    for (const Schedulable* job : attached_) used += ceil_div(job->computed, kChunk);
+    return used;
+  }
+  int shared_chunks(const Schedulable& /*job*/) override { return shared; }
+  int chunks_needed(const ScheduledRows& scheduled) const override {
+    const int computed = scheduled.job->computed;
+    return copies + ceil_div(computed + scheduled.rows, kChunk) - ceil_div(computed, kChunk);
+  }
+  int common_tokens(const Schedulable& /*follower*/, const Schedulable& /*leader*/) const override { return common; }
+
+  void attach(Schedulable& job) override { attached_.insert(&job); }
+  void catch_up(Schedulable& job) override {
+    for (const Schedulable* other : attached_) job.computed = std::max(job.computed, std::min(common, other->computed));
+  }
+  void detach(Schedulable& job) override {
+    attached_.erase(&job);
+    job.computed = 0;
+  }
+
+  bool make_room(int chunks) override { return used_chunks() + chunks <= chunks_; }
+  void unshare_chunk() override { --copies; }
+
+  int common = 0;  // tokens with which all prompts begin
+  int shared = 0;
+  int copies = 0;  // chunks that a job must copy before it writes
+
+ private:
+  int chunks_;
+  std::set<const Schedulable*> attached_;
+};
+
+class SchedulerTest : public ::testing::Test {
+ protected:
+  using Rows = std::vector<std::pair<uint64_t, int>>;  // a job's number, and how many it got
+
+  // The limits hold from the first call on.
+  CountedSpace& space() { return space_ ? *space_ : space_.emplace(limits.chunks); }
+  Scheduler& scheduler() { return scheduler_ ? *scheduler_ : scheduler_.emplace(limits, space()); }
+
+  // Jobs are numbered from 0.
+  Schedulable& add(Schedulable job) {
+    job.number = jobs_.size();
+    crowded_out = scheduler().add(jobs_.emplace_back(std::move(job)));
+    return jobs_.back();
+  }
+  Schedulable& add(int prompt_tokens, int max_tokens) {
+    return add({.prompt_tokens = prompt_tokens, .max_tokens = max_tokens});
+  }
+
+  // Does to the counts what a model's step would.
+  Rows step(double seconds = 0) {
+    Rows given;
+    for (const auto& [job, rows] : scheduler().schedule()) {
+      given.emplace_back(job->number, rows);
+      job->computed += rows;
+      std::erase(job->save_points, job->computed);
+      if (job->computed < job->prompt_tokens + job->generated) continue;
+      job->generated = std::min(job->generated + 1, job->max_tokens);
+      if (job->generated < job->max_tokens) continue;
+      space().detach(*job);
+      scheduler().remove(*job);
+    }
+    scheduler().charge(seconds);
+    return given;
+  }
+
+  ScheduleLimits limits{
+      .sequences = 4, .context_length = 4096, .step_rows = 128, .chunks = 256, .chunk_tokens = kChunk};
+  Schedulable* crowded_out = nullptr;
+
+ private:
+  std::optional<CountedSpace> space_;
+  std::optional<Scheduler> scheduler_;
+  std::deque<Schedulable> jobs_;
+};
+
+TEST_F(SchedulerTest, AJobWaitsPrefillsInWholeStepsAndThenDecodes) {
+  const Schedulable& job = add(300, 3);
+  EXPECT_EQ(job.phase(), Phase::waiting);
+  EXPECT_EQ(step(), (Rows{{0, 128}}));
+  EXPECT_EQ(job.phase(), Phase::prefill);
+  EXPECT_EQ(step(), (Rows{{0, 128}}));
+  EXPECT_EQ(step(), (Rows{{0, 44}}));
+  EXPECT_EQ(job.phase(), Phase::decode);
+  EXPECT_EQ(step(), (Rows{{0, 1}}));
+  EXPECT_EQ(step(), (Rows{{0, 1}}));
+  EXPECT_EQ(step(), Rows());
+}
+
+TEST_F(SchedulerTest, AStepEndsAtASavePointAndWhereSparsePrefillDoes) {
+  add({.prompt_tokens = 200, .max_tokens = 1, .sparse_end = 70, .save_points = {30, 199}});
+  for (const int rows : {30, 40, 128, 1, 1}) EXPECT_EQ(step(), (Rows{{0, rows}}));
+}
+
+TEST_F(SchedulerTest, DecodeRowsComeFirstAndShortenThePrefillBesideThem) {
+  add(100, 1);
+  add(10, 50);
+  EXPECT_EQ(step(), (Rows{{1, 10}, {0, 100}}));
+  add(100, 1);
+  EXPECT_EQ(step(), (Rows{{1, 1}, {2, 32}}));
+}
+
+TEST_F(SchedulerTest, DecodingGetsHalfTheTimeOfALongPrefillsStepToItself) {
+  add(10, 50);
+  step();
+  add(1000, 1);
+  EXPECT_EQ(step(1.0), (Rows{{0, 1}, {1, 32}}));
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(step(0.125), (Rows{{0, 1}}));
+  EXPECT_EQ(step(), (Rows{{0, 1}, {1, 32}}));
+}
+
+TEST_F(SchedulerTest, ShortPromptsPassALongOneButNotForEver) {
+  add(1000, 1);
+  for (uint64_t number = 1; number <= 8; ++number) {
+    add(20, 1);
+    EXPECT_EQ(step(), (Rows{{number, 20}}));
+  }
+  add(20, 1);
+  EXPECT_EQ(step(), (Rows{{0, 128}}));
+  EXPECT_EQ(step(), (Rows{{9, 20}}));
+}
+
+TEST_F(SchedulerTest, AJobWaitsForASequence) {
+  limits.sequences = 2;
+  const Schedulable& first = add(10, 1);
+  const Schedulable& second = add(10, 5);
+  const Schedulable& third = add(10, 5);
+  EXPECT_EQ(step(), (Rows{{0, 10}, {1, 10}}));
+  EXPECT_EQ(step(), (Rows{{1, 1}, {2, 10}}));
+  EXPECT_NE(second.sequence, first.sequence);
+  EXPECT_EQ(third.sequence, first.sequence);
+}
+
+TEST_F(SchedulerTest, AJobIsAdmittedIfItsPromptAndSomeOfItsReplyFitAndNoneOvertakesIt) {
+  add(1024, 4000);                             // is promised half of the chunks
+  const Schedulable& fitting = add(1000, 24);  // a quarter
+  Schedulable& too_long = add(1000, 25);
+  const Schedulable& tiny = add(1, 1);
+  step();
+  EXPECT_TRUE(fitting.running);
+  EXPECT_FALSE(too_long.running || tiny.running);
+  scheduler().remove(too_long);
+  step();
+  EXPECT_EQ(tiny.generated, 1);
+}
+
+TEST_F(SchedulerTest, ChunksThatJobsShareCountOnce) {
+  add(2048, 1);
+  const Schedulable& second = add(2048, 1);
+  space().shared = 1;
+  step();
+  EXPECT_FALSE(second.running);
+  space().shared = 2;
+  step();
+  EXPECT_TRUE(second.running);
+}
+
+TEST_F(SchedulerTest, JobsWithDifferentBudgetsRunApart) {
+  for (const int budget : {256, 256, 512}) add({.budget = budget, .prompt_tokens = 10, .max_tokens = 1});
+  EXPECT_EQ(step(), (Rows{{0, 10}, {1, 10}}));
+  EXPECT_EQ(step(), (Rows{{2, 10}}));
+}
+
+TEST_F(SchedulerTest, WhenChunksRunOutTheNewestIsPreemptedAndGoesBeforeThoseThatWait) {
+  limits.sequences = 2;
+  Schedulable& oldest = add(16, 3000);
+  Schedulable& newest = add(16, 3000);
+  Schedulable& waiting = add(16, 1);
+  while (step().size() == 2) ASSERT_LE(space().used_chunks(), limits.chunks);
+  EXPECT_EQ(oldest.computed, 2049);
+  EXPECT_EQ(newest.phase(), Phase::waiting);
+  EXPECT_EQ(newest.computed, 0);
+  EXPECT_EQ(newest.generated, 2033);
+  EXPECT_EQ(scheduler().jobs(), (std::vector{&oldest, &newest, &waiting}));
+}
+
+TEST_F(SchedulerTest, ALoneJobIsNeverPreempted) {
+  limits.chunks = 8;
+  add(128, 0);
+  space().copies = 2;
+  EXPECT_EQ(step(), (Rows{{0, 128}}));
+  EXPECT_EQ(space().copies, 0);
+}
+
+TEST_F(SchedulerTest, AJobWaitsForAnotherToPrefillTheirCommonPrefix) {
+  limits.stateful = true;
+  space().common = 200;
+  const Schedulable& leader = add(300, 1);
+  add(210, 1);
+  EXPECT_EQ(step(), (Rows{{0, 128}}));
+  EXPECT_EQ(leader.save_points, std::vector{200});
+  EXPECT_EQ(step(), (Rows{{0, 72}}));
+  EXPECT_EQ(step(), (Rows{{1, 10}, {0, 100}}));
+}
+
+TEST_F(SchedulerTest, LessThanAChunkInCommonIsNotWorthWaitingFor) {
+  space().common = kChunk - 1;
+  add(40, 1);
+  add(50, 1);
+  EXPECT_EQ(step(), (Rows{{0, 40}, {1, 50}}));
+}
+
+TEST_F(SchedulerTest, BackgroundJobsRunAloneInShortStepsAndYieldAtOnce) {
+  for (int i = 0; i < 2; ++i) add({.background = true, .prompt_tokens = 40});
+  EXPECT_EQ(step(), (Rows{{0, 32}}));
+  add(10, 2);
+  for (const Rows::value_type& only : Rows{{2, 10}, {2, 1}, {0, 32}, {0, 8}, {1, 32}}) EXPECT_EQ(step(), Rows{only});
+}
+
+TEST_F(SchedulerTest, TheOldestOfTooManyBackgroundJobsIsCrowdedOut) {
+  const Schedulable background{.background = true, .prompt_tokens = 40};
+  const Schedulable& oldest = add(background);
+  for (int i = 1; i < 16; ++i) add(background);
+  EXPECT_EQ(crowded_out, nullptr);
+  add(background);
+  EXPECT_EQ(crowded_out, &oldest);
+}
+
+TEST_F(SchedulerTest, AnyTrafficEndsAndKeepsWithinTheLimits) {
+  std::mt19937 random(1);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  std::map<const Schedulable*, Phase> last_phases;
+  int preemptions = 0;
+  for (int steps = 0, added = 0; added < 40 || !scheduler().jobs().empty(); ++steps) {
+    ASSERT_LT(steps, 200'000);
+    if (added < 40 && below(50) == 0) {
+      add(1 + below(600), below(3400));
+      ++added;
+    }
+    const bool idle = scheduler().jobs().empty();
+    int rows = 0;
+    for (const auto& [number, own] : step(0.01)) rows += own;
+    ASSERT_EQ(rows == 0, idle);
+    ASSERT_LE(rows, limits.step_rows);
+    ASSERT_LE(space().used_chunks(), limits.chunks);
+    std::set<int> sequences;
+    for (const Schedulable* job : scheduler().jobs()) {
+      ASSERT_TRUE(!job->running || (job->sequence < limits.sequences && sequences.insert(job->sequence).second));
+      preemptions += std::exchange(last_phases[job], job->phase()) == Phase::decode && !job->running ? 1 : 0;
+    }
+  }
+  EXPECT_GT(preemptions, 0);
+}
+
+}  // namespace
+}  // namespace tidepool
