@@ -29,19 +29,21 @@ void write_plot(const std::string& path, std::string_view contents, std::ios::op
 int evaluate(const Arguments& arguments) {
   const std::string text = read_input({arguments.input.files.empty() ? default_texts() : arguments.input.files});
   const Progress progress = progress_for(arguments);
-  const Checkpoint checkpoint = Checkpoint::open(arguments.model, progress);
-  const int window = plan_model(checkpoint, arguments.settings).plan.limits.kv.context;
-  const PlannedModel planned = plan_model(checkpoint, eval::with_room_to_move(arguments.settings, window));
+  service::Config config = arguments;
+  const Checkpoint checkpoint = Checkpoint::open(config.model, progress);
+  const int context_length = service::plan_model(checkpoint, config.settings, progress).plan.limits.kv.context;
+  config.settings = eval::with_room_to_move(config.settings, context_length);
+  service::PreparedModel prepared = service::prepare(std::move(config), progress);
   // A bad path should show before the long run, and an old plot should outlive a failed one.
   if (arguments.plot) write_plot(*arguments.plot, "", std::ios::app);
   eval::Options options = arguments.evaluation;
   options.sweep_budgets = arguments.plot.has_value();
   for (const std::string& flags : arguments.comparisons)
     options.alternatives.push_back({flags, parse_settings(flags, arguments.settings)});
-  options = eval::with_defaults(options, planned.plan);
-  announce(planned);
+  options = eval::with_defaults(options, prepared);
+  service::announce(prepared);
 
-  const eval::Result result = eval::evaluate(checkpoint, planned.plan, options, text, progress);
+  const eval::Result result = eval::evaluate(std::move(prepared), options, text, progress);
   print(arguments.json ? Lines{evaluation_json(result)} : describe_evaluation(result));
   if (arguments.plot) write_plot(*arguments.plot, plot_evaluation(result), std::ios::trunc);
   return 0;

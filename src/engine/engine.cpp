@@ -37,31 +37,21 @@ ScheduleLimits schedule_limits(const KvConfig& kv, const Model& model) {
 
 }  // namespace
 
-void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt) {
-  if (prompt.empty()) fail("the prompt is empty; give some text with -p or -f");
-  if (const int window = plan.limits.kv.context; std::ssize(prompt) >= window) {
-    const bool short_of_memory = !plan.settings.context && window < model.trained_context;
-    fail("the prompt has {} tokens and the window holds {}, the reply included; shorten it, or {}", prompt.size(),
-         window,
-         short_of_memory ? fmt::format("allow more memory (--max-ctx {} says which is short)", prompt.size() + 1)
-                         : fmt::format("raise --max-ctx (the model was trained for {})", model.trained_context));
-  }
-  for (const Token token : prompt) {
-    if (token < 0 || token >= model.vocabulary) {
-      fail("the prompt holds token {} and the model knows only {}; use the tokenizer that belongs to it", token,
-           model.vocabulary);
-    }
-  }
-}
-
 void check_request(const Model& model, const Plan& plan, const Request& request) {
-  check_prompt(model, plan, request.prompt);
   const KvConfig& kv = plan.limits.kv;
   const auto room = kv.context - std::ssize(request.prompt);
+  if (request.prompt.empty()) fail("the prompt is empty");
+  if (room <= 0)
+    fail("the prompt has {} tokens and the context length is {}, the reply included", request.prompt.size(),
+         kv.context);
+  const auto check_token = [&](Token token) {
+    if (token < 0 || token >= model.vocabulary)
+      fail("the request holds token {} and the model knows only {}", token, model.vocabulary);
+  };
+  std::ranges::for_each(request.prompt, check_token);
   for (const auto& [index, token] : request.forced_tokens) {
     if (index < 0 || index >= room) fail("a token is forced at {}, and the reply has room for {}", index, room);
-    if (token < 0 || token >= model.vocabulary)
-      fail("token {} is forced, and the model knows only {}", token, model.vocabulary);
+    check_token(token);
   }
   const int dense_length = kv.partial() ? kv.first_partial_position() : 0;
   if (const int budget = request.budget.value_or(kv.budget());
@@ -99,15 +89,6 @@ Engine::~Engine() {
   } catch (const std::exception& error) {
     log_warning("the disk cache lacks the newest text: {}", error.what());
   }
-}
-
-Reply Engine::generate(Request request) {
-  std::optional<Reply> reply;
-  request.on_finish = [&](const Reply& finished) { reply = finished; };
-  submit(std::move(request));
-  while (!reply) step();
-  if (reply->finish == Finish::failed) fail("{}", reply->failure);
-  return *reply;
 }
 
 void Engine::with_scorer(const std::function<void(Scorer&)>& use) {

@@ -22,8 +22,7 @@
 
 namespace tidepool {
 
-// Throws if the prompt cannot be answered under this plan. It needs no weights.
-void check_prompt(const Model& model, const Plan& plan, std::span<const Token> prompt);
+// Throws if the plan cannot serve it. Any thread may ask, since it needs no weights.
 void check_request(const Model& model, const Plan& plan, const Request& request);
 
 // A loaded model that answers requests, several at a time if its plan has room, and prefills only what is new to it.
@@ -38,9 +37,6 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   // Finishes writing to the disk cache, and saves the routing profile.
   ~Engine();
-
-  // Steps until this request is answered. Throws if it fails.
-  Reply generate(Request request);
 
   // Throws as check_request does. Otherwise on_finish will be called, from step() or abandon().
   void submit(Request request);
@@ -65,7 +61,6 @@ class Engine {
   const Model& model() const { return runner_.model(); }
   std::string device_name() const;
   std::optional<double> read_joules() const;  // of a single device
-  Runner& runner() { return runner_; }
 
  private:
   void run_step();

@@ -7,7 +7,9 @@
 #include <thread>
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
+#include "engine/engine.h"
 
 namespace tidepool {
 
@@ -149,6 +151,16 @@ void EngineThread::submit(Request request) {
   shared_->post([&](Shared::Inbox& inbox) { inbox.requests.push_back(std::move(request)); });
 }
 
+Reply EngineThread::generate(Request request) {
+  const auto finished = std::make_shared<std::promise<Reply>>();
+  std::future<Reply> future = finished->get_future();
+  request.on_finish = [finished](const Reply& reply) { finished->set_value(reply); };
+  submit(std::move(request));
+  Reply reply = future.get();
+  if (reply.finish == Finish::failed) fail("{}", reply.failure);
+  return reply;
+}
+
 EngineStatus EngineThread::status(bool with_residency) {
   if (with_residency) shared_->post([](Shared::Inbox& inbox) { inbox.residency = true; });
   const std::lock_guard lock(shared_->mutex);
@@ -179,5 +191,6 @@ bool EngineThread::healthy() const { return !shared_->broken; }
 const Plan& EngineThread::plan() const { return shared_->plan; }
 const Model& EngineThread::model() const { return shared_->engine->model(); }
 const std::string& EngineThread::device_name() const { return shared_->device_name; }
+std::optional<double> EngineThread::read_joules() const { return shared_->engine->read_joules(); }
 
 }  // namespace tidepool

@@ -3,7 +3,11 @@
 #include <functional>
 #include <memory>
 
-#include "engine/engine.h"
+#include "engine/request.h"
+#include "engine/scorer/scorer.h"
+#include "engine/status.h"
+#include "plan/planner.h"
+#include "text/tokenizer.h"
 
 namespace tidepool {
 
@@ -16,8 +20,10 @@ class EngineThread {
   // Cancels what is left, and waits for the disk cache to be written.
   ~EngineThread();
 
-  // Throws as check_request does. Otherwise on_finish will be called.
+  // Throws if the plan cannot serve it. Otherwise on_finish will be called.
   void submit(Request request);
+  // Waits for the reply, in place of on_finish. Throws if it fails.
+  Reply generate(Request request);
 
   // As of the last step. It does not wait, so a residency that is asked for may come only with a later call.
   EngineStatus status(bool with_residency = false);
@@ -33,6 +39,7 @@ class EngineThread {
   const Plan& plan() const;
   const Model& model() const;
   const std::string& device_name() const;
+  std::optional<double> read_joules() const;  // of a single device that has a meter
 
  private:
   struct Shared;

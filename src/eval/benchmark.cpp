@@ -1,16 +1,22 @@
 #include "eval/benchmark.h"
 
+#include <algorithm>
 #include <random>
+#include <utility>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
-#include "engine/draft/drafters.h"
 
 namespace tidepool {
 namespace {
 
 constexpr int kWarmUpTokens = 64;
+constexpr int kWarmUpSteps = 4;
 constexpr double kMeteredSeconds = 2;
+// A reply of n decode steps follows a prompt's last token, and ends with a token that no step computes.
+constexpr int kTokensAroundDecode = 2;
+constexpr int kQuotedTokens = 32;  // a match that lets lookup draft at any width
+constexpr int kLeastCopiedText = 2 * kQuotedTokens;
 
 Speed summarize(std::vector<double> speeds) {
   if (speeds.empty()) return {};
@@ -32,182 +38,194 @@ size_t weight_bytes_per_step(const Model& model) {
   return bytes;
 }
 
-// Feeds sequence 0 with random tokens. The methods return the seconds taken.
-class Feeder {
+// The first steps pay for loading kernels and recording graphs.
+void warm_up(service::Service& service) {
+  const int prompt_tokens = std::min(kWarmUpTokens, service.context_length() / 2);
+  service.generate({.prompt = std::vector<Token>(prompt_tokens),
+                    .max_tokens = 1 + kWarmUpSteps,
+                    .ignore_eos = true,
+                    .write_cache = false,
+                    .speculate = false});
+}
+
+// A context of random tokens that grows from depth to depth, and the queries that are timed at its end.
+class DepthBenchmark {
  public:
-  Feeder(Runner& runner, const Sampling& sampling) : runner_(runner), sampling_(sampling) {}
+  DepthBenchmark(service::Service& service, const BenchmarkRequest& request, const Progress& progress)
+      : service_(service), plan_(*service.plan()), request_(request), progress_(progress) {}
 
-  double prefill(int tokens, const Progress& progress = {}) {
-    const Stopwatch watch;
-    const KvConfig& kv = runner_.limits().kv;
-    const int sparse_end = kv.prefill.sparse_end(runner_.length(0) + tokens);
-    for (int done = 0; done < tokens;) {
-      const int held = runner_.length(0);
-      const int count = std::min(kv.step_rows, held < sparse_end ? sparse_end - held : tokens - done);
-      done += count;
-      step(SpanKind::prompt, count, done == tokens, kv.prefill.is_sparse(held, sparse_end));
-      if (progress) progress("filling the context", done, tokens);
-    }
-    return watch.seconds();
-  }
-
-  double decode(int tokens, int steps_ahead = 0) {
-    const Stopwatch watch;
-    rescore();
-    while (tokens > 0) {
-      const int run = std::min({tokens, 1 + steps_ahead, kChunkTokens - runner_.length(0) % kChunkTokens});
-      step(SpanKind::reply, 1, true, false, run - 1);
-      tokens -= run;
-    }
-    return watch.seconds();
-  }
-
-  // Each round starts from a random token, fills the draft up with others, and keeps its deepest branch.
-  double speculate(Drafter& drafter, int width, int rounds, DepthResult& result) {
-    Job job{.request = {.sampling = sampling_}};
-    job.number = jobs_++;
-    job.tokens.assign(history_.begin(), history_.begin() + runner_.length(0));
-    int agreed = 0;
-    result.drafting_seconds = 0;
-    const Stopwatch watch;
-    for (int round = 0; round < rounds; ++round) {
-      job.computed = runner_.length(0);
-      job.tokens.push_back(any_token());
-      const Stopwatch drafting;
-      Draft draft = drafter.propose(job, width);
-      result.drafting_seconds += drafting.seconds() / rounds;
-      while (draft.guesses() < width) draft.add(any_token(), draft.rows() - 1);
-
-      std::vector<SampleRow> samples;
-      int deepest = 0;
-      for (int row = 0; row < draft.rows(); ++row) {
-        samples.push_back(unedited_sample_row(sampling_, job.tokens.size() + draft.depth(row)));
-        deepest = draft.depth(row) >= draft.depth(deepest) ? row : deepest;
-      }
-      const SequenceInput rows{.kind = SpanKind::draft, .tokens = draft.tokens, .parents = draft.parents};
-      runner_.forward({&rows, 1}, samples);
-      const std::vector<Token> sampled = runner_.read_samples();
-      for (int row = 0; (row = draft.child(row, sampled[row])) > 0;) ++agreed;
-      uint64_t path = 0;
-      for (int row = deepest; row >= 0; row = draft.parents[row]) path |= uint64_t{1} << row;
-      runner_.accept(0, path);
-      for (int row = 1; row <= deepest; ++row) {
-        if ((path >> row & 1) != 0) job.tokens.push_back(draft.tokens[row]);
-      }
-    }
-    runner_.synchronize();
-    result.tokens_per_step = 1 + static_cast<double>(agreed) / rounds;
-    return watch.seconds();
-  }
-
-  // The qk policy's choice, which decoding makes now and then.
-  double rescore() {
-    if (!runner_.limits().kv.summarized()) return 0;
-    runner_.synchronize();
-    const Stopwatch watch;
-    runner_.kv().rescore(0, runner_.length(0));
-    runner_.synchronize();
-    return watch.seconds();
+  DepthResult measure(int depth) {
+    fill(depth);
+    DepthResult result{.depth = depth, .fill_seconds = fill_seconds_};
+    time_prefill(result);
+    const PagingStats of_prefills = totals().paging;
+    result.block_density = of_prefills.block_density();
+    result.exact = of_prefills.blocks_visible == 0;
+    time_decode(result);
+    if (plan_.draft_width > 0) time_rounds(result);
+    return result;
   }
 
  private:
-  Token any_token() { return std::uniform_int_distribution<Token>(0, runner_.model().vocabulary - 1)(random_); }
+  int depth() const { return static_cast<int>(context_.size()); }
+  int room() const { return service_.context_length() - depth(); }
+  EngineTotals totals() { return service_.engine().status().totals; }
+  int below(int bound) { return std::uniform_int_distribution(0, bound - 1)(random_); }
+  Token any_token() { return below(service_.engine().model().vocabulary); }
 
-  void step(SpanKind kind, int count, bool sample, bool sparse = false, int steps_ahead = 0) {
-    history_.resize(runner_.length(0));
-    for (int i = 0; i < count; ++i) history_.push_back(any_token());
-    const SequenceInput extension{
-        .kind = kind, .tokens = std::span(history_).last(count), .outputs = sample ? 1 : 0, .sparse = sparse};
-    std::vector<LogitEdit> edits;
-    SampleRow row = sample_row(sampling_, history_, 0, edits);
-    if (sample) {
-      runner_.forward({&extension, 1}, {&row, 1}, edits);
-      for (int i = 0; i < steps_ahead; ++i) {
-        row.noise_key = unedited_sample_row(sampling_, history_.size() + 1).noise_key;
-        history_.push_back(runner_.forward_sample(row, edits));
-      }
-      runner_.read_samples();
-    } else {
-      runner_.forward({&extension, 1});
-      runner_.synchronize();
-    }
+  std::vector<Token> context_and_random(int tokens) {
+    std::vector<Token> text = context_;
+    std::generate_n(std::back_inserter(text), tokens, [&] { return any_token(); });
+    return text;
   }
 
-  Runner& runner_;
-  const Sampling& sampling_;
-  std::vector<Token> history_;
+  static service::Query timed_query(std::vector<Token> prompt, int max_tokens) {
+    return {.prompt = std::move(prompt),
+            .max_tokens = max_tokens,
+            .ignore_eos = true,
+            .write_cache = false,
+            .speculate = false};
+  }
+
+  // `run` returns a speed.
+  template <typename Run>
+  Speed repeat(std::string_view task, const Run& run) {
+    std::vector<double> speeds;
+    for (int i = 0; i < request_.repetitions; ++i) {
+      speeds.push_back(run());
+      if (progress_) progress_(task, i + 1, request_.repetitions);
+    }
+    return summarize(speeds);
+  }
+
+  void fill(int tokens) {
+    if (tokens == depth()) return;
+    context_ = context_and_random(tokens - depth());
+    service::Query query = service::warming(context_);
+    query.progress = progress_;
+    fill_seconds_ += service_.generate(query).reply.prefill_seconds;
+  }
+
+  void time_prefill(DepthResult& result) {
+    const int tokens = std::min(request_.prompt_tokens, room() - 1);
+    if (tokens == 0) return;
+    result.prefill = repeat("timing prefill", [&] {
+      const Reply reply = service_.generate(timed_query(context_and_random(tokens), 1)).reply;
+      return reply.prefill_tokens / reply.prefill_seconds;
+    });
+  }
+
+  // A step that runs ahead takes the sampled token, so only the token that begins each run of them can be forced.
+  service::Query decode_query(int steps) {
+    service::Query query = timed_query(context_and_random(1), 1 + steps);
+    const int run = service_.default_sampling().penalizes() ? 1 : 1 + plan_.steps_ahead;
+    for (int i = 0; i < steps; ++i) {
+      if ((depth() + 1 + i) % run == 0) query.forced_tokens[i] = any_token();
+    }
+    return query;
+  }
+
+  void time_decode(DepthResult& result) {
+    const int steps = std::min(request_.decode_tokens, room() - kTokensAroundDecode);
+    if (steps == 0) return;
+    const std::optional<double> joules_before = service_.engine().read_joules();
+    const Stopwatch watch;
+    result.decode = repeat("timing decode", [&] {
+      const Reply reply = service_.generate(decode_query(steps)).reply;
+      result.paging += reply.paging;
+      result.exact &= reply.partial_steps == 0;
+      if (reply.rescores > 0) result.rescore_seconds = reply.rescore_seconds / reply.rescores;
+      return reply.decode_tokens_per_second();
+    });
+    if (!joules_before || watch.seconds() < kMeteredSeconds) return;
+    if (const double joules = service_.engine().read_joules().value_or(0) - *joules_before; joules > 0)
+      result.tokens_per_joule = (1 + steps) * request_.repetitions / joules;
+  }
+
+  // The prompt ends by quoting some of the context, and the reply is forced to copy on. So its tokens are as varied as
+  // the context's, and yet lookup has a whole draft for every round.
+  service::Query copying_query(int source_tokens, int reply_tokens) {
+    std::vector<Token> text = context_and_random(source_tokens - depth());
+    const int from = below(source_tokens / 2);
+    for (int i = 0; i < kQuotedTokens + reply_tokens; ++i) text.push_back(text[from + i]);
+    service::Query query = timed_query({text.begin(), text.end() - reply_tokens}, reply_tokens);
+    for (int i = 0; i < reply_tokens; ++i) query.forced_tokens[i] = text[source_tokens + kQuotedTokens + i];
+    query.speculate = true;
+    return query;
+  }
+
+  // Drafts narrow as a reply nears its limit. So the limit allows for every candidate to be accepted, and the reply is
+  // cancelled once it has had its rounds.
+  void time_rounds(DepthResult& result) {
+    const int source_tokens = std::max(depth(), kLeastCopiedText);
+    const int round_tokens = 1 + plan_.draft_width;
+    const int reply_room = service_.context_length() - source_tokens - kQuotedTokens;
+    const int rounds = std::min(request_.decode_tokens, (reply_room - 1) / round_tokens);
+    if (rounds <= 0) return;
+    result.rounds = repeat("timing drafts", [&] {
+      service::Query query = copying_query(source_tokens, 1 + rounds * round_tokens);
+      query.cancelled = [this, last = passes(totals()) + 1 + rounds] { return passes(totals()) >= last; };
+      const Reply reply = service_.generate(query).reply;
+      const int done = reply.decode_steps - reply.accepted_tokens;
+      result.drafting_seconds = reply.drafting_seconds / done;
+      result.tokens_per_step = reply.tokens_per_step();
+      result.round_paging += reply.paging;
+      return done / reply.decode_seconds;
+    });
+  }
+
+  // The steps that have yielded tokens.
+  static uint64_t passes(const EngineTotals& totals) { return totals.generated_tokens - totals.accepted_tokens; }
+
+  service::Service& service_;
+  const Plan& plan_;
+  const BenchmarkRequest& request_;
+  const Progress& progress_;
   std::mt19937 random_{1};
-  uint64_t jobs_ = 0;
+  std::vector<Token> context_;
+  double fill_seconds_ = 0;
 };
 
 }  // namespace
 
-BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, const BenchmarkRequest& request,
-                              const Sampling& sampling, const Progress& progress) {
-  Runner& runner = engine.runner();
-  const int width = engine.plan().draft_width;
-  const std::unique_ptr<Drafter> drafter = make_drafter(runner, engine.plan());
-  BenchmarkResult result{.read_bytes_per_second = read_bytes_per_second};
-  result.decode_limit = result.read_bytes_per_second / static_cast<double>(weight_bytes_per_step(runner.model()));
+Settings for_benchmark(Settings settings, const BenchmarkRequest& request) {
+  const int deepest = request.depths.back();
+  // Within a given length, the deepest queries may have to be a token or two shorter.
+  const int least = deepest + std::max({request.prompt_tokens, request.decode_tokens, 1 + kTokensAroundDecode});
+  if (settings.context && settings.context < least)
+    fail("this benchmark needs a context length of {} tokens; raise --max-ctx or leave it out", least);
+  const int for_drafts = kLeastCopiedText + kQuotedTokens + request.decode_tokens * kMaxDraftDepth;
+  settings.context = settings.context.value_or(least + kTokensAroundDecode + (settings.draft.source ? for_drafts : 0));
+  // A query that goes on within a cached chunk writes to a copy of it.
+  const auto within_chunk = [](int depth) { return depth % kChunkTokens != 0; };
+  if (!settings.live_tokens && std::ranges::any_of(request.depths, within_chunk))
+    settings.live_tokens = *settings.context + kChunkTokens;
+  settings.draft.fixed_width = true;
+  settings.cache.folder.reset();
+  return settings;
+}
 
-  // The first steps pay for loading kernels and recording the graph.
-  Feeder feeder(runner, sampling);
-  runner.rewind(0, {});
-  feeder.prefill(std::min(kWarmUpTokens, request.window() - 1));
-  feeder.decode(1);
-  runner.rewind(0, {});
-
-  double fill_seconds = 0;
-  for (const int depth : request.depths) {
-    fill_seconds += feeder.prefill(depth - runner.length(0), progress);
-    const Snapshot start = runner.snapshot(0);
-    const auto repeat = [&](std::string_view task, int tokens, const auto& run) {
-      std::vector<double> speeds;
-      for (int i = 0; i < request.repetitions && tokens > 0; ++i) {
-        runner.synchronize();
-        speeds.push_back(tokens / run(tokens));
-        runner.rewind(0, start);
-        if (progress) progress(task, i + 1, request.repetitions);
-      }
-      return summarize(speeds);
-    };
-    const Speed prefill =
-        repeat("timing prefill", request.prompt_tokens, [&](int tokens) { return feeder.prefill(tokens); });
-    const double rescore_seconds = feeder.rescore();
-    const PagingStats before = runner.read_stats();
-    const double joules_before = engine.read_joules().value_or(0);
-    const Stopwatch decoding;
-    const int ahead = sampling.penalizes() ? 0 : engine.plan().steps_ahead;
-    const Speed decode =
-        repeat("timing decode", request.decode_tokens, [&](int tokens) { return feeder.decode(tokens, ahead); });
-    const double joules = decoding.seconds() < kMeteredSeconds ? 0 : engine.read_joules().value_or(0) - joules_before;
-    const bool exact =
-        before.blocks_visible == 0 &&
-        (request.decode_tokens == 0 || depth + request.decode_tokens <= runner.limits().kv.first_partial_position());
-    DepthResult& at = result.depths.emplace_back(
-        DepthResult{depth, fill_seconds, prefill, decode, runner.read_stats() - before, exact, rescore_seconds});
-    at.block_density = before.block_density();
-    if (joules > 0) at.tokens_per_joule = request.decode_tokens * request.repetitions / joules;
-    if (!drafter) continue;
-    const PagingStats before_rounds = runner.read_stats();
-    const int reach = drafter->reach(width);
-    const int rounds = std::min(request.decode_tokens, (runner.limits().kv.context - depth) / reach);
-    at.rounds =
-        repeat("timing drafts", rounds, [&](int count) { return feeder.speculate(*drafter, width, count, at); });
-    at.round_paging = runner.read_stats() - before_rounds;
-  }
+BenchmarkResult run_benchmark(service::Service& service, double read_bytes_per_second, const BenchmarkRequest& request,
+                              const Progress& progress) {
+  const auto weight_bytes = static_cast<double>(weight_bytes_per_step(service.engine().model()));
+  BenchmarkResult result{.read_bytes_per_second = read_bytes_per_second,
+                         .decode_limit = read_bytes_per_second / weight_bytes};
+  warm_up(service);
+  DepthBenchmark benchmark(service, request, progress);
+  for (const int depth : request.depths) result.depths.push_back(benchmark.measure(depth));
   return result;
 }
 
-ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetitions) {
+ReplyBenchmark run_reply_benchmark(service::Service& service, service::Query query, int repetitions) {
+  query.seed = service.options().seed.value_or(0);  // so that all replies are the same
   ReplyBenchmark result;
   std::vector<double> plain;
   std::vector<double> drafted;
   for (int i = 0; i < 2 * repetitions; ++i) {
-    request.speculate = i % 2 == 1;
-    const Reply reply = engine.generate(request);
+    query.speculate = i % 2 == 1;
+    const Reply reply = service.generate(query).reply;
     if (reply.decode_steps == 0) fail("the model ended its reply at once, so there is nothing to time; try other text");
-    (request.speculate ? drafted : plain).push_back(reply.decode_tokens_per_second());
+    (query.speculate ? drafted : plain).push_back(reply.decode_tokens_per_second());
     result.tokens_per_step = reply.tokens_per_step();
     result.tokens = static_cast<int>(reply.tokens.size());
   }
@@ -216,23 +234,21 @@ ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetiti
   return result;
 }
 
-FirstTokenBenchmark run_first_token_benchmark(Engine& engine,
-                                              const std::function<Request(bool, const std::string&)>& make_request,
-                                              int repetitions) {
-  // The first steps pay for loading kernels and recording the graph.
-  engine.generate({.prompt = std::vector<Token>(kWarmUpTokens), .max_tokens = 2});
+FirstTokenBenchmark run_first_token_benchmark(service::Service& service, const service::Query& query, int repetitions) {
+  warm_up(service);
   FirstTokenBenchmark result;
   std::vector<double> exact_times;
   std::vector<double> times;
   for (int i = 0; i < 2 * repetitions; ++i) {
     const bool exact = i % 2 == 0;
-    engine.clear_cache();
+    service::Query own = query;
+    own.max_tokens = 1;
+    own.cache_salt = std::to_string(i);
+    own.exact_prefill = exact;
+    if (exact) own.compression = Compression::off;
+    service.clear_cache();
     const Stopwatch watch;
-    Request request = make_request(exact, std::to_string(i));
-    request.cache_salt = std::to_string(i);
-    request.exact_prefill = exact;
-    request.max_tokens = 1;
-    result.reply = engine.generate(request);
+    result.reply = service.generate(own).reply;
     (exact ? exact_times : times).push_back(watch.seconds());
     if (exact) result.exact_tokens = result.reply.prompt_tokens;
   }

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <algorithm>
+#include <optional>
 #include <vector>
 
-#include "engine/engine.h"
+#include "service/service.h"
 
 namespace tidepool {
 
@@ -12,8 +12,6 @@ struct BenchmarkRequest {
   int prompt_tokens = 512;
   int decode_tokens = 128;
   int repetitions = 3;
-
-  int window() const { return depths.back() + std::max({prompt_tokens, decode_tokens, 1}); }
 };
 
 struct Speed {
@@ -24,12 +22,12 @@ struct Speed {
 
 struct DepthResult {
   int depth = 0;
-  double fill_seconds = 0;  // to read the context, from empty
+  double fill_seconds = 0;  // to prefill the context, from empty
   Speed prefill;
   Speed decode;
   PagingStats paging;  // while decoding
   bool exact = true;
-  double rescore_seconds = 0;  // under the qk policy
+  double rescore_seconds = 0;  // of one choice of chunks, under the qk policy
 
   // With a drafter: rounds of drafting at full width, verifying and accepting, by the second.
   Speed rounds;
@@ -47,11 +45,15 @@ struct BenchmarkResult {
   double decode_limit = 0;  // tokens per second, if a step did nothing but read the weights
 };
 
-// The context is really read, and every token is random, the decoded ones too, but where a step runs ahead and takes
-// the sampled one. So keys differ from page to page, and no two steps ask the same query.
-// Measure the bandwidth before the model loads, since that takes memory which the plan does not count.
-BenchmarkResult run_benchmark(Engine& engine, double read_bytes_per_second, const BenchmarkRequest& request,
-                              const Sampling& sampling, const Progress& progress);
+// The user's settings with a context length that suits the benchmark, drafts always at full width, and no disk cache.
+Settings for_benchmark(Settings settings, const BenchmarkRequest& request);
+
+// Times queries as any client's are served. The context is prefilled once, into the prefix cache, and each timed query
+// goes on from there and leaves the cache as it was. Tokens are random, and decoded ones are forced to be, since a
+// reply that fell into a loop would ask for the same pages and experts again and again. Measure the bandwidth before
+// the model loads, since that takes memory which the plan does not count.
+BenchmarkResult run_benchmark(service::Service& service, double read_bytes_per_second, const BenchmarkRequest& request,
+                              const Progress& progress);
 
 struct ReplyBenchmark {
   Speed plain;
@@ -60,8 +62,8 @@ struct ReplyBenchmark {
   int tokens = 0;  // of one reply
 };
 
-// Answers a real request with and without the drafter, in turn. A drafter with a bridge follows the text in both.
-ReplyBenchmark run_reply_benchmark(Engine& engine, Request request, int repetitions);
+// Answers a real query with and without the drafter, alternately. A drafter with feature taps follows the text in both.
+ReplyBenchmark run_reply_benchmark(service::Service& service, service::Query query, int repetitions);
 
 struct FirstTokenBenchmark {
   double exact_seconds = 0;  // medians, with tokenizing and scoring
@@ -70,9 +72,8 @@ struct FirstTokenBenchmark {
   Reply reply;           // the last of the approximate ones
 };
 
-// Times the first token under the engine's settings and with an exact prefill of the whole prompt, in turn. Each run
-// has a salt of its own, so nothing is reused.
-FirstTokenBenchmark run_first_token_benchmark(
-    Engine& engine, const std::function<Request(bool exact, const std::string& salt)>& make_request, int repetitions);
+// Times the first token under the service's settings and with an exact prefill of the whole prompt, alternately. Each
+// run has a salt of its own, so nothing is reused.
+FirstTokenBenchmark run_first_token_benchmark(service::Service& service, const service::Query& query, int repetitions);
 
 }  // namespace tidepool

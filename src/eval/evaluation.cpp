@@ -5,15 +5,13 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/chat_request.h"
-#include "engine/compress/compressor.h"
-#include "plan/draft_plan.h"
+#include "service/service.h"
+#include "service/shorten.h"
 #include "text/text_stream.h"
 
 namespace tidepool::eval {
 namespace {
 
-constexpr bool kThinking = false;
 constexpr int kUsualLength = 8192;
 constexpr int kAnswerTokens = 40;         // and as many again for each further thing asked for
 constexpr int kConversationTokens = 256;  // kept free for the template, the questions and the answers
@@ -21,6 +19,9 @@ constexpr int kConversationTokens = 256;  // kept free for the template, the que
 constexpr size_t kMovedParts = 8;
 constexpr uint64_t kSeedsPerHaystack = 8;  // fixed, so that a seed keeps its haystacks as tasks are added
 
+using service::Chat;
+using service::PreparedModel;
+using service::Role;
 using Logits = std::vector<std::vector<float>>;
 
 std::vector<Trial> trials_to_run(const KvConfig& kv, const Options& options) {
@@ -38,15 +39,37 @@ size_t best_token(const std::vector<float>& logits) {
   return std::max_element(logits.begin(), logits.end()) - logits.begin();
 }
 
+Settings in_full(Settings settings) {
+  settings.policy = Policy::exact;
+  settings.pool = {};
+  settings.budget = settings.dense = {};
+  settings.format = {KvType::f16, KvType::f16};
+  settings.cache = {};
+  settings.draft = {};
+  settings.prefill = {};
+  settings.compression = {};
+  settings.scorer = {};
+  return settings;
+}
+
+Chat conversation(const Haystack& haystack, const std::string& question) {
+  Chat chat{.thinking = {.enabled = false}};
+  if (haystack.system) chat.messages.push_back({.role = Role::system, .content = *haystack.system});
+  chat.messages.push_back({.role = Role::user, .content = haystack.document + "\n\n" + question});
+  return chat;
+}
+
+void add_turn(Chat& chat, const std::string& reply, const std::string& question) {
+  chat.messages.push_back({.role = Role::assistant, .content = reply});
+  chat.messages.push_back({.role = Role::user, .content = question});
+}
+
+// The service loads each model and renders the chats. Its engine is asked in tokens, so that a long prompt is tokenized
+// once for all trials, and a reply stops at the same token on every run.
 class Evaluation {
  public:
-  Evaluation(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
-             const Progress& progress)
-      : checkpoint_(checkpoint),
-        tokenizer_(checkpoint),
-        template_(checkpoint),
-        progress_(progress),
-        result_{plan, options} {
+  Evaluation(PreparedModel model, const Options& options, const std::string& text, const Progress& progress)
+      : model_(std::move(model)), progress_(progress), result_{.plan = model_.plan, .options = options} {
     text_ = tokenizer_.with_bos(tokenizer_.encode(text, Specials::as_text));
     text_.resize(std::min<size_t>(text_.size(), options.lengths.back()));
     result_.text_tokens = static_cast<int>(text_.size());
@@ -55,38 +78,33 @@ class Evaluation {
       fail("{} tokens of text are too few to score {}; give more with -f, or lower --scored-tokens", text_.size(),
            options.scored_tokens);
     }
-    if (plan.limits.kv.partial() && result_.text_tokens <= plan.limits.kv.first_partial_position()) {
+    if (const KvConfig& kv = model_.plan.limits.kv;
+        kv.partial() && result_.text_tokens <= kv.first_partial_position()) {
       log_warning(
           "the text ends before recall begins, so the divergence shows the KV type's cost alone; raise --lengths or "
           "give more with -f");
     }
-    for (const auto& [name, settings] : options.alternatives) result_.comparisons.push_back({name, plan_for(settings)});
+    for (const auto& [name, settings] : options.alternatives)
+      result_.comparisons.push_back({.name = name, .plan = alternatives_.emplace_back(prepare(settings)).plan});
     make_haystacks(sentences);
   }
 
   Result run() {
-    Settings full = result_.plan.settings;
-    full.policy = Policy::exact;
-    full.pool = {};
-    full.budget = full.dense = {};
-    full.format = {KvType::f16, KvType::f16};
-    full.cache = {};
-    full.draft = {};
-    full.prefill = {};
-    full.compression = {};
-    full.scorer = {};
-    const Logits reference = run_in_full(plan_for(full));
-    result_.trials = run_trials(result_.plan, trials_to_run(result_.plan.limits.kv, result_.options), reference);
-    for (Comparison& each : result_.comparisons)
-      each.trial = run_trials(each.plan, {{each.plan.limits.kv.budget()}}, reference).front();
+    const Logits reference = run_in_full(prepare(in_full(model_.config.settings)));
+    result_.trials = run_trials(std::move(model_), trials_to_run(result_.plan.limits.kv, result_.options), reference);
+    for (size_t i = 0; i < alternatives_.size(); ++i) {
+      Comparison& own = result_.comparisons[i];
+      own.trial = run_trials(std::move(alternatives_[i]), {{.budget = own.plan.limits.kv.budget()}}, reference).front();
+    }
     return std::move(result_);
   }
 
  private:
-  Plan plan_for(Settings settings) const {
+  PreparedModel prepare(Settings settings) const {
+    service::Config config = model_.config;
     settings.context = result_.options.lengths.back();
-    settings = with_room_to_move(settings, *settings.context);
-    return make_plan(read_model_and_drafter(checkpoint_, settings), settings, find_resources(settings));
+    config.settings = with_room_to_move(settings, *settings.context);
+    return service::prepare(std::move(config));
   }
 
   void make_haystacks(const std::vector<std::string>& sentences) {
@@ -107,10 +125,6 @@ class Evaluation {
     }
   }
 
-  Engine load(const Plan& plan) const {
-    return {read_model_and_drafter(checkpoint_, plan.settings), tokenizer_, plan, progress_};
-  }
-
   // Calls visit(case index, haystack, question), haystack by haystack. Long texts are slow to tokenize, so each case's
   // request is made once.
   template <typename Visit>
@@ -126,9 +140,10 @@ class Evaluation {
 
   bool is_asked(size_t index) const { return result_.options.ask_all || result_.cases[index].solved_in_full; }
 
-  Logits run_in_full(const Plan& plan) {
-    Engine engine = load(plan);
-    Trial unused{.budget = plan.limits.kv.budget()};
+  Logits run_in_full(PreparedModel model) {
+    service::Service loaded(std::move(model), progress_);
+    EngineThread& engine = loaded.engine();
+    Trial unused{.budget = engine.plan().limits.kv.budget()};
     for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
       requests_.push_back(request_for(haystack, question));
       Case& own = result_.cases[index];
@@ -139,11 +154,12 @@ class Evaluation {
     return score_text(engine, unused);
   }
 
-  std::vector<Trial> run_trials(const Plan& plan, std::vector<Trial> trials, const Logits& reference) {
-    Engine engine = load(plan);
+  std::vector<Trial> run_trials(PreparedModel model, std::vector<Trial> trials, const Logits& reference) {
+    service::Service loaded(std::move(model), progress_);
+    EngineThread& engine = loaded.engine();
     reordered_ = nullptr;
     std::optional<Compressor> compressor;
-    if (plan.settings.compression.mode != Compression::off) compressor.emplace(engine);
+    if (loaded.settings().compression.mode != Compression::off) compressor.emplace(engine);
     for (Trial& trial : trials) {
       trial.solved.resize(result_.cases.size());
       trial.replies.resize(result_.cases.size());
@@ -172,7 +188,7 @@ class Evaluation {
   }
 
   // The logits that follow each of the text's last tokens, which are decoded as if the model had chosen them.
-  Logits score_text(Engine& engine, Trial& trial) {
+  Logits score_text(EngineThread& engine, Trial& trial) {
     const int scored = result_.options.scored_tokens;
     const int prompt_tokens = result_.text_tokens - scored;
     Logits logits;
@@ -194,63 +210,55 @@ class Evaluation {
     return logits;
   }
 
-  static std::vector<ChatMessage> conversation(const Haystack& haystack, const std::string& question) {
-    std::vector<ChatMessage> messages;
-    if (haystack.system) messages.push_back({"system", *haystack.system});
-    messages.push_back({"user", haystack.document + "\n\n" + question});
-    return messages;
-  }
+  std::vector<Token> prompt_for(const Chat& chat) const { return renderer_.render(chat).request.prompt; }
 
-  Request request_for(std::span<const ChatMessage> messages, const Question& question) const {
-    Request request = chat_request(tokenizer_, template_, messages, kThinking);
-    request.max_tokens = kAnswerTokens * static_cast<int>(question.answers.size());
-    request.sampling = greedy_;
-    return request;
+  Request request_for(const Chat& chat, const Question& question) const {
+    Request rendered = renderer_.render(chat).request;
+    return {.prompt = std::move(rendered.prompt),
+            .system_tokens = rendered.system_tokens,
+            .max_tokens = kAnswerTokens * static_cast<int>(question.answers.size()),
+            .sampling = greedy_};
   }
 
   Request request_for(const Haystack& haystack, const Question& question) {
-    if (&question == haystack.questions.data())
-      without_question_ = chat_prompt(tokenizer_, template_, conversation(haystack, ""), {true, kThinking});
+    if (&question == haystack.questions.data()) without_question_ = prompt_for(conversation(haystack, ""));
     Request request = request_for(conversation(haystack, question.opener.value_or(question.text)), question);
     // Less one, as the line ends may be cut otherwise before a question.
     request.stable_tokens = shared_prefix(without_question_, request.prompt) - 1;
     return request;
   }
 
-  Replies ask(Engine& engine, Request request, const Haystack& haystack, const Question& question, Trial& trial) {
-    if (engine.plan().limits.moves_text) read_in_another_order(engine, haystack);
+  Replies ask(EngineThread& engine, Request request, const Haystack& haystack, const Question& question, Trial& trial) {
+    if (engine.plan().limits.moves_text) prefill_in_another_order(engine, haystack);
     Replies replies;
     if (question.opener) {
-      std::vector<ChatMessage> messages = conversation(haystack, *question.opener);
-      messages.push_back({"assistant", replies.emplace_back(reply_to(engine, request, nullptr, trial))});
-      messages.push_back({"user", question.text});
-      request.prompt = chat_prompt(tokenizer_, template_, messages, {true, kThinking});
+      Chat chat = conversation(haystack, *question.opener);
+      add_turn(chat, replies.emplace_back(reply_to(engine, request, nullptr, trial)), question.text);
+      request.prompt = prompt_for(chat);
     }
     replies.push_back(reply_to(engine, request, &question, trial));
     return replies;
   }
 
-  Replies ask(Engine& engine, Compressor& compressor, const Haystack& haystack, const Question& question,
+  Replies ask(EngineThread& engine, Compressor& compressor, const Haystack& haystack, const Question& question,
               Trial& trial) const {
-    const auto reply = [&](std::vector<ChatMessage> messages, const Question* awaited) {
-      const Compressed compressed = compressor.compress(std::span(messages), {.keep_ratio = trial.keep_ratio});
+    const auto reply = [&](const Chat& whole, const Question* awaited) {
+      service::Query query{.prompt = whole, .keep_ratio = trial.keep_ratio};
+      const Compressed compressed = service::shorten(query, compressor, tokenizer_);
       trial.original_tokens += compressed.original_tokens;
       trial.kept_tokens += compressed.kept_tokens;
-      return reply_to(engine, request_for(messages, question), awaited, trial);
+      return reply_to(engine, request_for(std::get<Chat>(query.prompt), question), awaited, trial);
     };
-    std::vector<ChatMessage> messages = conversation(haystack, question.opener.value_or(question.text));
+    Chat chat = conversation(haystack, question.opener.value_or(question.text));
     Replies replies;
-    if (question.opener) {
-      messages.push_back({"assistant", replies.emplace_back(reply(messages, nullptr))});
-      messages.push_back({"user", question.text});
-    }
-    replies.push_back(reply(messages, &question));
+    if (question.opener) add_turn(chat, replies.emplace_back(reply(chat, nullptr)), question.text);
+    replies.push_back(reply(chat, &question));
     return replies;
   }
 
   // Where moved text is reused, the cache first gets the document's parts in reverse order, as a RAG program might have
   // sent them. Nothing else is left in it, so every question is answered from moved text.
-  void read_in_another_order(Engine& engine, const Haystack& haystack) {
+  void prefill_in_another_order(EngineThread& engine, const Haystack& haystack) {
     if (std::exchange(reordered_, &haystack) == &haystack) return;
     Haystack other{haystack.system};
     const std::string& text = haystack.document;
@@ -259,14 +267,12 @@ class Evaluation {
       other.document.insert(0, text, begin, end - begin);
     }
     engine.clear_cache();
-    Request request{chat_prompt(tokenizer_, template_, conversation(other, ""))};
-    request.max_tokens = 0;
-    engine.generate(request);
+    engine.generate({.prompt = prompt_for(conversation(other, "")), .max_tokens = 0});
   }
 
   // Stops as soon as `question` is answered by words that are complete. An opener's reply stops with its first
   // sentence: what a model adds to that differs with every rounding, and would make the second question another one.
-  std::string reply_to(Engine& engine, Request request, const Question* question, Trial& trial) const {
+  std::string reply_to(EngineThread& engine, Request request, const Question* question, Trial& trial) const {
     std::string text;
     TextStream stream(tokenizer_);
     request.budget = trial.budget;
@@ -280,10 +286,11 @@ class Evaluation {
     return text;
   }
 
-  const Checkpoint& checkpoint_;
-  const Sampling greedy_{.temperature = 0, .logit_bias = recommended_sampling(checkpoint_).logit_bias};
-  Tokenizer tokenizer_;
-  ChatTemplate template_;
+  PreparedModel model_;  // under the user's settings. Like the alternatives, it is used up by its trials.
+  std::vector<PreparedModel> alternatives_;
+  const Sampling greedy_{.temperature = 0, .logit_bias = recommended_sampling(model_.checkpoint).logit_bias};
+  const Tokenizer tokenizer_ = model_.tokenizer;
+  const service::ChatRenderer renderer_ = model_.renderer;
   const Progress& progress_;
   std::vector<Token> text_;
   std::vector<Haystack> haystacks_;
@@ -318,13 +325,13 @@ Tally Result::retrieval(const Trial& trial) const {
   return tally(trial, [](const Case& each) { return is_retrieval(each.task); });
 }
 
-Settings with_room_to_move(Settings settings, int window) {
-  if (settings.cache.recompute != Recompute::all && !settings.live_tokens) settings.live_tokens = 2 * window;
+Settings with_room_to_move(Settings settings, int context_length) {
+  if (settings.cache.recompute != Recompute::all && !settings.live_tokens) settings.live_tokens = 2 * context_length;
   return settings;
 }
 
-Options with_defaults(Options options, const Plan& plan) {
-  const KvConfig& kv = plan.limits.kv;
+Options with_defaults(Options options, const PreparedModel& model) {
+  const KvConfig& kv = model.plan.limits.kv;
   if (options.lengths.empty()) {
     const int longest =
         std::min(kv.context, std::max(kUsualLength, kv.partial() ? 4 * kv.first_partial_position() : 0));
@@ -332,13 +339,13 @@ Options with_defaults(Options options, const Plan& plan) {
     options.lengths.push_back(longest);
   }
   if (options.lengths.front() < kMinLength || options.lengths.back() > kv.context) {
-    fail("lengths must lie between {} tokens and the window, which is {}; change --lengths or --max-ctx", kMinLength,
-         kv.context);
+    fail("lengths must lie between {} tokens and the context length, which is {}; change --lengths or --max-ctx",
+         kMinLength, kv.context);
   }
   const int most = kv.partial() ? kv.first_partial_position() : 0;
   if (!options.budgets.empty() && (options.budgets.front() < kMinBudget || options.budgets.back() > most))
     fail("--budgets must lie between {} and the dense length, which is {}; change them or --kvflash", kMinBudget, most);
-  if (!options.keep_ratios.empty() && plan.settings.compression.mode == Compression::off)
+  if (!options.keep_ratios.empty() && model.config.settings.compression.mode == Compression::off)
     fail("--keep-ratios needs compression; add --prefill-compression always");
   if (options.tasks.empty()) {
     for (size_t task = 0; task < kTaskNames.size(); ++task) options.tasks.push_back(static_cast<Task>(task));
@@ -346,9 +353,8 @@ Options with_defaults(Options options, const Plan& plan) {
   return options;
 }
 
-Result evaluate(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
-                const Progress& progress) {
-  return Evaluation(checkpoint, plan, options, text, progress).run();
+Result evaluate(PreparedModel model, const Options& options, const std::string& text, const Progress& progress) {
+  return Evaluation(std::move(model), options, text, progress).run();
 }
 
 }  // namespace tidepool::eval

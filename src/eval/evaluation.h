@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/engine.h"
 #include "eval/statistics.h"
 #include "eval/tasks.h"
+#include "service/prepared_model.h"
 
 // What some settings cost in quality, against full attention over f16 keys and values.
 namespace tidepool::eval {
@@ -97,14 +97,14 @@ struct Result {
 };
 
 // Reuse of moved text needs room for a document in two orders.
-Settings with_room_to_move(Settings settings, int window);
+Settings with_room_to_move(Settings settings, int context_length);
 
 // Fills in the lengths and tasks, and checks them.
-Options with_defaults(Options options, const Plan& plan);
+Options with_defaults(Options options, const service::PreparedModel& model);
 
 // `text` is real prose: the haystacks' filler, and what the divergence is measured on. The model is loaded anew for
 // each set of settings, so this takes the memory of one plan at a time.
-Result evaluate(const Checkpoint& checkpoint, const Plan& plan, const Options& options, const std::string& text,
+Result evaluate(service::PreparedModel model, const Options& options, const std::string& text,
                 const Progress& progress);
 
 }  // namespace tidepool::eval

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -85,6 +86,7 @@ struct Query {
   std::optional<std::string> grammar;  // or GBNF
   bool ignore_eos = false;             // the model may not end the reply
   std::optional<int> top_logprobs;     // set: the answer's tokens come with their probabilities
+  std::map<int, Token> forced_tokens;  // by their index in the reply: these replace the sampled ones
   int choices = 1;
   bool streamed = true;       // if not, a call is held to its end, so that a broken one can still go back as text
   bool unparsed = false;      // whether there are UnparsedText events too
@@ -92,6 +94,7 @@ struct Query {
 
   std::string cache_salt;  // queries with different salts share nothing
   bool read_cache = true;
+  bool write_cache = true;
   bool exact_only = false;  // takes neither moved text nor a reused reply from the cache
   bool prefill_next_turn =
       true;               // once a chat is answered, prefill its reply in idle time as the next turn will spell it

@@ -92,9 +92,11 @@ void Service::complete(const Query& query, Request& request) const {
   request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
   request.sampling.seed = query.seed.value_or(options_.seed.value_or(random_seed()));
   if (query.ignore_eos) suppress(tokenizer_.stops(), engine_.model().vocabulary, request.sampling);
+  request.forced_tokens = query.forced_tokens;
   request.progress = query.progress;
   request.cache_salt = query.cache_salt;
   request.read_cache = query.read_cache;
+  request.write_cache = query.write_cache;
   request.exact_only = query.exact_only;
   request.exact_prefill = query.exact_prefill;
   request.speculate = query.speculate;

@@ -56,6 +56,19 @@ inline void drain(Engine& engine) {
   while (engine.has_requests()) engine.step();
 }
 
+// Counts the calls of step() that the reply takes.
+inline Reply generate(Engine& engine, Request asked, int* calls = nullptr) {
+  Reply result;
+  asked.on_finish = [&](const Reply& reply) { result = reply; };
+  engine.submit(std::move(asked));
+  for (; engine.has_requests(); engine.step()) {
+    if (calls != nullptr) ++*calls;
+  }
+  return result;
+}
+
+inline Reply generate(Engine&& engine, Request asked) { return generate(engine, std::move(asked)); }
+
 inline double divergence(const Heard& a, const Heard& b) { return divergence(a.first_logits, b.first_logits); }
 
 struct EngineCase {

@@ -13,12 +13,24 @@ namespace {
 
 class EngineTest : public ::testing::Test {
  protected:
-  Engine engine(bool recurrent, std::vector<Token> stops = {}) {
+  Engine engine(bool recurrent, std::vector<Token> stops = {}, std::optional<int> budget = {}) {
     Model model = (recurrent ? hybrid_ : dense_).make();
-    const Settings settings{
-        .device = DeviceKind::cpu, .threads = 1, .context = 1024, .pool = {PoolRequest::Kind::tokens, 512}};
+    const Settings settings{.device = DeviceKind::cpu,
+                            .threads = 1,
+                            .context = 1024,
+                            .pool = {PoolRequest::Kind::tokens, 512},
+                            .budget = budget};
     const Plan plan = make_plan(model, settings, find_resources(settings));
     return {std::move(model), tokenizer_stopping_at(std::move(stops)), plan};
+  }
+
+  // One row for each token of the reply.
+  static std::vector<std::vector<float>> logits_of(Engine& engine, Request asked) {
+    std::vector<std::vector<float>> rows;
+    asked.logit_rows = asked.max_tokens.value();
+    asked.on_logits = [&](std::span<const float> row) { rows.emplace_back(row.begin(), row.end()); };
+    generate(engine, std::move(asked));
+    return rows;
   }
 
  private:
@@ -26,16 +38,16 @@ class EngineTest : public ::testing::Test {
   TinyModel hybrid_{true};
 };
 
-TEST_F(EngineTest, ASecondTurnReadsAgainOnlyWhatWasWrittenUnderPartialAttention) {
+TEST_F(EngineTest, ASecondTurnPrefillsAgainOnlyWhatWasDecodedUnderPartialAttention) {
   Engine warm = engine(false);
   const std::vector<Token> prompt = TinyModel::tokens(490, 1);
-  const Reply first = warm.generate(request(prompt, 60));
+  const Reply first = generate(warm, request(prompt, 60));
   EXPECT_EQ(first.partial_steps, 490 + 59 - 512);
 
   const Request second = request(joined({prompt, first.tokens, {1, 2, 3}}), 40);
-  const Reply reply = warm.generate(second);
+  const Reply reply = generate(warm, second);
   EXPECT_EQ(reply.cached_tokens, 512);
-  EXPECT_EQ(reply.tokens, engine(false).generate(second).tokens);
+  EXPECT_EQ(reply.tokens, generate(engine(false), second).tokens);
 }
 
 TEST_F(EngineTest, ARecurrentModelResumesFromTheStablePrefixOrStartsAgain) {
@@ -43,18 +55,18 @@ TEST_F(EngineTest, ARecurrentModelResumesFromTheStablePrefixOrStartsAgain) {
   const std::vector<Token> stable = TinyModel::tokens(300, 1);
   Request first = request(joined({stable, {5, 6}}), 20);
   first.stable_tokens = 300;
-  warm.generate(first);
+  generate(warm, first);
 
   const Request second = request(joined({stable, {7, 8, 9}}), 20);
-  const Reply resumed = warm.generate(second);
+  const Reply resumed = generate(warm, second);
   EXPECT_EQ(resumed.cached_tokens, 300);
-  EXPECT_EQ(resumed.tokens, engine(true).generate(second).tokens);
+  EXPECT_EQ(resumed.tokens, generate(engine(true), second).tokens);
 
   Request edited = second;
   edited.prompt[100] ^= 1;
-  const Reply restarted = warm.generate(edited);
+  const Reply restarted = generate(warm, edited);
   EXPECT_EQ(restarted.cached_tokens, 0);
-  EXPECT_EQ(restarted.tokens, engine(true).generate(edited).tokens);
+  EXPECT_EQ(restarted.tokens, generate(engine(true), edited).tokens);
 }
 
 TEST_F(EngineTest, ACancelledPrefillKeepsItsProgress) {
@@ -62,31 +74,83 @@ TEST_F(EngineTest, ACancelledPrefillKeepsItsProgress) {
   const Request whole = request(TinyModel::tokens(700, 1), 10);
   Request cut = whole;
   cut.cancelled = [steps = 0]() mutable { return ++steps > 2; };
-  EXPECT_EQ(warm.generate(cut).finish, Finish::cancelled);
+  EXPECT_EQ(generate(warm, cut).finish, Finish::cancelled);
 
-  const Reply reply = warm.generate(whole);
+  const Reply reply = generate(warm, whole);
   EXPECT_EQ(reply.cached_tokens, 512);
-  EXPECT_EQ(reply.tokens, engine(true).generate(whole).tokens);
+  EXPECT_EQ(reply.tokens, generate(engine(true), whole).tokens);
 }
 
-TEST_F(EngineTest, RepliesEndAtAStopTokenTheLimitOrTheWindow) {
+TEST_F(EngineTest, RepliesEndAtAStopTokenTheLimitOrTheContextLength) {
   Engine endless = engine(false);
-  const Reply limited = endless.generate(request({1, 2, 3}, 30));
+  const Reply limited = generate(endless, request({1, 2, 3}, 30));
   ASSERT_EQ(limited.tokens.size(), 30U);
   EXPECT_EQ(limited.finish, Finish::length);
-  EXPECT_NE(endless.generate(request({1, 2, 3}, 30, 2)).tokens, limited.tokens);
+  EXPECT_NE(generate(endless, request({1, 2, 3}, 30, 2)).tokens, limited.tokens);
 
   const Token stop = limited.tokens[10];
-  const Reply stopped = engine(false, {stop}).generate(request({1, 2, 3}, 30));
+  const Reply stopped = generate(engine(false, {stop}), request({1, 2, 3}, 30));
   EXPECT_EQ(stopped.finish, Finish::stop);
   EXPECT_EQ(stopped.tokens,
             std::vector(limited.tokens.begin(), std::find(limited.tokens.begin(), limited.tokens.end(), stop)));
 
-  const Reply full = endless.generate(request(TinyModel::tokens(1020, 1), 30));
+  const Reply full = generate(endless, request(TinyModel::tokens(1020, 1), 30));
   EXPECT_EQ(full.finish, Finish::context_length);
   EXPECT_EQ(full.tokens.size(), 4U);
-  EXPECT_THROW(endless.generate(request(TinyModel::tokens(1024, 1), 1)), Error);
-  EXPECT_THROW(endless.generate(request({TinyModel::kVocabulary}, 1)), Error);
+  EXPECT_THROW(generate(endless, request(TinyModel::tokens(1024, 1), 1)), Error);
+  EXPECT_THROW(generate(endless, request({TinyModel::kVocabulary}, 1)), Error);
+}
+
+TEST_F(EngineTest, ForcedTokensAreDecodedAsSampledOnesAre) {
+  Engine first = engine(true);
+  const Request sampled = request(text(600, 1), 20);
+  const Tokens reply = generate(first, sampled).tokens;
+  Request forced = request(sampled.prompt, 20, 2);
+  ASSERT_NE(generate(first, forced).tokens, reply);
+  for (int i = 0; i < 20; ++i) forced.forced_tokens[i] = reply[i];
+  Engine second = engine(true, {reply[5]});
+  EXPECT_EQ(generate(second, forced).tokens, reply);
+  EXPECT_EQ(logits_of(second, forced), logits_of(first, sampled));
+}
+
+TEST_F(EngineTest, ForcedTokensMayFillTheContextAndNoMore) {
+  Engine full = engine(false);
+  Request asked = request(text(1022, 1), 10);
+  asked.forced_tokens = {{0, 7}, {1, 8}};
+  EXPECT_EQ(logits_of(full, asked).size(), 3U);
+  for (const auto& wrong : {std::pair{2, 9}, {-1, 9}, {0, TinyModel::kVocabulary}}) {
+    asked.forced_tokens = {wrong};
+    EXPECT_THROW(full.submit(asked), Error);
+  }
+}
+
+TEST_F(EngineTest, ARequestsBudgetActsAsThePlansWouldAndOnItAlone) {
+  Engine usual = engine(false);
+  Engine small = engine(false, {}, 256);
+  const Request plain = request(text(900, 1), 10);
+  Request own = plain;
+  own.budget = 256;
+  const auto before = logits_of(usual, plain);
+  ASSERT_NE(logits_of(small, plain), before);
+  EXPECT_EQ(logits_of(usual, own), logits_of(small, plain));
+  EXPECT_EQ(logits_of(usual, plain), before);
+  for (const int wrong : {kMinBudget - 1, 513}) {
+    own.budget = wrong;
+    EXPECT_THROW(usual.submit(own), Error);
+  }
+}
+
+TEST_F(EngineTest, ARequestMayTakeFromTheCacheAndLeaveNothingInIt) {
+  Engine warm = engine(true);
+  generate(warm, request(text(300, 1), 0));
+  const CacheStatus before = warm.status().cache;
+  Request asked = request(joined({text(300, 1), text(150, 2)}), 40);
+  asked.write_cache = false;
+  const Reply reply = generate(warm, asked);
+  EXPECT_EQ(reply.cached_tokens, 300);
+  EXPECT_EQ(warm.status().cache.cached_tokens, before.cached_tokens);
+  EXPECT_EQ(warm.status().cache.checkpoints, before.checkpoints);
+  EXPECT_EQ(reply.tokens, generate(engine(true), asked).tokens);
 }
 
 TEST(Sampling, ABiasJoinsThePenaltyOfItsToken) {

@@ -12,17 +12,6 @@ class RunAheadTest : public EngineSuite {
     steps_ahead = steps;
     return engine();
   }
-
-  // Counts the calls that the reply takes.
-  static Reply write(Engine& engine, Request asked, int* calls = nullptr) {
-    Reply result;
-    asked.on_finish = [&](const Reply& reply) { result = reply; };
-    engine.submit(std::move(asked));
-    for (; engine.has_requests(); engine.step()) {
-      if (calls != nullptr) ++*calls;
-    }
-    return result;
-  }
 };
 
 // The reply crosses chunks, and the end of the pool where there is one.
@@ -31,12 +20,14 @@ TEST_P(RunAheadTest, ChangesNothingButTheNumberOfCalls) {
     settings.policy = policy;
     Request asked = request(text(450, 1), 150);
     asked.sampling.logit_bias = {{7, 3.0F}};
+    asked.forced_tokens = {{3, 11}, {4, 12}, {100, 13}};
     Engine plain = engine_with(0);
     Engine ahead = engine_with(7);
     int calls = 0;
-    const Reply expected = write(plain, asked);
-    const Reply reply = write(ahead, asked, &calls);
+    const Reply expected = generate(plain, asked);
+    const Reply reply = generate(ahead, asked, &calls);
     EXPECT_EQ(reply.tokens, expected.tokens);
+    EXPECT_EQ(reply.tokens.at(100), 13);
     EXPECT_EQ(reply.finish, Finish::length);
     EXPECT_EQ(reply.decode_steps, expected.decode_steps);
     EXPECT_EQ(reply.partial_steps, expected.partial_steps);
@@ -52,8 +43,8 @@ TEST_P(RunAheadTest, PenaltiesAndTheEndOfTheWindowAreHeeded) {
     asked.sampling.presence_penalty = penalty;
     Engine plain = engine_with(0);
     Engine ahead = engine_with(7);
-    const Reply reply = write(ahead, asked);
-    EXPECT_EQ(reply.tokens, write(plain, asked).tokens);
+    const Reply reply = generate(ahead, asked);
+    EXPECT_EQ(reply.tokens, generate(plain, asked).tokens);
     EXPECT_EQ(reply.finish, Finish::context_length);
   }
 }
@@ -61,7 +52,7 @@ TEST_P(RunAheadTest, PenaltiesAndTheEndOfTheWindowAreHeeded) {
 TEST_P(RunAheadTest, AReplyThatEndsUnderWayLeavesACacheThatIsRight) {
   const Tokens prompt = text(130, 1);
   Engine plain = engine_with(0);
-  const Tokens whole = write(plain, request(prompt, 12)).tokens;
+  const Tokens whole = generate(plain, request(prompt, 12)).tokens;
   const auto end = std::find(whole.begin(), whole.end(), whole[4]);
   ASSERT_GT(end - whole.begin(), 1);
   for (const Finish finish : {Finish::stop, Finish::cancelled}) {
@@ -71,7 +62,7 @@ TEST_P(RunAheadTest, AReplyThatEndsUnderWayLeavesACacheThatIsRight) {
     Token last = -1;
     asked.on_token = [&](Token token) { last = token; };
     asked.cancelled = [&] { return last == *end; };
-    const Reply reply = write(ahead, asked);
+    const Reply reply = generate(ahead, asked);
     EXPECT_EQ(reply.finish, finish);
     EXPECT_EQ(reply.tokens, Tokens(whole.begin(), finish == Finish::stop ? end : end + 1));
     EXPECT_EQ(reply.decode_steps, end - whole.begin());

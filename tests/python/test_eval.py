@@ -1,4 +1,4 @@
-"""tidepool eval on a real model, at the shortest length that it takes."""
+"""tidepool eval on a real model, at the shortest length that it takes; and what tidepool bench times."""
 
 from xml.etree import ElementTree
 
@@ -45,3 +45,16 @@ def test_bad_settings_are_refused_before_the_run(tidepool, recall_model, flags, 
     result = tidepool.call("eval", recall_model, *flags, input="Too short.")
     assert result.returncode == 1
     assert len(result.stderr.splitlines()) == 1 and named in result.stderr
+
+
+def test_bench_keeps_within_a_given_length_and_leaves_the_disk_alone(tidepool, recall_model, tmp_path):
+    work = ("--depth", "0,500", "--prompt", 8, "--decode", 8, "--kv-cache-dir", tmp_path)
+    report = tidepool.json("bench", recall_model, *work, "--max-ctx", 508)
+    assert all(at["prefill_tok_s"] > 0 and at["decode_tok_s"] > 0 for at in report["depths"])
+    assert not any(tmp_path.iterdir())
+    assert "--max-ctx" in tidepool.call("bench", recall_model, *work, "--max-ctx", 507).stderr
+
+
+def test_bench_times_every_round_at_full_width(tidepool, recall_model):
+    work = ("--depth", "0,512", "--prompt", 0, "--decode", 6, "--draft", "lookup", "--draft-max", 31)
+    assert [at["tokens_per_step"] for at in tidepool.json("bench", recall_model, *work)["depths"]] == [32, 32]
