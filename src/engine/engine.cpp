@@ -142,7 +142,7 @@ void Engine::run_step() {
 }
 
 void Engine::release_idle_drafter() {
-  DraftRunner* drafter = runner_.drafter();
+  DraftModel* drafter = runner_.drafter();
   if (drafter != nullptr && plan_.settings.draft.residency == Residency::request_scoped) drafter->unload();
 }
 

@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "model/reader.h"
-#include "model/stage.h"
+#include "model/step.h"
 
 namespace tidepool {
 namespace {

@@ -57,7 +57,7 @@ struct Trial {
   int decode_steps = 0;  // of the answers, like the next
   double decode_seconds = 0;
   std::optional<float> keep_ratio;
-  int64_t original_tokens = 0;  // as in Compressed, over all cases
+  int64_t original_tokens = 0;  // before compression, in the scorer's tokens, over all cases
   int64_t kept_tokens = 0;
   double block_density = 1;  // of all prompts
 

@@ -6,9 +6,9 @@
 namespace tidepool::testing {
 namespace {
 
-class Scheduling : public EngineSuite {};
+class Batching : public EngineSuite {};
 
-TEST_P(Scheduling, AReplyIsTheSameAloneOrInABatch) {
+TEST_P(Batching, AReplyIsTheSameAloneOrInABatch) {
   std::vector<Request> requests;
   for (int i = 0; i < 6; ++i) requests.push_back(request(text(30 + 45 * i * (i == 5 ? 4 : 1), i), 50 - 5 * i, i));
   Engine shared = engine();
@@ -22,7 +22,7 @@ TEST_P(Scheduling, AReplyIsTheSameAloneOrInABatch) {
   for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
 }
 
-TEST_P(Scheduling, RequestsInFlightReadTheirCommonPrefixOnce) {
+TEST_P(Batching, RequestsInFlightPrefillTheirCommonPrefixOnce) {
   const Tokens common = text(900, 1);
   const std::vector requests = {request(joined({common, text(40, 2)}), 8), request(joined({common, text(50, 3)}), 8),
                                 request(joined({common, text(50, 3)}), 8, 2)};
@@ -34,7 +34,7 @@ TEST_P(Scheduling, RequestsInFlightReadTheirCommonPrefixOnce) {
   for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
 }
 
-TEST_P(Scheduling, AShortRequestIsAnsweredDuringALongPrefill) {
+TEST_P(Batching, AShortRequestIsAnsweredDuringALongPrefill) {
   Engine shared = engine();
   const auto slow = submit(shared, request(text(2000, 1), 1));
   shared.step();
@@ -43,7 +43,7 @@ TEST_P(Scheduling, AShortRequestIsAnsweredDuringALongPrefill) {
   EXPECT_TRUE(quick->reply && !slow->reply);
 }
 
-TEST_P(Scheduling, RequestsBeyondTheLiveTokensWaitOrAreSetAsideUnharmed) {
+TEST_P(Batching, RequestsBeyondTheLiveTokensWaitOrArePreemptedUnharmed) {
   settings.live_tokens = 2560;
   const std::vector requests = {request(text(100, 1), 1300), request(text(200, 2), 1300), request(text(1500, 3), 5)};
   Engine shared = engine();
@@ -61,22 +61,22 @@ TEST_P(Scheduling, RequestsBeyondTheLiveTokensWaitOrAreSetAsideUnharmed) {
   for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
 }
 
-TEST_P(Scheduling, BackgroundWorkYieldsAndLosesNothing) {
+TEST_P(Batching, BackgroundWorkYieldsAndLosesNothing) {
   Engine shared = engine();
   Request ahead = request(text(1000, 1), 0);
   ahead.background = true;
   const auto background = submit(shared, ahead);
   for (int i = 0; i < 3; ++i) shared.step();
-  const uint64_t read_before = shared.status().totals.prefill_tokens;
+  const uint64_t prefilled_before = shared.status().totals.prefill_tokens;
   const auto urgent = submit(shared, request(text(10, 2), 5));
   while (!urgent->reply) shared.step();
-  EXPECT_EQ(shared.status().totals.prefill_tokens, read_before + 10);
+  EXPECT_EQ(shared.status().totals.prefill_tokens, prefilled_before + 10);
   drain(shared);
   EXPECT_EQ(shared.status().totals.prefill_tokens, 1010U);
   EXPECT_EQ(background->reply->finish, Finish::length);
 }
 
-TEST_P(Scheduling, ACancelledOrFailingRequestEndsWithinAStepAndAlone) {
+TEST_P(Batching, ACancelledOrFailingRequestEndsWithinAStepAndAlone) {
   Engine shared = engine();
   bool cancelled = false;
   Request leaving = request(text(50, 1), 100);
@@ -95,7 +95,7 @@ TEST_P(Scheduling, ACancelledOrFailingRequestEndsWithinAStepAndAlone) {
   EXPECT_EQ(shared.status().cache.used_tokens, 0);
 }
 
-TEST_P(Scheduling, AConstraintBindsItsOwnRowOnly) {
+TEST_P(Batching, AConstraintBindsItsOwnRowOnly) {
   struct Counting : Constraint {
     bool restrict(std::span<uint32_t> allowed) override {
       std::ranges::fill(allowed, 0);
@@ -107,16 +107,16 @@ TEST_P(Scheduling, AConstraintBindsItsOwnRowOnly) {
   };
   Engine shared = engine();
   const Request free = request(text(40, 1), 5);
-  Request guided = free;
-  guided.constraint = std::make_shared<Counting>();
-  const std::array heard = {submit(shared, free), submit(shared, guided)};
+  Request constrained = free;
+  constrained.constraint = std::make_shared<Counting>();
+  const std::array heard = {submit(shared, free), submit(shared, constrained)};
   drain(shared);
   EXPECT_EQ(heard[1]->reply->tokens, (Tokens{30, 31, 32, 33, 34}));
   EXPECT_TRUE(std::isfinite(heard[1]->first_logits[0]));
   expect_as_if_cold(*heard[0], free);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Scheduling, engine_cases(), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Batching, engine_cases(), ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace tidepool::testing

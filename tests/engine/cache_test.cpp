@@ -54,7 +54,7 @@ TEST_P(Caching, SideRequestsGoBeforeALongConversation) {
   EXPECT_GE(ask(warm, conversation(6)).reply->cached_tokens, 1800);
 }
 
-TEST_P(Caching, AWindowOfLiveTokensIsEnoughForAnySequenceOfRequests) {
+TEST_P(Caching, OneContextOfLiveTokensIsEnoughForAnySequenceOfRequests) {
   settings.default_parallel = 1;
   Engine warm = engine();
   for (const int shared : {0, 2040, 1990, 70, 2000}) {

@@ -22,16 +22,16 @@ class FewTokens final : public Constraint {
 
   bool restrict(std::span<uint32_t> allowed) override {
     std::ranges::fill(allowed, 0);
-    allowed[0] = mask(written_);
-    return !is_free(written_);
+    allowed[0] = mask(generated_);
+    return !is_free(generated_);
   }
-  void accept(Token /*token*/) override { ++written_; }
+  void accept(Token /*token*/) override { ++generated_; }
 
  private:
   static uint32_t mask(size_t place) { return place % 5 == 0 ? 0b0110 : 0b1011; }
   static bool is_free(size_t place) { return place % 7 == 6; }
 
-  size_t written_ = 0;
+  size_t generated_ = 0;
 };
 
 class Speculation : public EngineSuite {
@@ -108,7 +108,7 @@ TEST_P(Speculation, ConstraintsAndBatchesChangeNothingEither) {
   Engine plain = drafting({});
   std::vector asked = {request(text(500, 1), 60), request(text(90, 2), 80), greedy(request(text(520, 1), 33))};
   asked.front().constraint = std::make_shared<FewTokens>();
-  const Tokens guided = ask(plain, asked.front()).reply->tokens;
+  const Tokens constrained = ask(plain, asked.front()).reply->tokens;
   for (const Kind kind : {twin, tree, prediction_head}) {
     Engine engine = drafting(kind);
     asked.front().constraint = std::make_shared<FewTokens>();
@@ -117,7 +117,7 @@ TEST_P(Speculation, ConstraintsAndBatchesChangeNothingEither) {
     drain(engine);
     for (size_t i = 0; i < heard.size(); ++i) expect_same(*heard[i], asked[i], plain);
     const Reply& reply = heard.front()->reply.value();
-    EXPECT_TRUE(on_gpu() || reply.tokens == guided);
+    EXPECT_TRUE(on_gpu() || reply.tokens == constrained);
     for (size_t i = 0; i < reply.tokens.size(); ++i) EXPECT_TRUE(FewTokens::allows(i, reply.tokens[i])) << i;
     EXPECT_GT(reply.accepted_tokens, 0);
   }
@@ -164,7 +164,7 @@ TEST_P(Speculation, ADrafterSeesCachedTextAsItSeesFreshText) {
   }
 }
 
-TEST_P(Speculation, StopsAtTheCapTheWindowAndACancellation) {
+TEST_P(Speculation, StopsAtTheCapTheContextLengthAndACancellation) {
   settings.context = 640;
   settings.draft.residency = Residency::request_scoped;
   Engine engine = drafting(twin);
@@ -173,10 +173,10 @@ TEST_P(Speculation, StopsAtTheCapTheWindowAndACancellation) {
   EXPECT_EQ(cut.tokens.size(), 15);
   EXPECT_EQ(cut.finish, Finish::context_length);
   EXPECT_GT(cut.accepted_tokens, 0);
-  int written = 0;
+  int generated = 0;
   Request asked = request(text(20, 2), 100);
-  asked.on_token = [&](Token /*token*/) { ++written; };
-  asked.cancelled = [&] { return written >= 4; };
+  asked.on_token = [&](Token /*token*/) { ++generated; };
+  asked.cancelled = [&] { return generated >= 4; };
   EXPECT_EQ(ask(engine, asked).reply->tokens.size(), 4);
 }
 
@@ -193,8 +193,8 @@ TEST(DdTree, HoldsTheLikeliestPathsOfAll) {
     std::vector<std::pair<float, Tokens>> paths = {{0, {}}};
     for (size_t i = 0; i < paths.size() && paths[i].second.size() < levels.size(); ++i) {
       const auto [logprob, path] = paths[i];
-      for (const DraftCandidate& guess : levels[path.size()])
-        paths.emplace_back(logprob + guess.logprob, joined({path, {guess.token}}));
+      for (const DraftCandidate& candidate : levels[path.size()])
+        paths.emplace_back(logprob + candidate.logprob, joined({path, {candidate.token}}));
     }
     std::ranges::sort(paths, std::greater());
 
@@ -211,7 +211,7 @@ TEST(DdTree, HoldsTheLikeliestPathsOfAll) {
 TEST(Lookup, CopiesWhatFollowedTheLongestMatch) {
   Lookup drafter(1);
   Job job{.tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 0, 0, 1, 2}};
-  EXPECT_EQ(drafter.propose(job, 8).guesses(), 0);
+  EXPECT_EQ(drafter.propose(job, 8).candidates(), 0);
   job.tokens.insert(job.tokens.end(), {3, 4});
   EXPECT_EQ(drafter.propose(job, 4).tokens, (Tokens{4, 5, 6, 7, 8}));
   Job other{.tokens = {1, 2, 1, 2, 1, 2, 1}};
@@ -219,7 +219,7 @@ TEST(Lookup, CopiesWhatFollowedTheLongestMatch) {
   EXPECT_EQ(drafter.propose(other, 5).tokens, (Tokens{1, 2, 1, 2, 1, 2}));
 }
 
-// Tokens per plain step's time, on a made-up device where each guess is right with this chance.
+// Tokens per plain step's time, on a made-up device where each candidate is right with this chance.
 double simulate(WidthChooser& chooser, double chance, double drafting_cost, double row_cost) {
   Noise noise(1);
   double tokens = 0;

@@ -36,7 +36,7 @@ TEST_P(RunAheadTest, ChangesNothingButTheNumberOfCalls) {
   }
 }
 
-TEST_P(RunAheadTest, PenaltiesAndTheEndOfTheWindowAreHeeded) {
+TEST_P(RunAheadTest, PenaltiesAndTheEndOfTheContextAreHeeded) {
   settings.context = 300;
   Request asked = request(text(270, 1), 100);
   for (const float penalty : {0.0F, 5.0F}) {

@@ -117,7 +117,7 @@ void PrefixCache::enter_full_chunks(const Job& job) {
 
 void PrefixCache::enter_all(const Job& job) {
   if (!job.request.write_cache) return;
-  if (DraftRunner* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
+  if (DraftModel* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
   const PrefixTree::Match text = enter(job, reusable_tokens(job));
   if (runner_.stateful() && text.length == job.computed && job.computed > 0) {
     std::vector<SavedState>& states = text.path.back()->states;

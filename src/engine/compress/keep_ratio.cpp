@@ -9,7 +9,7 @@ namespace {
 // A question about one fact usually covers between these two, at ratios of 0.03 to 0.1.
 constexpr float kLowCoverage = 0.3F;
 constexpr float kHighCoverage = 0.7F;
-// Losing an answer is worse than reading a little more, so the ratio rises faster than it falls.
+// Losing an answer is worse than prefilling a little more, so the ratio rises faster than it falls.
 constexpr float kRise = 1.5F;
 constexpr float kFall = 0.9F;
 constexpr float kLeastFactor = 0.5F;

@@ -49,8 +49,8 @@ void find_relevance(Scorer& scorer, const Tokenizer& tokenizer, const Digest& ow
       if (size += tokens.size(); size > room && next > first) break;
       part.insert(part.end(), tokens.begin(), tokens.begin() + static_cast<ptrdiff_t>(std::min(tokens.size(), room)));
     }
-    const auto shares = scorer.weigh(owner, part, questions, [&](size_t read) {
-      if (progress) progress(kTask, std::min(done + read, total - 1), total);
+    const auto shares = scorer.weigh(owner, part, questions, [&](size_t prefilled) {
+      if (progress) progress(kTask, std::min(done + prefilled, total - 1), total);
     });
     size_t at = opening.size();
     for (Passage& passage : passages.subspan(first, next - first)) {

@@ -16,7 +16,7 @@ struct Passage {
 
 // Sets each passage's relevance: how much more the scorer attends to it after this question than after an empty one.
 // That difference cancels what a model attends to whatever is asked, such as punctuation and the newest tokens. It
-// reads the passages in parts that fit its context, each followed by the question.
+// prefills the passages in parts that fit its context, each followed by the question.
 void find_relevance(Scorer& scorer, const Tokenizer& tokenizer, const Digest& owner, std::string_view question,
                     std::span<Passage> passages, const Progress& progress);
 

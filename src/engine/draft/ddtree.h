@@ -6,7 +6,7 @@
 namespace tidepool {
 
 // The tree of the `count` likeliest paths, if positions are independent (DDTree, arXiv 2604.12989). Each level holds
-// the guesses for one position, the likeliest first.
+// the candidates for one position, the likeliest first.
 Draft build_tree(Token anchor, std::span<const std::vector<DraftCandidate>> levels, int count);
 
 }  // namespace tidepool

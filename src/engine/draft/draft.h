@@ -7,19 +7,20 @@
 
 namespace tidepool {
 
-// A tree of guesses, the likeliest first. Row 0 is the anchor: the reply's newest token, which no step has read yet.
+// A tree of candidates, the likeliest first. Row 0 is the anchor: the reply's newest token, which no step has computed
+// yet.
 struct Draft {
   std::vector<Token> tokens;
   std::vector<int> parents;
 
-  static Draft chain(Token anchor, std::span<const Token> guesses) {
+  static Draft chain(Token anchor, std::span<const Token> candidates) {
     Draft draft{{anchor}, {-1}};
-    for (const Token guess : guesses) draft.add(guess, draft.rows() - 1);
+    for (const Token candidate : candidates) draft.add(candidate, draft.rows() - 1);
     return draft;
   }
 
   int rows() const { return static_cast<int>(tokens.size()); }
-  int guesses() const { return tokens.empty() ? 0 : rows() - 1; }
+  int candidates() const { return tokens.empty() ? 0 : rows() - 1; }
   void add(Token token, int parent) {
     tokens.push_back(token);
     parents.push_back(parent);
@@ -34,15 +35,15 @@ struct Draft {
   }
 };
 
-// Guesses how replies go on. Nothing that it says can change one.
+// Predicts how replies go on. Nothing that it says can change one.
 class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  // At most so many guesses, for a job that holds all but its last token.
-  virtual Draft propose(const Job& job, int guesses) = 0;
-  // The rows past the held tokens for which proposing and verifying need chunks.
-  virtual int reach(int guesses) const { return guesses + 1; }
+  // At most `width` candidates, for a job that has computed all but its last token.
+  virtual Draft propose(const Job& job, int width) = 0;
+  // The rows past the computed tokens for which proposing and verifying need chunks.
+  virtual int reach(int width) const { return width + 1; }
 };
 
 }  // namespace tidepool

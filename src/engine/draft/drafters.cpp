@@ -19,19 +19,20 @@ std::vector<SampleRow> samples_ahead(const Job& job, int count) {
   return samples;
 }
 
-// The guesses keep their total, and share it out as the noise makes likely.
-void anticipate_noise(const SampleRow& sample, std::vector<DraftCandidate>& guesses) {
+// The candidates keep their total, and share it out as the noise makes likely.
+void anticipate_noise(const SampleRow& sample, std::vector<DraftCandidate>& candidates) {
   constexpr float kTiny = 1e-30F;
   float total = kTiny;
-  for (DraftCandidate& guess : guesses) {
-    total += std::exp(guess.logprob);
-    guess.logprob =
-        guess.logprob / sample.temperature - std::log(-std::log(sampling_uniform(sample.noise_key, guess.token)));
+  for (DraftCandidate& candidate : candidates) {
+    total += std::exp(candidate.logprob);
+    candidate.logprob = candidate.logprob / sample.temperature -
+                        std::log(-std::log(sampling_uniform(sample.noise_key, candidate.token)));
   }
-  const float peak = std::max(std::ranges::max(guesses, {}, &DraftCandidate::logprob).logprob, -1 / kTiny);
+  const float peak = std::max(std::ranges::max(candidates, {}, &DraftCandidate::logprob).logprob, -1 / kTiny);
   float sum = kTiny;
-  for (const DraftCandidate& guess : guesses) sum += std::exp(guess.logprob - peak);
-  for (DraftCandidate& guess : guesses) guess.logprob = std::fmin(guess.logprob - peak + std::log(total / sum), 0.0F);
+  for (const DraftCandidate& candidate : candidates) sum += std::exp(candidate.logprob - peak);
+  for (DraftCandidate& candidate : candidates)
+    candidate.logprob = std::fmin(candidate.logprob - peak + std::log(total / sum), 0.0F);
 }
 
 // DFlash.
@@ -39,7 +40,7 @@ class BlockDrafter final : public Drafter {
  public:
   BlockDrafter(BlockDraftModel& model, bool makes_trees) : model_(model), makes_trees_(makes_trees) {}
 
-  Draft propose(const Job& job, int guesses) override {
+  Draft propose(const Job& job, int width) override {
     const std::vector<DraftCandidate> all = model_.draft_block(job.sequence, job.computed, job.tokens.back());
     std::vector<std::vector<DraftCandidate>> levels;
     for (const SampleRow& sample : samples_ahead(job, static_cast<int>(all.size()) / kTopTokens)) {
@@ -49,10 +50,10 @@ class BlockDrafter final : public Drafter {
       std::ranges::sort(level, std::greater(), &DraftCandidate::logprob);
       if (!makes_trees_) level.resize(1);
     }
-    return build_tree(job.tokens.back(), levels, guesses);
+    return build_tree(job.tokens.back(), levels, width);
   }
 
-  int reach(int guesses) const override { return std::max(guesses + 1, model_.rows()); }
+  int reach(int width) const override { return std::max(width + 1, model_.rows()); }
 
  private:
   BlockDraftModel& model_;
@@ -64,9 +65,9 @@ class ChainDrafter final : public Drafter {
  public:
   ChainDrafter(ChainDraftModel& model, int vocabulary) : model_(model), vocabulary_(vocabulary) {}
 
-  Draft propose(const Job& job, int guesses) override {
+  Draft propose(const Job& job, int width) override {
     std::vector<Token> chain =
-        model_.draft_chain(job.sequence, job.computed, job.tokens.back(), samples_ahead(job, guesses));
+        model_.draft_chain(job.sequence, job.computed, job.tokens.back(), samples_ahead(job, width));
     for (Token& token : chain) token = std::min(token, vocabulary_ - 1);
     return Draft::chain(job.tokens.back(), chain);
   }
@@ -82,13 +83,13 @@ class SelfDrafter final : public Drafter {
  public:
   SelfDrafter(Runner& runner, const Plan& plan) : runner_(runner), plan_(plan) {}
 
-  Draft propose(const Job& job, int guesses) override {
+  Draft propose(const Job& job, int width) override {
     Draft draft = Draft::chain(job.tokens.back(), {});
     const Recall recall = plan_.drafting_recall();
     if (recall.candidates(job.computed, job.pinned_tokens).empty()) return draft;
-    const std::vector<SampleRow> samples = samples_ahead(job, guesses);
+    const std::vector<SampleRow> samples = samples_ahead(job, width);
     runner_.set_recall(recall);
-    while (draft.guesses() < guesses) {
+    while (draft.candidates() < width) {
       const SequenceInput rows{.sequence = job.sequence,
                                .kind = SpanKind::draft,
                                .tokens = draft.tokens,

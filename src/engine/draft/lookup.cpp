@@ -7,7 +7,7 @@ namespace tidepool {
 namespace {
 
 constexpr int kGram = 3;
-constexpr int kMostCandidates = 64;
+constexpr int kMostMatchesTried = 64;
 constexpr int kLongestMatch = 32;
 
 uint64_t run_before(std::span<const Token> tokens, int position) {
@@ -26,7 +26,7 @@ int match_length(std::span<const Token> tokens, int position) {
 
 }  // namespace
 
-Draft Lookup::propose(const Job& job, int guesses) {
+Draft Lookup::propose(const Job& job, int width) {
   const std::span<const Token> tokens = job.tokens;
   const auto size = static_cast<int>(tokens.size());
   Index& index = indexes_[job.sequence];
@@ -37,7 +37,7 @@ Draft Lookup::propose(const Job& job, int guesses) {
   // Among equals, the place that was being copied goes first; an edit of the same length does not lose it.
   int best = index.offset > 0 ? size - index.offset : 0;
   int longest = match_length(tokens, best);
-  for (int tried = 0, at = index.earlier[size]; at > 0 && tried < kMostCandidates; at = index.earlier[at], ++tried) {
+  for (int tried = 0, at = index.earlier[size]; at > 0 && tried < kMostMatchesTried; at = index.earlier[at], ++tried) {
     if (const int length = match_length(tokens, at); length > longest) {
       best = at;
       longest = length;
@@ -48,7 +48,7 @@ Draft Lookup::propose(const Job& job, int guesses) {
 
   // A short match promises little. A copy that catches up with the end repeats itself.
   std::vector<Token> copied;
-  for (int i = 0; i < std::min(guesses, 2 * longest - kGram); ++i)
+  for (int i = 0; i < std::min(width, 2 * longest - kGram); ++i)
     copied.push_back(best + i < size ? tokens[best + i] : copied[i - index.offset]);
   return Draft::chain(tokens.back(), copied);
 }

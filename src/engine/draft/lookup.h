@@ -7,12 +7,12 @@
 
 namespace tidepool {
 
-// Guesses that the text goes on as it did after the longest earlier match of its end.
+// Predicts that the text goes on as it did after the longest earlier match of its end.
 class Lookup final : public Drafter {
  public:
   explicit Lookup(int sequences) : indexes_(sequences) {}
 
-  Draft propose(const Job& job, int guesses) override;
+  Draft propose(const Job& job, int width) override;
 
  private:
   // Positions are those just after a run of kGram tokens.

@@ -8,7 +8,7 @@ namespace tidepool {
 Speculator::Speculator(Runner& runner, const Plan& plan, MemoryCache& cache)
     : runner_(runner), plan_(plan), cache_(cache), drafter_(make_drafter(runner, plan)) {}
 
-int Speculator::most_guesses(const Job& job) const {
+int Speculator::most_candidates(const Job& job) const {
   const KvConfig& kv = plan_.limits.kv;
   int most = std::min(kv.context - job.computed - 2, job.tokens_left() - 1);
   // Chunks are scored from the row that fills them and from the row before a choice, so those two stay out of drafts.
@@ -38,7 +38,7 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
   int chunks = 0;
   for (const ScheduledRows& scheduled : step) {
     const Job& job = Job::of(*scheduled.job);
-    int& own = widths.emplace_back(std::min(width, most_guesses(job)));
+    int& own = widths.emplace_back(std::min(width, most_candidates(job)));
     if (job.computed + drafter_->reach(own) > plan_.limits.kv.context) own = 0;
     const int rows = own > 0 ? drafter_->reach(own) : 1;
     chunks += runner_.kv().chunks_needed(job.sequence, job.computed, job.computed + rows);
@@ -59,8 +59,8 @@ void Speculator::learn(std::span<const Draft> drafts, std::span<const uint64_t> 
   int widest = 0;
   int tokens = 0;
   for (size_t i = 0; i < drafts.size(); ++i) {
-    chooser_->note_draft(drafts[i].guesses(), accepted[i] >> 1);
-    widest = std::max(widest, drafts[i].guesses());
+    chooser_->note_draft(drafts[i].candidates(), accepted[i] >> 1);
+    widest = std::max(widest, drafts[i].candidates());
     tokens += std::popcount(accepted[i]);
   }
   chooser_->charge(widest, tokens / static_cast<double>(drafts.size()), watch_.seconds());

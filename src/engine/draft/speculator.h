@@ -15,13 +15,13 @@ class Speculator {
  public:
   Speculator(Runner& runner, const Plan& plan, MemoryCache& cache);
 
-  // One for each job of the step; those without guesses are to be left out. It frees the chunks that they need.
+  // One for each job of the step; those without candidates are to be left out. It frees the chunks that they need.
   std::vector<Draft> draft(std::span<const ScheduledRows> step);
   // Once the step is over: the rows of each draft that were accepted, a bit for each.
   void learn(std::span<const Draft> drafts, std::span<const uint64_t> accepted);
 
  private:
-  int most_guesses(const Job& job) const;
+  int most_candidates(const Job& job) const;
 
   Runner& runner_;
   const Plan& plan_;

@@ -21,8 +21,8 @@ WidthChooser::WidthChooser(int most) : acceptance_(most) {
   levels_.push_back({most});
 }
 
-size_t WidthChooser::level_of(int guesses) const {
-  return std::min<size_t>(std::ranges::lower_bound(levels_, guesses, {}, &Level::width) - levels_.begin(),
+size_t WidthChooser::level_of(int candidates) const {
+  return std::min<size_t>(std::ranges::lower_bound(levels_, candidates, {}, &Level::width) - levels_.begin(),
                           levels_.size() - 1);
 }
 
@@ -50,8 +50,8 @@ int WidthChooser::next() {
   return levels_[trial_.value_or(usual)].width;
 }
 
-void WidthChooser::note_draft(int guesses, uint64_t accepted) {
-  for (int i = 0; i < guesses; ++i) {
+void WidthChooser::note_draft(int candidates, uint64_t accepted) {
+  for (int i = 0; i < candidates; ++i) {
     Acceptance& own = acceptance_[i];
     own.share += (static_cast<double>(accepted >> i & 1) - own.share) * std::max(1.0 / ++own.offers, kNewestWeight);
   }
@@ -59,21 +59,21 @@ void WidthChooser::note_draft(int guesses, uint64_t accepted) {
 
 // A level's first step records its graph, and others may be held up; no step is quicker than it should be. So times
 // fall at once and rise slowly.
-void WidthChooser::charge(int guesses, double tokens, double seconds) {
-  Level& level = levels_[level_of(guesses)];
+void WidthChooser::charge(int candidates, double tokens, double seconds) {
+  Level& level = levels_[level_of(candidates)];
   if (level.steps++ == 0) return;
   const double usual_rate = rate(best());
   level.seconds =
       level.seconds > 0 ? std::min(seconds, level.seconds + (seconds - level.seconds) * kNewestWeight) : seconds;
   credit_seconds_ = std::min(credit_seconds_ + kTrialShare * seconds, levels_.front().seconds);
-  if (!trial_ || (guesses == 0 && *trial_ > 0)) return;
+  if (!trial_ || (candidates == 0 && *trial_ > 0)) return;
 
   // A trial goes on for as long as it pays, until its level has become the usual one.
   if (const double lost = seconds - tokens / usual_rate; lost >= 0) {
     credit_seconds_ -= lost;
     ++failed_trials_;
     trial_.reset();
-  } else if (best() == *trial_ || level_of(guesses) != *trial_) {
+  } else if (best() == *trial_ || level_of(candidates) != *trial_) {
     failed_trials_ = 0;
     trial_.reset();
   }

@@ -14,10 +14,10 @@ class WidthChooser {
 
   int next();
 
-  // After each step. First, for each draft: its guesses, of which bit i of `accepted` says that the i-th was right.
-  void note_draft(int guesses, uint64_t accepted);
+  // After each step. First, for each draft: its candidates, of which bit i of `accepted` says that the i-th was right.
+  void note_draft(int candidates, uint64_t accepted);
   // Then for the step: its widest draft, the tokens that a request got on average, and its time with drafting.
-  void charge(int guesses, double tokens, double seconds);
+  void charge(int candidates, double tokens, double seconds);
 
  private:
   struct Level {
@@ -31,12 +31,12 @@ class WidthChooser {
     double share = 0;
   };
 
-  size_t level_of(int guesses) const;
+  size_t level_of(int candidates) const;
   double rate(size_t level) const;
   size_t best() const;
 
   std::vector<Level> levels_;
-  std::vector<Acceptance> acceptance_;  // by a guess's place in its draft
+  std::vector<Acceptance> acceptance_;  // by a candidate's place in its draft
   std::optional<size_t> trial_;         // the level that is being tried
   int failed_trials_ = 0;               // in a row
   double credit_seconds_ = 0;           // that trials may lose

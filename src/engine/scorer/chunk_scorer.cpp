@@ -74,7 +74,7 @@ std::vector<float> ChunkScorer::score(int sequence, const Digest& owner, std::sp
   for (size_t begin = 0; begin < tokens.size(); begin += kSegment) {
     const std::span<const Token> own = tokens.subspan(begin, std::min(kSegment, tokens.size() - begin));
     const Digest name = chunk_name(owner, own);
-    if (!done_.contains(name)) scorer_.with_runner([&](Runner& runner) { read(runner, sequence, owner, own); });
+    if (!done_.contains(name)) scorer_.with_runner([&](Runner& runner) { prefill(runner, sequence, owner, own); });
     if (own.size() < kSegment) {
       segments.push_back(&open_[sequence].segment);
       break;
@@ -131,8 +131,9 @@ ChunkScorer::Segment ChunkScorer::translate(std::span<const Token> target_tokens
   return segment;
 }
 
-// Goes on with the open segment. Only the last group of tokens, which longer text may cut otherwise, is read again.
-void ChunkScorer::read(Runner& runner, int sequence, const Digest& owner, std::span<const Token> target_tokens) {
+// Goes on with the open segment. Only the last group of tokens, which longer text may cut otherwise, is prefilled
+// again.
+void ChunkScorer::prefill(Runner& runner, int sequence, const Digest& owner, std::span<const Token> target_tokens) {
   Open& open = open_[sequence];
   Segment next = translate(target_tokens);
   const auto total = static_cast<int>(next.tokens.size());

@@ -10,14 +10,14 @@
 
 namespace tidepool {
 
-// Ranks the target's chunks by how much a small model's newest tokens attend to their text. It reads that text once,
+// Ranks the target's chunks by how much a small model's newest tokens attend to their text. It prefills that text once,
 // in segments that each start at position 0, and compares queries and keys as they are before RoPE. So its memory on
 // the device is fixed, and its own context length does not matter.
 class ChunkScorer {
  public:
   ChunkScorer(Scorer& scorer, Tokenizer target_tokenizer, int threads);
 
-  // A score for each full chunk. `owner` keeps apart those who may not share what has been read.
+  // A score for each full chunk. `owner` keeps apart those who may not share what has been prefilled.
   std::vector<float> score(int sequence, const Digest& owner, std::span<const Token> tokens);
 
  private:
@@ -40,7 +40,7 @@ class ChunkScorer {
   };
 
   Segment translate(std::span<const Token> target_tokens) const;
-  void read(Runner& runner, int sequence, const Digest& owner, std::span<const Token> target_tokens);
+  void prefill(Runner& runner, int sequence, const Digest& owner, std::span<const Token> target_tokens);
   void keep_rows(int layer, std::span<const float> projections, int first_token, Segment& segment) const;
   std::vector<float> attention_to_groups(std::span<const Segment* const> segments);
   const AttentionMixer& mixer(size_t tapped) const;

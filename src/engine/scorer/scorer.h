@@ -18,9 +18,9 @@ class Scorer {
  public:
   Scorer(const ScorerPlan& plan, const DeviceOptions& device, const Progress& progress = {});
 
-  // Reads a part of a text, and then each question as if it came next. Returns for each question the share of its
-  // attention that each of the part's tokens drew, as a sum over heads. A part is not read again if it is the last
-  // call's and has the same `owner`. `on_step` gets the tokens read so far, also while another call runs, and may
+  // Prefills a part of a text, and then each question as if it came next. Returns for each question the share of its
+  // attention that each of the part's tokens drew, as a sum over heads. A part is not prefilled again if it is the last
+  // call's and has the same `owner`. `on_step` gets the tokens prefilled so far, also while another call runs, and may
   // throw.
   std::vector<std::vector<float>> weigh(const Digest& owner, std::span<const Token> part,
                                         std::span<const std::vector<Token>> questions,

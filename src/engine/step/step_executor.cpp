@@ -55,7 +55,7 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
   std::vector<uint64_t> accepted(step.size(), kAnchorRow);
   for (size_t i = 0; i < step.size(); ++i) {
     Job& job = Job::of(*step[i].job);
-    if (drafts[i].guesses() > 0) {
+    if (drafts[i].candidates() > 0) {
       accepted[i] = verify(job, drafts[i], *outputs[i], sampler);
       runner_.accept(job.sequence, accepted[i]);
       advancer_.add_rows(job, std::popcount(accepted[i]));
@@ -72,7 +72,7 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
 // Returns the rows passed, a bit for each.
 uint64_t StepExecutor::verify(Job& job, const Draft& draft, int first_output, StepSampler& sampler) {
   uint64_t passed = kAnchorRow;
-  job.reply.drafted_tokens += draft.guesses();
+  job.reply.drafted_tokens += draft.candidates();
   if (job.finish) return passed;
   job.guarded([&] {
     advancer_.add_token(job, sampler.take(first_output));

@@ -55,7 +55,7 @@ std::vector<SequenceInput> StepInputs::prefill(Job& job, int rows) {
 SequenceInput StepInputs::decode(Job& job, const Draft& draft) {
   if (plan_.limits.kv.scored() && job.computed >= job.next_rescore && job.is_partial(job.computed)) rescore(job);
   job.count_decode_row(job.computed);
-  if (draft.guesses() > 0) {
+  if (draft.candidates() > 0) {
     return {.sequence = job.sequence,
             .kind = SpanKind::draft,
             .tokens = draft.tokens,
