@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import torch
+from gguf import TokenType
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
@@ -277,7 +278,7 @@ def vocabulary(folder, config):
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [gguf_file.CONTROL if token in special else gguf_file.NORMAL for token in tokens],
+        "tokenizer.ggml.token_type": [TokenType.CONTROL if token in special else TokenType.NORMAL for token in tokens],
         "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]],
         "tokenizer.ggml.eos_token_id": config.eos_token_id,
         "tokenizer.ggml.add_bos_token": False,
