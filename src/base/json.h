@@ -10,16 +10,6 @@ namespace tidepool {
 inline constexpr int kDeepestJson = 64;
 inline constexpr int kMostOrderedKeys = 4096;
 
-// What a text would cost to parse. The counts stop where it gets deeper than kDeepestJson.
-struct JsonExtent {
-  int depth = 0;
-  int most_keys = 0;  // of one object
-  int containers = 0;
-  int commas = 0;
-};
-
-JsonExtent measure_json(std::string_view text);
-
 // Null if `value` is no object or lacks the key.
 const nlohmann::json& member(const nlohmann::json& value, std::string_view key);
 

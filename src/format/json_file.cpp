@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_parser.h"
 #include "base/printable.h"
 
 namespace tidepool {
@@ -39,15 +40,12 @@ std::string read_utf8_file(const std::filesystem::path& path) {
 }
 
 nlohmann::json parse_json_object(std::string_view text, std::string_view source, std::string_view remedy) {
-  if (measure_json(text).depth > kDeepestJson)
-    fail("{} nests more than {} levels deep; {}", source, kDeepestJson, remedy);
   try {
-    nlohmann::json value = nlohmann::json::parse(text);
+    auto value = parse_json<nlohmann::json>(text);
     if (!value.is_object()) fail("{} is not a JSON object; {}", source, remedy);
     return value;
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view what = error.what();  // "[json.exception.kind.id] reason"
-    fail("{} is not valid JSON ({}); {}", source, printable(what.substr(what.find(' ') + 1)), remedy);
+  } catch (const JsonError& error) {
+    fail("{} {}{}; {}", source, error.what(), error.detail.empty() ? "" : " (" + printable(error.detail) + ")", remedy);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/json_parser.h"
 #include "base/printable.h"
 #include "service/refusal.h"
 #include "text/unicode.h"
@@ -12,8 +13,7 @@ namespace {
 
 using service::Refusal;
 
-constexpr int kMostValues = 1 << 21;
-constexpr int kMostContainers = 1 << 18;
+constexpr JsonLimits kBodyLimits{.keys = kMostOrderedKeys, .containers = 1 << 18, .scalars = 1 << 21};
 
 [[noreturn]] void refuse_body(const std::string& complaint) { throw Refusal::because("the body " + complaint, ""); }
 
@@ -36,31 +36,16 @@ void replace_lone_surrogates(std::string& body) {
   }
 }
 
-// Before anything is built.
-void check_limits(const JsonExtent& extent) {
-  if (extent.depth > kDeepestJson) refuse_body(fmt::format("is nested more than {} deep", kDeepestJson));
-  if (extent.containers > kMostContainers)
-    refuse_body(fmt::format("has more than {} objects and lists", kMostContainers));
-  if (extent.most_keys > kMostOrderedKeys)
-    refuse_body(fmt::format("has an object of more than {} keys", kMostOrderedKeys));
-  if (extent.commas > kMostValues) refuse_body(fmt::format("has more than {} values", kMostValues));
-}
-
 }  // namespace
 
 Json parse_body(std::string body) {
-  if (!is_utf8(body)) refuse_body("is not valid UTF-8");
-  check_limits(measure_json(body));
   replace_lone_surrogates(body);
   try {
-    // Pointers make a parser of this file's own, which the linker cannot swap for a less optimised one.
-    Json value = Json::parse(body.data(), body.data() + body.size());
+    Json value = parse_json<Json>(body, kBodyLimits);
     if (!value.is_object()) refuse_body("must be a JSON object");
     return value;
-  } catch (const Json::parse_error& error) {
-    refuse_body(fmt::format("is not valid JSON, at byte {}", error.byte));
-  } catch (const Json::out_of_range&) {
-    refuse_body("holds a number that is too large");
+  } catch (const JsonError& error) {
+    refuse_body(is_utf8(body) ? error.what() : "is not valid UTF-8");
   }
 }
 

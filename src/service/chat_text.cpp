@@ -6,7 +6,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_parser.h"
 #include "service/messages.h"
 #include "text/reply/markers.h"
 
@@ -19,10 +19,9 @@ constexpr int kDeepestArguments = 32;
 
 // A call that was cut short comes back with every later turn, so it must not be refused.
 Json arguments_of(const ToolCall& call) {
-  if (const JsonExtent extent = measure_json(call.arguments);
-      extent.depth <= kDeepestArguments && extent.most_keys <= kMostOrderedKeys) {
-    if (Json parsed = Json::parse(call.arguments, nullptr, false); parsed.is_object()) return parsed;
-  }
+  std::optional<Json> parsed =
+      try_parse_json<Json>(call.arguments, {.depth = kDeepestArguments, .keys = kMostOrderedKeys});
+  if (parsed && parsed->is_object()) return std::move(*parsed);
   return after_blanks(call.arguments).empty() ? Json::object() : Json{{"unparsed", call.arguments}};
 }
 

@@ -63,11 +63,11 @@ TEST_F(Folder, ReadsSidecarsAsWindowsSavesThem) {
 
 TEST_F(Folder, RefusesBadConfigs) {
   expect_refusal_of("config.json", "{\n\"a\": 1,\n}", "line 3");
-  expect_refusal_of("config.json", R"({"a": 1e999})", "not valid JSON");
+  expect_refusal_of("config.json", R"({"a": 1e999})", "too large");
   expect_refusal_of("config.json", "", "not valid JSON");
   expect_refusal_of("config.json", "[]", "not a JSON object");
   expect_refusal_of("config.json", "\xff\xfe{", "UTF-16");
-  expect_refusal_of("config.json", "{\"a\":" + std::string(100000, '[') + std::string(100000, ']') + '}', "nests");
+  expect_refusal_of("config.json", "{\"a\":" + std::string(100000, '[') + std::string(100000, ']') + '}', "nested");
   expect_refusal_of("config.json", R"({"quantization_config": {"quant_method": "compressed-tensors"}})",
                     "(compressed-tensors)");
   expect_refusal_of("config.json", R"({"quantization_config": {"quant_method": "awq", "version": "GEMV"}})",

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/assert.h"
-#include "base/json.h"
+#include "base/json_parser.h"
 #include "text/reply/reply_parser.h"
 #include "text/unicode.h"
 
@@ -76,10 +76,8 @@ inline void parse_reply(std::string_view input) {
 
 // No repair may touch valid JSON: it keeps its meaning, or at worst is no call.
 inline void parse_arguments_of_call(std::string_view input) {
-  if (input.find('\0') != std::string_view::npos || input.starts_with("\xef") ||
-      measure_json(input).depth > kDeepestJson)
-    return;
-  const nlohmann::json meant = nlohmann::json::parse(input, nullptr, false);
+  if (input.find('\0') != std::string_view::npos || input.starts_with("\xef")) return;
+  const nlohmann::json meant = try_parse_json<nlohmann::json>(input).value_or(nullptr);
   if (!meant.is_object()) return;
   const std::string compact = meant.dump();  // which has no key twice
   for (const std::string_view written : {input, std::string_view(compact)}) {

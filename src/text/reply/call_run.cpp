@@ -1,12 +1,26 @@
 #include "text/reply/call_run.h"
 
 #include <iterator>
+#include <nlohmann/json.hpp>
 #include <utility>
 
-#include "base/json.h"
+#include "base/json_parser.h"
 #include "text/reply/call_marks.h"
 
 namespace tidepool {
+namespace {
+
+// Such arguments would be refused when the client sends them back with the next request.
+bool exceeds_limits(std::string_view arguments) {
+  try {
+    parse_json<nlohmann::json>(arguments, {.keys = kMostOrderedKeys});
+    return false;
+  } catch (const JsonError& error) {
+    return error.cause == JsonError::Cause::limit;
+  }
+}
+
+}  // namespace
 
 CallRun::Result CallRun::read(Unread& unread, ReplyPieces& out) {
   const Outcome outcome = read_steps(unread, [&] {
@@ -78,8 +92,7 @@ Outcome CallRun::end_call(Lookahead ahead, ReplyPieces& out) {
     return Outcome::failed;
   if (ahead.starved()) return Outcome::more;
   if (!sure() && setting_.find(call_->name()) == nullptr) return Outcome::failed;
-  const JsonExtent extent = measure_json(arguments.json());
-  if (extent.depth > kDeepestJson || extent.most_keys > kMostOrderedKeys) return Outcome::failed;
+  if (exceeds_limits(arguments.json())) return Outcome::failed;
   hold_arguments(true);
   ++held_calls_;
   streams_ = false;

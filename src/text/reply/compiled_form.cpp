@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_parser.h"
 #include "base/printable.h"
 #include "text/reply/answer_layout.h"
 #include "text/schema/validator.h"
@@ -15,10 +15,9 @@ namespace {
 constexpr int64_t kMostValidationSteps = 20'000'000;  // enough for the longest reply, and under a second
 
 bool follows(const schema::Document& document, std::string_view text) {
-  if (measure_json(text).depth > kDeepestJson) return false;
-  const schema::Json value = schema::Json::parse(text, nullptr, false);
+  const std::optional<schema::Json> value = try_parse_json<schema::Json>(text);
   int64_t steps = kMostValidationSteps;
-  return !value.is_discarded() && schema::is_valid({&document.root()}, value, steps);
+  return value && schema::is_valid({&document.root()}, *value, steps);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json_parser.h"
 #include "base/printable.h"
 #include "text/schema/formats.h"
 #include "text/schema/references.h"
@@ -258,9 +258,12 @@ class Document::Reader {
 };
 
 Document::Document(std::string_view text, size_t& pattern_bytes) {
-  if (measure_json(text).depth > kDeepestJson) fail("it is nested more than {} deep", kDeepestJson);
-  const Json root = Json::parse(text, nullptr, false);
-  if (root.is_discarded()) fail("it is not JSON");
+  Json root;
+  try {
+    root = parse_json<Json>(text);
+  } catch (const JsonError& error) {
+    fail("it {}", error.what());
+  }
   Reader(root, *this, pattern_bytes).read_all();
 }
 
