@@ -3,7 +3,6 @@
 #include <curl/curl.h>
 
 #include <algorithm>
-#include <cctype>
 #include <chrono>
 #include <exception>
 #include <thread>
@@ -11,6 +10,7 @@
 #include "base/ascii.h"
 #include "base/log.h"
 #include "base/printable.h"
+#include "format/url.h"
 
 namespace tidepool {
 namespace {
@@ -22,18 +22,8 @@ constexpr int kMostPauses = 5;
 constexpr curl_off_t kLongestPauseSeconds = 600;  // the hub counts requests over five minutes
 constexpr std::chrono::milliseconds kTick{100};
 
-std::string escape_path(std::string_view path) {
-  std::string escaped;
-  for (const char c : path) {
-    const auto byte = static_cast<unsigned char>(c);
-    const bool plain = byte < 0x80 && (std::isalnum(byte) != 0 || c == '/' || c == '-' || c == '.' || c == '_');
-    escaped += plain ? std::string(1, c) : fmt::format("%{:02X}", byte);
-  }
-  return escaped;
-}
-
-// Scheme, host and port.
-std::string_view origin(std::string_view url) { return url.substr(0, url.find_first_of("/?#", url.find("//") + 2)); }
+// Empty for what is no HTTP URL.
+std::string origin(const std::string& url) { return HttpUrl::parse(url).value_or(HttpUrl()).origin; }
 
 // What libcurl's callbacks work on. No exception may pass through them.
 struct Transfer {
@@ -42,6 +32,7 @@ struct Transfer {
   HttpResponse response;
   std::exception_ptr exception;
 
+  // curl_easy_header() would do, but Ubuntu 22.04 has libcurl 7.81, and it came with 7.83.
   void add_header(std::string_view line) {
     long status = 0;
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
@@ -79,7 +70,7 @@ int on_tick(void* transfer, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   return static_cast<Transfer*>(transfer)->deliver({}) ? 0 : 1;
 }
 
-[[noreturn]] void fail_transfer(std::string_view url, CURLcode code) {
+[[noreturn]] void fail_transfer(const std::string& url, CURLcode code) {
   const bool certificate = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
   throw NetworkError(fmt::format("cannot download from {}: {}; {}", printable(origin(url)), curl_easy_strerror(code),
                                  certificate ? "set CURL_CA_BUNDLE to a file with its certificate authority"
@@ -98,14 +89,14 @@ HttpClient::HttpClient(HubSettings settings)
   TIDEPOOL_ASSERT(curl_ != nullptr);
 }
 
-HttpResponse HttpClient::head(std::string_view path) { return follow(path, 0, {}); }
+HttpResponse HttpClient::head(const std::string& path) { return follow(path, 0, {}); }
 
-HttpResponse HttpClient::get(std::string_view path, uint64_t offset, const Sink& sink) {
+HttpResponse HttpClient::get(const std::string& path, uint64_t offset, const Sink& sink) {
   return follow(path, offset, sink);
 }
 
-HttpResponse HttpClient::follow(std::string_view path, uint64_t offset, const Sink& sink) {
-  std::string url = settings_.endpoint + escape_path(path);
+HttpResponse HttpClient::follow(const std::string& path, uint64_t offset, const Sink& sink) {
+  std::string url = settings_.endpoint + percent_encode_path(path);
   for (int redirects = 0; redirects < kMaxRedirects; ++redirects) {
     HttpResponse response = request_patiently(url, offset, sink);
     if (response.status == 429 || response.status >= 500)
@@ -113,10 +104,10 @@ HttpResponse HttpClient::follow(std::string_view path, uint64_t offset, const Si
     const char* location = nullptr;
     curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &location);
     if (location == nullptr || (!sink && response.headers.contains("x-linked-size"))) return response;
-    const std::string_view next = location;
-    if (!next.starts_with("https://") && !(next.starts_with("http://") && url.starts_with("http://")))
-      fail("{} redirects to '{}', which is not HTTPS; check HF_ENDPOINT", printable(origin(url)), printable(next));
-    url = next;
+    const std::optional<HttpUrl> next = HttpUrl::parse(location);
+    if (!next || (!next->is_https && origin(url).starts_with("https:")))
+      fail("{} redirects to '{}', which is not HTTPS; check HF_ENDPOINT", printable(origin(url)), printable(location));
+    url = location;
   }
   fail("{} redirects without end; check HF_ENDPOINT", printable(settings_.endpoint));
 }

@@ -42,14 +42,14 @@ class HttpClient {
   explicit HttpClient(HubSettings settings);
 
   // Stops at a redirect that describes the file it leads to.
-  HttpResponse head(std::string_view path);
+  HttpResponse head(const std::string& path);
 
   // The server answers 206 if it starts at `offset`, and 200 if it sends the whole.
-  HttpResponse get(std::string_view path, uint64_t offset, const Sink& sink);
+  HttpResponse get(const std::string& path, uint64_t offset, const Sink& sink);
 
  private:
   // Without a sink, only the headers are asked for.
-  HttpResponse follow(std::string_view path, uint64_t offset, const Sink& sink);
+  HttpResponse follow(const std::string& path, uint64_t offset, const Sink& sink);
   HttpResponse request_patiently(const std::string& url, uint64_t offset, const Sink& sink);
   HttpResponse request(const std::string& url, uint64_t offset, const Sink& sink);
 

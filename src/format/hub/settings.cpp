@@ -8,6 +8,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/printable.h"
+#include "format/url.h"
 
 namespace tidepool {
 namespace {
@@ -51,7 +52,7 @@ HubSettings HubSettings::from_environment() {
       .offline = std::find(yes.begin(), yes.end(), offline) != yes.end(),
   };
   if (settings.cache.native().starts_with("~/")) fail("HOME is not set; set it or HF_HOME, for the model cache");
-  if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://"))
+  if (!HttpUrl::parse(settings.endpoint))
     fail("HF_ENDPOINT is '{}'; set it to a URL that begins with https://", printable(settings.endpoint));
   settings.endpoint.erase(settings.endpoint.find_last_not_of('/') + 1);
   return settings;

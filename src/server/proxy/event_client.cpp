@@ -42,7 +42,10 @@ EventClient::EventClient(const Upstream& upstream, std::string_view path, const 
   TIDEPOOL_ASSERT(multi != nullptr && easy != nullptr);
   for (const char* header : {"Content-Type: application/json", "Accept: text/event-stream", "Expect:"})
     headers = curl_slist_append(headers, header);
-  if (!upstream.key.empty()) headers = curl_slist_append(headers, ("Authorization: Bearer " + upstream.key).c_str());
+  if (!upstream.key.empty()) {
+    curl_easy_setopt(easy, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(easy, CURLOPT_XOAUTH2_BEARER, upstream.key.c_str());
+  }
   curl_easy_setopt(easy, CURLOPT_URL, fmt::format("{}{}", upstream.base.value(), path).c_str());
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers);
   curl_easy_setopt(easy, CURLOPT_USERAGENT, "tidepool");

@@ -1,17 +1,17 @@
 #include "text/schema/references.h"
 
-#include <charconv>
-
 #include "base/error.h"
 #include "base/json.h"
 #include "base/printable.h"
+#include "format/url.h"
 
 namespace tidepool::schema {
 namespace {
 
 constexpr size_t kLongestId = 2048;
 
-// RFC 3986, without dot segments beyond a leading one. `base` has no fragment.
+// RFC 3986, without dot segments beyond a leading one. `base` has no fragment. libcurl joins only URLs with a host,
+// and an id may be a URN or a bare name.
 std::string join_uri(const std::string& base, const std::string& reference) {
   if (reference.empty() || reference.starts_with('#')) return base + reference;
   const size_t mark = reference.find_first_of(":/#");
@@ -20,21 +20,6 @@ std::string join_uri(const std::string& base, const std::string& reference) {
     return base.substr(0, base.rfind('/') + 1) + reference.substr(reference.starts_with("./") ? 2 : 0);
   const size_t host = base.find("//");
   return host == std::string::npos ? reference : base.substr(0, base.find('/', host + 2)) + reference;
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string out;
-  for (size_t at = 0; at < text.size(); ++at) {
-    uint8_t byte = text[at];
-    const char* digits = text.data() + at + 1;
-    const bool escaped = byte == '%' && at + 2 < text.size();
-    if (uint8_t code = 0; escaped && std::from_chars(digits, digits + 2, code, 16).ptr == digits + 2) {
-      byte = code;
-      at += 2;
-    }
-    out += static_cast<char>(byte);
-  }
-  return out;
 }
 
 }  // namespace
@@ -69,7 +54,7 @@ void References::index(const Json& value, const std::string* base) {
 
 const Json* References::find(const std::string& uri) const {
   const size_t hash = std::min(uri.find('#'), uri.size());
-  const std::string fragment = percent_decoded(std::string_view(uri).substr(std::min(hash + 1, uri.size())));
+  const std::string fragment = percent_decode(uri.substr(std::min(hash + 1, uri.size())));
   const bool anchor = !fragment.empty() && !fragment.starts_with('/');
   const auto named = named_.find(anchor ? uri : uri.substr(0, hash));
   if (named == named_.end()) return nullptr;
