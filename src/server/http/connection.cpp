@@ -1,9 +1,13 @@
 #include "server/http/connection.h"
 
 #include <algorithm>
+#include <boost/beast/core/buffers_to_string.hpp>
+#include <boost/beast/http/chunk_encode.hpp>
+#include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/status.hpp>
 #include <boost/beast/http/string_body.hpp>
+#include <boost/beast/http/write.hpp>
+#include <sstream>
 
 #include "base/log.h"
 #include "base/memory_size.h"
@@ -15,7 +19,10 @@ namespace tidepool::server {
 namespace {
 
 namespace http = boost::beast::http;
+using boost::beast::buffers_to_string;
+using Response = http::response<http::empty_body>;  // its body is sent beside it
 
+constexpr unsigned kHttp11 = 11;
 constexpr uint32_t kMaxHeaderBytes = 32 << 10;
 constexpr std::chrono::seconds kIdleTime{120};
 
@@ -29,6 +36,14 @@ std::string_view without_version(std::string_view path) {
   while (path.starts_with("/v1/")) path.remove_prefix(3);
   return path;
 }
+
+std::string serialized(const Response& response) {
+  std::ostringstream bytes;
+  bytes << response.base();
+  return bytes.str();
+}
+
+enum class Part : uint8_t { header, body };
 
 struct Rejection {
   int status;
@@ -57,16 +72,16 @@ class HttpExchange final : public Exchange {
       reject(rejection);
     } catch (const std::exception& error) {
       log(LogLevel::error, printable(error.what(), 300));
-      if (status_ != 0) return false;
+      if (status_) return false;
       reject({500, "the server failed; its log says why"});
     }
-    if (chunked_) socket_.send("0\r\n\r\n", patience_);
+    if (chunked_) socket_.send(buffers_to_string(http::make_chunk_last()), patience_);
     // Pages and probes ask all the time.
     if (status_ >= 400 || (route_ != nullptr && route_->method != "GET")) {
-      log_info("{} {} in {:.2f} s{}", path_for_log(), status_ != 0 ? std::to_string(status_) : "abandoned",
-               watch.seconds(), notes_);
+      log_info("{} {} in {:.2f} s{}", path_for_log(), status_ ? std::to_string(*status_) : "abandoned", watch.seconds(),
+               notes_);
     }
-    return keep_alive_ && status_ != 0 && !socket_.gone();
+    return keep_alive_ && status_ && !socket_.gone();
   }
 
   void reject(const Rejection& rejection) {
@@ -81,23 +96,24 @@ class HttpExchange final : public Exchange {
   void note(std::string_view remark) override { notes_.append("; ").append(remark); }
 
   void send(int status, std::string_view content_type, std::string_view body) override {
-    std::string bytes = head(status, content_type) + fmt::format("Content-Length: {}\r\n\r\n", body.size());
+    response_.content_length(body.size());
+    std::string bytes = begin_response(status, content_type);
     if (parser_.get().method() != http::verb::head) bytes += body;
     socket_.send(bytes, patience_);
   }
 
   void begin_events() override {
-    chunked_ = parser_.get().version() >= 11;
+    chunked_ = parser_.get().version() >= kHttp11;
     keep_alive_ &= chunked_;
-    socket_.send(head(200, "text/event-stream") + "X-Accel-Buffering: no\r\n" +
-                     (chunked_ ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n"),
-                 patience_);
+    response_.chunked(chunked_);
+    response_.set("X-Accel-Buffering", "no");
+    socket_.send(begin_response(200, "text/event-stream"), patience_);
   }
 
   void send_event(std::string_view name, std::string_view data) override {
     const std::string event =
-        (name.empty() ? "" : fmt::format("event: {}\n", name)) + fmt::format("data: {}\n\n", data);
-    socket_.send(chunked_ ? fmt::format("{:x}\r\n{}\r\n", event.size(), event) : event, patience_);
+        name.empty() ? fmt::format("data: {}\n\n", data) : fmt::format("event: {}\ndata: {}\n\n", name, data);
+    socket_.send(chunked_ ? buffers_to_string(http::make_chunk(boost::asio::buffer(event))) : event, patience_);
   }
 
  private:
@@ -110,7 +126,7 @@ class HttpExchange final : public Exchange {
 
   // Nothing is read of a body until its sender has been let in.
   void respond() {
-    read(false);
+    read_through(Part::header);
     const bool known_path = find_route();
     const Access& access = site_.options.access;
     const Credentials credentials{header("Host"), header("Origin"), header("Authorization"), header("x-api-key")};
@@ -118,11 +134,14 @@ class HttpExchange final : public Exchange {
       throw Rejection{403, "this server does not answer to that host name; start it with --allow-host NAME"};
     if (!allows_origin(access, credentials))
       throw Rejection{403, "pages of that origin may not use this server; start it with --allow-origin ORIGIN"};
-    if (!credentials.origin.empty())
-      more_headers_ = fmt::format("Access-Control-Allow-Origin: {}\r\nVary: Origin\r\n", credentials.origin);
+    if (!credentials.origin.empty()) {
+      response_.set(http::field::access_control_allow_origin, std::string(credentials.origin));
+      response_.set(http::field::vary, "Origin");
+    }
     if (parser_.get().method() == http::verb::options) {
-      more_headers_ += fmt::format("Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: {}\r\n",
-                                   header("Access-Control-Request-Headers"));
+      response_.set(http::field::access_control_allow_methods, "GET, POST");
+      response_.set(http::field::access_control_allow_headers,
+                    parser_.get()[http::field::access_control_request_headers]);
       return send(200, "text/plain", "");
     }
     if ((route_ == nullptr || route_->needs_key) && !has_key(access, credentials))
@@ -130,15 +149,15 @@ class HttpExchange final : public Exchange {
     if (!known_path) throw Rejection{404, fmt::format("there is no route {}", path_for_log())};
     if (route_->method != method()) throw Rejection{405, fmt::format("{} takes {}", route_->path, route_->method)};
 
-    if (!header("Expect").empty()) socket_.send("HTTP/1.1 100 Continue\r\n\r\n", patience_);
-    read(true);
+    if (!header("Expect").empty()) socket_.send(serialized(Response(http::status::continue_, kHttp11)), patience_);
+    read_through(Part::body);
     keep_alive_ = parser_.get().keep_alive();
     route_->handle(*this);
   }
 
-  void read(bool whole) {
+  void read_through(Part part) {
     const Clock::time_point deadline = Clock::now() + patience_;
-    while (!(whole ? parser_.is_done() : parser_.is_header_done())) {
+    while (!(part == Part::body ? parser_.is_done() : parser_.is_header_done())) {
       boost::beast::error_code error = http::error::need_more;
       if (!unread_.empty()) unread_.erase(0, parser_.put(boost::asio::buffer(unread_), error = {}));
       if (error == http::error::body_limit) {
@@ -180,13 +199,17 @@ class HttpExchange final : public Exchange {
     return route_ != nullptr;
   }
 
-  std::string head(int status, std::string_view content_type) {
+  // The status line and the headers.
+  std::string begin_response(int status, std::string_view content_type) {
     status_ = status;
-    return fmt::format(
-        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n"
-        "X-Frame-Options: DENY\r\n{}{}{}",
-        status, view_of(http::obsolete_reason(http::int_to_status(status))), content_type, more_headers_,
-        status == 429 || status == 503 ? "Retry-After: 1\r\n" : "", keep_alive_ ? "" : "Connection: close\r\n");
+    response_.result(status);
+    response_.keep_alive(keep_alive_);
+    response_.set(http::field::content_type, std::string(content_type));
+    response_.set(http::field::cache_control, "no-store");
+    response_.set(http::field::x_frame_options, "DENY");
+    response_.set("X-Content-Type-Options", "nosniff");
+    if (status == 429 || status == 503) response_.set(http::field::retry_after, "1");
+    return serialized(response_);
   }
 
   Socket& socket_;
@@ -197,9 +220,9 @@ class HttpExchange final : public Exchange {
   const Route* route_ = nullptr;
   std::string path_;
   std::map<std::string, std::string> query_;
-  std::string more_headers_;
+  Response response_;
   std::string notes_;
-  int status_ = 0;
+  std::optional<int> status_;  // once the answer has begun
   bool keep_alive_ = false;
   bool chunked_ = false;
 };

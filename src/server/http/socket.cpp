@@ -21,6 +21,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// To poll().
+constexpr int kNoDescriptor = -1;
+constexpr int kForever = -1;
+
 void switch_on(int descriptor, int level, int option) {
   const int on = 1;
   setsockopt(descriptor, level, option, &on, sizeof on);
@@ -30,8 +34,8 @@ void switch_on(int descriptor, int level, int option) {
 
 Socket::Socket(int descriptor) : descriptor_(descriptor) { switch_on(descriptor, IPPROTO_TCP, TCP_NODELAY); }
 
-bool Socket::wait(short events, Clock::time_point deadline, int wake) {
-  std::array<pollfd, 2> watched = {{{descriptor_.get(), events, 0}, {wake, POLLIN, 0}}};
+bool Socket::wait(short events, Clock::time_point deadline, std::optional<int> wake) {
+  std::array<pollfd, 2> watched = {{{descriptor_.get(), events, 0}, {wake.value_or(kNoDescriptor), POLLIN, 0}}};
   int ready = 0;
   do {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
@@ -40,7 +44,7 @@ bool Socket::wait(short events, Clock::time_point deadline, int wake) {
   return watched[0].revents != 0;
 }
 
-bool Socket::receive(std::string& bytes, Clock::time_point deadline, int wake) {
+bool Socket::receive(std::string& bytes, Clock::time_point deadline, std::optional<int> wake) {
   std::array<char, 1 << 16> block;
   while (!gone_ && Clock::now() < deadline && wait(POLLIN, deadline, wake)) {
     const ssize_t count = recv(descriptor_.get(), block.data(), block.size(), MSG_DONTWAIT);
@@ -59,12 +63,12 @@ void Socket::send(std::string_view bytes, Clock::duration patience) {
     if (count >= 0) {
       bytes.remove_prefix(count);
     } else {
-      gone_ = (errno != EAGAIN && errno != EINTR) || !wait(POLLOUT, Clock::now() + patience, -1);
+      gone_ = (errno != EAGAIN && errno != EINTR) || !wait(POLLOUT, Clock::now() + patience);
     }
   }
 }
 
-bool Socket::gone() { return gone_ = gone_ || wait(POLLRDHUP, Clock::now(), -1); }
+bool Socket::gone() { return gone_ = gone_ || wait(POLLRDHUP, Clock::now()); }
 
 void Socket::finish() {
   shutdown(descriptor_.get(), SHUT_WR);
@@ -98,7 +102,7 @@ Listener::Listener(const std::string& host, int port) {
 std::optional<int> Listener::accept(int wake) {
   while (true) {
     std::array<pollfd, 2> watched = {{{descriptor_->get(), POLLIN, 0}, {wake, POLLIN, 0}}};
-    poll(watched.data(), watched.size(), -1);
+    poll(watched.data(), watched.size(), kForever);
     if (watched[1].revents != 0) return {};
     if (const int client = accept4(descriptor_->get(), nullptr, nullptr, SOCK_CLOEXEC); client >= 0) return client;
     if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(50ms);

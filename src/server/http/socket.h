@@ -17,7 +17,7 @@ class Socket {
   explicit Socket(int descriptor);
 
   // Appends what has come. False if nothing does by the deadline, if `wake` becomes readable, or at the end.
-  bool receive(std::string& bytes, Clock::time_point deadline, int wake = -1);
+  bool receive(std::string& bytes, Clock::time_point deadline, std::optional<int> wake = {});
   // Gives the client up if it takes nothing for that long.
   void send(std::string_view bytes, Clock::duration patience);
   bool gone();
@@ -25,7 +25,7 @@ class Socket {
   void finish();
 
  private:
-  bool wait(short events, Clock::time_point deadline, int wake);
+  bool wait(short events, Clock::time_point deadline, std::optional<int> wake = {});
 
   Descriptor descriptor_;
   bool gone_ = false;
