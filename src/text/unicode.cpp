@@ -45,26 +45,36 @@ void append_nfc(std::string& out, std::string_view segment) {
   for (const int32_t code : codes) append_utf8(out, code);
 }
 
+// The size of the character that `bytes` begin with, or a negative error.
+utf8proc_ssize_t decode_character(std::string_view bytes, int32_t& code) {
+  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(bytes.data()), std::ssize(bytes), &code);
+}
+
+// Whether more bytes could make these one character. Some lead bytes want a low byte next, and some a high one.
+bool can_be_completed(std::string_view start) {
+  return std::ranges::any_of(std::array{'\x80', '\xBF'}, [&](char filler) {
+    std::array padded = {filler, filler, filler, filler};
+    start.copy(padded.data(), padded.size());
+    int32_t code = 0;
+    return decode_character({padded.data(), padded.size()}, code) > std::ssize(start);
+  });
+}
+
+Utf8Character broken_character(std::string_view bytes) {
+  size_t size = 0;
+  while (size < bytes.size() && can_be_completed(bytes.substr(0, size + 1))) ++size;
+  return {.code = kReplacement,
+          .size = std::max<size_t>(size, 1),
+          .state = size == bytes.size() ? State::unfinished : State::invalid};
+}
+
 }  // namespace
 
 Utf8Character first_character(std::string_view bytes) {
-  const auto lead = static_cast<uint8_t>(bytes[0]);
-  if (lead < 0x80) return {lead, 1, State::whole};
-  if (lead < 0xC2 || lead > 0xF4) return {kReplacement, 1, State::invalid};
-  const size_t size = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  // The second byte's range rules out overlong forms, surrogates and codes past U+10FFFF.
-  uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  char32_t code = lead & (0x7FU >> size);
-  for (size_t i = 1; i < size; ++i) {
-    if (i == bytes.size()) return {kReplacement, i, State::unfinished};
-    const auto byte = static_cast<uint8_t>(bytes[i]);
-    if (byte < low || byte > high) return {kReplacement, i, State::invalid};
-    code = code << 6 | (byte & 0x3F);
-    low = 0x80;
-    high = 0xBF;
-  }
-  return {code, size, State::whole};
+  int32_t code = static_cast<uint8_t>(bytes[0]);
+  const utf8proc_ssize_t size = code < 0x80 ? 1 : decode_character(bytes, code);
+  if (size < 0) return broken_character(bytes);
+  return {.code = static_cast<char32_t>(code), .size = static_cast<size_t>(size), .state = State::whole};
 }
 
 void append_utf8(std::string& text, char32_t code) {
@@ -74,10 +84,11 @@ void append_utf8(std::string& text, char32_t code) {
 }
 
 bool is_utf8(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const Utf8Character character = first_character(bytes);
-    if (character.state != State::whole) return false;
-    bytes.remove_prefix(character.size);
+  for (size_t at = 0; at < bytes.size();) {
+    int32_t code = 0;
+    const utf8proc_ssize_t size = static_cast<uint8_t>(bytes[at]) < 0x80 ? 1 : decode_character(bytes.substr(at), code);
+    if (size < 0) return false;
+    at += size;
   }
   return true;
 }
