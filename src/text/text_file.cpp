@@ -1,13 +1,13 @@
 #include "text/text_file.h"
 
-#include <iconv.h>
+#include <unicode/ucnv.h>
+#include <unicode/ucsdet.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
 #include <memory>
-#include <optional>
 
 #include "base/descriptor.h"
 #include "base/error.h"
@@ -18,10 +18,10 @@
 namespace tidepool {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr size_t kLargestFileMib = 256;
 constexpr size_t kBlockBytes = 1 << 16;
+constexpr std::string_view kByteOrderMark = "\uFEFF";
+constexpr int kNoEvidence = 10;  // ICU's confidence in an encoding that the bytes merely do not rule out
 
 struct Signature {
   std::string_view start;
@@ -41,16 +41,6 @@ constexpr std::array<Signature, 10> kBinaryFormats = {{
     {"GGUF\x03", "a GGUF model"},
 }};
 
-// UTF-32LE comes before UTF-16LE, whose mark begins its own.
-constexpr std::array<Signature, 4> kWideMarks = {{
-    {"\xFF\xFE\0\0"sv, "UTF-32LE"},
-    {"\0\0\xFE\xFF"sv, "UTF-32BE"},
-    {"\xFF\xFE", "UTF-16LE"},
-    {"\xFE\xFF", "UTF-16BE"},
-}};
-
-constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
-
 [[noreturn]] void fail_binary(std::string_view name, std::string_view what) {
   fail("{} is {}, not text; give a plain text file", name, what);
 }
@@ -61,88 +51,71 @@ void refuse_known_formats(std::string_view bytes, std::string_view name) {
   }
 }
 
-// Nothing if the bytes are not valid in that encoding.
-std::optional<std::string> convert(std::string_view bytes, const char* encoding) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1) {
-    fail("this system's iconv does not know {}; save the text as UTF-8", encoding);
-  }
-  const std::unique_ptr<void, int (*)(iconv_t)> closer(converter, iconv_close);
-  std::string text(3 * bytes.size(), '\0');
-  char* in = const_cast<char*>(bytes.data());  // iconv() only reads it
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  if (iconv(converter, &in, &in_left, &out, &out_left) == static_cast<size_t>(-1)) return std::nullopt;
-  text.resize(text.size() - out_left);
-  return text;
-}
-
 // Leaves out what terminal logs and old text files hold: bell to carriage return, end of file, and escape.
 bool is_binary_control(char byte) {
   return (byte >= 0 && byte < '\a') || (byte > '\r' && byte < ' ' && byte != 0x1A && byte != 0x1B);
 }
 
-size_t count_controls(std::string_view text) { return std::ranges::count_if(text, is_binary_control); }
+bool has_nul(std::string_view bytes) { return bytes.find('\0') != std::string_view::npos; }
 
 void refuse_binary(std::string_view text, std::string_view name) {
-  if (text.find('\0') != std::string_view::npos) fail_binary(name, "a binary file (it has NUL bytes)");
-  if (count_controls(text) > 1 + text.size() / 20) fail_binary(name, "a binary file (it is full of control bytes)");
+  if (has_nul(text)) fail_binary(name, "a binary file or UTF-16 without a byte-order mark (it has NUL bytes)");
+  if (std::ranges::count_if(text, is_binary_control) > 1 + std::ssize(text) / 20)
+    fail_binary(name, "a binary file (it is full of control bytes)");
 }
 
-// UTF-16 without a mark shows by the zero half of its ASCII characters: mostly letters, or in other scripts at least
-// spaces and line ends.
-std::optional<std::string> convert_unmarked_utf16(std::string_view bytes) {
-  std::array<size_t, 2> ascii_at{};  // by the place of the character within its 16-bit unit
-  std::array<size_t, 2> blanks_at{};
-  for (size_t i = 0; i < bytes.size() / 2 * 2; ++i) {
-    if (bytes[i ^ 1] != 0 || bytes[i] == 0) continue;
-    ++ascii_at[i % 2];
-    if (bytes[i] == ' ' || bytes[i] == '\n' || bytes[i] == '\r') ++blanks_at[i % 2];
-  }
-  const size_t place = std::pair(blanks_at[0], ascii_at[0]) >= std::pair(blanks_at[1], ascii_at[1]) ? 0 : 1;
-  if (4 * ascii_at[place] < bytes.size()) {
-    const size_t zeros = std::ranges::count(bytes, '\0');
-    const bool is_utf8_with_zeros = is_utf8(bytes) && count_controls(bytes) == zeros;
-    if (blanks_at[place] == 0 || is_utf8_with_zeros) return std::nullopt;
-  }
-  std::optional<std::string> text = convert(bytes, place == 0 ? "UTF-16LE" : "UTF-16BE");
-  return text && count_controls(*text) == 0 ? text : std::nullopt;
+// The part of a file that tells its encoding, since ASCII reads the same in most. It begins on a whole UTF-32 unit.
+std::string_view sample_of(std::string_view bytes) {
+  constexpr ptrdiff_t kBytesBefore = 4096;
+  const ptrdiff_t ascii = std::ranges::find_if(bytes, [](uint8_t byte) { return byte >= 0x80; }) - bytes.begin();
+  return bytes.substr(std::max<ptrdiff_t>(ascii - kBytesBefore, 0) / 4 * 4, kBlockBytes);
 }
 
-// Windows-1252 text next to never forms a UTF-8 sequence by chance.
-bool is_mostly_utf8(std::string_view bytes) {
-  int64_t balance = 0;
-  while (!bytes.empty()) {
-    const Utf8Character character = first_character(bytes);
-    if (character.code >= 0x80) balance += character.state == Utf8Character::State::whole ? 1 : -1;
-    bytes.remove_prefix(character.size);
+// ICU's name for the encoding.
+std::string detect_encoding(std::string_view bytes, std::string_view name) {
+  UErrorCode status = U_ZERO_ERROR;  // after a failure, ICU's calls do nothing
+  const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
+  const std::string_view sample = sample_of(bytes);
+  ucsdet_setText(detector.getAlias(), sample.data(), static_cast<int32_t>(sample.size()), &status);
+  const UCharsetMatch* match = ucsdet_detect(detector.getAlias(), &status);
+  if (match == nullptr || ucsdet_getConfidence(match, &status) <= kNoEvidence) {
+    refuse_binary(bytes, name);
+    fail("{} is not UTF-8, and its encoding cannot be told from its bytes; save it as UTF-8", name);
   }
-  return balance > 0;
+  // They differ only in control characters that no text uses, and ICU looks for those in the first 8 KiB alone.
+  const std::string encoding = ucsdet_getName(match, &status);
+  return encoding == "ISO-8859-1" ? "windows-1252" : encoding;
 }
 
-std::string to_utf8(std::string_view bytes, std::string_view name) {
-  for (const Signature& mark : kWideMarks) {
-    if (!bytes.starts_with(mark.start)) continue;
-    if (auto text = convert(bytes.substr(mark.start.size()), mark.name)) return std::move(*text);
-    fail("{} starts as {} but is cut short or damaged; save it again as UTF-8", name, mark.name);
+std::string convert_to_utf8(std::string_view bytes, std::string_view name) {
+  const std::string encoding = detect_encoding(bytes, name);
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUConverterPointer converter(ucnv_open(encoding.c_str(), &status));
+  // UTF-8 that was cut inside a character is still UTF-8. In any other encoding, a bad byte means a wrong guess.
+  const bool is_broken_utf8 = encoding == "UTF-8";
+  ucnv_setToUCallBack(converter.getAlias(), is_broken_utf8 ? UCNV_TO_U_CALLBACK_SUBSTITUTE : UCNV_TO_U_CALLBACK_STOP,
+                      nullptr, nullptr, nullptr, &status);
+  std::string text(3 * bytes.size(), '\0');
+  const int32_t size =
+      ucnv_toAlgorithmic(UCNV_UTF8, converter.getAlias(), text.data(), static_cast<int32_t>(text.size()), bytes.data(),
+                         static_cast<int32_t>(bytes.size()), &status);
+  if (U_FAILURE(status) != 0) {
+    if (!encoding.starts_with("UTF-")) refuse_binary(bytes, name);
+    fail("{} looks like {} but is cut short, damaged or not text; save it as UTF-8", name, encoding);
   }
-  if (bytes.find('\0') != std::string_view::npos) {
-    if (auto text = convert_unmarked_utf16(bytes)) return std::move(*text);
-  }
-  refuse_binary(bytes, name);
-
-  const bool is_marked = bytes.starts_with(kUtf8Mark);
-  if (is_marked) bytes.remove_prefix(kUtf8Mark.size());
-  if (is_utf8(bytes)) return std::string(bytes);
-  if (is_marked || is_mostly_utf8(bytes)) {
+  text.resize(size);
+  refuse_binary(text, name);
+  if (is_broken_utf8) {
     log_warning("{} has bytes that are not UTF-8; they are read as U+FFFD", name);
-    return repair_utf8(bytes);
+  } else if (!text.starts_with(kByteOrderMark)) {
+    log_warning("{} is not UTF-8; it is read as {}. If that is wrong, save it as UTF-8", name, encoding);
   }
-  std::optional<std::string> text = convert(bytes, "WINDOWS-1252");
-  if (!text) fail("{} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8", name);
-  log_warning("{} is not UTF-8; it is read as Windows-1252", name);
-  return std::move(*text);
+  return text;
+}
+
+std::string normalized(std::string_view text) {
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  return unify_line_ends(text);
 }
 
 [[noreturn]] void fail_unreadable(std::string_view name) {
@@ -178,9 +151,10 @@ std::string read_text_file(const std::string& path) {
 
 std::string decode_text(std::string_view bytes, std::string_view name) {
   refuse_known_formats(bytes, name);
-  const std::string text = to_utf8(bytes, name);
-  refuse_binary(text, name);
-  return unify_line_ends(text);
+  // UTF-8 needs no converting, and must not be guessed at: English with one accent often scores higher as Latin-1.
+  if (has_nul(bytes) || !is_utf8(bytes)) return normalized(convert_to_utf8(bytes, name));
+  refuse_binary(bytes, name);
+  return normalized(bytes);
 }
 
 }  // namespace tidepool

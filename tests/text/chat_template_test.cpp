@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "text/refusal.h"
+#include "text/repeated.h"
 
 namespace tidepool {
 namespace {
@@ -27,12 +28,6 @@ std::string show(const MarkedText& text) {
 std::string render(const std::string& source, const std::string& role = "user", const ChatOptions& options = {}) {
   const std::vector<ChatMessage> messages = {{role, " a\"é,b "}};
   return show(make_template("{% set u = messages[0].content %}" + source).render(messages, options));
-}
-
-std::string repeated(std::string_view text, int times) {
-  std::string result;
-  for (int i = 0; i < times; ++i) result += text;
-  return result;
 }
 
 TEST(ChatTemplate, MarksFollowTheUsersBytes) {

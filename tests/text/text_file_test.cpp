@@ -7,6 +7,7 @@
 #include <random>
 
 #include "text/refusal.h"
+#include "text/repeated.h"
 
 namespace tidepool {
 namespace {
@@ -38,11 +39,50 @@ TEST(TextFile, EveryEncodingReadsAlike) {
   }
 }
 
-TEST(TextFile, FindsUnmarkedUtf16InOtherScripts) {
+constexpr std::string_view kEnglish = "The tide comes in and the tide goes out, and there is nothing in the pool.\n";
+
+TEST(TextFile, NeverTakesUtf8ForAnotherEncoding) {
+  for (const int lines : {0, 1, 1000}) {
+    for (const char* rare : {"é", "it’s", "£3", "🦀", "潮", "\x1B(B\x1B[m", "~{a~}"}) {
+      const std::string text = repeated(kEnglish, lines) + rare;
+      EXPECT_TRUE(decode(text) == text) << rare << " after " << lines;
+      EXPECT_TRUE(decode("\uFEFF" + text) == text) << rare << " after " << lines;
+    }
+  }
+}
+
+TEST(TextFile, ReadsWindows1252WhereverItsFirstAccentStands) {
+  for (const int lines : {1, 1000}) {
+    const std::string english = repeated(kEnglish, lines);
+    EXPECT_TRUE(decode(english + "\223Na\357ve\224, \2433 or \2005\n") == english + "“Naïve”, £3 or €5\n") << lines;
+    EXPECT_TRUE(decode("Cr\350me\n" + english) == "Crème\n" + english) << lines;
+  }
+}
+
+TEST(TextFile, ReadsTheCodePagesOfOtherScripts) {
+  const std::string_view shift_jis =
+      "\222\252\202\276\202\334\202\350\202\311\202\315\217\254\202\263\202\310\212I\202\252\217Z"
+      "\202\361\202\305\202\242\202\334\202\267\201B\216\312\220^\202\315 C:\134\212C"
+      "\134\207@ \202\311\202\240\202\350\202\334\202\267\201B\n";
+  const std::string_view japanese = "潮だまりには小さな蟹が住んでいます。写真は C:\\海\\① にあります。\n";
+  const std::string_view windows_1251 =
+      "\302 \357\360\350\353\350\342\355\356\351 \353\363\346\345 \346\350\342\270\362 \354"
+      "\340\353\345\355\374\352\350\351 \352\360\340\341, \350 \356\355 \355\345 \365"
+      "\356\367\345\362 \342 \354\356\360\345.\n";
+  const std::string_view russian = "В приливной луже живёт маленький краб, и он не хочет в море.\n";
+  for (const int lines : {1, 1000}) {
+    EXPECT_TRUE(decode(repeated(shift_jis, lines)) == repeated(japanese, lines)) << lines;
+    EXPECT_TRUE(decode(repeated(windows_1251, lines)) == repeated(russian, lines)) << lines;
+  }
+  const std::string english = repeated(kEnglish, 1000);
+  EXPECT_TRUE(decode(english + repeated(shift_jis, 10)) == english + repeated(japanese, 10));
+}
+
+TEST(TextFile, ReadsUtf16InAnyScriptByItsMark) {
   for (const bool big_endian : {false, true}) {
-    EXPECT_EQ(decode(bytes_of(u"一只螃蟹🦀在一个潮池里\n"s, big_endian)),
+    EXPECT_EQ(decode(bytes_of(u"\uFEFF一只螃蟹🦀在一个潮池里\n"s, big_endian)),
               "一只螃蟹🦀在一个潮池里\n");
-    EXPECT_EQ(decode(bytes_of(u"Привет мир"s, big_endian)), "Привет мир");
+    EXPECT_EQ(decode(bytes_of(u"\uFEFFПривет мир"s, big_endian)), "Привет мир");
   }
 }
 
@@ -50,9 +90,11 @@ TEST(TextFile, KeepsWhatIsOddButText) {
   EXPECT_EQ(decode(""), "");
   EXPECT_EQ(decode("\x1B[1mbold\x1B[0m\f\t"), "\x1B[1mbold\x1B[0m\f\t");
   EXPECT_EQ(decode("déjà vu, cut at \xE2\x82"), "déjà vu, cut at \uFFFD");
+  const std::string chinese = repeated("一只螃蟹在一个潮池里\n", 5000);
+  EXPECT_TRUE(decode(chinese + "\xE6\xBD") == chinese + "\uFFFD");
 }
 
-TEST(TextFile, RefusesBinaryDataByName) {
+TEST(TextFile, NamesTheCauseOfARefusal) {
   std::string noise(4096, ' ');
   std::mt19937 random(1);
   for (char& byte : noise) byte = static_cast<char>(random() % 255 + 1);
@@ -62,12 +104,13 @@ TEST(TextFile, RefusesBinaryDataByName) {
       {"\x89PNG\r\n", "is a PNG image"},
       {"\xFF\xD8\xFF\xE0", "is a JPEG image"},
       {"some text\n\0and more."s, "is a binary file"},
-      {"\x01\0\x02\0\x03\0"s, "is a binary file"},
+      {"\x01\0\x02\0\x03\0"s, "looks like UTF-32LE but is cut short, damaged or not text"},
       {std::string(64, '\0'), "is a binary file"},
       {noise, "is a binary file"},
       {noise + "\n\0"s, "is a binary file"},
-      {"\xFF\xFEx\0y"s, "starts as UTF-16LE but is cut short"},
-      {"\x81\x8D in neither", "is not UTF-8, UTF-16 or Windows-1252"},
+      {"\xFF\xFEx\0y"s, "looks like UTF-16LE but is cut short"},
+      {bytes_of(u"Приливная лужа полна крабов"s, false), "is a binary file or UTF-16 without a byte-order mark"},
+      {"\351\n", "is not UTF-8, and its encoding cannot be told"},
   };
   for (const auto& entry : cases) EXPECT_TRUE(is_refused([&] { decode(entry.first); }, "notes.txt " + entry.second));
 }
