@@ -20,7 +20,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 EPSILON = 1e-6
-OPENING_TOKENS, WRITTEN_TOKENS = 48, 144
+OPENING_TOKENS, GENERATED_TOKENS = 48, 144
 SEQUENCES_PER_STEP, BLOCKS_PER_SEQUENCE = 64, 12
 
 
@@ -130,14 +130,14 @@ class Drafter(nn.Module):
 
 def write_texts(target: Any, text: Tensor, count: int) -> Tensor:
     openings = text[torch.randint(len(text) - OPENING_TOKENS, (count, 1)) + torch.arange(OPENING_TOKENS)]
-    limits = {"min_new_tokens": WRITTEN_TOKENS, "max_new_tokens": WRITTEN_TOKENS, "do_sample": False}
+    limits = {"min_new_tokens": GENERATED_TOKENS, "max_new_tokens": GENERATED_TOKENS, "do_sample": False}
     batches = (batch.to(target.device) for batch in openings.split(4096))
     return torch.cat([target.generate(batch, attention_mask=torch.ones_like(batch), **limits) for batch in batches])
 
 
 def train(drafter: Drafter, target: Any, texts: Tensor, steps: int) -> None:
     ahead = torch.arange(1, drafter.config.block_size, device=texts.device)
-    weights = (-ahead / 4).softmax(0)  # a later guess counts only if the earlier ones were right
+    weights = (-ahead / 4).softmax(0)  # a later candidate counts only if the earlier ones were right
     optimizer = torch.optim.AdamW(drafter.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps, pct_start=0.05)
     for step in range(steps):

@@ -30,16 +30,16 @@ void decode_as(TensorType type, const std::byte* data, float* out) {
   if constexpr (sizeof...(kOthers) > 0) {
     if (type != kType) return decode_as<kOthers...>(type, data, out);
   }
-  constexpr bool kNoiseScale = kType == TensorType::iq1_m;
+  constexpr bool kFactorIsScattered = kType == TensorType::iq1_m;
   const auto word = [data](ptrdiff_t index) {
     int32_t value = 0;
-    std::memcpy(&value, data + (kNoiseScale ? 0 : 2) + 4 * index, sizeof value);
+    std::memcpy(&value, data + (kFactorIsScattered ? 0 : 2) + 4 * index, sizeof value);
     return value;
   };
   const auto block = lattice_block<kType>(word, CodebookWords{codebook(kType)});
   uint16_t factor = 0;
   std::memcpy(&factor, data, sizeof factor);
-  if (kNoiseScale) factor = static_cast<uint16_t>(block.spread_factor());
+  if (kFactorIsScattered) factor = static_cast<uint16_t>(block.spread_factor());
   for (int i = 0; i < 256; ++i) {
     const int code = (block.codes(i / 8)[i / 4 % 2] >> i % 4 * 8 & 255) - block.kMiddle;
     out[i] = f16_to_float(factor) * block.kUnit * static_cast<float>(block.scale(i / 16) * code);

@@ -171,13 +171,13 @@ TokenizerSpec read_gguf(const json& keys) {
 
 // tokenizer.json
 
-// The steps of a stage, which is absent, one step or a Sequence of them.
-std::vector<const json*> steps_of(const json& stage, std::string_view list_key) {
+// The steps of a component, such as the normalizer, which is absent, one step or a Sequence of them.
+std::vector<const json*> steps_of(const json& component, std::string_view list_key) {
   std::vector<const json*> steps;
-  if (member(stage, "type") == "Sequence") {
-    for (const json& step : array_member(stage, list_key)) steps.push_back(&step);
-  } else if (!stage.is_null()) {
-    steps.push_back(&stage);
+  if (member(component, "type") == "Sequence") {
+    for (const json& step : array_member(component, list_key)) steps.push_back(&step);
+  } else if (!component.is_null()) {
+    steps.push_back(&component);
   }
   return steps;
 }

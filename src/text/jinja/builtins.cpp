@@ -137,7 +137,7 @@ Value make_namespace(const Call& call) {
 }
 
 Value make_range(const Call& call) {
-  constexpr uint64_t kLongestRange = 100'000;  // as in Jinja's sandbox
+  constexpr uint64_t kLongestRange = 100'000;  // Jinja's sandbox refuses more, so no template needs it
   const bool has_start = call.positional.size() > 1;
   const int64_t start = has_start ? call.argument(0).integer() : 0;
   const int64_t step = call.argument(2, {}, int64_t{1}).integer();

@@ -17,7 +17,7 @@ using Node = Expression::Type;
 
 constexpr int kDeepestEvaluation = 600;  // blocks and expressions, across macro calls
 
-// The template, a turn of a loop, or a call of a macro. A branch has no scope of its own.
+// The template, an iteration of a loop, or a call of a macro. A branch has no scope of its own.
 struct Scope {
   std::shared_ptr<Scope> outer;
   Variables variables;
@@ -105,39 +105,40 @@ class Interpreter {
   }
 
   Flow run_loop(const Statement& loop, const ScopePtr& scope, TextBuilder& out) {
-    const auto turn_with = [&](const Value& item) {
-      ScopePtr turn = new_scope(scope);
-      assign(loop.expressions[1], item, *turn);
-      return turn;
+    const auto scope_for = [&](const Value& item) {
+      ScopePtr iteration = new_scope(scope);
+      assign(loop.expressions[1], item, *iteration);
+      return iteration;
     };
     Value items = iterate(context_, evaluate(loop.expressions[0], *scope));
     if (loop.expressions.size() > 2) {
       List kept;
       for (const Value& item : items.list().items) {
-        if (evaluate(loop.expressions[2], *turn_with(item)).truthy()) kept.items.push_back(item);
+        if (evaluate(loop.expressions[2], *scope_for(item)).truthy()) kept.items.push_back(item);
       }
       items = std::move(kept);
     }
     const std::vector<Value>& list = items.list().items;
     if (list.empty() && loop.blocks.size() > 1) return run(loop.blocks[1], new_scope(scope), out);
     for (int64_t index = 0; index < std::ssize(list); ++index) {
-      const ScopePtr turn = turn_with(list[index]);
-      turn->variables["loop"] = Loop{items, index};
-      if (run(loop.blocks[0], turn, out) == Flow::break_loop) break;
+      const ScopePtr iteration = scope_for(list[index]);
+      iteration->variables["loop"] = Loop{items, index};
+      if (run(loop.blocks[0], iteration, out) == Flow::break_loop) break;
     }
     return Flow::onward;
   }
 
   // The scope holds the macro, so the macro must not hold the scope.
   Function make_macro(const Statement& macro, const ScopePtr& scope) {
-    return {
-        [this, &macro, home = std::weak_ptr(scope)](const Call& call) { return call_macro(macro, home.lock(), call); }};
+    return {[this, &macro, enclosing = std::weak_ptr(scope)](const Call& call) {
+      return call_macro(macro, enclosing.lock(), call);
+    }};
   }
 
-  Value call_macro(const Statement& macro, const ScopePtr& home, const Call& call) {
+  Value call_macro(const Statement& macro, const ScopePtr& enclosing, const Call& call) {
     const std::string& name = macro.expressions[0].name;
-    if (!home) fail("the macro '{}' is called outside the block that defines it", printable(name));
-    const ScopePtr scope = new_scope(home);
+    if (!enclosing) fail("the macro '{}' is called outside the block that defines it", printable(name));
+    const ScopePtr scope = new_scope(enclosing);
     size_t position = 0;
     size_t used = 0;
     for (const Expression& parameter : macro.expressions[1].operands) {

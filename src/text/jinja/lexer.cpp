@@ -150,7 +150,7 @@ class Lexer {
     const auto digits = [&] {
       return replace_all(take_while([](char32_t c) { return is_digit(c) || c == '_'; }), "_", "");
     };
-    const bool is_index = lexemes_.back().type == Type::symbol && lexemes_.back().text == ".";  // as in rows.0.1
+    const bool is_index = lexemes_.back().type == Type::symbol && lexemes_.back().text == ".";  // rows.0.1 has no float
     std::string text = digits();
     const size_t whole_size = text.size();
     if (!is_index && peek() == '.' && is_digit(peek(1))) {

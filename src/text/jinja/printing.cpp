@@ -43,7 +43,7 @@ void write_quoted(TextBuilder& out, const MarkedText& text) {
   out.append(quote);
 }
 
-// As Python's repr().
+// Templates are written for Python, so a value inside a list or dict prints as repr() prints it.
 void write_repr(TextBuilder& out, const Value& value) {
   switch (value.kind()) {
     case Kind::undefined:

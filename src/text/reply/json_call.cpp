@@ -47,7 +47,7 @@ class JsonCall final : public CallReader {
     if (!found) return Outcome::failed;
     const std::string& key = found->text;
     value.skip_blanks();
-    if (key == "function" && name().empty() && value.take("{")) return value.pass();  // as in OpenAI's protocol
+    if (key == "function" && name().empty() && value.take("{")) return value.pass();  // a wrapper around the call
     if ((key == "name" || key == "function") && name().empty()) return read_name(value);
     const bool listed = writer_.schema().lists(key);
     if (key == "arguments" || key == "parameters" || ((key == "args" || key == "input") && !listed)) {

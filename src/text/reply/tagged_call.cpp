@@ -102,7 +102,7 @@ class TaggedCall : public CallReader {
     int open_keys = 0;            // that the text has quoted, and not closed
     bool quotes_call = false;     // of an offered tool
     bool doubted = false;         // it may have ended already
-    bool quotes_own_tag = false;  // as in <title>, if that is its key
+    bool quotes_own_tag = false;  // it holds <title>, say, and its key is title
   };
 
   // And not a longer word, such as <parameters>.

@@ -34,7 +34,7 @@ struct Schema {
 
   Numbers range;
   Number multiple_of = 0;
-  bool integers_have_no_point = false;  // as in draft 4
+  bool integers_have_no_point = false;  // in draft 4, 1.0 is no integer
 
   Counts length;
   const Regex* pattern = nullptr;
