@@ -25,7 +25,7 @@ CALLS = {
 def with_words(monkeypatch):
     """Gives scripted models tokens for common words. Byte by byte, an agent's instructions take the CPU a minute."""
     trained = ByteLevelBPETokenizer()
-    trained.train([str(page) for page in sorted(DOCS.glob("*.md"))], vocab_size=3800, show_progress=False)
+    trained.train([str(page) for page in sorted(DOCS.rglob("*.md"))], vocab_size=3800, show_progress=False)
     merges = json.loads(trained.to_str())["model"]["merges"]
     usual = scripted_gguf.byte_tokenizer
 
