@@ -66,7 +66,7 @@ ChatRenderer::Rendered ChatRenderer::render_chat(const Chat& chat) const {
   const bool opened = end.ends_with(think.open) && !text.any_marked(end.size() - think.open.size(), end.size());
   const bool closed = end.ends_with(think.close) || !begun.empty();
   if (opened && thinking == false) text.append(fmt::format("\n{}\n\n", think.close));  // the template has no switch
-  text.append(begun, true);
+  text.append(begun, TextSource::user);
   using enum ReplyParser::Start;
   Rendered rendered{tokenize(text), closed || (opened && thinking == false) ? answer : opened ? reasoning : either};
 

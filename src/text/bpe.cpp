@@ -33,9 +33,11 @@ constexpr auto kLetterOfByte = [] {
   return letters;
 }();
 
+constexpr int kNoByte = -1;
+
 constexpr auto kByteOfLetter = [] {
   std::array<int, 256 + 68> bytes{};
-  bytes.fill(-1);
+  bytes.fill(kNoByte);
   for (int byte = 0; byte < 256; ++byte) bytes[kLetterOfByte[byte]] = byte;
   return bytes;
 }();
@@ -51,7 +53,7 @@ std::string from_letters(std::string_view letters) {
   std::string bytes;
   for (std::string_view rest = letters; !rest.empty();) {
     const Utf8Character letter = first_character(rest);
-    if (letter.code >= kByteOfLetter.size() || kByteOfLetter[letter.code] < 0) return std::string(letters);
+    if (letter.code >= kByteOfLetter.size() || kByteOfLetter[letter.code] == kNoByte) return std::string(letters);
     bytes += static_cast<char>(kByteOfLetter[letter.code]);
     rest.remove_prefix(letter.size);
   }

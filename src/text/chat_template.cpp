@@ -33,32 +33,32 @@ class Importer {
  public:
   size_t bytes() const { return bytes_; }
 
-  void add(jinja::Variables& variables, const ordered_json& object, bool from_user) {
+  void add(jinja::Variables& variables, const ordered_json& object, TextSource source) {
     TIDEPOOL_ASSERT(object.is_object());
     for (const auto& [name, value] : object.get_ref<const ordered_json::object_t&>()) {
       in_messages_ = name == "messages";
-      variables[name] = convert(value, from_user, 0);
+      variables[name] = convert(value, source, 0);
     }
   }
 
  private:
-  Value text(const std::string& content, bool from_user) {
+  Value text(const std::string& content, TextSource source) {
     bytes_ += content.size();
-    return from_user ? MarkedText::from_user(repair_utf8(content)) : MarkedText(repair_utf8(content));
+    return source == TextSource::user ? MarkedText::from_user(repair_utf8(content)) : MarkedText(repair_utf8(content));
   }
 
-  Value convert(const ordered_json& value, bool from_user, int depth) {
+  Value convert(const ordered_json& value, TextSource source, int depth) {
     constexpr int kDeepest = jinja::kDeepestValue / 2;
     if (depth > kDeepest) fail("the conversation is nested more than {} deep; send flatter data", kDeepest);
     bytes_ += jinja::kValueWork;
-    if (value.is_string()) return text(value.get_ref<const std::string&>(), from_user);
+    if (value.is_string()) return text(value.get_ref<const std::string&>(), source);
     if (value.is_boolean()) return value.get<bool>();
     const bool is_too_large = value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX;
     if (value.is_number_integer() && !is_too_large) return value.get<int64_t>();
     if (value.is_number()) return value.get<double>();
     if (value.is_array()) {
       jinja::List list;
-      for (const ordered_json& item : value) list.items.push_back(convert(item, from_user, depth + 1));
+      for (const ordered_json& item : value) list.items.push_back(convert(item, source, depth + 1));
       return list;
     }
     if (!value.is_object()) return nullptr;
@@ -66,7 +66,7 @@ class Importer {
     for (const auto& [key, item] : value.get_ref<const ordered_json::object_t&>()) {
       const bool is_role = in_messages_ && depth == 1 && key == "role" && item.is_string() &&
                            is_plain_word(item.get_ref<const std::string&>());
-      dict.emplace_back(text(key, from_user), convert(item, from_user && !is_role, depth + 1));
+      dict.emplace_back(text(key, source), convert(item, is_role ? TextSource::trusted : source, depth + 1));
     }
     return dict;
   }
@@ -137,7 +137,7 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, const std::optional<std
 
 ChatTemplate::ChatTemplate(const std::string& source, const ordered_json& constants) {
   jinja::Variables variables;
-  Importer().add(variables, constants, false);
+  Importer().add(variables, constants, TextSource::trusted);
   contents_ = std::make_shared<Contents>(source, std::move(variables));
 }
 
@@ -168,7 +168,7 @@ MarkedText ChatTemplate::render_variables(const ordered_json& variables, std::st
   if (!contents_->problem.empty()) fail("{}; {}", contents_->problem, way_round);
   jinja::Variables values = contents_->constants;
   Importer importer;
-  importer.add(values, variables, true);
+  importer.add(values, variables, TextSource::user);
   const size_t messages = variables.contains("messages") ? variables["messages"].size() : 0;
   try {
     return jinja::render(contents_->program, std::move(values), work_allowed(importer.bytes(), messages));

@@ -26,8 +26,8 @@ MarkedText MarkedText::slice(size_t begin, size_t end) const {
   return result;
 }
 
-void MarkedText::append(std::string_view text, bool marked) {
-  if (marked) mark({size(), size() + text.size()});
+void MarkedText::append(std::string_view text, TextSource source) {
+  if (source == TextSource::user) mark({size(), size() + text.size()});
   text_ += text;
 }
 

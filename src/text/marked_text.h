@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 namespace tidepool {
+
+enum class TextSource : uint8_t { trusted, user };
 
 // Text that remembers which of its bytes came from the user's data. Only the other bytes can spell a special token.
 class MarkedText {
@@ -31,7 +34,7 @@ class MarkedText {
   bool any_marked(size_t begin, size_t end) const;
 
   MarkedText slice(size_t begin, size_t end) const;
-  void append(std::string_view text, bool marked = false);
+  void append(std::string_view text, TextSource source = TextSource::trusted);
   void append(const MarkedText& other);
 
  private:

@@ -32,7 +32,7 @@ MarkedText repaired(const MarkedText& text) {
   size_t done = 0;
   for (const auto [begin, end] : text.marks()) {
     result.append(repair_utf8(bytes.substr(done, begin - done)));
-    result.append(repair_utf8(bytes.substr(begin, end - begin)), true);
+    result.append(repair_utf8(bytes.substr(begin, end - begin)), TextSource::user);
     done = end;
   }
   result.append(repair_utf8(bytes.substr(done)));
@@ -108,7 +108,7 @@ Tokenizer::Tokenizer(TokenizerSpec spec) : pipeline_(std::make_shared<Pipeline>(
 
 std::vector<Token> Tokenizer::encode(std::string_view text, Specials specials) const {
   MarkedText marked;
-  marked.append(text, specials == Specials::as_text);
+  marked.append(text, specials == Specials::as_text ? TextSource::user : TextSource::trusted);
   return encode(marked);
 }
 

@@ -34,7 +34,7 @@ TokenizerSpec small_spec() {
 MarkedText framed(std::string_view before, std::string_view user, std::string_view after) {
   MarkedText text;
   text.append(before);
-  text.append(user, true);
+  text.append(user, TextSource::user);
   text.append(after);
   return text;
 }

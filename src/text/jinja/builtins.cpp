@@ -13,8 +13,6 @@
 namespace tidepool::jinja {
 namespace {
 
-constexpr int64_t kNoLimit = -1;
-
 // Methods
 
 template <Ends ends>
@@ -164,7 +162,7 @@ Value strftime_now(const Call& call) {
   call.context.spend(buffer.size() + format.text().size());
   const size_t size = std::strftime(buffer.data(), buffer.size(), format.text().text().c_str(), &local);
   MarkedText text;
-  text.append({buffer.data(), size}, !format.text().marks().empty());
+  text.append({buffer.data(), size}, format.text().marks().empty() ? TextSource::trusted : TextSource::user);
   return text;
 }
 

@@ -7,20 +7,20 @@ namespace tidepool::jinja {
 void TextBuilder::append_rewritten(const MarkedText& text, const std::function<void(char32_t, std::string&)>& rewrite) {
   context_.spend_on(text);
   size_t done = 0;
-  const auto append_up_to = [&](size_t end, bool marked) {
+  const auto append_up_to = [&](size_t end, TextSource source) {
     std::string out;
     while (done < end) {
       const Utf8Character character = first_character(std::string_view(text.text()).substr(done));
       rewrite(character.code, out);
       done += character.size;
     }
-    append(out, marked);
+    append(out, source);
   };
   for (const auto [begin, end] : text.marks()) {
-    append_up_to(begin, false);
-    append_up_to(end, true);
+    append_up_to(begin, TextSource::trusted);
+    append_up_to(end, TextSource::user);
   }
-  append_up_to(text.size(), false);
+  append_up_to(text.size(), TextSource::trusted);
 }
 
 const Value* Call::find(size_t position, std::string_view name) const {

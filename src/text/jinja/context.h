@@ -43,9 +43,9 @@ class TextBuilder {
  public:
   explicit TextBuilder(Context& context) : context_(context) { context_.spend(kValueWork); }
 
-  void append(std::string_view text, bool marked = false) {
+  void append(std::string_view text, TextSource source = TextSource::trusted) {
     context_.spend(kStepWork + text.size());
-    text_.append(text, marked);
+    text_.append(text, source);
   }
 
   void append(const MarkedText& text) {

@@ -30,7 +30,7 @@ Value generator(std::vector<Value> items) { return List{std::move(items), List::
 Value follow(Context& context, Value value, const Value& path) {
   if (path.is_absent()) return value;
   if (!path.is(Kind::text)) return get_item(context, value, path);
-  for (const Value& key : split(context, path.text(), make_text("."), -1).items) {
+  for (const Value& key : split(context, path.text(), make_text("."), kNoLimit).items) {
     const std::string_view name = key.text().text();
     int64_t index = 0;
     const bool is_index = !name.empty() && std::from_chars(name.begin(), name.end(), index).ptr == name.end();
@@ -57,7 +57,7 @@ Value indent_text(Context& context, const Value& indent) {
 
 Value indent(const Call& call) {
   const Value margin = indent_text(call.context, call.argument(0, "width", int64_t{4}));
-  const List lines = split(call.context, call.subject.text(), make_text("\n"), -1);
+  const List lines = split(call.context, call.subject.text(), make_text("\n"), kNoLimit);
   TextBuilder out(call.context);
   for (const Value& line : lines.items) {
     const bool is_first = &line == lines.items.data();
@@ -139,15 +139,19 @@ Value map(const Call& call) {
   return generator(std::move(items));
 }
 
-template <bool keep, bool by_attribute>
+enum class Matches : uint8_t { keep, drop };
+enum class Tested : uint8_t { item, attribute };
+
+template <Matches kMatches, Tested kTested>
 Value select(const Call& call) {
-  constexpr size_t kTestPosition = by_attribute ? 1 : 0;
+  constexpr bool kKeep = kMatches == Matches::keep;
+  constexpr size_t kTestPosition = kTested == Tested::attribute ? 1 : 0;
   const Value test = call.argument(kTestPosition);
   std::vector<Value> items = call.subject.truthy() ? subject_items(call) : std::vector<Value>();
   std::erase_if(items, [&](const Value& item) {
-    const Value tested = by_attribute ? follow(call.context, item, call.argument(0)) : item;
-    if (test.is(Kind::undefined)) return tested.truthy() != keep;
-    return apply_test(test.text().text(), call_on(call, tested, kTestPosition + 1)) != keep;
+    const Value tested = kTested == Tested::attribute ? follow(call.context, item, call.argument(0)) : item;
+    if (test.is(Kind::undefined)) return tested.truthy() != kKeep;
+    return apply_test(test.text().text(), call_on(call, tested, kTestPosition + 1)) != kKeep;
   });
   return generator(std::move(items));
 }
@@ -181,10 +185,12 @@ Value dictsort(const Call& call) {
                 call.argument(0, "case_sensitive"), call.argument(2, "reverse").truthy());
 }
 
-template <bool largest>
+enum class Extreme : uint8_t { min, max };
+
+template <Extreme kWanted>
 Value extreme(const Call& call) {
   const List ordered = sorted(call.context, subject_items(call), call.argument(1, "attribute"),
-                              call.argument(0, "case_sensitive"), largest);
+                              call.argument(0, "case_sensitive"), kWanted == Extreme::max);
   return ordered.items.empty() ? Value() : ordered.items.front();
 }
 
@@ -240,15 +246,15 @@ constexpr auto kFilters = std::to_array<NamedBuiltin>({
     {"list", [](const Call& call) -> Value { return List{subject_items(call)}; }},
     {"lower", [](const Call& call) { return text_method(call, "lower"); }},
     {"map", map},
-    {"max", extreme<true>},
-    {"min", extreme<false>},
-    {"reject", select<false, false>},
-    {"rejectattr", select<false, true>},
+    {"max", extreme<Extreme::max>},
+    {"min", extreme<Extreme::min>},
+    {"reject", select<Matches::drop, Tested::item>},
+    {"rejectattr", select<Matches::drop, Tested::attribute>},
     {"replace", [](const Call& call) { return text_method(call, "replace"); }},
     {"reverse", reverse},
     {"safe", subject_text},
-    {"select", select<true, false>},
-    {"selectattr", select<true, true>},
+    {"select", select<Matches::keep, Tested::item>},
+    {"selectattr", select<Matches::keep, Tested::attribute>},
     {"sort", sort},
     {"string", subject_text},
     {"tojson", tojson},

@@ -90,11 +90,13 @@ class Lexer {
     if (!text.empty()) emit(Type::text, text);
   }
 
+  enum class LineEnd : uint8_t { keep, drop };
+
   // `sign` is the character before the tag's closing pair.
-  void trim_after_tag(char sign, bool is_block) {
+  void trim_after_tag(char sign, LineEnd line_end) {
     if (sign == '-') {
       take_while(is_space);
-    } else if (is_block && sign != '+') {
+    } else if (line_end == LineEnd::drop && sign != '+') {
       accept("\n");
     }
   }
@@ -105,17 +107,17 @@ class Lexer {
     if (end == std::string_view::npos) fail_here("a comment is not closed");
     const char sign = end > 0 ? rest_[end - 1] : ' ';
     take(end + 2);
-    trim_after_tag(sign, true);
+    trim_after_tag(sign, LineEnd::drop);
   }
 
   void lex_raw(size_t opening_size) {
-    trim_after_tag(take(opening_size)[opening_size - 3], false);
+    trim_after_tag(take(opening_size)[opening_size - 3], LineEnd::keep);
     size_t end = find_tag(rest_, 0);
     while (end < rest_.size() && tag_size(rest_.substr(end), "endraw") == 0) end = find_tag(rest_, end + 1);
     if (end == rest_.size()) fail_here("a raw block is not closed");
     lex_text(end);
     const size_t closing_size = tag_size(rest_, "endraw");
-    trim_after_tag(take(closing_size)[closing_size - 3], true);
+    trim_after_tag(take(closing_size)[closing_size - 3], LineEnd::drop);
   }
 
   void lex_tag() {
@@ -133,7 +135,7 @@ class Lexer {
     const char sign = peek();
     rest_ = skip_sign(rest_);
     emit(Type::close, take(2));
-    trim_after_tag(sign, is_block);
+    trim_after_tag(sign, is_block ? LineEnd::drop : LineEnd::keep);
   }
 
   void lex_inside_tag() {

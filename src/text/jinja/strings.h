@@ -23,6 +23,8 @@ size_t find_text(std::string_view text, std::string_view part, size_t from = 0);
 MarkedText copy_range(Context& context, const MarkedText& text, size_t begin, size_t end);
 List characters(Context& context, const MarkedText& text);
 
+inline constexpr int64_t kNoLimit = -1;  // templates spell it so too
+
 // An absent `set` or `separator` means white space, and a negative `limit` none.
 MarkedText strip(Context& context, const MarkedText& text, const Value& set, Ends ends);
 List split(Context& context, const MarkedText& text, const Value& separator, int64_t limit);

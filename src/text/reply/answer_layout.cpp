@@ -46,10 +46,14 @@ class LayoutBuilder {
  private:
   void link(int from, int to) { layout_[from].next.push_back(to); }
 
-  int add(int from, schema::Part part) {
+  int add_unlinked(schema::Part part) {
     layout_.push_back(std::move(part));
-    const int added = static_cast<int>(layout_.size()) - 1;
-    if (from >= 0) link(from, added);
+    return static_cast<int>(layout_.size()) - 1;
+  }
+
+  int add(int from, schema::Part part) {
+    const int added = add_unlinked(std::move(part));
+    link(from, added);
     return added;
   }
 
@@ -72,7 +76,7 @@ class LayoutBuilder {
   // Any tool's arguments. `head(from, name)` adds what leads to them.
   template <typename Head>
   int any_tool(int from, schema::Notation notation, const Head& head) {
-    const int joined = literal(-1, "");
+    const int joined = add_unlinked({.kind = Kind::literal});
     for (size_t i = 0; i < arguments_.size(); ++i)
       link(value(head(from, form_.tools[i].name), arguments_[i], notation), joined);
     return joined;

@@ -33,7 +33,7 @@ CallRun::Result CallRun::read(Unread& unread, ReplyPieces& out) {
   if (outcome == Outcome::done) return Result::done;
   if (outcome == Outcome::more && unread.end == Unread::End::cut) return cut(unread, out);
   if (inside_call()) {
-    hold_arguments(false);
+    hold_arguments(Extent::partial);
     streams_ |= sure() && text_.size() > options_.held_bytes;
     if (streams_) pass_on(out);
   }
@@ -93,7 +93,7 @@ Outcome CallRun::end_call(Lookahead ahead, ReplyPieces& out) {
   if (ahead.starved()) return Outcome::more;
   if (!sure() && setting_.find(call_->name()) == nullptr) return Outcome::failed;
   if (exceeds_limits(arguments.json())) return Outcome::failed;
-  hold_arguments(true);
+  hold_arguments(Extent::whole);
   ++held_calls_;
   streams_ = false;
   state_ = State::between;
@@ -140,11 +140,11 @@ Outcome CallRun::read_between(Lookahead ahead, ReplyPieces& out) {
   return Outcome::more;
 }
 
-void CallRun::hold_arguments(bool whole) {
+void CallRun::hold_arguments(Extent extent) {
   if (options_.one_call && held_calls_ > 0) return;
   if (!std::exchange(name_held_, true)) held_.push_back({ReplyPiece::Kind::call, call_->name()});
   std::string_view json = call_->arguments().json();
-  if (!whole && json.ends_with('}')) json.remove_suffix(1);
+  if (extent == Extent::partial && json.ends_with('}')) json.remove_suffix(1);
   if (json.size() <= arguments_held_) return;
   held_.push_back({ReplyPiece::Kind::arguments, std::string(json.substr(arguments_held_))});
   arguments_held_ = json.size();
@@ -160,7 +160,7 @@ void CallRun::pass_on(ReplyPieces& out) {
 // The client hears that the reply was cut short, so it gets the call as far as it has come, and no markup.
 CallRun::Result CallRun::cut(Unread& unread, ReplyPieces& out) {
   if (!sure() || (!inside_call() && state_ != State::between && !setting_.wrapped)) return Result::text;
-  if (inside_call()) hold_arguments(true);
+  if (inside_call()) hold_arguments(Extent::whole);
   pass_on(out);
   unread.text = unread.text.substr(unread.text.size());
   return Result::done;

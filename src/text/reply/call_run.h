@@ -53,7 +53,7 @@ class CallRun {
   Outcome read_opening(Lookahead ahead);
   Outcome end_call(Lookahead ahead, ReplyPieces& out);
   Outcome read_between(Lookahead ahead, ReplyPieces& out);
-  void hold_arguments(bool whole);
+  void hold_arguments(Extent extent);
   void pass_on(ReplyPieces& out);
   Result cut(Unread& unread, ReplyPieces& out);
 

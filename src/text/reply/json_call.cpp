@@ -92,7 +92,7 @@ class JsonCall final : public CallReader {
     reading_ = reading;
     other_ = ValueWriter();
     const bool flat = reading == Reading::arguments_beside_the_name;
-    if (flat || reading == Reading::unopened_arguments) writer_.open(true);
+    if (flat || reading == Reading::unopened_arguments) writer_.open(ValueWriter::Container::object);
     const bool aside = reading == Reading::arguments_in_a_string || reading == Reading::something_else;
     const std::string_view closers = setting_.listed ? "}]" : "}";
     const bool tagged = setting_.wrapped && call_tags(setting_.syntax).close.starts_with('<');

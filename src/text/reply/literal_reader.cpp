@@ -14,7 +14,7 @@ Outcome LiteralReader::step(Unread& unread) {
   if (string_) {
     const Outcome outcome = string_->step(ahead);
     if (outcome != Outcome::done) return outcome;
-    guessed_string_end_ |= string_->guessed_end();
+    inferred_string_end_ |= string_->inferred_end();
     string_.reset();
     return end_value();
   }
@@ -31,7 +31,8 @@ Outcome LiteralReader::read_value(Lookahead ahead) {
       return read_word(ahead);
     const char bracket = ahead.take_character().front();
     if (!ahead.commit()) return Outcome::more;
-    place_.writer.open(bracket == '{' || (bracket == '(' && place_.closers.empty() && !place_.style.delimited));
+    const bool is_object = bracket == '{' || (bracket == '(' && place_.closers.empty() && !place_.style.delimited);
+    place_.writer.open(is_object ? ValueWriter::Container::object : ValueWriter::Container::list);
     place_.closers += bracket == '{' ? '}' : bracket == '[' ? ']' : ')';
     wants_value_ = after_item_ = false;
     return place_.writer.faulty() ? Outcome::failed : Outcome::more;
@@ -39,7 +40,8 @@ Outcome LiteralReader::read_value(Lookahead ahead) {
   const std::optional<Tags> quote = take_quote(ahead);
   if (!quote) return read_word(ahead);
   const bool is_path = quote->open != kGemmaQuote && StringReader::is_unescaped_path(ahead, quote->close);
-  if (ahead.commit()) string_.emplace(place_, quote->close, is_path);
+  if (ahead.commit())
+    string_.emplace(place_, quote->close, is_path ? StringReader::Content::path : StringReader::Content::text);
   return Outcome::more;
 }
 
@@ -61,7 +63,7 @@ Outcome LiteralReader::read_word(Lookahead ahead) {
       ahead.sees_one_of(",}])") || at_call_border(ahead)) {
     return Outcome::failed;
   }
-  if (ahead.commit()) string_.emplace(place_, "", false);
+  if (ahead.commit()) string_.emplace(place_, "", StringReader::Content::text);
   return Outcome::more;
 }
 
@@ -91,7 +93,7 @@ Outcome LiteralReader::read_closing_bracket(Lookahead ahead) {
     next.skip_blanks();
     spare = next.sees(",") || !is_one_of(bracket, place_.closers);
     if (spare && !place_.writer.json().ends_with(bracket)) return Outcome::failed;  // its twin may be missing
-    if (!spare) return !ahead.commit() ? Outcome::more : close_level(true) ? end_value() : Outcome::failed;
+    if (!spare) return !ahead.commit() ? Outcome::more : close_level(Closing::inferred) ? end_value() : Outcome::failed;
   } else if (place_.closers.size() == 1 && !place_.writer.in_list()) {
     // The arguments go on if one of them follows. These keys belong to the object around them.
     Lookahead comma = next;
@@ -101,26 +103,27 @@ Outcome LiteralReader::read_closing_bracket(Lookahead ahead) {
     spare = key && place_.writer.is_due(key->text) && key->text != "id" && key->text != "type" && key->text != "name";
   }
   if (!past.commit()) return Outcome::more;
-  guessed_bracket_ |= spare;
-  return spare ? Outcome::more : close_level(false) ? end_value() : Outcome::failed;
+  inferred_bracket_ |= spare;
+  return spare ? Outcome::more : close_level(Closing::written) ? end_value() : Outcome::failed;
 }
 
 // A tag says that the call is over. The mere end of the reply says so only after a whole argument, with none missing.
 Outcome LiteralReader::close_all(Lookahead ahead) {
   const ValueWriter& writer = place_.writer;
   const bool broken_off = ahead.at_end() && !place_.style.delimited;
-  if (broken_off && !(place_.closers.size() == 1 && after_item_ && !guessed_string_end_ && writer.has_required()))
+  if (broken_off && !(place_.closers.size() == 1 && after_item_ && !inferred_string_end_ && writer.has_required()))
     return Outcome::failed;
-  return !ahead.commit() ? Outcome::more : close_level(true) ? end_value() : Outcome::failed;
+  return !ahead.commit() ? Outcome::more : close_level(Closing::inferred) ? end_value() : Outcome::failed;
 }
 
 // A list of lists that lacks a bracket could have lost any of them.
-bool LiteralReader::close_level(bool guessed) {
-  if (guessed && place_.writer.levels().back().holds_list) return false;
-  guessed_bracket_ |= guessed;
+bool LiteralReader::close_level(Closing closing) {
+  const bool inferred = closing == Closing::inferred;
+  if (inferred && place_.writer.levels().back().holds_list) return false;
+  inferred_bracket_ |= inferred;
   place_.writer.close();
   place_.closers.pop_back();
-  return !(guessed_bracket_ && place_.writer.has_stray_key());
+  return !(inferred_bracket_ && place_.writer.has_stray_key());
 }
 
 Outcome LiteralReader::end_value() {

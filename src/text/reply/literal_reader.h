@@ -23,15 +23,15 @@ class LiteralReader {
   Outcome read_closing_bracket(Lookahead ahead);
   Outcome close_all(Lookahead ahead);
   Outcome end_value();
-  bool close_level(bool guessed);
+  bool close_level(Closing closing);
 
   LiteralPlace place_;
   std::optional<StringReader> string_;
   bool wants_value_;
   bool after_item_ = false;  // and before its comma
   bool padded_ = false;      // by blanks that could be the start of a string without its opening quote
-  bool guessed_string_end_ = false;
-  bool guessed_bracket_ = false;
+  bool inferred_string_end_ = false;
+  bool inferred_bracket_ = false;
 };
 
 // The same for a value whose extent is known. Says whether all of `text` could be read.

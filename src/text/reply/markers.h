@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 
 namespace tidepool {
+
+// Whether more of a text may come.
+enum class Extent : uint8_t { partial, whole };
 
 // The first place in a growing text where one of some markers stands, or may come to stand.
 struct MarkerPlace {
@@ -14,9 +18,9 @@ struct MarkerPlace {
   bool found() const { return !marker.empty(); }
 };
 
-// The result does not depend on how the text arrived. Once it is `whole`, the beginning of a marker no longer counts.
+// The result does not depend on how the text arrived. Once it is whole, the beginning of a marker no longer counts.
 template <typename Markers>
-MarkerPlace find_marker(std::string_view text, const Markers& markers, bool whole = false) {
+MarkerPlace find_marker(std::string_view text, const Markers& markers, Extent extent) {
   for (size_t at = 0; at < text.size(); ++at) {
     const std::string_view rest = text.substr(at);
     std::string_view shortest;
@@ -25,7 +29,7 @@ MarkerPlace find_marker(std::string_view text, const Markers& markers, bool whol
       if (rest.starts_with(marker) && (shortest.empty() || marker.size() < shortest.size())) shortest = marker;
       begun |= marker.starts_with(rest);
     }
-    if (!shortest.empty() || (begun && !whole)) return {at, shortest};
+    if (!shortest.empty() || (begun && extent == Extent::partial)) return {at, shortest};
   }
   return {text.size(), {}};
 }

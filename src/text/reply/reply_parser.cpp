@@ -54,7 +54,7 @@ ReplyPieces ReplyParser::finish(bool stopped) {
   unread_.end = Unread::End::stopped;
   stopped_ = stopped;
   read_all();
-  if (!ended()) write_answer(reasoning() ? "" : blanks_, true);
+  if (!ended()) write_answer(reasoning() ? "" : blanks_, Extent::whole);
   return std::exchange(out_, {});
 }
 
@@ -71,7 +71,7 @@ void ReplyParser::read_all() {
     } else if (state_ == State::answer) {
       read_answer(ahead);
     } else {
-      write_answer(std::exchange(blanks_, {}).append(std::exchange(unread_.text, {})), false);
+      write_answer(std::exchange(blanks_, {}).append(std::exchange(unread_.text, {})), Extent::partial);
     }
     return Outcome::more;
   });
@@ -128,17 +128,18 @@ void ReplyParser::read_answer(Lookahead ahead) {
 bool ReplyParser::read_stray_tag(Lookahead ahead) {
   if (prose_.mentions() || ahead.sees_any(options_.stops)) return false;
   const bool channels = options_.think.open.starts_with(kChannelOpen);
+  const TagPlace think_place = channels ? TagPlace::anywhere : TagPlace::edges;
   if (options_.syntax == CallSyntax::granite &&
       ahead.take(prose_.is_empty() ? kGraniteAnswer.open : kGraniteAnswer.close))
-    return drop_tag(ahead, false);
+    return drop_tag(ahead, TagPlace::edges);
   if (ahead.take(options_.think.open)) {
     if (sentence_goes_on(ahead) && !prose_.is_empty()) return false;
     Lookahead end = ahead;
     end.skip_blanks();
     if (!end.take(options_.think.close)) {
-      if (!may_think_again_) return drop_tag(ahead, channels);
+      if (!may_think_again_) return drop_tag(ahead, think_place);
       if (!(prose_.is_empty() || channels) || !ahead.commit()) return false;
-      write_answer(prose_.is_empty() ? "" : blanks_, true);
+      write_answer(prose_.is_empty() ? "" : blanks_, Extent::whole);
       if (!ended()) enter(State::reasoning);
       return true;
     }
@@ -146,18 +147,18 @@ bool ReplyParser::read_stray_tag(Lookahead ahead) {
   } else if (!ahead.take(options_.think.close) && !(channels && ahead.take(kChannelOpen))) {
     return !options_.tools.empty() &&
            (ahead.take_any(kCallClosings) || ahead.take(kFunctionClosings.front()) || take_value_closing(ahead)) &&
-           drop_tag(ahead, false);
+           drop_tag(ahead, TagPlace::edges);
   }
-  return drop_tag(ahead, channels);
+  return drop_tag(ahead, think_place);
 }
 
-// That has been taken. Most tags are markup only at the start of the answer or the end of a line.
-bool ReplyParser::drop_tag(Lookahead ahead, bool anywhere) {
+// `ahead` stands past the tag.
+bool ReplyParser::drop_tag(Lookahead ahead, TagPlace place) {
   if (quotes_markup_ || (prose_.after_blank() && sentence_goes_on(ahead))) return false;
   Lookahead next = ahead;
   const bool ends_line = next.take_all(kBlanks).find('\n') != std::string_view::npos || next.sees("<");
   const bool ends_reply = next.at_end();
-  if (!ends_line && !ends_reply && !prose_.is_empty() && !anywhere) return false;
+  if (!ends_line && !ends_reply && !prose_.is_empty() && place == TagPlace::edges) return false;
   if (!(ends_reply || prose_.at_line_start() ? next : ahead).commit()) return false;
   if (ends_reply || prose_.is_empty()) blanks_.clear();
   return true;
@@ -196,7 +197,8 @@ void ReplyParser::read_calls() {
   Unread part = unread_;
   if (part.end != Unread::End::open && !stopped_) part.end = Unread::End::cut;
   if (reasoning()) {
-    const MarkerPlace end = find_marker(part.text, std::array{options_.think.close}, part.end != Unread::End::open);
+    const Extent extent = part.end == Unread::End::open ? Extent::partial : Extent::whole;
+    const MarkerPlace end = find_marker(part.text, std::array{options_.think.close}, extent);
     part.text = part.text.substr(0, end.at);
     if (end.found()) part.end = Unread::End::cut;
   }
@@ -206,7 +208,7 @@ void ReplyParser::read_calls() {
   unread_.text.remove_prefix(size - part.text.size());
   unread_.starved = result == CallRun::Result::more;
   if (!pieces.empty()) {
-    write_answer({}, true);
+    write_answer({}, Extent::whole);
     if (ended()) return;
     enter(State::answer);
     std::ranges::move(pieces, std::back_inserter(out_));
@@ -235,12 +237,12 @@ void ReplyParser::write(std::string_view text) {
   const size_t end = holds ? text.find_last_not_of(kBlanks) + 1 : text.size();
   const std::string ready = end > 0 ? std::exchange(blanks_, {}).append(text, 0, end) : std::string();
   blanks_ += text.substr(end);
-  reasoning() ? add_piece(out_, ReplyPiece::Kind::reasoning, ready) : write_answer(ready, false);
+  reasoning() ? add_piece(out_, ReplyPiece::Kind::reasoning, ready) : write_answer(ready, Extent::partial);
 }
 
-void ReplyParser::write_answer(std::string_view text, bool whole) {
+void ReplyParser::write_answer(std::string_view text, Extent extent) {
   maybe_stop_ += text;
-  const MarkerPlace stop = find_marker(maybe_stop_, options_.stops, whole);
+  const MarkerPlace stop = find_marker(maybe_stop_, options_.stops, extent);
   add_piece(out_, ReplyPiece::Kind::answer, std::string_view(maybe_stop_).substr(0, stop.at));
   maybe_stop_.erase(0, stop.at);
   if (!stop.found()) return;

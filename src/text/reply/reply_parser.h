@@ -60,13 +60,15 @@ class ReplyParser {
 
  private:
   enum class State : uint8_t { start, reasoning, answer, verbatim, ended };
+  // Where a stray tag counts as markup. The edges are the start of the answer and the end of a line.
+  enum class TagPlace : uint8_t { edges, anywhere };
 
   // Each is a step, as Lookahead describes.
   void read_start(Lookahead ahead);
   void read_reasoning(Lookahead ahead);
   void read_answer(Lookahead ahead);
   bool read_stray_tag(Lookahead ahead);
-  bool drop_tag(Lookahead ahead, bool anywhere);
+  bool drop_tag(Lookahead ahead, TagPlace place);
   bool begin_calls(const Lookahead& ahead);
   void read_calls();
 
@@ -75,7 +77,7 @@ class ReplyParser {
   void read_all();
   void enter(State state);
   void write(std::string_view text);
-  void write_answer(std::string_view text, bool whole);
+  void write_answer(std::string_view text, Extent extent);
 
   Options options_;
   State state_;

@@ -27,13 +27,15 @@ bool take_json_escape(Lookahead& ahead) {
   return true;
 }
 
-// Whether the next quote closes a string. One that stands where a string could open does so only if one `is_open`.
+enum class Within : uint8_t { string, unknown };
+
+// Whether the next quote closes a string. One that stands where a string could open does so only within a string.
 Found closing_quote_ahead(const LiteralPlace& place, Lookahead ahead, std::string_view quote, bool escapes,
-                          bool is_open) {
+                          Within within) {
   for (char last = 0; ahead.more();) {
     if (ahead.take(quote) || (place.style.gemma && ahead.take(kGemmaQuote))) {
       const bool may_open = is_one_of(last, ":=,[{");
-      const bool closes = may_open ? is_open && place.at_separator(ahead)
+      const bool closes = may_open ? within == Within::string && place.at_separator(ahead)
                                    : place.at_separator(ahead) || (ahead.take(quote) && place.at_separator(ahead));
       return closes ? Found::yes : Found::no;
     }
@@ -60,11 +62,11 @@ bool LiteralPlace::value_may_end(Lookahead ahead) const {
   return key && (key->quoted || (style.gemma && writer.is_due(key->text)));
 }
 
-StringReader::StringReader(LiteralPlace& place, std::string_view closing, bool is_path)
+StringReader::StringReader(LiteralPlace& place, std::string_view closing, Content content)
     : place_(place),
       bare_(closing.empty()),
       closing_(bare_ ? usual_quote(place.style) : closing),
-      escapes_(closing_ != kGemmaQuote && !is_path) {
+      escapes_(closing_ != kGemmaQuote && content == Content::text) {
   place_.writer.begin_string();
 }
 
@@ -81,7 +83,7 @@ bool StringReader::is_unescaped_path(Lookahead ahead, std::string_view closing) 
 
 bool StringReader::is_inside(const LiteralPlace& place, Lookahead ahead) {
   return !place.closers.empty() &&
-         closing_quote_ahead(place, ahead, usual_quote(place.style), !place.style.gemma, false) == Found::yes;
+         closing_quote_ahead(place, ahead, usual_quote(place.style), !place.style.gemma, Within::unknown) == Found::yes;
 }
 
 Outcome StringReader::step(Lookahead ahead) {
@@ -95,13 +97,13 @@ Outcome StringReader::step(Lookahead ahead) {
   const bool wrong_quote = (!odd_double_ && past.take("\"")) || (!odd_single_ && past.take("'"));
   const bool may_resume = wrong_quote || ahead.sees_one_of(bare_ ? ",}])< \t\r\n" : escapes_ ? ",}])<\n" : ",}])<");
   if (const Likelihood resumes = may_resume ? literal_resumes(past) : Likelihood::no; resumes != Likelihood::no) {
-    const Found quote = closing_quote_ahead(place_, past, closing_, escapes_, true);
+    const Found quote = closing_quote_ahead(place_, past, closing_, escapes_, Within::string);
     if (quote == Found::no) {
       const bool escaped_its_quote = escapes_ && last_ == '"' && odd_double_;
       const bool may_be_bare = place_.style.gemma || place_.writer.next().typed();
       if (resumes == Likelihood::maybe || doubted_ || inner_quotes_ > 0 || escaped_its_quote || (bare_ && !may_be_bare))
         return Outcome::failed;
-      return end(past, true);
+      return end(past, Closing::inferred);
     }
     if (quote == Found::out_of_reach && !ahead.starved()) doubted_ = true;
   }
@@ -154,9 +156,9 @@ Outcome StringReader::add(Lookahead ahead, std::string_view text) {
   return Outcome::more;
 }
 
-Outcome StringReader::end(Lookahead ahead, bool guessed) {
+Outcome StringReader::end(Lookahead ahead, Closing closing) {
   if (!ahead.commit()) return Outcome::more;
-  guessed_end_ = guessed;
+  inferred_end_ = closing == Closing::inferred;
   place_.writer.end_string();
   return Outcome::done;
 }

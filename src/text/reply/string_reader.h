@@ -26,15 +26,20 @@ struct LiteralPlace {
   bool value_may_end(Lookahead ahead) const;
 };
 
+// Whether the model wrote a closing quote or bracket, or the reader supplies it.
+enum class Closing : uint8_t { written, inferred };
+
 // Reads a string of a literal, from just after its opening quote. It finds the end even if a quote is missing, spare or
 // of the wrong kind, and holds back only what could be that end.
 class StringReader {
  public:
-  // `closing` is empty if the opening quote is missing. In a path, a backslash is no escape.
-  StringReader(LiteralPlace& place, std::string_view closing, bool is_path);
+  enum class Content : uint8_t { text, path };  // in a path, a backslash is no escape
+
+  // `closing` is empty if the opening quote is missing.
+  StringReader(LiteralPlace& place, std::string_view closing, Content content);
 
   Outcome step(Lookahead ahead);
-  bool guessed_end() const { return guessed_end_; }
+  bool inferred_end() const { return inferred_end_; }
 
   // Whether the string that starts here is a Windows path whose backslashes were not doubled.
   static bool is_unescaped_path(Lookahead ahead, std::string_view closing);
@@ -47,7 +52,7 @@ class StringReader {
   Outcome read_escape(Lookahead ahead);
   Outcome read_quote(Lookahead ahead, std::string_view quote);
   Outcome add(Lookahead ahead, std::string_view text);
-  Outcome end(Lookahead ahead, bool guessed = false);
+  Outcome end(Lookahead ahead, Closing closing = Closing::written);
   Likelihood literal_resumes(Lookahead ahead) const;
   bool call_ends(Lookahead ahead) const;
 
@@ -62,7 +67,7 @@ class StringReader {
   bool odd_single_ = false;
   bool odd_double_ = false;
   bool doubted_ = false;  // it may have ended already
-  bool guessed_end_ = false;
+  bool inferred_end_ = false;
 };
 
 }  // namespace tidepool

@@ -80,11 +80,12 @@ class TaggedCall : public CallReader {
   }
 
  protected:
-  // With `framed`, a value may stand on lines of its own.
-  TaggedCall(const CallSetting& setting, std::string_view name, std::string_view key_opening, bool framed)
-      : CallReader(setting), key_opening_(key_opening), may_frame_(framed) {
+  enum class ValueLines : uint8_t { shared, own };  // whether a value may stand on lines of its own
+
+  TaggedCall(const CallSetting& setting, std::string_view name, std::string_view key_opening, ValueLines lines)
+      : CallReader(setting), key_opening_(key_opening), may_frame_(lines == ValueLines::own) {
     set_name(name);
-    writer_.open(true);
+    writer_.open(ValueWriter::Container::object);
   }
 
   // All that comes before a value, even with a part missing.
@@ -137,7 +138,7 @@ class TaggedCall : public CallReader {
     const bool framed = may_frame_ && ahead.take("\n");
     if (!ahead.commit()) return Outcome::more;
     writer_.key(key);
-    value_ = Value{framed};
+    value_ = Value{.framed = framed};
     return Outcome::more;
   }
 
@@ -284,7 +285,8 @@ class TaggedCall : public CallReader {
 
 class XmlCall final : public TaggedCall {
  public:
-  XmlCall(const CallSetting& setting, std::string_view name) : TaggedCall(setting, name, kParameterTags.open, true) {}
+  XmlCall(const CallSetting& setting, std::string_view name)
+      : TaggedCall(setting, name, kParameterTags.open, ValueLines::own) {}
 
  private:
   // Also <parameter name="key"> and <parameter=key=, and for a key that is due, <key> and key>.
@@ -310,7 +312,8 @@ class XmlCall final : public TaggedCall {
 
 class ArgTagsCall final : public TaggedCall {
  public:
-  ArgTagsCall(const CallSetting& setting, std::string_view name) : TaggedCall(setting, name, kArgKeyTags.open, false) {}
+  ArgTagsCall(const CallSetting& setting, std::string_view name)
+      : TaggedCall(setting, name, kArgKeyTags.open, ValueLines::shared) {}
 
  private:
   // Any one of the three tags may be missing or doubled.

@@ -7,11 +7,12 @@
 
 namespace tidepool {
 
-void ValueWriter::open(bool object) {
+void ValueWriter::open(Container container) {
+  const bool object = container == Container::object;
   begin_value();
   if (!object && in_list()) levels_.back().holds_list = true;
   json_ += object ? '{' : '[';
-  levels_.push_back({object, next(), object ? ValueSchema() : next().item()});
+  levels_.push_back({.object = object, .schema = next(), .next = object ? ValueSchema() : next().item()});
   faulty_ |= levels_.size() > kDeepestJson;
 }
 

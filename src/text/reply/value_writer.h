@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
@@ -11,6 +12,8 @@ namespace tidepool {
 // Writes one value as JSON, whatever syntax it is read from, and follows its schema along. The text only ever grows.
 class ValueWriter {
  public:
+  enum class Container : uint8_t { object, list };
+
   // An object or list that is open.
   struct Level {
     bool object;
@@ -25,7 +28,7 @@ class ValueWriter {
 
   explicit ValueWriter(ValueSchema schema = {}) : schema_(std::move(schema)) {}
 
-  void open(bool object);
+  void open(Container container);
   void close();
   void key(const std::string& key);
   void value(std::string_view json);

@@ -50,8 +50,13 @@ class Automaton::Nfa {
     extents_.emplace_back(matched, skip);
   }
 
+  struct Position {
+    bool at_start = false;
+    bool at_end = false;
+  };
+
   // The nodes that wait for a character or for the end, in order.
-  Nodes closure(Nodes waiting, bool at_start, bool at_end) {
+  Nodes closure(Nodes waiting, Position position) {
     visited_.resize(nodes.size());
     ++visit_;
     Nodes found;
@@ -60,9 +65,9 @@ class Automaton::Nfa {
       waiting.pop_back();
       if (std::exchange(visited_[id], visit_) == visit_) continue;
       const Node& node = nodes[id];
-      if (node.kind == Kind::character || (node.kind == Kind::end && !at_end)) {
+      if (node.kind == Kind::character || (node.kind == Kind::end && !position.at_end)) {
         found.push_back(id);
-      } else if (node.kind != Kind::start || at_start) {
+      } else if (node.kind != Kind::start || position.at_start) {
         waiting.insert(waiting.end(), node.next.begin(), node.next.end());
       }
     }
@@ -75,7 +80,7 @@ class Automaton::Nfa {
   }
 
   bool accepts(const Nodes& state, bool at_start) {
-    closure(state, at_start, true);
+    closure(state, {.at_start = at_start, .at_end = true});
     return std::ranges::all_of(extents_, [&](const auto& extent) { return visited_[extent.first] == visit_; });
   }
 
@@ -180,7 +185,7 @@ bool Automaton::determinize(Nfa& nfa) {
   classes_ = static_cast<int>(classes.size());
   for (char32_t code = 0; code < ascii_.size(); ++code) ascii_[code] = stretch_class_[stretch_of(code)];
 
-  std::vector<Nfa::Nodes> states = {nfa.closure(nfa.starts, true, false)};
+  std::vector<Nfa::Nodes> states = {nfa.closure(nfa.starts, {.at_start = true})};
   std::map<Nfa::Nodes, int> known;  // but for the first, which alone is at the start
   for (size_t state = 0; state < states.size(); ++state) {
     to_go_.push_back({nfa.accepts(states[state], state == 0) ? 0 : SIZE_MAX, 0});
@@ -192,7 +197,7 @@ bool Automaton::determinize(Nfa& nfa) {
         if (node.kind == Nfa::Kind::character && sets[node.set]) moved.push_back(node.next.front());
       }
       nfa.steps += 4 + std::ssize(states[state]);
-      const auto [target, is_new] = known.try_emplace(nfa.closure(std::move(moved), false, false), states.size());
+      const auto [target, is_new] = known.try_emplace(nfa.closure(std::move(moved), {}), states.size());
       if (is_new) states.push_back(target->first);
       next_[state * classes_ + id] = target->second;
       if (nfa.too_large()) return false;

@@ -68,7 +68,7 @@ bool Matcher::step_all(size_t first, size_t end, int byte) {
 // Readings of a value that has ended have the same future.
 void Matcher::merge_threads(size_t first) {
   const auto future = [&](const Thread& thread) {
-    const Frame* frame = thread.frame < 0 ? nullptr : &frames_[thread.frame];
+    const Frame* frame = thread.frame == kNoFrame ? nullptr : &frames_[thread.frame];
     return std::tuple(thread.part, frame != nullptr ? frame->parent : -2, frame != nullptr ? frame->shape : nullptr,
                       thread.mode, thread.owed, thread.shape, thread.quoting, thread.begin, thread.count);
   };
@@ -96,17 +96,17 @@ void Matcher::step_part(Thread thread, int byte) {
     if (current.kind != Part::Kind::run) threads_.push_back(thread);
   } else if (current.kind == Part::Kind::prose) {
     thread.count = seen_of(current.text, thread.count, byte);
-    thread.count == current.text.size() ? go_to(Mode::after_part, thread, -1) : threads_.push_back(thread);
+    thread.count == current.text.size() ? go_to(Mode::after_part, thread, kNoFrame) : threads_.push_back(thread);
   } else if (current.text.find(static_cast<char>(byte)) != std::string::npos) {
     if (++thread.count < current.count.most) threads_.push_back(thread);
-    if (thread.count >= current.count.least) go_to(Mode::after_part, thread, -1);
+    if (thread.count >= current.count.least) go_to(Mode::after_part, thread, kNoFrame);
   }
 }
 
 // Between keys and values.
 void Matcher::step_between(Thread thread, int byte) {
   if (is_blank(byte)) {
-    if (thread.frame < 0) return;
+    if (thread.frame == kNoFrame) return;
     const uint32_t most =
         thread.mode == Mode::after_key ? kMostBlanksAfterKey : kMostBlanks + kMostIndent * frames_[thread.frame].depth;
     if (++thread.count <= most) go_on(thread);
@@ -156,7 +156,7 @@ void Matcher::step_text(Thread thread, uint8_t byte) {
     if (!rule.words && quoting.banned.find(static_cast<char>(byte)) != std::string_view::npos) return;
   }
   if (!rule.advance(thread.text, byte, quoting.escapes)) return;
-  if (rule.words && thread.frame >= 0 &&
+  if (rule.words && thread.frame != kNoFrame &&
       !has_unused(frames_[thread.frame], *thread.shape, thread.text.first_word, thread.text.end_word))
     return;
   threads_.push_back(thread);
@@ -197,7 +197,7 @@ void Matcher::go_on(const Thread& thread) {
   if (thread.mode == Mode::value && marks.tagged && thread.count == 0) {
     needed = false;
     for (const Shape& shape : expected(thread)) {
-      if (thread.frame < 0) {
+      if (thread.frame == kNoFrame) {
         open(thread, shape, notation(thread));
       } else if (shape.type == kString) {
         begin_text(Mode::string, thread, shape, *marks.string);
@@ -216,10 +216,10 @@ void Matcher::go_to(Mode mode, const Thread& from, int frame, std::string_view o
 void Matcher::enter_part(int index) {
   const Part& entered = (*layout_)[index];
   const Thread thread{Mode::in_part, index};
-  if (entered.kind == Part::Kind::literal) return go_to(Mode::after_part, thread, -1, entered.text);
-  if (entered.kind == Part::Kind::value) return go_to(Mode::value, thread, -1);
+  if (entered.kind == Part::Kind::literal) return go_to(Mode::after_part, thread, kNoFrame, entered.text);
+  if (entered.kind == Part::Kind::value) return go_to(Mode::value, thread, kNoFrame);
   threads_.push_back(thread);
-  if (entered.kind == Part::Kind::run && entered.count.least == 0) go_to(Mode::after_part, thread, -1);
+  if (entered.kind == Part::Kind::run && entered.count.least == 0) go_to(Mode::after_part, thread, kNoFrame);
 }
 
 void Matcher::begin_keys(const Thread& thread, const Quoting& quoting) {
@@ -247,7 +247,8 @@ void Matcher::begin_value(const Thread& thread, int byte) {
   if (!digit && std::string_view("\"<[{tfnTFN").find(static_cast<char>(byte)) == std::string_view::npos) return;
   moves_ -= std::ssize(expected(thread));
   for (const Shape& shape : expected(thread)) {
-    if (digit != (shape.type == kNumber) || (thread.frame >= 0 && is_used_up(frames_[thread.frame], shape))) continue;
+    if (digit != (shape.type == kNumber) || (thread.frame != kNoFrame && is_used_up(frames_[thread.frame], shape)))
+      continue;
     if (shape.type == kNumber) {
       const auto begin = static_cast<uint32_t>(text_.size() - 1);
       step_number({.mode = Mode::number, .part = thread.part, .frame = thread.frame, .shape = &shape, .begin = begin},
@@ -266,7 +267,7 @@ void Matcher::begin_value(const Thread& thread, int byte) {
 }
 
 void Matcher::open(const Thread& thread, const Shape& shape, Notation notation) {
-  const int depth = thread.frame < 0 ? 1 : frames_[thread.frame].depth + 1;
+  const int depth = thread.frame == kNoFrame ? 1 : frames_[thread.frame].depth + 1;
   if (depth > kDeepestJson) return;
   frames_.push_back({&shape, notation, thread.frame, depth});
   if (shape.type == kArray) frames_.back().expected = &shapes_->of_item(shape, 0);
@@ -278,7 +279,8 @@ void Matcher::end_text(const Thread& thread, std::string_view owed) {
   const TextRule& rule = thread.shape->text;
   if (!rule.can_end(thread.text) && may_look()) return;
   const int word = thread.text.first_word;
-  if (rule.words && thread.frame >= 0 && !has_unused(frames_[thread.frame], *thread.shape, word, word + 1)) return;
+  if (rule.words && thread.frame != kNoFrame && !has_unused(frames_[thread.frame], *thread.shape, word, word + 1))
+    return;
   const Item item{thread.shape, thread.begin, static_cast<uint32_t>(text_.size() - 1), thread.quoting->escapes, word};
   thread.mode == Mode::key ? end_key(thread, item, owed) : end_value(thread, thread.frame, item, owed);
 }
@@ -314,7 +316,7 @@ void Matcher::end_key(const Thread& thread, Item key, std::string_view owed) {
 void Matcher::end_value(const Thread& thread, int frame, Item item, std::string_view owed) {
   if (!passes_check(item)) return;
   ended_value_ = true;
-  if (frame < 0) return go_to(Mode::after_part, thread, -1, owed);
+  if (frame == kNoFrame) return go_to(Mode::after_part, thread, kNoFrame, owed);
   Frame grown = frames_[frame];
   if (grown.shape->unique && may_look() && steps_ >= 0) {
     item.hash = std::hash<Json>()(value_of(item));
@@ -333,11 +335,11 @@ void Matcher::end_value(const Thread& thread, int frame, Item item, std::string_
 }
 
 const Choices& Matcher::expected(const Thread& thread) const {
-  return thread.frame < 0 ? *part(thread).choices : *frames_[thread.frame].expected;
+  return thread.frame == kNoFrame ? *part(thread).choices : *frames_[thread.frame].expected;
 }
 
 Notation Matcher::notation(const Thread& thread) const {
-  return thread.frame < 0 ? part(thread).notation : frames_[thread.frame].notation;
+  return thread.frame == kNoFrame ? part(thread).notation : frames_[thread.frame].notation;
 }
 
 bool Matcher::can_add(const Frame& frame) const {

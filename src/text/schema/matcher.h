@@ -11,6 +11,11 @@
 
 namespace tidepool::schema {
 
+// Indices that point to nothing.
+inline constexpr int kNoFrame = -1;  // outside every array and object
+inline constexpr int kNoItem = -1;
+inline constexpr int kNoKey = -1;
+
 // One reading of the text so far. Wherever a layout or a schema offers a choice, a thread follows each.
 struct Thread {
   enum class Mode : uint8_t {
@@ -28,7 +33,7 @@ struct Thread {
 
   Mode mode;
   int part;
-  int frame = -1;         // the innermost open array or object
+  int frame = kNoFrame;   // the innermost open array or object
   uint32_t count = 0;     // blanks in a row, bytes of a run, or how much of a closing marker has just been seen
   std::string_view owed;  // the rest of a mark, which comes before anything else
 
@@ -65,9 +70,9 @@ class Matcher {
     uint32_t end = 0;
     bool escapes = false;
     int word = 0;
-    int last_child = -1;
-    int previous = -1;
-    int key = -1;
+    int last_child = kNoItem;
+    int previous = kNoItem;
+    int key = kNoKey;
     size_t hash = 0;  // where it must be unique
   };
 
@@ -77,11 +82,11 @@ class Matcher {
     Notation notation;
     int parent;
     int depth;
-    int last = -1;  // item
+    int last = kNoItem;  // item
     uint32_t count = 0;
     int listed = 0;  // how many such keys it has, like the next
     int required = 0;
-    int key = -1;                       // that waits for its value
+    int key = kNoKey;                   // that waits for its value
     const Choices* expected = nullptr;  // of the next value
   };
 

@@ -68,14 +68,14 @@ bool is_closed(const Schemas& parts, bool arguments) {
 
 }  // namespace
 
-const Choices& Shapes::of(Schemas schemas, bool arguments) {
+const Choices& Shapes::of(Schemas schemas, Role role) {
   const int64_t granted = steps_ = automaton_steps_ = std::min(kMostStepsForValue, all_steps_);
-  const Choices& choices = work_out(std::move(schemas), arguments);
+  const Choices& choices = work_out(std::move(schemas), role);
   all_steps_ -= (granted - steps_) + (granted - automaton_steps_);
   return choices;
 }
 
-const Choices& Shapes::work_out(Schemas schemas, bool arguments) {
+const Choices& Shapes::work_out(Schemas schemas, Role role) {
   std::erase(schemas, nullptr);
   sort_uniquely(schemas);
   const auto [known, is_new] = known_.try_emplace(std::move(schemas));
@@ -87,7 +87,8 @@ const Choices& Shapes::work_out(Schemas schemas, bool arguments) {
   for (const Branch& branch : branches) {
     const auto list = std::ranges::find_if(branch.parts, [](const Schema* part) { return part->values.has_value(); });
     if (list == branch.parts.end()) {
-      add_branch(choices, branch, known->first, branch.whole && is_closed(branch.parts, arguments), shared);
+      add_branch(choices, branch, known->first, branch.whole && is_closed(branch.parts, role == Role::arguments),
+                 shared);
     } else {
       lists.push_back(*list);
     }
@@ -150,8 +151,8 @@ void Shapes::add_values(Choices& choices, const Schemas& lists, const Schemas& s
         if (value.is_array()) same.first_items.push_back(only(entry.value()));
         if (value.is_object()) same.properties->emplace(same.required.emplace_back(entry.key()), only(entry.value()));
       }
-      add_branch(choices, {{brancher_.keep(std::move(same))}, value.is_array() ? kArray : kObject}, schemas, false,
-                 nullptr);
+      add_branch(choices, {{brancher_.keep(std::move(same))}, value.is_array() ? kArray : kObject}, schemas,
+                 /*closed=*/false, /*shared=*/nullptr);
     }
   }
   if (!words.empty()) choices.push_back({.type = kString, .text = one_of_words(words)});
@@ -279,7 +280,7 @@ void Shapes::add_other_keys(Shape& object, bool closed) {
   for (const Schema* part : object.parts) names.push_back(part->property_names);
   const auto add = [&](const Schemas& schemas) {
     if (!afford(schemas.size())) return;
-    for (const Shape& key : work_out(schemas, false)) {
+    for (const Shape& key : work_out(schemas, Role::value)) {
       if (!key.text.words) {
         object.other_keys.push_back(&key);
         continue;

@@ -40,9 +40,11 @@ struct Shape {
 // types, with a check.
 class Shapes {
  public:
-  const Choices& of(Schemas schemas) { return of(std::move(schemas), false); }
+  const Choices& of(Schemas schemas) { return of(std::move(schemas), Role::value); }
   // Objects only. Here an empty `properties` means no arguments, and not any.
-  const Choices& of_arguments(const Schema& schema) { return of({&schema, brancher_.keep({.types = kObject})}, true); }
+  const Choices& of_arguments(const Schema& schema) {
+    return of({&schema, brancher_.keep({.types = kObject})}, Role::arguments);
+  }
 
   const Choices& of_item(const Shape& array, size_t index);
   const Choices& of_listed(const Shape& object, int key);
@@ -50,11 +52,13 @@ class Shapes {
   const Choices& of_other(const Shape& object, const std::string& key, int64_t& steps);
 
  private:
-  const Choices& of(Schemas schemas, bool arguments);
+  enum class Role : uint8_t { value, arguments };
+
+  const Choices& of(Schemas schemas, Role role);
   const Choices& of_property(const Shape& object, size_t slot, const std::string& key);
 
   // Within the steps that are left for the current value.
-  const Choices& work_out(Schemas schemas, bool arguments);
+  const Choices& work_out(Schemas schemas, Role role);
   Choices unsteered(const std::vector<Branch>& branches, const Schemas& schemas) const;
   bool afford(size_t steps) { return (steps_ -= static_cast<int64_t>(steps)) >= 0; }
 
