@@ -1,4 +1,4 @@
-// chat MODEL QUESTION: prints the answer as it is written.
+// chat MODEL QUESTION: prints the answer as it is decoded.
 #include <tidepool/tidepool.h>
 
 #include <iostream>

@@ -25,14 +25,14 @@ struct GenerationOptions {
   std::optional<uint64_t> seed;
   std::optional<bool> thinking;
   std::vector<std::string> stops;
-  // Gets the answer as it is written, in whole characters. Returning false ends it.
+  // Gets the answer as it is decoded, in whole characters. Returning false ends it.
   std::function<bool(std::string_view)> on_text;
 };
 
 struct Generation {
   std::string text;
   std::string reasoning;
-  bool complete = false;  // it was not cut short by max_tokens, the window or on_text
+  bool complete = false;  // it was not cut short by max_tokens, the context length or on_text
   // These stay zero if on_text ended it.
   int prompt_tokens = 0;
   int cached_tokens = 0;
@@ -53,7 +53,7 @@ class LanguageModel {
   // Continues a text, with no chat template.
   Generation complete(const std::string& text, const GenerationOptions& options = {}) const;
 
-  int window() const;  // in tokens
+  int window() const;  // the context length, in tokens
 
  private:
   struct Loaded;

@@ -60,7 +60,7 @@ class GenerationResult:
     prompt_tokens: int
     cached_tokens: int
     first_token_logits: Any = field(default=None, repr=False)  # a numpy array, if numpy is there
-    exact: bool = False  # as in Reply; moved text makes it an approximation
+    exact: bool = False  # every token attended to the whole input, and none of it was moved text
 
 
 class KVBoost:
@@ -162,7 +162,7 @@ class KVBoost:
             "approximate_hits": approximate,
             "cache_misses": totals["cache_misses"],
             "evictions": totals["cache_evictions"],
-            "budget_rejections": 0,  # whatever fits the window fits the cache
+            "budget_rejections": 0,  # whatever fits the context fits the cache
             "hit_rate": (exact + approximate) / lookups,
             "exact_hit_rate": exact / lookups,
         }

@@ -41,11 +41,11 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    exact: bool = False  # set at its end, if every token attended to the whole of the input, read in its own order
+    exact: bool = False  # set at its end, if every token attended to the whole of the input, prefilled in its own order
     seed: int = 0
     first_token_seconds: float = 0  # from the call, with tokenizing and the queue
     decode_seconds: float = 0
-    tokens_per_step: float = 1  # more where a drafter guessed right
+    tokens_per_step: float = 1  # more where a drafter's candidates were accepted
     first_logits: array[float] | None = field(default=None, repr=False)
     original_tokens: int = 0  # of the turns that were compressed, as the scorer counts them
     kept_tokens: int = 0  # of those
@@ -60,7 +60,7 @@ class Reply:
 
 
 class Stream:
-    """Yields the answer's text as it is written, while `reply` fills up. Closing or dropping it stops the work."""
+    """Yields the answer's text as it is decoded, while `reply` fills up. Closing or dropping it stops the work."""
 
     def __init__(self, core: _core.Core, request: str) -> None:
         self._began = time.perf_counter()
@@ -177,7 +177,7 @@ class Model:
                 stream.close()
 
     def warm(self, prompt: Prompt, **options: Any) -> Reply:
-        """Reads a prompt into the cache, and writes nothing."""
+        """Prefills a prompt into the cache, and decodes nothing."""
         return self.generate(prompt, **options, max_tokens=0, exact_only=True, prefill_compression="off")
 
     def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:

@@ -41,7 +41,7 @@ Generation generate(Service& service, Prompt prompt, const GenerationOptions& op
       result.complete = finished->ending == Ending::stop || finished->ending == Ending::stop_string;
       result.prompt_tokens = finished->reply.prompt_tokens;
       result.cached_tokens = finished->reply.cached_tokens;
-      result.written_tokens = finished->written_tokens;
+      result.written_tokens = finished->completion_tokens;
       result.exact = finished->reply.exact();
     }
   }

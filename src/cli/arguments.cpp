@@ -27,7 +27,7 @@ void add_input(CLI::App& command, Input& input) {
 void add_reply(CLI::App& command, Arguments& arguments) {
   Flags flags(command, "Reply");
   flags.text("--system", arguments.system, "The system message");
-  flags.tokens("--max-tokens", arguments.max_tokens, 0, "Longest reply (default: until the window is full)");
+  flags.tokens("--max-tokens", arguments.max_tokens, 0, "Longest reply (default: until the context is full)");
   flags.on_off("--thinking", arguments.options.thinking, "For models that can reason first (default: their own)");
   flags.text("--chat-template-file", arguments.options.chat_template_file,
              "A Jinja template to use in place of the model's");

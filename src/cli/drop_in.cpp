@@ -170,7 +170,7 @@ const std::vector<Foreign>& foreign_settings() {
       {"--speculative-*", value, {}, kDrafting},
       {"--dtype --quantization", value, {}, "weights keep the file's types"},
       {"--chunk-size --block-size --num-blocks", value, {}, kOneCache},
-      {"--sink-tokens --overlap-k", value, {}, "text is always read in its whole context"},
+      {"--sink-tokens --overlap-k", value, {}, "text is always prefilled in its whole context"},
       {"--workers --batch-window-ms", value, {}, kBatching},
       {"--use-slow-tokenizer", nothing, {}, "there is one tokenizer"},
       {"--max-memory --planner-safety-margin", value, {}, "memory is planned at start, within --gpu-memory"},

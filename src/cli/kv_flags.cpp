@@ -15,7 +15,7 @@ std::optional<PoolRequest> parse_pool(std::string_view text) {
 
 void add_kv_flags(CLI::App& command, Settings& settings) {
   Flags kv(command, "Keys and values");
-  kv.parsed("--kvflash", settings.pool, "N|auto|off", "Tokens in the pool (default: as much of the window as fits)",
+  kv.parsed("--kvflash", settings.pool, "N|auto|off", "Tokens in the pool (default: as much of the context as fits)",
             "a number of tokens, auto or off", parse_pool);
   // Flags are applied in the order in which they are declared.
   kv.custom("--kvflash-max-pool", "N", "The most that auto takes (default 16384)", "a number of tokens",

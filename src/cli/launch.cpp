@@ -24,7 +24,7 @@ namespace {
 struct Endpoint {
   std::string url;
   std::string key;
-  int window;
+  int context_length;
 };
 
 struct Invocation {
@@ -32,7 +32,8 @@ struct Invocation {
   std::map<std::string, std::string> variables;  // an empty one is taken away
 };
 
-// It believes the window only of a model that it does not know, and gives up on a prefill after ten minutes of pings.
+// It believes the context length only of a model that it does not know, and gives up on a prefill after ten minutes of
+// pings.
 Invocation for_claude(const Endpoint& server) {
   constexpr const char* kPatienceMs = "7200000";
   return {{},
@@ -43,7 +44,7 @@ Invocation for_claude(const Endpoint& server) {
            {"ANTHROPIC_DEFAULT_OPUS_MODEL", "local"},
            {"ANTHROPIC_DEFAULT_SONNET_MODEL", "local"},
            {"ANTHROPIC_DEFAULT_HAIKU_MODEL", "local"},
-           {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", std::to_string(server.window)},
+           {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", std::to_string(server.context_length)},
            {"CLAUDE_STREAM_IDLE_TIMEOUT_MS", kPatienceMs},
            {"API_TIMEOUT_MS", kPatienceMs},
            {"CLAUDE_CODE_USE_BEDROCK", ""},
@@ -58,14 +59,15 @@ Invocation for_codex(const Endpoint& server) {
            R"(model_providers.tidepool={{name="Tidepool", base_url="{}/v1", wire_api="responses", env_key="TIDEPOOL_API_KEY"}})",
            server.url),
        "-c", R"(model_provider="tidepool")", "-c", R"(model="local")", "-c",
-       fmt::format("model_context_window={}", server.window)},
+       fmt::format("model_context_window={}", server.context_length)},
       {{"TIDEPOOL_API_KEY", server.key}}};
 }
 
 Invocation for_opencode(const Endpoint& server) {
   // Some releases do not expand {env:...} in this variable, and one saves its contents to a file if they name no
   // schema.
-  const nlohmann::json limit = {{"context", server.window}, {"output", std::min(32768, server.window / 4)}};
+  const nlohmann::json limit = {{"context", server.context_length},
+                                {"output", std::min(32768, server.context_length / 4)}};
   const nlohmann::json provider = {{"npm", "@ai-sdk/openai-compatible"},
                                    {"options", {{"baseURL", server.url + "/v1"}, {"apiKey", server.key}}},
                                    {"models", {{"local", {{"limit", limit}}}}}};

@@ -38,7 +38,7 @@ std::string describe_share(const std::optional<eval::Estimate>& share) {
 std::string describe_sparsity(const Plan& plan, const Reply& reply) {
   const PagingStats& paging = reply.paging;
   return fmt::format(
-      "{} tokens were read with {} attention{}", reply.sparse_tokens, name_of(plan.limits.kv.prefill.mode),
+      "{} tokens were prefilled with {} attention{}", reply.sparse_tokens, name_of(plan.limits.kv.prefill.mode),
       paging.blocks_visible > 0 ? fmt::format(", to {:.1f} % of the blocks", 100 * paging.block_density()) : "");
 }
 
@@ -71,15 +71,15 @@ Lines describe_model(const Model& model) {
 }
 
 Lines describe_reply(const Plan& plan, const Reply& reply) {
-  constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the window is full", ", interrupted",
+  constexpr std::array kEndings = {"", ", cut at --max-tokens", ", cut because the context is full", ", interrupted",
                                    ", failed"};
-  Lines lines = {fmt::format("speed    read {} tokens ({} more were cached) in {:.2f} s; wrote {} at {:.1f} tok/s{}",
-                             reply.prefill_tokens, reply.cached_tokens, reply.first_token_seconds(),
-                             reply.tokens.size(), reply.decode_tokens_per_second(),
-                             kEndings[static_cast<size_t>(reply.finish)])};
+  Lines lines = {
+      fmt::format("speed    prefilled {} tokens ({} more were cached) in {:.2f} s; decoded {} at {:.1f} tok/s{}",
+                  reply.prefill_tokens, reply.cached_tokens, reply.first_token_seconds(), reply.tokens.size(),
+                  reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};
   if (plan.draft_width > 0) {
-    lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} guesses were right", reply.tokens_per_step(),
-                                reply.accepted_tokens, reply.drafted_tokens));
+    lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} candidates were accepted",
+                                reply.tokens_per_step(), reply.accepted_tokens, reply.drafted_tokens));
   }
   if (reply.compressed.any()) lines.push_back("prompt   approximate: " + describe_compression(reply.compressed));
   if (reply.sparse_tokens > 0) lines.push_back("prefill  approximate: " + describe_sparsity(plan, reply));
@@ -92,7 +92,7 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
   if (const int tokens = reply.prompt_tokens + static_cast<int>(reply.tokens.size()); tokens > plan.pool_tokens()) {
     const MemoryUse& memory = plan.memory;
     lines.push_back(
-        fmt::format("pool     held {} of {} tokens; it and its index take {}, where the whole window would take {}",
+        fmt::format("pool     held {} of {} tokens; it and its index take {}, where the whole context would take {}",
                     plan.pool_tokens(), tokens, format_memory_size(memory.pool_bytes + memory.index_bytes),
                     format_memory_size(memory.pool_bytes / plan.pool_tokens() * plan.limits.kv.context)));
   }

@@ -24,7 +24,7 @@ void add_serving(CLI::App& command, Arguments& arguments) {
   server.number("--client-timeout", http.timeout_seconds, 0.1, 3600.0, "Seconds that a client may stall (default 30)");
   server.number("--heartbeat", serving.heartbeat_seconds, 0.01, 3600.0,
                 "The longest silence in a stream, in seconds (default 5)");
-  server.list("--warm", arguments.warm, "TEXT|@FILE", "Read this into the cache at start; may be repeated");
+  server.list("--warm", arguments.warm, "TEXT|@FILE", "Prefill this into the cache at start; may be repeated");
 
   service::Options& options = arguments.options;
   Flags replies(command, "Replies");
@@ -32,7 +32,7 @@ void add_serving(CLI::App& command, Arguments& arguments) {
   replies.text("--model-card", options.model_card, "A JSON file of defaults for sampling and thinking");
   replies.text("--chat-template-file", options.chat_template_file, "A Jinja template to use in place of the model's");
   replies.tokens("--default-max-tokens,--max-tokens", options.max_tokens, 1,
-                 "For requests that give none (default: the rest of the window)");
+                 "For requests that give none (default: the rest of the context)");
   replies.on_off("--thinking", options.thinking, "For requests that do not say (default: the model's own way)");
   replies.tokens("--think-max-tokens", options.think_max_tokens, 0,
                  "Thinking, for requests that give no budget or effort");

@@ -52,27 +52,28 @@ void add_settings(CLI::App& command, Settings& settings) {
                 "what it must)");
   memory.number("--keep-last-k", settings.keep_last, 0, 4096,
                 "The same for the last layers; 4 if only the other is given");
-  memory.tokens("--max-ctx", settings.context, 2, "The window (default: the model's own, or the largest that fits)");
+  memory.tokens("--max-ctx", settings.context, 2,
+                "The context length (default: the model's own, or the largest that fits)");
   memory.number("--step-tokens", settings.step_tokens, 1, 16384,
-                "Prompt tokens read in one step (default: up to 4096 on a GPU, 256 on the CPU)");
+                "Prompt tokens prefilled in one step (default: up to 4096 on a GPU, 256 on the CPU)");
 
   memory.number("--parallel", settings.parallel, 1, 256,
                 "Requests that run at once; if given, they share the pool evenly (serve: 4, each with all of it)");
   memory.tokens("--live-tokens", settings.live_tokens, 2,
-                "Tokens of all running requests together (default: a window for each, or what fits)");
+                "Tokens of all running requests together (default: a whole context for each, or what fits)");
   add_kv_flags(command, settings);
   add_prefill_flags(command, settings);
   add_draft_flags(command, settings.draft);
 
   CacheSettings& cache = settings.cache;
   Flags reuse(command, "Reuse of text");
-  reuse.text("--kv-cache-dir", cache.folder, "Keep what has been read in this folder, for later processes too");
+  reuse.text("--kv-cache-dir", cache.folder, "Keep what has been prefilled in this folder, for later processes too");
   reuse.parsed("--kv-cache-budget", cache.folder_bytes, "SIZE", "Cap on that folder (default 16G)",
                "a size such as 24G or 512M", [](const std::string& text) {
                  // Lucebox counts megabytes, and nobody means so few bytes.
                  return parse_memory_size(parse_number(text, 0, 1 << 20) ? text + "M" : text);
                });
-  reuse.toggle("--reuse-replies", cache.reuse_replies, "Keep replies written under partial attention; approximate");
+  reuse.toggle("--reuse-replies", cache.reuse_replies, "Keep replies decoded under partial attention; approximate");
   reuse.choice("--recompute-strategy", cache.recompute, kRecomputeNames, "What to compute again of text that moved");
   reuse.number("--recompute-ratio", cache.recompute_ratio, 0.0F, 1.0F, "The share under cacheblend (default 0.15)");
   reuse.number("--recompute-overlap", cache.seam_tokens, 0, 4096, "The tokens of each seam (default 16)");

@@ -36,7 +36,7 @@ Json error_json(Dialect dialect, int status, std::string_view message, const Jso
 
 // Clients compact their history only on these very words.
 Json overflow_json(Dialect dialect, const Refusal& refusal) {
-  const int most = refusal.window - 1;
+  const int most = refusal.context_length - 1;
   const std::string message =
       dialect == Dialect::anthropic
           ? fmt::format("prompt is too long: {} tokens > {} maximum", refusal.prompt_tokens, most)

@@ -30,7 +30,7 @@ class WarmWriter final : public ReplyWriter {
 
  private:
   void begin() override {}
-  void keep_alive() override { send("", {{"status", "reading"}}); }
+  void keep_alive() override { send("", {{"status", "prefill"}}); }
 
   void take(const Event& event) override {
     if (const auto* finished = std::get_if<Finished>(&event.what)) cached_tokens_ += finished->reply.cached_tokens;

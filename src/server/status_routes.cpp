@@ -152,12 +152,12 @@ std::vector<Figure> figures_of(const EngineStatus& status) {
       {"totals", "requests_cancelled", totals.cancelled, "Of those, the ones ended by their client or a stop string"},
       {"totals", "prompt_tokens", totals.prompt_tokens, "Tokens in their prompts"},
       {"totals", "cached_tokens", totals.cached_tokens, "Of those, the ones that were not computed"},
-      {"totals", "read_tokens", totals.prefill_tokens, "Tokens computed as a prompt, in the background too"},
+      {"totals", "read_tokens", totals.prefill_tokens, "Tokens prefilled, in the background too"},
       {"totals", "written_tokens", totals.generated_tokens, "Tokens generated"},
-      {"totals", "drafted_tokens", totals.drafted_tokens, "Tokens that the drafter guessed"},
-      {"totals", "accepted_tokens", totals.accepted_tokens, "Of those, the ones that were right"},
+      {"totals", "drafted_tokens", totals.drafted_tokens, "Candidates that the drafter proposed"},
+      {"totals", "accepted_tokens", totals.accepted_tokens, "Of those, the ones that were accepted"},
       {"totals", "steps", totals.steps, "Steps of the model"},
-      {"totals", "read_seconds", totals.prefill_seconds, "Time in steps that read a prompt"},
+      {"totals", "read_seconds", totals.prefill_seconds, "Time in steps with prefill"},
       {"totals", "write_seconds", totals.decode_seconds, "Time in the other steps"},
       {"totals", "cache_hits", cache.hits, "Requests that found cached text"},
       {"totals", "cache_approximate_hits", cache.approximate_hits,
@@ -170,7 +170,7 @@ std::vector<Figure> figures_of(const EngineStatus& status) {
 }
 
 Json stats_json(const EngineStatus& status) {
-  constexpr std::array kPhases = {"waiting", "reading", "writing"};
+  constexpr std::array kPhases = {"waiting", "prefill", "decode"};
   Json all = {{"requests", Json::array()}};
   for (const RequestStatus& request : status.requests) {
     all["requests"].push_back({{"number", request.number},

@@ -142,7 +142,7 @@ Json messages_for(CallSyntax syntax, std::vector<Message> messages) {
 
 MarkedText chat_text(const ChatTemplate& chat_template, const TemplateTraits& traits, const Chat& chat,
                      std::vector<Message> messages, bool open_reply, std::optional<bool> thinking) {
-  // Without this, Qwen3.6 drops a whole tool loop's reasoning at the next user's turn, and the loop is read again.
+  // Without this, Qwen3.6 drops a whole tool loop's reasoning at the next user's turn, and the loop is prefilled again.
   Json variables = {{"preserve_thinking", true}};
   if (thinking) variables[traits.thinking_switch] = *thinking;
   if (const std::string_view effort = effort_for(traits, chat.thinking.effort, thinking); !effort.empty())

@@ -23,7 +23,7 @@ struct TemplateTraits {
   TurnRules turns = TurnRules::lenient();
   TurnRules turns_with_tools = TurnRules::lenient();
   CallSyntax syntax = CallSyntax::tagged_json;
-  std::string_view spelled_end;  // as in ReplyParser
+  std::string_view spelled_end;  // of the turn, for models that sometimes write that token as text
 
   bool thinks = false;
   Tags think = kThinkTags.front();

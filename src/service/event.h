@@ -9,7 +9,7 @@
 #include "service/query.h"
 #include "service/refusal.h"
 
-// A reply as it is written. Each choice yields Started; then any reasoning, text and calls; then Finished or Failed.
+// A reply as it is decoded. Each choice yields Started; then any reasoning, text and calls; then Finished or Failed.
 // All text is whole UTF-8.
 namespace tidepool::service {
 
@@ -57,7 +57,7 @@ enum class Ending : uint8_t { stop, stop_string, tool_calls, length, cancelled }
 struct Finished {
   Ending ending = Ending::stop;
   std::string stop_string;
-  int written_tokens = 0;     // another server gives their number, and not the tokens
+  int completion_tokens = 0;  // another server gives their number, and not the tokens
   int reasoning_tokens = 0;   // of those
   bool thinking_cut = false;  // by its budget
   uint64_t seed = 0;

@@ -17,7 +17,7 @@ struct Options {
   std::optional<std::filesystem::path> chat_template_file;
   Sampling sampling;
   std::optional<uint64_t> seed;   // for queries that give none; unset is random
-  std::optional<int> max_tokens;  // for queries that give none; unset is the rest of the window
+  std::optional<int> max_tokens;  // for queries that give none; unset is the rest of the context
   std::optional<bool> thinking;
   std::optional<int> think_max_tokens;  // for queries that give neither a budget nor an effort
   std::optional<int> reserve_tokens;
@@ -34,7 +34,7 @@ struct ReplyLimits {
   int thinking_tokens = 0;
 };
 
-// For a reply that has `room` tokens left in the window. The options have their defaults.
+// For a reply that has `room` tokens left in the context. The options have their defaults.
 ReplyLimits limits_for(const Options& options, std::optional<int> max_tokens, const Thinking& thinking, int room);
 
 }  // namespace tidepool::service

@@ -56,7 +56,7 @@ void PromptLimits::refuse_as_too_long(size_t tokens) const {
   Refusal refusal(Refusal::Kind::prompt_too_long, fmt::format("{}; shorten it, or {}", reason, remedy));
   refusal.reason = reason;
   refusal.prompt_tokens = static_cast<int>(tokens);
-  refusal.window = context_length_;
+  refusal.context_length = context_length_;
   throw Refusal(refusal);
 }
 

@@ -61,7 +61,7 @@ struct Chat {
   std::string template_variables;  // empty, or the text of a JSON object
 };
 
-// Read without a template, so it may spell special tokens.
+// Tokenized without a template, so it may spell special tokens.
 struct RawText {
   std::string text;
   bool plain = false;  // unless this is set

@@ -35,7 +35,7 @@ class Refusal : public Error {
   std::string reason;     // for the log, so none of the client's text. If it is empty, the kind must do.
   std::string field;      // may be empty
   int prompt_tokens = 0;  // with prompt_too_long, like the next
-  int window = 0;
+  int context_length = 0;
 };
 
 }  // namespace tidepool::service

@@ -145,7 +145,7 @@ void Stream::take_end(int index, Reply reply) {
   if (finished.ending == Ending::stop_string) finished.stop_string = choice.parser.stop_string().value_or("");
   finished.thinking_cut = choice.constraint && choice.constraint->cut_thinking();
   reply.tokens.resize(choice.tokens);
-  finished.written_tokens = static_cast<int>(choice.tokens);
+  finished.completion_tokens = static_cast<int>(choice.tokens);
   finished.message = choice.message;
   finished.reply = std::move(reply);
   events_.push_back({index, std::move(finished)});

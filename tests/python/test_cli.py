@@ -71,7 +71,7 @@ def test_the_system_message_reaches_the_model(tidepool, recall_model):
     assert tidepool.json("run", recall_model, "--system", FACT, "-p", QUESTION, *GREEDY)["text"] == ANSWER
 
 
-def test_a_reply_stops_at_the_end_of_the_turn_or_of_the_window(tidepool, recall_model):
+def test_a_reply_stops_at_the_end_of_the_turn_or_of_the_context(tidepool, recall_model):
     assert tidepool.json("run", recall_model, "-p", FACT + question("falcon"), *GREEDY)["text"] == ""
     report = tidepool.json("run", recall_model, "-p", ENDLESS, "--max-ctx", 512, "--temperature", 0)
     assert (report["prompt_tokens"] + len(report["tokens"]), report["finish"]) == (512, "window")
@@ -237,7 +237,7 @@ def test_the_prompt_survives_ctrl_c_and_takes_a_long_line(tidepool, recall_model
         chat.type("\x03", until="> $")
         for _ in range(6):
             chat.type("é" * 499 + "x.", until=r"x\.")
-        chat.type("\n", until="read 6000 tokens")
+        chat.type("\n", until="prefilled 6000 tokens")
 
 
 def test_ctrl_c_ends_a_single_answer_with_its_summary(tidepool, recall_model):
@@ -247,11 +247,11 @@ def test_ctrl_c_ends_a_single_answer_with_its_summary(tidepool, recall_model):
         assert terminal.process.wait(60) == 128 + signal.SIGINT
 
 
-def test_a_message_beyond_the_window_does_not_end_the_chat(tidepool, recall_model):
+def test_a_message_beyond_the_context_length_does_not_end_the_chat(tidepool, recall_model):
     with Terminal(tidepool.command("run", recall_model, "--max-ctx", 512, *GREEDY)) as chat:
         chat.type("", until="> $")
         chat.type("x" * 600 + "\n", until="(?s)--max-ctx.*> $")
-        chat.type(f"{QUESTION.strip()}{ANSWER} {QUESTION.strip()}\n", until=f"(?s){ANSWER}.*wrote {len(ANSWER)}")
+        chat.type(f"{QUESTION.strip()}{ANSWER} {QUESTION.strip()}\n", until=f"(?s){ANSWER}.*decoded {len(ANSWER)}")
 
 
 @pytest.mark.parametrize("line_end", ["\r", "\n", "\r\n"], ids=["CR", "LF", "CRLF"])
@@ -262,7 +262,7 @@ def test_a_paste_is_one_message_with_its_tabs_and_backslashes(on_cpu, recall_mod
     flags = ("--json", "--temperature", 0, "--max-tokens", len(wanted.encode()))
     with Terminal(on_cpu.command("run", recall_model, *flags)) as chat:
         assert "\x1b[?2004h" in chat.type("", until="> $")
-        shown = chat.type(f"\x1b[200~{line_end.join(lines)}\x1b[201~\r", until="(?s)wrote.*> $")
+        shown = chat.type(f"\x1b[200~{line_end.join(lines)}\x1b[201~\r", until="(?s)decoded.*> $")
         report = report_in(shown)
         assert (report["prompt_tokens"], report["text"]) == (len("\n".join(lines).encode()), wanted)
         chat.type("\x04", until=re.escape("\x1b[?2004l"))

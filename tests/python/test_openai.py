@@ -51,7 +51,7 @@ def test_a_cap_cuts_the_reply_even_inside_a_character(hello, cap):
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("red green blue \ufffd", "length")
 
 
-def test_a_cap_beyond_the_window_is_clamped_and_a_longer_prompt_refused(hello):
+def test_a_cap_beyond_the_context_length_is_clamped_and_a_longer_prompt_refused(hello):
     assert chat(hello, max_tokens=10**12).choices[0].finish_reason == "stop"
     with pytest.raises(openai.BadRequestError, match="maximum context length is 2047 tokens") as refusal:
         chat(hello, [user("x" * 3000)], stream=True)
@@ -226,7 +226,7 @@ def test_namespaced_and_free_text_tools_come_back_in_their_own_form(scripted_ser
         assert server.call("/v1/responses", {"input": "Hi", "tools": spaces})[0] == 400
 
 
-def test_the_model_list_gives_the_window_that_is_served(hello):
+def test_the_model_list_gives_the_context_length_that_is_served(hello):
     (model,) = hello.openai().models.list()
     assert (model.id, model.context_length, model.max_model_len) == ("scripted", 2048, 2048)
     assert hello.openai().models.retrieve("scripted").id == "scripted"

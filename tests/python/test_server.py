@@ -202,7 +202,7 @@ def test_a_long_prefill_has_heartbeats_and_a_cancelled_one_keeps_its_progress(he
     (request,) = eventually(lambda: [each for each in hello.stats()["requests"] if each["held_tokens"] > 500])
     events.close()
     hello.settle()
-    assert request["phase"] == "reading" and hello.stats()["now"]["used_tokens"] == 0
+    assert request["phase"] == "prefill" and hello.stats()["now"]["used_tokens"] == 0
     assert cached(hello.chat([user(messages[0]["content"][:600])])) > 500
 
 

@@ -140,7 +140,7 @@ class CompletionWriter final : public ReplyWriter {
     if (chat_ && choice["message"].contains("tool_calls") && choice["message"]["content"] == "")
       choice["message"]["content"] = nullptr;
     if (finished.thinking_cut) choice["finish_details"] = {{"close_kind", "hard"}};
-    completion_tokens_ += finished.written_tokens;
+    completion_tokens_ += finished.completion_tokens;
     reasoning_tokens_ += finished.reasoning_tokens;
     if (index % choices_each_ == 0) cached_tokens_ += finished.reply.cached_tokens;
     if (figures_.is_null() || !finished.reply.exact()) add_figures(finished.reply, figures_);

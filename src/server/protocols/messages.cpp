@@ -55,7 +55,7 @@ class MessageWriter final : public ReplyWriter {
     const Json ending = {
         {"stop_reason", stop_reason(finished.ending)},
         {"stop_sequence", finished.ending == Ending::stop_string ? Json(finished.stop_string) : Json()}};
-    Json figures = {{"usage", usage(finished.reply.cached_tokens, finished.written_tokens)}};
+    Json figures = {{"usage", usage(finished.reply.cached_tokens, finished.completion_tokens)}};
     figures["usage"]["output_tokens_details"] = {{"thinking_tokens", finished.reasoning_tokens}};
     add_figures(finished.reply, figures);
     message_.update(ending);
@@ -76,11 +76,11 @@ class MessageWriter final : public ReplyWriter {
   }
 
   // The three kinds of input add up to the prompt.
-  Json usage(int cached, int written) const {
+  Json usage(int cached, int generated) const {
     return {{"input_tokens", prompt_tokens_ - cached},
             {"cache_read_input_tokens", cached},
             {"cache_creation_input_tokens", 0},
-            {"output_tokens", written}};
+            {"output_tokens", generated}};
   }
 
   void emit(const char* type, const Json& fields) const {

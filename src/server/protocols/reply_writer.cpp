@@ -9,8 +9,8 @@ constexpr std::chrono::milliseconds kWatchInterval{5};  // for a closed connecti
 
 std::string summary_of(const service::Finished& finished) {
   const Reply& reply = finished.reply;
-  return fmt::format("{} prompt tokens, {} cached; {} written at {:.1f} tok/s{}", reply.prompt_tokens,
-                     reply.cached_tokens, finished.written_tokens, reply.decode_tokens_per_second(),
+  return fmt::format("{} prompt tokens, {} cached; {} decoded at {:.1f} tok/s{}", reply.prompt_tokens,
+                     reply.cached_tokens, finished.completion_tokens, reply.decode_tokens_per_second(),
                      reply.exact() ? "" : "; approximate");
 }
 

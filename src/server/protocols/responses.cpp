@@ -56,13 +56,13 @@ class ResponseWriter final : public ReplyWriter {
     response_["status"] = cut ? "incomplete" : "completed";
     close(cut ? "incomplete" : "completed");
     if (cut) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
-    const int written = finished.written_tokens;
+    const int generated = finished.completion_tokens;
     response_["usage"] = {
         {"input_tokens", prompt_tokens_},
         {"input_tokens_details", {{"cached_tokens", finished.reply.cached_tokens}, {"cache_write_tokens", 0}}},
-        {"output_tokens", written},
+        {"output_tokens", generated},
         {"output_tokens_details", {{"reasoning_tokens", finished.reasoning_tokens}}},
-        {"total_tokens", prompt_tokens_ + written}};
+        {"total_tokens", prompt_tokens_ + generated}};
     add_figures(finished.reply, response_);
   }
 

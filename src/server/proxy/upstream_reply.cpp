@@ -25,7 +25,7 @@ std::string message_in(const std::string& body) {
   return message.is_text() ? message.text() : body;
 }
 
-// Each server words an overflow in its own way, but all name the window and the prompt's length first. One that
+// Each server words an overflow in its own way, but all name the context length and the prompt's length first. One that
 // blames the reply's length has other numbers, and compacting would not help.
 std::optional<Refusal> overflow_in(const std::string& message) {
   if (message.find("context length") == std::string::npos && message.find("context size") == std::string::npos)
@@ -37,7 +37,7 @@ std::optional<Refusal> overflow_in(const std::string& message) {
   if (numbers.size() < 2) return {};
   Refusal refusal(prompt_too_long, message);
   refusal.prompt_tokens = std::ranges::max(numbers);
-  refusal.window = std::ranges::min(numbers) + 1;
+  refusal.context_length = std::ranges::min(numbers) + 1;
   return refusal;
 }
 
@@ -100,7 +100,7 @@ void UpstreamReply::take_chunk(const std::string& data) {
   const Field usage = chunk["usage"];
   if (!usage.present()) return;
   prompt_tokens_ = usage["prompt_tokens"].integer(0, INT32_MAX / 2).value_or(prompt_tokens_);
-  written_tokens_ = usage["completion_tokens"].integer(0, INT32_MAX / 2);
+  completion_tokens_ = usage["completion_tokens"].integer(0, INT32_MAX / 2);
   totals_.reply.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].integer(0, INT32_MAX).value_or(0);
   totals_.reasoning_tokens = usage["completion_tokens_details"]["reasoning_tokens"].integer(0, INT32_MAX).value_or(0);
 }
@@ -156,10 +156,10 @@ void UpstreamReply::finish() {
   Reply& reply = totals_.reply;
   reply.prompt_tokens = prompt_tokens_;
   reply.decode_seconds = watch_.seconds() - reply.prefill_seconds;
-  reply.decode_steps = std::max(0, written_tokens_.value_or(choices_.front().pieces) - 1);
+  reply.decode_steps = std::max(0, completion_tokens_.value_or(choices_.front().pieces) - 1);
   for (int index = 0; index < std::ssize(choices_); ++index) {
     totals_.ending = end_call(index) ? choices_[index].ending.value_or(Ending::stop) : Ending::length;
-    totals_.written_tokens = !written_tokens_ ? choices_[index].pieces : index == 0 ? *written_tokens_ : 0;
+    totals_.completion_tokens = !completion_tokens_ ? choices_[index].pieces : index == 0 ? *completion_tokens_ : 0;
     events_.push_back({index, totals_});
     totals_.reasoning_tokens = 0;
   }

@@ -43,7 +43,7 @@ class UpstreamReply final : public service::EventSource {
   const Upstream& upstream_;
   EventClient client_;
   int prompt_tokens_;
-  std::optional<int> written_tokens_;
+  std::optional<int> completion_tokens_;
   service::Finished totals_;
   Stopwatch watch_;
   std::vector<Choice> choices_;
