@@ -8,8 +8,8 @@
 #include <random>
 
 #include "base/error.h"
+#include "cli/compat/foreign_flags.h"
 #include "cli/completion.h"
-#include "cli/drop_in.h"
 #include "cli/flags.h"
 
 namespace tidepool::cli {

@@ -1,4 +1,4 @@
-#include "cli/drop_in.h"
+#include "cli/compat/foreign_flags.h"
 
 #include <algorithm>
 #include <filesystem>
