@@ -1,21 +1,31 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <future>
 #include <mutex>
+#include <nlohmann/json.hpp>
 
-#include "cli/commands.h"
+#include "base/json.h"
+#include "base/printable.h"
+#include "cli/compat/foreign_flags.h"
 #include "cli/program.h"
-#include "cli/service_loader.h"
-#include "server/protocols/common.h"
-#include "server/routes.h"
+#include "service/progress_bar.h"
+#include "service/ranges.h"
+#include "service/service.h"
+#include "service/spellings.h"
+#include "service/status_report.h"
+#include "text/text_file.h"
 #include "text/unicode.h"
 
-// The service, for the Python package. Settings come as the flags of `serve` and requests as the bodies of its routes,
-// so each is read, checked and documented in one place.
+// The service and its types, for the Python package. The package's `tidepool` command is here too.
 namespace tidepool {
 namespace {
 
@@ -34,12 +44,16 @@ void wait_until(const Poll& poll) {
   }
 }
 
-// Arguments come as bytes, since a path need not be UTF-8.
-std::vector<std::string> words_of(const std::vector<nb::bytes>& arguments) {
-  std::vector<std::string> words;
-  words.reserve(arguments.size());
-  for (const nb::bytes& word : arguments) words.emplace_back(word.c_str(), word.size());
-  return words;
+// Arguments and settings come as bytes, since a path need not be UTF-8.
+std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+using Keywords = std::vector<std::pair<std::string, std::optional<nb::bytes>>>;
+
+Config config_of(const nb::bytes& model, const Keywords& keywords) {
+  std::vector<GivenFlag> flags;
+  for (const auto& [name, value] : keywords)
+    flags.push_back({name, value ? std::optional(string_of(*value)) : std::nullopt});
+  return compat::library_config(string_of(model), flags);
 }
 
 nb::dict describe(const Finished& finished) {
@@ -73,7 +87,7 @@ class Events {
       return !stream_ || stream_->ended() || (event = stream_->next(kSignalInterval));
     });
     if (!event) throw nb::stop_iteration();
-    if (const auto* failed = std::get_if<Failed>(&event->what)) throw failed->why;
+    if (const auto* failed = std::get_if<Failed>(&event->what)) throw Refusal(failed->why);
     if (const auto* text = std::get_if<ReasoningText>(&event->what)) return nb::make_tuple("reasoning", text->text);
     if (const auto* text = std::get_if<AnswerText>(&event->what)) return nb::make_tuple("text", text->text);
     if (const auto* text = std::get_if<CallArguments>(&event->what)) return nb::make_tuple("arguments", text->text);
@@ -97,10 +111,10 @@ class Events {
 
 class Core {
  public:
-  Core(const nb::bytes& model, const std::vector<nb::bytes>& flags) {
-    const cli::Arguments arguments = cli::arguments_of_embedder({model.c_str(), model.size()}, words_of(flags));
+  Core(const nb::bytes& model, const Keywords& settings) {
+    const Config config = config_of(model, settings);
     std::atomic<bool> interrupted = false;
-    std::future<void> loading = std::async(std::launch::async, [&] { load(arguments, interrupted); });
+    std::future<void> loading = std::async(std::launch::async, [&] { load(config, interrupted); });
     try {
       wait_until([&] { return loading.wait_for(kSignalInterval) == std::future_status::ready; });
     } catch (const nb::python_error&) {
@@ -110,20 +124,9 @@ class Core {
     loading.get();
   }
 
-  std::unique_ptr<Events> start(const std::string& request) {
+  std::unique_ptr<Events> start(const Query& query) {
     const std::shared_ptr<Service> service = open();
-    const server::Json json = server::parse_body(request);
-    const server::Field body(json);
-    Query query = server::read_openai_options(body, service->options().sampling);
-    query.prompt = prompt_of(body);
-    query.exact_only |= body["exact_only"].flag().value_or(false);
-    query.first_logits = body["first_logits"].flag().value_or(false);
     return std::make_unique<Events>(service, service->start(query));
-  }
-
-  std::vector<Token> tokenize(const std::string& request) {
-    const server::Json json = server::parse_body(request);
-    return open()->prompt_tokens(prompt_of(server::Field(json)));
   }
 
   std::shared_ptr<Service> open() {
@@ -139,21 +142,13 @@ class Core {
   }
 
  private:
-  static Prompt prompt_of(const server::Field& body) {
-    if (body["messages"].present()) return server::read_openai_chat(body);
-    if (!body["prompt"].is_list()) return RawText{body["prompt"].text(), body["plain"].flag().value_or(false)};
-    std::vector<Token> tokens;
-    for (const server::Field& token : body["prompt"].items()) tokens.push_back(*token.required().integer(0, INT32_MAX));
-    return tokens;
-  }
-
-  void load(const cli::Arguments& arguments, const std::atomic<bool>& interrupted) {
-    const Progress show = cli::progress_for(arguments);
+  void load(const Config& config, const std::atomic<bool>& interrupted) {
+    const Progress show = progress_for(config);
     const Progress progress = [&](std::string_view task, uint64_t done, uint64_t total) {
       if (interrupted) fail("interrupted");
       if (show) show(task, done, total);
     };
-    service_ = cli::load_service(arguments, progress);
+    service_ = service::load(config, progress);
   }
 
   std::mutex mutex_;
@@ -172,27 +167,110 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+void bind_chat(nb::module_& module) {
+  nb::class_<ToolCall>(module, "ToolCall").def(nb::init<std::string, std::string, std::string>());
+  nb::class_<Tool>(module, "Tool").def(nb::init<std::string, std::string, std::string, bool>());
+  nb::enum_<Role>(module, "Role")
+      .value("system", Role::system)
+      .value("user", Role::user)
+      .value("assistant", Role::assistant)
+      .value("tool", Role::tool);
+  module.def("role_named", [](std::string_view name) {
+    const std::optional<Role> role = role_named(name);
+    if (!role) throw Refusal::because(fmt::format("a role must be {}", kRoleNames), "role", printable(name));
+    return *role;
+  });
+  nb::class_<Message>(module, "Message")
+      .def(nb::init<Role, std::string>())
+      .def_rw("reasoning", &Message::reasoning)
+      .def_rw("calls", &Message::calls)
+      .def_rw("call_id", &Message::call_id);
+  nb::enum_<ToolChoice>(module, "ToolChoice")
+      .value("automatic", ToolChoice::automatic)
+      .value("none", ToolChoice::none)
+      .value("required", ToolChoice::required)
+      .value("named", ToolChoice::named);
+  nb::class_<Thinking>(module, "Thinking")
+      .def_rw("enabled", &Thinking::enabled)
+      .def_rw("budget_tokens", &Thinking::budget_tokens)
+      .def_rw("reserve_tokens", &Thinking::reserve_tokens)
+      .def("set_effort", [](Thinking& thinking, std::string_view name) { set_effort(name, thinking); });
+  nb::class_<Chat>(module, "Chat")
+      .def(nb::init<>())
+      .def_rw("messages", &Chat::messages)
+      .def_rw("tools", &Chat::tools)
+      .def_rw("allowed_tools", &Chat::allowed_tools)
+      .def_rw("tool_choice", &Chat::tool_choice)
+      .def_rw("answer_schema", &Chat::answer_schema)
+      .def_rw("parallel_calls", &Chat::parallel_calls)
+      .def_rw("thinking", &Chat::thinking)
+      .def("set_template_variables",
+           [](Chat& chat, std::string object) { set_template_variables(std::move(object), chat); });
+  module.attr("NO_PARAMETERS") = kNoParameters;
+  module.attr("ANY_OBJECT") = kAnyObject;
+}
+
+void bind_query(nb::module_& module) {
+  nb::class_<RawText>(module, "RawText").def(nb::init<std::string, bool>());
+  nb::enum_<Compression>(module, "Compression")
+      .value("off", Compression::off)
+      .value("auto", Compression::automatic)
+      .value("always", Compression::always);
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("penalty_window", &SamplingParams::penalty_window)
+      .def_rw("logit_bias", &SamplingParams::logit_bias);
+  module.attr("WIDEST_PENALTY_WINDOW") = kPenaltyWindowRange.high;
+  nb::class_<Query>(module, "Query")
+      .def(nb::init<Prompt>())
+      .def_rw("max_tokens", &Query::max_tokens)
+      .def_rw("sampling", &Query::sampling)
+      .def_rw("seed", &Query::seed)
+      .def_rw("stops", &Query::stops)
+      .def_rw("schema", &Query::schema)
+      .def_rw("first_logits", &Query::first_logits)
+      .def_rw("cache_salt", &Query::cache_salt)
+      .def_rw("read_cache", &Query::read_cache)
+      .def_rw("exact_only", &Query::exact_only)
+      .def_rw("exact_prefill", &Query::exact_prefill)
+      .def_rw("compression", &Query::compression)
+      .def_rw("keep_ratio", &Query::keep_ratio)
+      .def_rw("session", &Query::session);
+}
+
 void bind(nb::module_& module) {
   using Release = nb::call_guard<nb::gil_scoped_release>;
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   module.def("run_program", [](const std::vector<nb::bytes>& given) {
-    std::vector<std::string> words = words_of(given);
+    std::vector<std::string> words;
+    std::ranges::transform(given, std::back_inserter(words), string_of);
     const nb::gil_scoped_release release;
     return cli::run_program(std::move(words));
   });
+  module.def("decode_text", [](const nb::bytes& file) { return decode_text(string_of(file), "an attached file"); });
+  bind_chat(module);
+  bind_query(module);
   nb::class_<Events>(module, "Events")
       .def("__iter__", [](nb::handle self) { return self; })
       .def("__next__", &Events::next)
       .def("close", &Events::close, Release());
   nb::class_<Core>(module, "Core")
-      .def(nb::init<const nb::bytes&, const std::vector<nb::bytes>&>())
+      .def(nb::init<const nb::bytes&, const Keywords&>())
       .def("start", &Core::start, Release())
-      .def("tokenize", &Core::tokenize, Release())
       .def(
-          "props", [](Core& core) { return server::props_text(*core.open()); }, Release())
+          "tokenize", [](Core& core, const Query& query) { return core.open()->prompt_tokens(query.prompt); },
+          Release())
       .def(
-          "stats", [](Core& core) { return server::stats_text(*core.open()); }, Release())
+          "props", [](Core& core) { return dump(props_json(*core.open())); }, Release())
+      .def(
+          "stats", [](Core& core) { return dump(stats_json(core.open()->engine().status())); }, Release())
       .def(
           "clear_cache", [](Core& core) { core.open()->clear_cache(); }, Release())
       .def("close", &Core::close, Release());

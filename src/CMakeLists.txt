@@ -32,26 +32,27 @@ add_layer(engine tidepool_plan)
 add_layer(service tidepool_engine)
 add_layer(eval tidepool_service)
 add_subdirectory(server)
-add_layer(cli tidepool_server tidepool_eval CLI11::CLI11 PkgConfig::EDIT)
-# Most of this layer's compile time would go to optimising CLI11 and JSON, which run once.
-target_compile_options(tidepool_cli PRIVATE -O0)
-target_compile_definitions(tidepool_cli PUBLIC TIDEPOOL_VERSION="${PROJECT_VERSION}")
+# Other programs' flags, which the command line and the libraries all take.
+add_library(tidepool_compat STATIC cli/compat/foreign_flags.cpp)
+target_link_libraries(tidepool_compat PUBLIC tidepool_service)
 
-# Of a template's many copies the linker keeps the first, so the optimised layers must come before that one.
-function(link_all_layers target)
-  target_link_libraries(${target} PRIVATE -Wl,--whole-archive tidepool_text tidepool_engine tidepool_service
-                                          -Wl,--no-whole-archive tidepool_cli)
-endfunction()
+file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
+add_library(tidepool_cli STATIC ${sources})
+target_link_libraries(tidepool_cli PUBLIC tidepool_compat tidepool_server tidepool_eval PRIVATE CLI11::CLI11 PkgConfig::EDIT)
+target_compile_definitions(tidepool_cli PRIVATE TIDEPOOL_VERSION="${PROJECT_VERSION}")
+compile_in_batches(tidepool_cli)
+# The only file that includes CLI11, which runs once and is slow to optimise.
+set_source_files_properties(cli/arguments.cpp PROPERTIES COMPILE_OPTIONS -Os)
 
 add_executable(tidepool main.cpp)
-link_all_layers(tidepool)
+target_link_libraries(tidepool PRIVATE tidepool_cli)
 
 # The public C++ API. Nothing else is exported, so a program needs none of the libraries' headers.
 add_library(tidepool_api SHARED api/tidepool.cpp)
 target_include_directories(tidepool_api PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(tidepool_api INTERFACE cxx_std_17)
-target_compile_options(tidepool_api PRIVATE -O1)
-link_all_layers(tidepool_api)
+target_compile_definitions(tidepool_api PRIVATE TIDEPOOL_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tidepool_api PRIVATE tidepool_service tidepool_compat)
 target_link_options(tidepool_api PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(tidepool_api PROPERTIES OUTPUT_NAME tidepool EXPORT_NAME tidepool VERSION ${PROJECT_VERSION}
                                               SOVERSION 1 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

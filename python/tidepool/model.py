@@ -8,21 +8,12 @@ import time
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tidepool import _core
-
-Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Messages
-
-OPTIONS = frozenset(
-    """max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed
-    stop response_format tools tool_choice parallel_tool_calls reasoning_effort thinking chat_template_kwargs cache_salt
-    cache_prompt exact_only first_logits plain exact_prefill prefill_compression prefill_keep_ratio
-    session_id max_completion_tokens rep_window""".split()
-)
+from tidepool._query import Messages, Prompt, make_query
 
 
 @dataclass
@@ -62,9 +53,9 @@ class Reply:
 class Stream:
     """Yields the answer's text as it is decoded, while `reply` fills up. Closing or dropping it stops the work."""
 
-    def __init__(self, core: _core.Core, request: str) -> None:
+    def __init__(self, core: _core.Core, query: _core.Query) -> None:
         self._began = time.perf_counter()
-        self._events = core.start(request)
+        self._events = core.start(query)
         self._start_seconds = time.perf_counter() - self._began
         self.reply = Reply()
 
@@ -119,18 +110,9 @@ class Model:
     """Any number of threads may use one; their requests share steps and the cache. See `load`."""
 
     def __init__(self, model: str | os.PathLike[str], *, verbose: bool = False, **settings: Any) -> None:
-        flags = [] if verbose else ["--quiet"]
-        for name, value in settings.items():
-            flag = "--" + name.replace("_", "-")
-            if name == "thinking" and isinstance(value, bool):
-                flags.append(f"{flag}={'on' if value else 'off'}")
-            elif name == "warm" and isinstance(value, list | tuple):
-                flags += [f"{flag}={each}" for each in value if each != ""]
-            elif value == "":
-                flags += [flag, ""]  # "--flag=" would take the next flag for its value
-            elif value is not None and value is not False:
-                flags.append(flag if value is True else f"{flag}={value}")
-        self._core = _core.Core(os.fsencode(model), [os.fsencode(flag) for flag in flags])
+        settings = {"quiet": not verbose, **settings}
+        named = [pair for name, value in settings.items() for pair in _named_values(name, value)]
+        self._core = _core.Core(os.fsencode(model), named)
         self._closer = weakref.finalize(self, self._core.close)
 
     def __enter__(self) -> Model:
@@ -148,7 +130,7 @@ class Model:
 
         The options are the fields of /v1/chat/completions, such as max_tokens, temperature, stop and tools.
         """
-        return Stream(self._core, _request(prompt, options))
+        return Stream(self._core, make_query(prompt, options))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         return self.stream(prompt, **options).wait()
@@ -182,7 +164,7 @@ class Model:
 
     def tokenize(self, prompt: str | Messages, **options: Any) -> list[int]:
         """The tokens that the model would read."""
-        return self._core.tokenize(_request(prompt, options))
+        return self._core.tokenize(make_query(prompt, options))
 
     def props(self) -> dict[str, Any]:
         """The plan, as /props gives it."""
@@ -205,10 +187,13 @@ def load(model: str | os.PathLike[str], *, verbose: bool = False, **settings: An
     return Model(model, verbose=verbose, **settings)
 
 
-def _request(prompt: Prompt, options: Mapping[str, Any]) -> str:
-    if unknown := options.keys() - OPTIONS:
-        raise TypeError(f"unknown option {min(unknown)}; there are {', '.join(sorted(OPTIONS))}")
-    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-        raise TypeError(f"a prompt is a string, a list of token ids or a list of messages, not {type(prompt).__name__}")
-    is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-    return json.dumps({"messages" if is_chat else "prompt": prompt, **options}, allow_nan=False)
+def _named_values(name: str, value: Any) -> list[tuple[str, bytes | None]]:
+    """A setting by its flag's name: once for each value, and without one for a switch that is on."""
+    flag = "--" + name.replace("_", "-")
+    if name == "thinking" and isinstance(value, bool):
+        return [(flag, b"on" if value else b"off")]
+    if name == "warm" and isinstance(value, list | tuple):
+        return [(flag, os.fsencode(str(each))) for each in value if each != ""]
+    if value is None or value is False:
+        return []
+    return [(flag, None if value is True else os.fsencode(str(value)))]

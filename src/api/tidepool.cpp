@@ -1,37 +1,37 @@
 #include "tidepool/tidepool.h"
 
-#include "cli/commands.h"
-#include "cli/service_loader.h"
-#include "server/protocols/common.h"
+#include <utility>
 
-// Requests go as the bodies of the server's routes do, so that they are read and checked in one place.
+#include "base/printable.h"
+#include "cli/compat/foreign_flags.h"
+#include "service/progress_bar.h"
+#include "service/service.h"
+#include "service/spellings.h"
+
 namespace tidepool {
 namespace {
 
 using namespace service;
 
-template <typename T>
-server::Json or_null(const std::optional<T>& value) {
-  return value ? server::Json(*value) : server::Json();
-}
-
-server::Json body_of(const GenerationOptions& options) {
-  return {{"max_tokens", or_null(options.max_tokens)},
-          {"temperature", or_null(options.temperature)},
-          {"seed", or_null(options.seed)},
-          {"stop", options.stops}};
+Message message_of(const ChatTurn& turn) {
+  const std::optional<Role> role = role_named(turn.role);
+  if (!role) fail("a turn's role cannot be '{}'; it must be {}", printable(turn.role), kRoleNames);
+  return {.role = *role, .content = turn.text};
 }
 
 Generation generate(Service& service, Prompt prompt, const GenerationOptions& options) {
-  const server::Json body = body_of(options);
-  Query query = server::read_openai_options(server::Field(body), service.default_sampling());
+  Query query;
   query.prompt = std::move(prompt);
-  const std::unique_ptr<EventSource> source = service.start(query);
+  query.max_tokens = options.max_tokens;
+  query.seed = options.seed;
+  query.stops = options.stops;
+  query.sampling.temperature = options.temperature;
+  const std::unique_ptr<EventSource> source = service.start(std::move(query));
   Generation result;
   while (!source->ended()) {
     const std::optional<Event> event = source->next(std::chrono::seconds(1));
     if (!event) continue;
-    if (const auto* failed = std::get_if<Failed>(&event->what)) throw failed->why;
+    if (const auto* failed = std::get_if<Failed>(&event->what)) throw Refusal(failed->why);
     if (const auto* piece = std::get_if<ReasoningText>(&event->what)) result.reasoning += piece->text;
     if (const auto* piece = std::get_if<AnswerText>(&event->what)) {
       result.text += piece->text;
@@ -55,8 +55,8 @@ struct LanguageModel::Loaded {
 };
 
 LanguageModel::LanguageModel(const std::string& model, const std::vector<std::string>& flags) {
-  const cli::Arguments arguments = cli::arguments_of_embedder(model, flags);
-  loaded_ = std::make_unique<Loaded>(Loaded{cli::load_service(arguments, cli::progress_for(arguments))});
+  const Config config = compat::library_config(model, flags);
+  loaded_ = std::make_unique<Loaded>(Loaded{load(config, progress_for(config))});
 }
 
 LanguageModel::LanguageModel(LanguageModel&& other) noexcept = default;
@@ -64,15 +64,13 @@ LanguageModel& LanguageModel::operator=(LanguageModel&& other) noexcept = defaul
 LanguageModel::~LanguageModel() = default;
 
 Generation LanguageModel::chat(const std::vector<ChatTurn>& turns, const GenerationOptions& options) const {
-  server::Json body = {{"messages", server::Json::array()}};
-  for (const auto& [role, text] : turns) body["messages"].push_back({{"role", role}, {"content", text}});
-  Chat chat = server::read_openai_chat(server::Field(body));
-  chat.thinking.enabled = options.thinking;
+  Chat chat{.thinking = {.enabled = options.thinking}};
+  for (const ChatTurn& turn : turns) chat.messages.push_back(message_of(turn));
   return generate(*loaded_->service, std::move(chat), options);
 }
 
 Generation LanguageModel::complete(const std::string& text, const GenerationOptions& options) const {
-  return generate(*loaded_->service, RawText{text, true}, options);
+  return generate(*loaded_->service, RawText{.text = text, .plain = true}, options);
 }
 
 int LanguageModel::window() const { return loaded_->service->context_length(); }

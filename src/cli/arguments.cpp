@@ -8,24 +8,48 @@
 #include <random>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/compat/foreign_flags.h"
 #include "cli/completion.h"
-#include "cli/flags.h"
+#include "service/flags/config_flags.h"
+#include "service/flags/flags.h"
 
+// CLI11 sorts the words of a command line and prints the help. What a flag means is in its table.
 namespace tidepool::cli {
 namespace {
 
-constexpr int kServedAtOnce = 4;
+using service::Flag;
+using service::Flags;
+using service::FlagTable;
+using service::GivenFlag;
 
-void add_input(CLI::App& command, Input& input) {
-  Flags(command, "Input").text("-p,--prompt", input.text, "Text, which comes after the files and whatever is piped in");
-  Flags(command, "Input")
-      .list("-f,--file", input.files, "FILE", "A text file, or - for standard input; may be repeated");
-  Flags(command, "Input").toggle("--raw", input.raw, "No chat template, and special tokens may be spelled out");
+void declare_flags(const FlagTable& table, CLI::App& command) {
+  for (const Flag& flag : table.flags()) {
+    const std::string names = fmt::format("{}", fmt::join(flag.names, ","));
+    CLI::Option* option = flag.kind == Flag::Kind::toggle
+                              ? command.add_flag(names, flag.help)
+                              : command.add_option(names, CLI::callback_t(), flag.help)->type_name(flag.value_name);
+    option->group(flag.heading)->take_all();
+  }
 }
 
-void add_reply(CLI::App& command, Arguments& arguments) {
-  Flags flags(command, "Reply");
+void apply_flags(const CLI::App& command, FlagTable& table) {
+  std::vector<GivenFlag> given;
+  for (const Flag& flag : table.flags()) {
+    const std::string& name = flag.names.front();
+    for (const std::string& value : command.get_option(name)->results()) given.push_back({name, value});
+  }
+  table.apply(given);
+}
+
+void add_input_flags(FlagTable& table, Input& input) {
+  Flags(table, "Input").text("-p,--prompt", input.text, "Text, which comes after the files and whatever is piped in");
+  Flags(table, "Input").list("-f,--file", input.files, "FILE", "A text file, or - for standard input; may be repeated");
+  Flags(table, "Input").toggle("--raw", input.raw, "No chat template, and special tokens may be spelled out");
+}
+
+void add_reply_flags(FlagTable& table, Arguments& arguments) {
+  Flags flags(table, "Reply");
   flags.text("--system", arguments.system, "The system message");
   flags.tokens("--max-tokens", arguments.max_tokens, 0, "Longest reply (default: until the context is full)");
   flags.on_off("--thinking", arguments.options.thinking, "For models that can reason first (default: their own)");
@@ -33,13 +57,20 @@ void add_reply(CLI::App& command, Arguments& arguments) {
              "A Jinja template to use in place of the model's");
 }
 
-void add_benchmark(CLI::App& command, BenchmarkRequest& request) {
-  Flags flags(command, "Benchmark");
+void add_benchmark_flags(FlagTable& table, BenchmarkRequest& request) {
+  Flags flags(table, "Benchmark");
   flags.parsed("--depth", request.depths, "N[,N...]", "Tokens of context before the timing starts (default 0)",
-               "numbers of tokens, such as 0,64K", parse_token_set);
+               "numbers of tokens, such as 0,64K", service::parse_token_set);
   flags.tokens("--prompt", request.prompt_tokens, 0, "Prompt tokens to time (default 512)");
   flags.tokens("--decode", request.decode_tokens, 0, "Decode steps to time (default 128)");
-  flags.number("--repetitions", request.repetitions, 1, 1000, "Runs of each (default 3)");
+  flags.number("--repetitions", request.repetitions, service::Range{1, 1000}, "Runs of each (default 3)");
+}
+
+void add_real_text_flags(FlagTable& table, Input& input) {
+  Flags flags(table,
+              "Real text: the reply with and without --draft, or the first token with and without approximation");
+  flags.list("-f,--file", input.files, "FILE", "The prompt, in place of random tokens");
+  flags.toggle("--raw", input.raw, "Skip the chat template");
 }
 
 std::vector<CommandWords> words_of_commands(const CLI::App& app) {
@@ -57,53 +88,103 @@ std::vector<CommandWords> words_of_commands(const CLI::App& app) {
   return all;
 }
 
-// Leaves in `words` only what CLI11 is to read.
-void prepare_for_serving(const CLI::App& serve, std::vector<std::string>& words,
-                         std::span<const std::string> environment, Arguments& arguments) {
-  if (const auto own = std::ranges::find(words, "--"); words.front() == "launch" && own != words.end()) {
-    arguments.agent_words.assign(own + 1, words.end());
-    words.erase(own, words.end());
+// Each command that takes a MODEL.
+struct ModelCommand {
+  Command command;
+  const char* name;
+  const char* help;
+};
+
+constexpr std::array kModelCommands = {
+    ModelCommand{Command::run, "run", "Answer once, or chat if there is no prompt"},
+    ModelCommand{Command::inspect, "inspect", "Show a model's shape and memory plan without loading it"},
+    ModelCommand{Command::tokenize, "tokenize", "Print the token ids of a text"},
+    ModelCommand{Command::compress, "compress", "Print what compression keeps of a long prompt"},
+    ModelCommand{Command::bench, "bench", "Measure speed after some tokens of context"},
+    ModelCommand{Command::eval, "eval", "Measure what these settings cost in quality against full attention"},
+    ModelCommand{Command::serve, "serve", "Serve the OpenAI and Anthropic APIs over HTTP"},
+    ModelCommand{Command::launch, "launch", "Serve a model to a coding agent, and start that with what follows --"}};
+
+void add_flags_of(Command command, FlagTable& table, Arguments& arguments) {
+  Flags(table, "Options").toggle("--json", arguments.json, "Print one JSON object");
+  service::add_quiet_flag(table, arguments);
+  switch (command) {
+    case Command::serve:
+    case Command::launch:
+      add_server_flags(table, arguments.serving);
+      return service::add_serving_flags(table, arguments);
+    case Command::tokenize:
+      return add_input_flags(table, arguments.input);
+    case Command::run:
+      add_input_flags(table, arguments.input);
+      add_reply_flags(table, arguments);
+      service::add_sampling_flags(table, arguments.options);
+      break;
+    case Command::compress:
+      add_input_flags(table, arguments.input);
+      Flags(table, "Input").text("--system", arguments.system, "The system message");
+      break;
+    case Command::bench:
+      add_benchmark_flags(table, arguments.benchmark);
+      add_real_text_flags(table, arguments.input);
+      service::add_sampling_flags(table, arguments.options);
+      break;
+    case Command::eval:
+      add_evaluation_flags(table, arguments);
+      break;
+    case Command::inspect:
+    case Command::cache:
+      break;
   }
-  Translation translation = translate_foreign(std::span(words).subspan(1), environment, [&](const std::string& name) {
-    const CLI::Option* option = name.starts_with('-') ? serve.get_option_no_throw(name) : nullptr;
-    return option != nullptr && option->get_items_expected_max() > 0;
-  });
-  words.resize(1);
-  words.insert(words.end(), translation.words.begin(), translation.words.end());
-  arguments.notes = std::move(translation.notes);
+  service::add_settings_flags(table, arguments.settings);
+}
+
+// The defaults in which a command differs from the others.
+void set_command_defaults(const FlagTable& table, Arguments& arguments) {
+  const Command command = arguments.command;
+  if (command == Command::launch && !table.applied("--port")) arguments.serving.http.port = 0;
+  if (command == Command::compress && !table.applied("--prefill-compression"))
+    arguments.settings.compression.mode = Compression::always;
+  if (serves(command)) {
+    arguments.settings.default_parallel = service::kServedAtOnce;
+  } else {
+    arguments.options.reserve_tokens = 0;  // only a server ends the reasoning early, to leave room for an answer
+  }
+}
+
+// Leaves in `words`, which begin with the command, only our own flags. Returns the notes on the others.
+std::vector<std::string> translate_foreign_flags(const FlagTable& own, std::vector<std::string>& words,
+                                                 std::span<const std::string> environment) {
+  const auto end = std::ranges::find(words, "--");
+  std::vector<std::string> ours = {words.front()};
+  compat::Translation translation = compat::for_command({words.begin() + 1, end}, environment, own);
+  for (const auto& [name, value] : translation.flags) {
+    if (value && !value->empty()) {
+      ours.push_back(name + "=" + *value);
+    } else {
+      ours.push_back(name);
+      if (value) ours.emplace_back();  // after "--flag=", CLI11 would take the next word for the value
+    }
+  }
+  ours.insert(ours.end(), end, words.end());
+  words = std::move(ours);
+  return std::move(translation.notes);
 }
 
 }  // namespace
 
-void Flags::custom(const std::string& names, const std::string& type, const std::string& help,
-                   const std::string& expected, const std::function<bool(const std::string&)>& store) {
-  const std::string flag = names.substr(0, names.find(','));
-  const auto parse = [=](const std::string& value) {
-    if (!store(value)) fail("{} cannot be '{}'; it takes {}", flag, value, expected);
-  };
-  command_.add_option_function<std::string>(names, parse, help)->type_name(type)->group(heading_)->take_last();
-}
-
-void Flags::list(const std::string& names, std::vector<std::string>& target, const std::string& type,
-                 const std::string& help) {
-  command_.add_option(names, target, help)->type_name(type)->allow_extra_args(false)->group(heading_);
-}
-
-void Flags::toggle(const std::string& names, bool& target, const std::string& help) {
-  command_.add_flag(names, target, help)->group(heading_);
-}
-
-bool Flags::given(const std::string& name) const { return command_.count(name) > 0; }
-
 Settings parse_settings(const std::string& flags, Settings settings) {
+  FlagTable table;
+  service::add_settings_flags(table, settings);
   CLI::App app;
   app.set_help_flag();
-  add_settings(app, settings);
+  declare_flags(table, app);
   try {
     app.parse(flags);
   } catch (const CLI::ParseError& error) {
     fail("{}; --compare takes flags of the device, memory, keys and values", error.what());
   }
+  apply_flags(app, table);
   return settings;
 }
 
@@ -114,50 +195,19 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
                                                 has_cuda_back_end() ? "CUDA and CPU" : "CPU only"));
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
-  const auto add_command = [&](Command which, const std::string& name, const std::string& help) -> CLI::App& {
+
+  std::map<Command, FlagTable> tables;
+  for (const auto& [which, name, help] : kModelCommands) {
     CLI::App& command = *app.add_subcommand(name, help);
-    command.callback([&arguments, which] { arguments.command = which; });
+    command.callback([&arguments, chosen = which] { arguments.command = chosen; });
     if (which == Command::launch) command.add_option("AGENT", arguments.agent, "claude, codex or opencode")->required();
     command.add_option("MODEL", arguments.model, "A GGUF file, a Hugging Face folder, or a hub name org/name[:QUANT]")
         ->required();
-    command.add_flag("--json", arguments.json, "Print one JSON object");
-    command.add_flag("-q,--quiet", arguments.quiet, "No progress, plan or summary");
-    return command;
-  };
-
-  CLI::App& run = add_command(Command::run, "run", "Answer once, or chat if there is no prompt");
-  add_input(run, arguments.input);
-  add_reply(run, arguments);
-  add_sampling(run, arguments.options);
-  add_settings(run, arguments.settings);
-  add_settings(add_command(Command::inspect, "inspect", "Show a model's shape and memory plan without loading it"),
-               arguments.settings);
-  add_input(add_command(Command::tokenize, "tokenize", "Print the token ids of a text"), arguments.input);
-  CLI::App& compress = add_command(Command::compress, "compress", "Print what the model would read of a long prompt");
-  add_input(compress, arguments.input);
-  Flags(compress, "Input").text("--system", arguments.system, "The system message");
-  add_settings(compress, arguments.settings);
-  CLI::App& bench = add_command(Command::bench, "bench", "Measure speed after some tokens of context");
-  add_benchmark(bench, arguments.benchmark);
-  Flags real_text(bench,
-                  "Real text: the reply with and without --draft, or the first token with and without approximation");
-  real_text.list("-f,--file", arguments.input.files, "FILE", "The prompt, in place of random tokens");
-  real_text.toggle("--raw", arguments.input.raw, "Skip the chat template");
-  add_sampling(bench, arguments.options);
-  add_settings(bench, arguments.settings);
-  CLI::App& evaluate =
-      add_command(Command::eval, "eval", "Measure what these settings cost in quality against full attention");
-  add_evaluation(evaluate, arguments);
-  add_settings(evaluate, arguments.settings);
-  CLI::App& serve = add_command(Command::serve, "serve", "Serve the OpenAI and Anthropic APIs over HTTP");
-  CLI::App& launch =
-      add_command(Command::launch, "launch", "Serve a model to a coding agent, and start that with what follows --");
-  for (CLI::App* command : {&serve, &launch}) {
-    add_serving(*command, arguments);
-    add_sampling(*command, arguments.options);
-    add_settings(*command, arguments.settings);
+    add_flags_of(which, tables[which], arguments);
+    declare_flags(tables[which], command);
   }
-  serve.footer("The flags of dflash_server, kvboost-server and llama-server are understood too.");
+  app.get_subcommand("serve")->footer(
+      "The flags of dflash_server, kvboost-server and llama-server are understood too.");
 
   CLI::App& cache = *app.add_subcommand("cache", "List, verify or clear a --kv-cache-dir");
   cache.callback([&arguments] { arguments.command = Command::cache; });
@@ -169,8 +219,14 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   CLI::App& completion = *app.add_subcommand("completion", "Print a script that completes commands and flags");
   completion.add_option("SHELL", shell, "bash, zsh or fish")->required();
 
-  const bool serves = !words.empty() && (words.front() == "serve" || words.front() == "launch");
-  if (serves) prepare_for_serving(serve, words, environment, arguments);
+  const std::string first = words.empty() ? "" : words.front();
+  if (const auto own = std::ranges::find(words, "--"); first == "launch" && own != words.end()) {
+    arguments.agent_words.assign(own + 1, words.end());
+    words.erase(own, words.end());
+  }
+  std::vector<std::string> notes;
+  if (first == "serve" || first == "launch")
+    notes = translate_foreign_flags(tables[Command::serve], words, environment);
   try {
     std::reverse(words.begin(), words.end());  // as CLI11 takes them
     app.parse(words);
@@ -189,12 +245,10 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
     fmt::print("{}", completion_script(shell, words_of_commands(app)));
     return {};
   }
-  if (launch.parsed() && launch.count("--port") == 0) arguments.serving.http.port = 0;
-  if (arguments.command == Command::compress && compress.count("--prefill-compression") == 0)
-    arguments.settings.compression.mode = Compression::always;
-  if (serves) arguments.settings.default_parallel = kServedAtOnce;
-  // Only a server ends the reasoning early, to leave room for an answer.
-  if (!serves) arguments.options.reserve_tokens = 0;
+  FlagTable& table = tables[arguments.command];
+  apply_flags(*app.get_subcommands().front(), table);
+  set_command_defaults(table, arguments);
+  for (const std::string& note : notes) log_warning("{}", note);
   arguments.sampling = arguments.options.sampling;
   arguments.sampling.seed = arguments.options.seed.value_or(std::random_device()());
   return arguments;

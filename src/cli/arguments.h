@@ -5,16 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "cli/flags.h"
 #include "cli/input.h"
 #include "cli/serving.h"
 #include "eval/benchmark.h"
 #include "eval/evaluation.h"
 #include "service/config.h"
+#include "service/flags/flag_table.h"
 
 namespace tidepool::cli {
 
 enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress, launch };
+
+constexpr bool serves(Command command) { return command == Command::serve || command == Command::launch; }
 
 // The model's config, and what the command is to do with it.
 struct Arguments : service::Config {
@@ -35,19 +37,11 @@ struct Arguments : service::Config {
   std::string cache_action;
   std::string agent;                     // to launch
   std::vector<std::string> agent_words;  // its own arguments
-  std::vector<std::string> notes;        // on settings that have no effect
 };
 
-// Groups of flags.
-void add_settings(CLI::App& command, Settings& settings);
-void add_draft_flags(CLI::App& command, DraftSettings& draft);
-void add_kv_flags(CLI::App& command, Settings& settings);
-void add_prefill_flags(CLI::App& command, Settings& settings);
-void add_sampling(CLI::App& command, service::Options& options);
-void add_evaluation(CLI::App& command, Arguments& arguments);
-void add_serving(CLI::App& command, Arguments& arguments);
-
-std::optional<float> parse_keep_ratio(std::string_view text);
+void add_evaluation_flags(service::FlagTable& table, Arguments& arguments);
+// Those of `serve` that a library has no use for.
+void add_server_flags(service::FlagTable& table, Serving& serving);
 
 // These settings, changed by a line of flags.
 Settings parse_settings(const std::string& flags, Settings settings);

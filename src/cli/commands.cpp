@@ -23,7 +23,6 @@ service::Query query_for(const Arguments& arguments, std::string text, std::vect
   service::Query query{
       .layout = {.file_ends = std::move(file_ends), .question_bytes = follows_files ? input.text->size() : 0},
       .max_tokens = arguments.max_tokens,
-      .sampling = arguments.options.sampling,
       .prefill_next_turn = false,
       .progress = progress_for(arguments)};
   if (input.raw) {

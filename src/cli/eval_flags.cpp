@@ -1,16 +1,17 @@
 #include <limits>
 
 #include "cli/arguments.h"
-#include "cli/flags.h"
+#include "service/flags/flags.h"
 
 namespace tidepool::cli {
 
-void add_evaluation(CLI::App& command, Arguments& arguments) {
-  Flags(command, "Input")
+void add_evaluation_flags(service::FlagTable& table, Arguments& arguments) {
+  using namespace service;
+  Flags(table, "Input")
       .list("-f,--file", arguments.input.files, "FILE",
             "Long prose to score, and to hide facts in (default: the system's licence texts)");
   eval::Options& options = arguments.evaluation;
-  Flags flags(command, "Evaluation");
+  Flags flags(table, "Evaluation");
   flags.parsed("--lengths", options.lengths, "N[,N...]", "Context lengths (default: two that reach well past the pool)",
                "numbers of tokens, such as 8K,32K", parse_token_set);
   flags.parsed("--tasks", options.tasks, "NAME[,NAME...]", "Some of " + listed(eval::kTaskNames),
@@ -18,12 +19,12 @@ void add_evaluation(CLI::App& command, Arguments& arguments) {
                  return parse_set<eval::Task>(
                      text, [](std::string_view item) { return parse_choice<eval::Task>(item, eval::kTaskNames); });
                });
-  flags.number("--haystacks", options.haystacks, 1, 1000,
+  flags.number("--haystacks", options.haystacks, Range{1, 1000},
                "Documents for each task and length, with up to 10 questions each (default 1)");
   flags.toggle("--ask-all", options.ask_all, "Also ask what full attention gets wrong, and count the cases gained");
-  flags.number("--scored-tokens", options.scored_tokens, 16, 4096,
+  flags.number("--scored-tokens", options.scored_tokens, Range{16, 4096},
                "Tokens of real text for the divergence (default 256)");
-  flags.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+  flags.number("--seed", options.seed, Range{uint64_t{0}, std::numeric_limits<uint64_t>::max()},
                "Chooses the haystacks (default 0)");
   flags.parsed("--budgets", options.budgets, "N[,N...]", "Other budgets to try, up to the dense length",
                "numbers of tokens, such as 512,2K", parse_token_set);

@@ -13,8 +13,8 @@
 #include "base/log.h"
 #include "base/printable.h"
 #include "cli/commands.h"
-#include "cli/service_loader.h"
 #include "server/http/http_server.h"
+#include "server/routes.h"
 #include "service/random_id.h"
 
 // An agent learns of the server through its arguments and environment alone, so the user's files stay as they are.
@@ -125,6 +125,7 @@ int launch(const Arguments& arguments) {
       {"claude", for_claude}, {"codex", for_codex}, {"opencode", for_opencode}};
   if (!agents.contains(arguments.agent))
     fail("'{}' cannot be launched; name claude, codex or opencode", printable(arguments.agent));
+  if (arguments.serving.upstream.base) fail("only tidepool serve can be a proxy; leave out --prefill-upstream-base");
   const std::filesystem::path program = find_program(arguments.agent);
 
   // A key of its own keeps the machine's other users out.
@@ -132,8 +133,8 @@ int launch(const Arguments& arguments) {
   const std::string key = options.access.api_key.value_or(service::make_id("tp-"));
   options.access.api_key = key;
   server::HttpServer http(options);
-  const std::unique_ptr<service::Service> service = load_service(arguments, progress_for(arguments));
-  const std::vector<server::Route> routes = all_routes(*service, arguments.serving);
+  const std::unique_ptr<service::Service> service = service::load(arguments, progress_for(arguments));
+  const std::vector<server::Route> routes = server::model_routes(*service, arguments.serving.heartbeat());
   Invocation invocation = agents.at(arguments.agent)({http.url(), key, service->context_length()});
   invocation.words.insert(invocation.words.end(), arguments.agent_words.begin(), arguments.agent_words.end());
 

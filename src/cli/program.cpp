@@ -48,14 +48,12 @@ int run_program(std::vector<std::string> words) {
     std::optional<Arguments> arguments = parse_arguments(std::move(words), environment);
     if (!arguments) return 0;
     const Command command = arguments->command;
-    const bool serves = command == Command::serve || command == Command::launch;
-    if (serves) never_wait_for_standard_error();
+    if (serves(command)) never_wait_for_standard_error();
     if (command == Command::run || command == Command::tokenize || command == Command::compress)
       add_redirected_input(arguments->input);
     if (arguments->quiet) set_log_threshold(LogLevel::warning);
-    for (const std::string& note : arguments->notes) log_warning("{}", note);
     const int status = dispatch(*arguments);
-    if (!serves && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0))
+    if (!serves(command) && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0))
       fail("cannot write the result; check where standard output goes");
     return status;
   } catch (const std::bad_alloc&) {

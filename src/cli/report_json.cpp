@@ -2,13 +2,13 @@
 
 #include "base/json.h"
 #include "cli/report.h"
-#include "server/routes.h"
+#include "service/status_report.h"
 
 namespace tidepool::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using server::memory_json;
+using service::memory_json;
 
 Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
   return {{"policy", name_of(plan.settings.policy)},

@@ -5,7 +5,6 @@
 #include "base/log.h"
 #include "base/printable.h"
 #include "cli/commands.h"
-#include "cli/service_loader.h"
 #include "server/http/http_server.h"
 #include "server/proxy/proxy.h"
 #include "server/routes.h"
@@ -55,10 +54,10 @@ void answer_until_stopped(const Arguments& arguments, server::HttpServer& http, 
 
 void serve_model(const Arguments& arguments) {
   server::HttpServer http(arguments.serving.http);
-  const std::unique_ptr<service::Service> service = load_service(arguments, progress_for(arguments));
+  const std::unique_ptr<service::Service> service = service::load(arguments, progress_for(arguments));
   // An engine that has failed stays so, and only an end lets a supervisor start another.
   service->engine().on_failure([&http] { http.stop(); });
-  answer_until_stopped(arguments, http, *service, all_routes(*service, arguments.serving));
+  answer_until_stopped(arguments, http, *service, server::model_routes(*service, arguments.serving.heartbeat()));
   if (!service->engine().healthy()) fail("the server has stopped because of the error above; start it again");
 }
 
@@ -79,8 +78,7 @@ void serve_proxy(const Arguments& arguments) {
            format_memory_size(plan.memory.device_bytes()));
   log_info("upstream {}", upstream.base.value_or(""));
   server::Proxy proxy(upstream, settings.compression, plan, device, arguments.options, progress_for(arguments));
-  answer_until_stopped(arguments, http, proxy,
-                       with_protocols(server::proxy_status_routes(proxy), proxy, arguments.serving));
+  answer_until_stopped(arguments, http, proxy, server::proxy_routes(proxy, arguments.serving.heartbeat()));
 }
 
 }  // namespace

@@ -7,7 +7,3 @@ add_library(tidepool_server STATIC ${sources})
 target_include_directories(tidepool_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(tidepool_server PUBLIC tidepool_service)
 compile_in_batches(tidepool_server)
-# More would double this layer's compile time, for microseconds a token.
-target_compile_options(tidepool_server PRIVATE -Og)
-# A body may have megabytes, though.
-set_source_files_properties(field.cpp PROPERTIES COMPILE_OPTIONS -O2)

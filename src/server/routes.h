@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <nlohmann/json_fwd.hpp>
 #include <vector>
 
 #include "server/exchange.h"
@@ -9,7 +8,12 @@
 
 namespace tidepool::server {
 
-// OpenAI's and Anthropic's. `heartbeat` is the longest silence in a stream.
+// All that a server of a loaded model answers, and all that a proxy does. `heartbeat` is the longest silence in a
+// stream.
+std::vector<Route> model_routes(service::Service& service, std::chrono::milliseconds heartbeat);
+std::vector<Route> proxy_routes(service::CompletionBackend& proxy, std::chrono::milliseconds heartbeat);
+
+// Their parts: OpenAI's and Anthropic's.
 std::vector<Route> protocol_routes(service::CompletionBackend& service, std::chrono::milliseconds heartbeat);
 // Those that need the model's own tokens.
 std::vector<Route> token_routes(service::Service& service, std::chrono::milliseconds heartbeat);
@@ -18,11 +22,5 @@ std::vector<Route> token_routes(service::Service& service, std::chrono::millisec
 std::vector<Route> status_routes(service::Service& service);
 // What a proxy can offer of those.
 std::vector<Route> proxy_status_routes(const service::CompletionBackend& proxy);
-
-// The JSON of /props and of /v1/stats.
-std::string props_text(service::Service& service);
-std::string stats_text(service::Service& service);
-// The part that the command line's reports share.
-nlohmann::ordered_json memory_json(const MemoryUse& memory);
 
 }  // namespace tidepool::server

@@ -5,12 +5,13 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "plan/planner.h"
 #include "service/event.h"
 #include "service/query.h"
 #include "service/refusal.h"
+#include "service/validation.h"
 
 // What a protocol needs of a model, whether that runs here or on another server.
 namespace tidepool::service {
@@ -34,12 +35,15 @@ class CompletionBackend {
   virtual ~CompletionBackend() = default;
 
   // Both throw Refusal.
-  virtual std::unique_ptr<EventSource> start(const Query& query) = 0;
+  std::unique_ptr<EventSource> start(Query query) {
+    if (!accepting_) throw Refusal(Refusal::Kind::stopping, "the server is shutting down");
+    validate(query);
+    return start_valid(std::move(query));
+  }
   // Before any compression.
   virtual int count_tokens(const Prompt& prompt) const = 0;
 
   virtual const std::string& model_name() const = 0;
-  virtual const Sampling& default_sampling() const = 0;
   // Null if the model runs elsewhere.
   virtual const Plan* plan() const = 0;
 
@@ -47,12 +51,9 @@ class CompletionBackend {
   void stop_accepting() { accepting_ = false; }
   bool accepting() const { return accepting_; }
 
- protected:
-  void check_accepting() const {
-    if (!accepting_) throw Refusal(Refusal::Kind::stopping, "the server is shutting down");
-  }
-
  private:
+  virtual std::unique_ptr<EventSource> start_valid(Query query) = 0;
+
   std::atomic<bool> accepting_ = true;
 };
 

@@ -8,6 +8,9 @@
 
 namespace tidepool::service {
 
+// Requests that run at once in a server or a library, unless --parallel is given.
+inline constexpr int kServedAtOnce = 4;
+
 // All that a user can say about a model before it loads.
 struct Config {
   std::string model;  // a GGUF file, a Hugging Face folder or a hub name

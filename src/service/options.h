@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/sampling.h"
 #include "format/checkpoint.h"
 #include "service/query.h"
 
@@ -28,6 +29,9 @@ struct Options {
 
 // Throws if the card cannot be used.
 Options with_defaults(Options options, const Checkpoint& checkpoint);
+
+// All but the seed.
+Sampling sampling_for(const Options& options, const SamplingParams& asked);
 
 struct ReplyLimits {
   int tokens = 0;

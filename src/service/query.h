@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/progress.h"
-#include "engine/sampling.h"
+#include "base/token.h"
 #include "plan/settings.h"
 #include "text/reply/syntax.h"
 
@@ -69,6 +69,19 @@ struct RawText {
 
 using Prompt = std::variant<Chat, RawText, std::vector<Token>>;
 
+// Whatever is unset comes from the service's options.
+struct SamplingParams {
+  std::optional<float> temperature;
+  std::optional<int> top_k;  // 0 keeps all
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<int> penalty_window;
+  std::map<Token, float> logit_bias;
+};
+
 // Where the parts of the newest text lie, for a caller that joined it from files and a question.
 struct TextLayout {
   std::vector<size_t> file_ends;  // in bytes, ascending
@@ -79,8 +92,8 @@ struct Query {
   Prompt prompt;
   TextLayout layout;
   std::optional<int> max_tokens;  // lowered to what the context length leaves. 0 only warms the cache.
-  Sampling sampling;              // what is unset comes from the service's defaults; its seed is ignored
-  std::optional<uint64_t> seed;   // unset: random
+  SamplingParams sampling;
+  std::optional<uint64_t> seed;  // unset: random
   std::vector<std::string> stops;
   std::optional<std::string> schema;   // the text of a JSON schema that the answer must follow
   std::optional<std::string> grammar;  // or GBNF

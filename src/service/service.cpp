@@ -30,17 +30,13 @@ Service::Service(PreparedModel prepared, const Progress& progress)
   if (prepared.plan.compresses()) compressor_.emplace(engine_);
 }
 
-std::unique_ptr<EventSource> Service::start(const Query& asked) {
-  check_accepting();
-  Query query = asked;
+std::unique_ptr<EventSource> Service::start_valid(Query query) {
   const Compressed compressed = compress(query);
   query.while_starting = {};
   prompt_limits_.check_text(query.prompt);
   auto [request, start] = renderer_.render(query.prompt);
   prompt_limits_.check_tokens(request.prompt);
   for (const auto& [token, bias] : query.sampling.logit_bias) prompt_limits_.check_token(token, "logit_bias");
-  if (query.sampling.logit_bias.size() > kMaxLogitBiases)
-    throw Refusal::because(fmt::format("logit_bias may name at most {} tokens", kMaxLogitBiases), "logit_bias");
   const std::optional<GrammarWalk> grammar = grammar_for(query);
 
   const auto* chat = std::get_if<Chat>(&query.prompt);
@@ -87,9 +83,14 @@ Finished Service::generate(const Query& query, const std::function<void(const Ev
   }
 }
 
+std::vector<Token> Service::prompt_tokens(const Prompt& prompt) const {
+  validate(prompt);
+  return renderer_.render(prompt).request.prompt;
+}
+
 // Adds to a rendered request how it is sampled and cached.
 void Service::complete(const Query& query, Request& request) const {
-  request.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
+  request.sampling = sampling_for(options_, query.sampling);
   request.sampling.seed = query.seed.value_or(options_.seed.value_or(random_seed()));
   if (query.ignore_eos) suppress(tokenizer_.stops(), engine_.model().vocabulary, request.sampling);
   request.forced_tokens = query.forced_tokens;

@@ -20,12 +20,11 @@ class Service final : public CompletionBackend {
   // Loads the weights, and logs nothing.
   explicit Service(PreparedModel prepared, const Progress& progress = {});
 
-  std::unique_ptr<EventSource> start(const Query& asked) override;
   // Waits for the reply to a query of one choice, and shows `on_event` its events on this thread. Throws Refusal.
   Finished generate(const Query& query, const std::function<void(const Event&)>& on_event = {});
 
   int count_tokens(const Prompt& prompt) const override { return static_cast<int>(prompt_tokens(prompt).size()); }
-  std::vector<Token> prompt_tokens(const Prompt& prompt) const { return renderer_.render(prompt).request.prompt; }
+  std::vector<Token> prompt_tokens(const Prompt& prompt) const;
 
   // The prompts that put a text in the cache: as it is, and as a system message unless it would be found there anyway.
   std::vector<Prompt> ways_to_warm(const std::string& text) const;
@@ -34,7 +33,6 @@ class Service final : public CompletionBackend {
   void clear_cache();
 
   const std::string& model_name() const override { return options_.model_name.value(); }
-  const Sampling& default_sampling() const override { return options_.sampling; }
   const Plan* plan() const override { return &engine_.plan(); }
   bool can_think() const { return renderer_.can_think(); }
   const Settings& settings() const { return settings_; }
@@ -45,6 +43,7 @@ class Service final : public CompletionBackend {
   int context_length() const { return engine_.plan().limits.kv.context; }
 
  private:
+  std::unique_ptr<EventSource> start_valid(Query query) override;
   Compressed compress(Query& query);
   void complete(const Query& query, Request& request) const;
   std::optional<GrammarWalk> grammar_for(const Query& query);

@@ -98,7 +98,7 @@ class FixedReplies final : public EventSource {
 // Renders each prompt as the server would, and runs no model.
 class Rehearsal final : public CompletionBackend {
  public:
-  std::unique_ptr<EventSource> start(const Query& query) override {
+  std::unique_ptr<EventSource> start_valid(Query query) override {
     count_tokens(query.prompt);
     return std::make_unique<FixedReplies>(query.choices);
   }
@@ -106,12 +106,10 @@ class Rehearsal final : public CompletionBackend {
     return static_cast<int>(renderer_.render(prompt).request.prompt.size());
   }
   const std::string& model_name() const override { return name_; }
-  const Sampling& default_sampling() const override { return sampling_; }
   const Plan* plan() const override { return nullptr; }
 
  private:
   std::string name_ = "model.gguf";
-  Sampling sampling_;
   Checkpoint checkpoint_ = Checkpoint::open(name_);
   ChatRenderer renderer_{checkpoint_, Tokenizer(checkpoint_), {}, {}};
 };

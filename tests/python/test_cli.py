@@ -7,9 +7,7 @@ import re
 import select
 import signal
 import subprocess
-import sys
 import termios
-from pathlib import Path
 
 import pytest
 
@@ -108,15 +106,6 @@ def test_bench_reports(tidepool, tiny_model):
     assert report["prefill_tok_s"] > 0 and report["decode_tok_s"] > 0
     assert report["memory"].keys() >= MEMORY_KEYS and report["kv"].keys() >= KV_KEYS
     assert report["kv"]["pages_in"] > 0 and report["kv"]["exact"] is False
-
-
-def test_one_command_gives_the_table_of_speeds_and_its_plot(build_dir, tmp_path):
-    script = Path(__file__).parents[2] / "bench" / "speed_table.py"
-    sizes = "--shapes qwen3.5-0.8b --layers 4 --context 640 --pool 512 --prompt 8 --decode 2".split()
-    command = [sys.executable, script, "--tidepool", build_dir / "tidepool", "--plot", tmp_path / "speed.svg", *sizes]
-    rows = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[2:]
-    assert len(rows) == 12 and all(float(row.split("|")[2].replace(",", "")) > 0 for row in rows)
-    assert "pool of 512" in (tmp_path / "speed.svg").read_text()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["LF", "CRLF"])

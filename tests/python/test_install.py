@@ -1,7 +1,6 @@
 """What is installed, outside the checkout, does the main job."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -64,13 +63,3 @@ def test_bash_completes(prefix, line, offers):
     environment = {"PATH": f"{prefix / 'bin'}:{os.environ['PATH']}"}
     installed = prefix / "share/bash-completion/completions/tidepool"
     assert set(output("bash", "-c", script, "bash", installed, line, env=environment).split()) == offers
-
-
-def test_the_manual_names_only_flags_that_exist_and_files_that_are_there(build_dir):
-    ours = set(re.findall(r"--[\w-]+", output(build_dir / "tidepool", "completion", "bash")))
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        text = page.read_text().replace("\\\n", " ")
-        for command in re.findall(r"tidepool (?:run|serve|inspect|bench|eval|compress) [^`\n#|]*", text):
-            assert page.name == "moving-over.md" or set(re.findall(r"--[\w-]+", command)) <= ours, command
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"

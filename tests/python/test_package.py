@@ -1,5 +1,6 @@
 """The Python package, as it is built."""
 
+import base64
 import importlib
 import json
 import os
@@ -12,7 +13,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from recall_gguf import answer, haystack, make_facts, question
-from servers import CITIES, HELLO, HELLO_TEXT, HELLO_THOUGHT, TWO_CALLS, WEATHER, eventually
+from servers import (
+    CHAT,
+    CITIES,
+    HELLO,
+    HELLO_TEXT,
+    HELLO_THOUGHT,
+    TWO_CALLS,
+    WEATHER,
+    WEATHER_SCHEMA,
+    Server,
+    content,
+    eventually,
+    user,
+)
 
 FACTS = make_facts(3)
 DOCUMENT = haystack(1000, FACTS, [0.1, 0.5, 0.9])
@@ -43,6 +57,89 @@ def test_chat_streams_and_calls(package, scripted_model):
             len(model.tokenize([{"role": "user", "content": "Hi"}, reply.message()]))
             > len(reply.message()["content"]) + 100
         )
+
+
+CALLED = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "weather", "arguments": {"city": "Å"}}}]}
+FILE = {"filename": "a.txt", "file_data": "data:text/plain;base64," + base64.b64encode("ebb".encode("utf-16")).decode()}
+PARTS = [{"type": "text", "text": "One"}, "Two \ud83e", {"type": "file", "file": FILE}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+FORMAT = {"type": "json_schema", "json_schema": {"schema": WEATHER_SCHEMA}}
+
+
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [
+        ([{"role": "developer", "content": "Be brief."}, user(PARTS)], {}),
+        ([user([IMAGE]), {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}, user("Hi")], {}),
+        ([user("Hi"), CALLED, {"role": "tool", "tool_call_id": "a", "content": "Wet"}], {"tools": [WEATHER, CLOCK]}),
+        ([user("Hi")], {"tools": [WEATHER], "response_format": FORMAT}),
+        ([user("Hi")], {"reasoning_effort": "none"}),
+        ([user("Hi")], {"thinking": {"type": "enabled"}, "chat_template_kwargs": {"enable_thinking": False}}),
+    ],
+)
+def test_messages_make_the_prompt_that_they_make_on_the_server(
+    package, scripted_model, scripted_server, messages, options
+):
+    with package.load(scripted_model(*HELLO), device="cpu") as model:
+        tokens = model.tokenize(messages, **options)
+    assert tokens == scripted_server(HELLO).json("/tokenize", {"messages": messages, **options})["tokens"]
+
+
+def test_options_give_the_reply_that_they_give_on_the_server(package, on_cpu, tiny_model):
+    path, plain = tiny_model("qwen2").folder, {"max_tokens": 24, "temperature": 1.5, "seed": -7}
+    changes = [
+        {},
+        {"max_completion_tokens": 3},
+        {"top_k": 2},
+        {"top_p": 0.2},
+        {"min_p": 0.9},
+        {"logit_bias": {"65": 100}},
+        {"logit_bias": {"65": 100, "66": 100}, "stop": "BA"},
+        {"logit_bias": {"65": 30}, "presence_penalty": 100, "rep_window": 4},
+        {"logit_bias": {"65": 30}, "frequency_penalty": 9, "rep_window": -1},
+        {"response_format": {"type": "json_schema", "schema": {"enum": [7]}}},
+    ]
+    with package.load(path, device="cpu") as model, Server(on_cpu, path) as server:
+        replies = [model.chat("Hi", **plain | change).text for change in changes]
+        assert replies == [content(server.json(CHAT, {"messages": [user("Hi")], **plain, **each})) for each in changes]
+    assert len(set(replies)) == len(changes)
+
+
+def test_a_named_tool_is_the_one_called(package, scripted_model):
+    with package.load(scripted_model(*HELLO), device="cpu") as model:
+        reply = model.chat("Hi", tools=[WEATHER, CLOCK], tool_choice=CLOCK, max_tokens=200, seed=1)
+    assert [call.name for call in reply.tool_calls] == ["clock"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"top_k": -2},
+        {"max_tokens": -2},
+        {"logit_bias": {"65": 101}},
+        {"stop": ["a"] * 65},
+        {"prefill_keep_ratio": 2},
+        {"tool_choice": CLOCK},
+        {"thinking": {"budget_tokens": -1}},
+    ],
+    ids=str,
+)
+def test_a_value_is_refused_here_as_on_the_server(package, scripted_model, scripted_server, options):
+    status, body = scripted_server(HELLO).call(CHAT, {"messages": [user("Hi")], **options})
+    with package.load(scripted_model(*HELLO), device="cpu") as model, pytest.raises(ValueError) as refusal:
+        model.chat("Hi", **options)
+    assert status == 400 and next(iter(options)) in str(refusal.value)
+    assert str(refusal.value).split(" must ")[0] == body["error"]["message"].split(" must ")[0]
+
+
+def test_every_flag_of_serve_is_a_setting(package, recall_model, capfd):
+    with package.load(recall_model, device="cpu", ctx_size=1024, kvflash_pin=True, max_queue=3, port=1) as model:
+        assert (model.props()["window_tokens"], model.props()["max_queue"]) == (1024, 3)
+    assert "--port has no effect" in capfd.readouterr().err
+    with pytest.raises(RuntimeError, match="proxy"):
+        package.load(recall_model, prefill_upstream_base="x")
 
 
 def test_a_path_need_not_be_utf8(package, recall_model, tmp_path):

@@ -5,15 +5,22 @@
 #include <map>
 #include <set>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "base/printable.h"
-#include "cli/flags.h"
 #include "device/batch.h"
+#include "service/flags/config_flags.h"
+#include "service/flags/values.h"
 
-namespace tidepool::cli {
+namespace tidepool::compat {
 namespace {
 
-using Words = std::vector<std::string>;
-using Rewrite = std::function<Words(const std::string& value)>;
+using service::GivenFlag;
+using service::kMaxTokens;
+using service::parse_number;
+
+using Ours = std::vector<GivenFlag>;
+using Rewrite = std::function<Ours(const std::string& value)>;
 
 // What follows a flag.
 enum class Takes : uint8_t {
@@ -27,62 +34,62 @@ enum class Takes : uint8_t {
 struct Foreign {
   std::string_view names;  // with spaces between. A final * matches any rest.
   Takes takes;
-  Rewrite rewrite;          // into our own words; or, without one,
+  Rewrite rewrite;          // into our own flags; or, without one,
   std::string_view reason;  // why it has no effect
 };
 
 Rewrite as(const char* flag) {
-  return [flag](const std::string& value) { return Words{flag, value}; };
+  return [flag](const std::string& value) { return Ours{{flag, value}}; };
 }
 
 // Zero or less leaves the choice to the program.
 Rewrite as_count(const char* flag, int most = kMaxTokens, int less = 0) {
   return [=](const std::string& value) {
     const std::optional<int> count = parse_number(value, INT32_MIN, INT32_MAX);
-    if (!count) return Words{flag, value};
-    return *count > 0 ? Words{flag, std::to_string(std::clamp(*count - less, 1, most))} : Words{};
+    if (!count) return Ours{{flag, value}};
+    return *count > 0 ? Ours{{flag, std::to_string(std::clamp(*count - less, 1, most))}} : Ours{};
   };
 }
 
 // Other values stand for `otherwise` with that value, or for nothing.
-Rewrite one_of(std::map<std::string, Words> known, const char* otherwise = nullptr) {
+Rewrite one_of(std::map<std::string, Ours> known, const char* otherwise = nullptr) {
   return [table = std::move(known), otherwise](const std::string& value) {
-    return table.contains(value) ? table.at(value) : otherwise != nullptr ? Words{otherwise, value} : Words{};
+    return table.contains(value) ? table.at(value) : otherwise != nullptr ? Ours{{otherwise, value}} : Ours{};
   };
 }
 
-Words both_caches(const char* type) { return {"--cache-type-k", type, "--cache-type-v", type}; }
+Ours both_caches(const char* type) { return {{"--cache-type-k", type}, {"--cache-type-v", type}}; }
 
-Rewrite unless_zero(Words words) {
-  return [all = std::move(words)](const std::string& value) { return value == "0" ? Words{} : all; };
+Rewrite unless_zero(Ours flags) {
+  return [all = std::move(flags)](const std::string& value) { return value == "0" ? Ours{} : all; };
 }
 
 Rewrite as_device(const char* flag) {
   return [flag](const std::string& value) {
     if (value.find("hip") != std::string::npos || value.starts_with("mps"))
       fail("'{}' is not supported: Tidepool runs on NVIDIA GPUs and on CPUs; name cuda:N or cpu", printable(value));
-    if (value == "auto:0") return std::string_view(flag) == "--device" ? Words{flag, "auto"} : Words{};
+    if (value == "auto:0") return std::string_view(flag) == "--device" ? Ours{{flag, "auto"}} : Ours{};
     std::string ours = value;
     for (size_t at = 0; (at = ours.find("auto:", at)) != std::string::npos;) ours.replace(at, 4, "cuda");
-    return Words{flag, ours};
+    return Ours{{flag, ours}};
   };
 }
 
-Words in_bytes(const std::string& value) {
+Ours in_bytes(const std::string& value) {
   const std::optional<double> bytes = parse_number(value, 0.0, 1e15);
-  return {"--host-memory", bytes ? fmt::format("{:.0f}", *bytes) : value};
+  return {{"--host-memory", bytes ? fmt::format("{:.0f}", *bytes) : value}};
 }
 
-Words in_gibibytes(const std::string& value) {
+Ours in_gibibytes(const std::string& value) {
   const std::optional<double> size = parse_number(value, 0.0, 1e6);
-  return size == 0 ? Words{} : Words{"--gpu-memory", size ? value + "G" : value};
+  return size == 0 ? Ours{} : Ours{{"--gpu-memory", size ? value + "G" : value}};
 }
 
 // These two stand for the MODEL argument.
 constexpr const char* kModelWord = "MODEL";
 constexpr const char* kFileWord = "FILE";
 
-const std::vector<Foreign>& foreign_settings() {
+const std::vector<Foreign>& foreign_flags() {
   using enum Takes;
   constexpr std::string_view kPlanned = "memory is planned at start, and tidepool inspect shows how";
   constexpr std::string_view kOneCache = "the prefix cache keeps all that fits, in chunks of 64 tokens";
@@ -95,12 +102,12 @@ const std::vector<Foreign>& foreign_settings() {
   constexpr std::string_view kBatching = "requests join the running batch at once";
   constexpr std::string_view kDrafting = "drafts adapt by themselves and never change a reply";
   constexpr std::string_view kCalls = "the syntax of calls and reasoning is found from the chat template";
-  static const std::vector<Foreign> kSettings = {
+  static const std::vector<Foreign> kFlags = {
       // llama-server
       {"-m --model -hf -hfr --hf-repo", value, as(kModelWord)},
       {"-hff --hf-file --gguf-file", value, as(kFileWord)},
       {"-c --ctx-size", value, as_count("--max-ctx")},
-      {"-ngl --n-gpu-layers --gpu-layers", value, one_of({{"0", {"--device", "cpu"}}}), kPlanned},
+      {"-ngl --n-gpu-layers --gpu-layers", value, one_of({{"0", {{"--device", "cpu"}}}}), kPlanned},
       {"-ctk", value, as("--cache-type-k")},
       {"-ctv", value, as("--cache-type-v")},
       {"-np --max-batch-size", value, as_count("--parallel", 256)},
@@ -119,11 +126,11 @@ const std::vector<Foreign>& foreign_settings() {
       {"--target-devices", value, as_device("--target-devices")},
       {"--draft-device", value, as_device("--draft-device")},
       {"--chunk --prefill-chunk-size", value, as_count("--step-tokens", 16384)},
-      {"--lazy-draft", nothing, unless_zero({"--draft-residency", "request-scoped"})},
+      {"--lazy-draft", nothing, unless_zero({{"--draft-residency", "request-scoped"}})},
       {"--verify-width", value, as_count("--draft-max", kMaxDraftDepth - 1, 1)},
       {"--prefill-curve", points, as("--prefill-curve")},
       {"--seed", value, one_of({{"-1", {}}}, "--seed")},
-      {"--kvflash DFLASH_KVFLASH", value, one_of({{"0", {"--kvflash", "off"}}}, "--kvflash")},
+      {"--kvflash DFLASH_KVFLASH", value, one_of({{"0", {{"--kvflash", "off"}}}}, "--kvflash")},
       {"DFLASH_KVFLASH_POLICY", value, as("--kvflash-policy")},
       {"DFLASH_KVFLASH_TAU", value, as("--kvflash-tau")},
       {"DFLASH_KVFLASH_MAX_POOL", value, as("--kvflash-max-pool")},
@@ -161,9 +168,10 @@ const std::vector<Foreign>& foreign_settings() {
        one_of({{"16", both_caches("f16")}, {"8", both_caches("q8_0")}, {"4", both_caches("q4_0")}}),
        "it is not 16, 8 or 4"},
       {"--recompute-strategy", value,
-       one_of({{"none", {"--recompute-strategy", "selective", "--recompute-overlap", "0"}}}, "--recompute-strategy")},
-      {"--backend", value, one_of({{"cpu-paged", {"--device", "cpu"}}}), kKernels},
-      {"--log-level", value, one_of({{"warning", {"--quiet"}}, {"error", {"--quiet"}}}),
+       one_of({{"none", {{"--recompute-strategy", "selective"}, {"--recompute-overlap", "0"}}}},
+              "--recompute-strategy")},
+      {"--backend", value, one_of({{"cpu-paged", {{"--device", "cpu"}}}}), kKernels},
+      {"--log-level", value, one_of({{"warning", {{"--quiet"}}}, {"error", {{"--quiet"}}}}),
        "--quiet is the only other level"},
       {"--speculative-gamma", value, as_count("--draft-max", kMaxDraftDepth - 1)},
       {"--speculative-tree", nothing, {}, "--ddtree grows trees, from a DFlash drafter"},
@@ -181,16 +189,38 @@ const std::vector<Foreign>& foreign_settings() {
       {"--enable-auto-tool-choice", nothing, {}, kAlways},
       {"--always-warm", value, as("--warm")},
   };
-  return kSettings;
+  return kFlags;
 }
 
-bool has_name(const Foreign& setting, std::string_view name) {
-  for (std::string_view rest = setting.names; !rest.empty();) {
+// Flags of `serve` that belong to its socket.
+const std::vector<Foreign>& server_flags() {
+  constexpr std::string_view kNoPort = "a library opens no port";
+  static const std::vector<Foreign> kFlags = {
+      {"--host --port --api-key --allow-origin --allow-host --max-body --client-timeout --heartbeat",
+       Takes::value,
+       {},
+       kNoPort},
+      {"--json", Takes::nothing, {}, kNoPort},
+      {"--prefill-upstream-base", Takes::value,
+       [](const std::string&) -> Ours {
+         fail("only tidepool serve can be a proxy; leave out --prefill-upstream-base");
+       }},
+      {"--prefill-upstream-*", Takes::value, {}, kNoPort}};
+  return kFlags;
+}
+
+bool has_name(const Foreign& flag, std::string_view name) {
+  for (std::string_view rest = flag.names; !rest.empty();) {
     const std::string_view own = rest.substr(0, rest.find(' '));
     if (own.ends_with('*') ? name.starts_with(own.substr(0, own.size() - 1)) : name == own) return true;
     rest.remove_prefix(std::min(own.size() + 1, rest.size()));
   }
   return false;
+}
+
+const Foreign* find_flag(std::span<const Foreign> known, std::string_view name) {
+  const auto found = std::ranges::find_if(known, [&](const Foreign& each) { return has_name(each, name); });
+  return name.starts_with('-') && found != known.end() ? &*found : nullptr;
 }
 
 // Takes a flag's value from the front of `rest`.
@@ -210,67 +240,99 @@ std::string take_value(const std::string& flag, Takes takes, std::span<const std
   return value;
 }
 
-class Translator {
- public:
-  void add(const Foreign& setting, const std::string& name, const std::string& value) {
-    const Words ours = setting.rewrite ? setting.rewrite(value) : Words();
-    if (ours.empty()) {
-      if (!setting.reason.empty() && noted_.insert(name).second)
-        result_.notes.push_back(fmt::format("{} has no effect: {}", printable(name), setting.reason));
-    } else if (ours.front() == kModelWord || ours.front() == kFileWord) {
-      (ours.front() == kModelWord ? model_ : file_) = value;
+// Pairs each flag with its value, so that a value is never taken for a flag.
+std::vector<GivenFlag> pair_words(std::span<const std::string> words, std::span<const Foreign> known,
+                                  const service::FlagTable& own) {
+  std::vector<GivenFlag> flags;
+  while (!words.empty()) {
+    const std::string& word = words.front();
+    words = words.subspan(1);
+    const service::Flag* ours = own.find(word);
+    if (const size_t equals = word.find('='); word.starts_with('-') && equals != std::string::npos) {
+      flags.push_back({word.substr(0, equals), word.substr(equals + 1)});
+    } else if (const Foreign* foreign = find_flag(known, word)) {
+      flags.push_back({word, take_value(word, foreign->takes, words)});
+    } else if (ours != nullptr && ours->kind != service::Flag::Kind::toggle) {
+      flags.push_back({word, take_value(word, Takes::value, words)});
     } else {
-      keep(ours);
+      flags.push_back({word});
     }
   }
+  return flags;
+}
 
-  void keep(std::span<const std::string> words) {
-    result_.words.insert(result_.words.end(), words.begin(), words.end());
-  }
+// Whatever comes later wins: among variables in the order of the table, and flags over them all.
+class Translator {
+ public:
+  explicit Translator(std::span<const Foreign> known) : known_(known) {}
 
-  // `rest` is what follows a lone --, that included.
-  Translation finish(std::span<const std::string> rest) && {
+  Translation translate(std::span<const GivenFlag> flags, std::span<const std::string> environment) && {
+    for (const Foreign& foreign : known_) {
+      for (const std::string& entry : environment) {
+        const std::string name = entry.substr(0, entry.find('='));
+        if (entry.size() > name.size() + 1 && has_name(foreign, name))
+          add(foreign, name, entry.substr(name.size() + 1));
+      }
+    }
+    for (const GivenFlag& flag : flags) {
+      if (const Foreign* foreign = find_flag(known_, flag.name)) {
+        add(*foreign, flag.name, flag.value.value_or(""));
+      } else {
+        result_.flags.push_back(flag);
+      }
+    }
     if (!file_.empty() && model_.empty()) fail("a GGUF file of a repository is named, and no repository; add --model");
     if (!file_.empty()) model_ += (std::filesystem::is_directory(model_) ? "/" : ":") + file_;
-    if (!model_.empty()) result_.words.push_back(model_);
-    keep(rest);
+    if (!model_.empty()) result_.flags.push_back({model_});
     return std::move(result_);
   }
 
  private:
+  void add(const Foreign& foreign, const std::string& name, const std::string& value) {
+    const Ours ours = foreign.rewrite ? foreign.rewrite(value) : Ours();
+    if (ours.empty()) {
+      if (!foreign.reason.empty() && noted_.insert(name).second)
+        result_.notes.push_back(fmt::format("{} has no effect: {}", printable(name), foreign.reason));
+    } else if (ours.front().name == kModelWord || ours.front().name == kFileWord) {
+      (ours.front().name == kModelWord ? model_ : file_) = value;
+    } else {
+      result_.flags.insert(result_.flags.end(), ours.begin(), ours.end());
+    }
+  }
+
+  std::span<const Foreign> known_;
   Translation result_;
   std::set<std::string> noted_;
   std::string model_;
   std::string file_;
 };
 
-}  // namespace
-
-Translation translate_foreign(std::span<const std::string> words, std::span<const std::string> environment,
-                              const std::function<bool(const std::string&)>& takes_value) {
-  const std::vector<Foreign>& settings = foreign_settings();
-  Translator translator;
-  // Whatever comes later wins: among variables in the order of the table, and flags over them all.
-  for (const Foreign& setting : settings) {
-    for (const std::string& entry : environment) {
-      const std::string name = entry.substr(0, entry.find('='));
-      if (entry.size() > name.size() + 1 && has_name(setting, name))
-        translator.add(setting, name, entry.substr(name.size() + 1));
-    }
-  }
-  while (!words.empty() && words.front() != "--") {
-    const std::string& word = words.front();
-    const std::string name = word.substr(0, word.find('='));
-    const auto setting = std::ranges::find_if(
-        settings, [&](const Foreign& each) { return name.starts_with('-') && has_name(each, name); });
-    const size_t count = setting == settings.end() && name == word && words.size() > 1 && takes_value(name) ? 2 : 1;
-    if (setting == settings.end()) translator.keep(words.first(count));
-    words = words.subspan(count);
-    if (setting != settings.end())
-      translator.add(*setting, name,
-                     name == word ? take_value(name, setting->takes, words) : word.substr(name.size() + 1));
-  }
-  return std::move(translator).finish(words);
+std::vector<Foreign> foreign_to_a_library() {
+  std::vector<Foreign> known = foreign_flags();
+  std::ranges::copy(server_flags(), std::back_inserter(known));
+  return known;
 }
 
-}  // namespace tidepool::cli
+}  // namespace
+
+Translation for_command(std::span<const std::string> words, std::span<const std::string> environment,
+                        const service::FlagTable& own) {
+  return Translator(foreign_flags()).translate(pair_words(words, foreign_flags(), own), environment);
+}
+
+service::Config library_config(std::string model, std::span<const GivenFlag> flags) {
+  const std::vector<Foreign> known = foreign_to_a_library();
+  const Translation translation = Translator(known).translate(flags, /*environment=*/{});
+  service::Config config = service::configure_library(std::move(model), translation.flags);
+  for (const std::string& note : translation.notes) log_warning("{}", note);
+  return config;
+}
+
+service::Config library_config(std::string model, std::span<const std::string> words) {
+  service::Config unused;
+  service::FlagTable own;
+  service::add_library_flags(own, unused);
+  return library_config(std::move(model), pair_words(words, foreign_to_a_library(), own));
+}
+
+}  // namespace tidepool::compat

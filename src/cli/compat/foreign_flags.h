@@ -1,21 +1,28 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
-// Command lines and variables that were written for dflash_server, kvboost-server or llama-server.
-namespace tidepool::cli {
+#include "service/config.h"
+#include "service/flags/flag_table.h"
+
+// Flags and variables that were written for dflash_server, kvboost-server or llama-server. This is a library of its
+// own, which uses nothing else in cli/, because C++ and Python programs may give those flags too. All of it throws
+// Error for hardware that is not supported.
+namespace tidepool::compat {
 
 struct Translation {
-  std::vector<std::string> words;
-  std::vector<std::string> notes;  // one for each setting that has no effect here, with the reason
+  std::vector<service::GivenFlag> flags;  // a word that is no flag, or is not known, stands here without a value
+  std::vector<std::string> notes;         // one for each flag that has no effect here, with the reason
 };
 
-// `words` follow the command, and `environment` has entries NAME=VALUE. `takes_value` knows our own flags, so that a
-// value is never read as a flag. Throws Error for hardware that is not supported.
-Translation translate_foreign(std::span<const std::string> words, std::span<const std::string> environment,
-                              const std::function<bool(const std::string&)>& takes_value);
+// `words` follow the command, and `environment` has entries NAME=VALUE. `own` tells which of our flags take a value.
+Translation for_command(std::span<const std::string> words, std::span<const std::string> environment,
+                        const service::FlagTable& own);
 
-}  // namespace tidepool::cli
+// A library takes every flag of `serve`, and logs those that have no effect.
+service::Config library_config(std::string model, std::span<const service::GivenFlag> flags);
+service::Config library_config(std::string model, std::span<const std::string> words);
+
+}  // namespace tidepool::compat

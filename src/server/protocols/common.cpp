@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
+
+#include "service/ranges.h"
+#include "service/spellings.h"
 
 namespace tidepool::server {
 namespace {
-
-constexpr size_t kMostStops = 64;
-constexpr size_t kLongestStop = 1024;
 
 // Other servers' fields that would change the result. Front ends send them all, most at a value that does nothing.
 struct UnservedField {
@@ -55,17 +56,18 @@ std::optional<int> read_cap(const Field& body) {
   return {};
 }
 
-std::optional<int> read_penalty_window(const Field& body) {
-  const std::optional<int> window = (body["rep_window"] | body["repeat_last_n"]).integer(-1, kMaxEditsPerRow);
-  return window == -1 ? kMaxEditsPerRow : window;
+// llama-server and vLLM spell "no limit" as -1, for which the service has `unlimited`.
+std::optional<int> read_limit(const Field& field, int unlimited) {
+  const std::optional<int> limit = read_integer(field);
+  return limit == -1 ? unlimited : limit;
 }
 
-void read_logit_bias(const Field& biases, Sampling& sampling) {
+void read_logit_bias(const Field& biases, service::SamplingParams& sampling) {
   for (const std::string& key : biases.keys()) {
     Token token = 0;
     const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
     if (error != std::errc() || end != key.data() + key.size()) biases.refuse("must have token ids for its keys");
-    sampling.logit_bias[token] = biases[key].number(-100, 100).value_or(0);
+    sampling.logit_bias[token] = read_number(biases[key]).value_or(0);
   }
 }
 
@@ -78,7 +80,7 @@ void read_prefill(const Field& body, service::Query& query) {
     if (name == kCompressionNames.end()) mode.refuse("must be off, auto or always");
     query.compression = static_cast<Compression>(name - kCompressionNames.begin());
   }
-  query.keep_ratio = body["prefill_keep_ratio"].number(CompressionSettings::kLeastKeepRatio, 1);
+  query.keep_ratio = read_number(body["prefill_keep_ratio"]);
   const Field extra = body["extra_body"];
   const Field session = extra.is_object() ? body["session_id"] | extra["session_id"] : body["session_id"];
   if (session.is_text()) query.session = session.text();
@@ -86,25 +88,36 @@ void read_prefill(const Field& body, service::Query& query) {
 
 }  // namespace
 
-service::Query read_query(const Field& body, const Sampling& defaults) {
+std::optional<int> read_integer(const Field& field) {
+  if (!field.present()) return {};
+  const double value = field.json().is_number() ? field.json().get<double>() : NAN;
+  if (value != std::floor(value)) field.refuse("must be a whole number");
+  return static_cast<int>(std::clamp<double>(value, INT32_MIN, INT32_MAX));
+}
+
+std::optional<float> read_number(const Field& field) {
+  if (!field.present()) return {};
+  if (!field.json().is_number()) field.refuse("must be a number");
+  return field.json().get<float>();
+}
+
+service::Query read_query(const Field& body) {
   refuse_unserved(body);
-  service::Query query{
-      .max_tokens = read_cap(body),
-      .sampling = {.temperature = body["temperature"].number(0, 100),
-                   .top_k = body["top_k"].integer(-1, INT32_MAX),
-                   .top_p = body["top_p"].number(0, 1),
-                   .min_p = body["min_p"].number(0, 1),
-                   .repetition_penalty =
-                       (body["repetition_penalty"] | body["repeat_penalty"] | body["rep_pen"]).number(0.01F, 100),
-                   .presence_penalty = body["presence_penalty"].number(-100, 100).value_or(defaults.presence_penalty),
-                   .frequency_penalty =
-                       body["frequency_penalty"].number(-100, 100).value_or(defaults.frequency_penalty),
-                   .penalty_window = read_penalty_window(body).value_or(defaults.penalty_window)},
-      .seed = body["seed"].bits(),
-      .ignore_eos = body["ignore_eos"].flag().value_or(false),
-      .cache_salt = body["cache_salt"].text_or(""),
-      .read_cache = body["cache_prompt"].flag().value_or(true)};
-  if (query.sampling.top_k == -1) query.sampling.top_k = 0;
+  service::Query query{.max_tokens = read_cap(body),
+                       .sampling = {.temperature = read_number(body["temperature"]),
+                                    .top_k = read_limit(body["top_k"], /*unlimited=*/0),
+                                    .top_p = read_number(body["top_p"]),
+                                    .min_p = read_number(body["min_p"]),
+                                    .repetition_penalty = read_number(body["repetition_penalty"] |
+                                                                      body["repeat_penalty"] | body["rep_pen"]),
+                                    .presence_penalty = read_number(body["presence_penalty"]),
+                                    .frequency_penalty = read_number(body["frequency_penalty"]),
+                                    .penalty_window = read_limit(body["rep_window"] | body["repeat_last_n"],
+                                                                 service::kPenaltyWindowRange.high)},
+                       .seed = body["seed"].bits(),
+                       .ignore_eos = body["ignore_eos"].flag().value_or(false),
+                       .cache_salt = body["cache_salt"].text_or(""),
+                       .read_cache = body["cache_prompt"].flag().value_or(true)};
   const Field grammar = body["grammar"] | body["guided_grammar"] | body["structured_outputs"]["grammar"] | body["ebnf"];
   if (!grammar.text_or("").empty()) query.grammar = grammar.text();
   read_logit_bias(body["logit_bias"], query.sampling);
@@ -115,10 +128,7 @@ service::Query read_query(const Field& body, const Sampling& defaults) {
 
 std::vector<std::string> read_stops(const Field& stops) {
   std::vector<std::string> result;
-  for (const Field& stop : stops.is_text() ? std::vector{stops} : stops.items(kMostStops)) {
-    result.push_back(stop.text());
-    if (result.back().size() > kLongestStop) stop.refuse(fmt::format("may have at most {} bytes", kLongestStop));
-  }
+  for (const Field& stop : stops.is_text() ? std::vector{stops} : stops.items()) result.push_back(stop.text());
   return result;
 }
 
@@ -129,7 +139,7 @@ std::optional<std::string> read_schema(const Field& body, const Field& format, c
     if (result && own.json() != schema.json()) own.refuse("differs from the format's schema; send one of them");
     result = schema.required().object_text();
   } else if (format["type"] == "json_object") {
-    if (!result) result = schema.object_text().value_or(R"({"type": "object", "additionalProperties": true})");
+    if (!result) result = schema.object_text().value_or(std::string(service::kAnyObject));
   } else if (format.present() && format["type"] != "text") {
     format["type"].refuse("must be text, json_object or json_schema");
   }
@@ -137,16 +147,7 @@ std::optional<std::string> read_schema(const Field& body, const Field& format, c
 }
 
 void read_effort(const Field& effort, service::Thinking& thinking) {
-  if (!effort.present()) return;
-  if (effort == "none") {
-    thinking.enabled = false;
-    return;
-  }
-  const std::string name = effort == "minimal" ? "low" : effort == "xhigh" ? "x-high" : effort.text();
-  const auto* tier = std::ranges::find(service::kEffortNames, name);
-  thinking.effort = tier == service::kEffortNames.end()
-                        ? service::Effort::high
-                        : static_cast<service::Effort>(tier - service::kEffortNames.begin());
+  if (effort.present()) service::set_effort(effort.text(), thinking);
 }
 
 // Clients mix the protocols' spellings, so all are read everywhere.
@@ -154,14 +155,10 @@ void read_thinking(const Field& body, service::Chat& chat) {
   service::Thinking& thinking = chat.thinking;
   read_effort(body["reasoning_effort"] | body["reasoning"]["effort"] | body["output_config"]["effort"], thinking);
   if (const Field type = body["thinking"]["type"]; type.present()) thinking.enabled = type.text() != "disabled";
-  thinking.budget_tokens = body["thinking"]["budget_tokens"].integer(0, INT32_MAX);
-  thinking.reserve_tokens = body["thinking"]["reply_budget"].integer(0, 1 << 24);
-  if (thinking.budget_tokens) thinking.budget_tokens = std::min(*thinking.budget_tokens, 1 << 24);
-  const Field variables = body["chat_template_kwargs"];
-  if (variables["thinking"].is_flag()) thinking.enabled = variables["thinking"].flag();
-  if (const std::optional<bool> enabled = variables["enable_thinking"].flag()) thinking.enabled = enabled;
-  if (variables["tools"].present()) variables["tools"].refuse("cannot be set here; send tools beside the messages");
-  chat.template_variables = variables.object_text().value_or("");
+  thinking.budget_tokens = read_integer(body["thinking"]["budget_tokens"]);
+  thinking.reserve_tokens = read_integer(body["thinking"]["reply_budget"]);
+  if (const auto variables = body["chat_template_kwargs"].object_text())
+    service::set_template_variables(*variables, chat);
 }
 
 int64_t unix_time() { return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now()); }

@@ -19,7 +19,6 @@ struct Call {
   Field body;
   std::chrono::milliseconds heartbeat;
 
-  const Sampling& defaults() const { return service.default_sampling(); }
   void answer(const Json& value) const { exchange.send(200, "application/json", dump(value)); }
 };
 
@@ -29,12 +28,15 @@ void responses(const Call& call);
 void messages(const Call& call);
 void count_tokens(const Call& call);
 
-// Of a body of /v1/chat/completions: all but the prompt, and the conversation.
-service::Query read_openai_options(const Field& body, const Sampling& defaults);
+// The conversation in a body of /v1/chat/completions.
 service::Chat read_openai_chat(const Field& body);
 
+// These check the type alone, and leave the range to the service. A whole number beyond an int becomes the nearest one.
+std::optional<int> read_integer(const Field& field);
+std::optional<float> read_number(const Field& field);
+
 // The sampling settings and the other fields that all protocols spell alike.
-service::Query read_query(const Field& body, const Sampling& defaults);
+service::Query read_query(const Field& body);
 std::vector<std::string> read_stops(const Field& stops);
 // The answer's schema: from the protocol's `format`, which keeps it in `schema`, or from other servers' fields.
 std::optional<std::string> read_schema(const Field& body, const Field& format, const Field& schema);

@@ -5,6 +5,7 @@
 #include "server/protocols/reply_writer.h"
 #include "server/protocols/tool_set.h"
 #include "service/random_id.h"
+#include "service/spellings.h"
 
 // OpenAI's /v1/chat/completions and /v1/completions, which differ only in their prompts and choices.
 namespace tidepool::server {
@@ -12,8 +13,7 @@ namespace {
 
 using namespace service;
 
-constexpr int kMostChoices = 64;
-constexpr int kMostLogprobs = 20;
+constexpr size_t kMostPrompts = 64;
 constexpr float kLeastLogprob = -9999;
 
 ToolCall read_function_call(std::string id, const Field& function) {
@@ -30,17 +30,13 @@ std::optional<std::string> read_response_format(const Field& body) {
 }
 
 Message read_message(const Field& item, Attachments attachments) {
-  const Field role = item["role"].required();
-  if (role == "system" || role == "developer") return {Role::system, read_text(item["content"], Attachments::replace)};
-  if (role == "user") return {Role::user, read_text(item["content"].required(), attachments)};
-  Message message{.content = read_text(item["content"], Attachments::replace)};
-  if (role == "tool" || role == "function") {
-    message.role = Role::tool;
-    message.call_id = item["tool_call_id"].text_or("");
-    return message;
-  }
-  if (role != "assistant") role.refuse("must be system, developer, user, assistant or tool");
-  message.role = Role::assistant;
+  const Field name = item["role"].required();
+  const std::optional<Role> role = name.is_text() ? role_named(name.text()) : std::nullopt;
+  if (!role) name.refuse(fmt::format("must be {}", kRoleNames));
+  if (role == Role::user) return {.role = Role::user, .content = read_text(item["content"].required(), attachments)};
+  Message message{.role = *role, .content = read_text(item["content"], Attachments::replace)};
+  if (role == Role::tool) message.call_id = item["tool_call_id"].text_or("");
+  if (role != Role::assistant) return message;
   message.reasoning = (item["reasoning_content"] | item["reasoning"]).text_or("");
   if (message.content.empty()) message.content = item["refusal"].text_or("");
   for (const Field& call : item["tool_calls"].items())
@@ -59,7 +55,7 @@ std::vector<Prompt> read_prompts(const Field& prompt) {
   };
   const std::vector<Field> items = prompt.is_list() ? prompt.items() : std::vector<Field>();
   if (items.empty() || !(items.front().is_text() || items.front().is_list())) return {one(prompt)};
-  if (items.size() > kMostChoices) prompt.refuse(fmt::format("may list at most {} prompts", kMostChoices));
+  if (items.size() > kMostPrompts) prompt.refuse(fmt::format("may list at most {} prompts", kMostPrompts));
   std::vector<Prompt> prompts;
   std::ranges::transform(items, std::back_inserter(prompts), one);
   return prompts;
@@ -92,16 +88,24 @@ void add_delta(Json& whole, const Json& delta) {
 
 class CompletionWriter final : public ReplyWriter {
  public:
-  CompletionWriter(const Call& call, bool chat, int choices, int choices_each)
+  struct Shape {
+    bool chat;
+    int prompts = 1;
+    int choices_each;
+  };
+
+  CompletionWriter(const Call& call, Shape shape)
       : ReplyWriter(call),
-        chat_(chat),
-        choices_each_(choices_each),
+        chat_(shape.chat),
+        prompts_(shape.prompts),
+        choices_each_(shape.choices_each),
         wants_usage_(call.body["stream_options"]["include_usage"].flag().value_or(false)),
-        id_(make_id(chat ? "chatcmpl-" : "cmpl-")),
-        choices_(choices) {}
+        id_(make_id(chat_ ? "chatcmpl-" : "cmpl-")) {}
 
  private:
   void begin() override {
+    choices_.resize(static_cast<size_t>(prompts_) *
+                    choices_each_);  // only now, as the service has accepted their number
     for (int index = 0; index < std::ssize(choices_); ++index) {
       choices_[index] = {{"index", index}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
       choices_[index][chat_ ? "message" : "text"] = chat_ ? Json{{"role", "assistant"}, {"content", ""}} : Json("");
@@ -227,6 +231,7 @@ class CompletionWriter final : public ReplyWriter {
   }
 
   bool chat_;
+  int prompts_;
   int choices_each_;
   bool wants_usage_;
   std::string id_;
@@ -238,15 +243,16 @@ class CompletionWriter final : public ReplyWriter {
   int cached_tokens_ = 0;
 };
 
-}  // namespace
-
-Query read_openai_options(const Field& body, const Sampling& defaults) {
-  Query query = read_query(body, defaults);
+// All but the prompt.
+Query read_openai_options(const Field& body) {
+  Query query = read_query(body);
   query.stops = read_stops(body["stop"]);
-  query.choices = body["n"].integer(1, kMostChoices).value_or(1);
+  query.choices = read_integer(body["n"]).value_or(1);
   query.schema = read_response_format(body);
   return query;
 }
+
+}  // namespace
 
 Chat read_openai_chat(const Field& body) {
   Chat chat{.answer_schema = read_response_format(body),
@@ -266,24 +272,24 @@ Chat read_openai_chat(const Field& body) {
 }
 
 void chat_completions(const Call& call) {
-  Query query = read_openai_options(call.body, call.defaults());
+  Query query = read_openai_options(call.body);
   query.prompt = read_openai_chat(call.body);
-  if (call.body["logprobs"].flag() == true)
-    query.top_logprobs = call.body["top_logprobs"].integer(0, kMostLogprobs).value_or(0);
-  CompletionWriter writer(call, true, query.choices, query.choices);
+  if (call.body["logprobs"].flag() == true) query.top_logprobs = read_integer(call.body["top_logprobs"]).value_or(0);
+  CompletionWriter writer(call, {.chat = true, .choices_each = query.choices});
   writer.relay({std::move(query)});
 }
 
 void completions(const Call& call) {
   const Field& body = call.body;
-  Query query = read_openai_options(call.body, call.defaults());
-  query.top_logprobs = body["logprobs"].integer(0, kMostLogprobs);
+  Query query = read_openai_options(call.body);
+  query.top_logprobs = read_integer(body["logprobs"]);
   if (body["echo"].flag() == true) body["echo"].refuse("is not supported");
   if (!body["suffix"].text_or("").empty())
     body["suffix"].refuse("is not supported; spell out the model's own markers in the prompt");
   if (body["best_of"].integer(1, INT32_MAX) > query.choices) body["best_of"].refuse("is not supported beyond n");
   std::vector<Prompt> prompts = read_prompts(body["prompt"]);
-  CompletionWriter writer(call, false, static_cast<int>(prompts.size()) * query.choices, query.choices);
+  CompletionWriter writer(call,
+                          {.chat = false, .prompts = static_cast<int>(prompts.size()), .choices_each = query.choices});
   std::vector<Query> queries;
   for (Prompt& prompt : prompts) queries.emplace_back(query).prompt = std::move(prompt);
   writer.relay(std::move(queries));

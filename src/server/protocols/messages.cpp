@@ -127,7 +127,7 @@ class MessageWriter final : public ReplyWriter {
 }  // namespace
 
 void messages(const Call& call) {
-  Query query = read_query(call.body, call.defaults());
+  Query query = read_query(call.body);
   query.prompt = read_anthropic_chat(call.body);
   query.stops = read_stops(call.body["stop_sequences"]);
   query.schema = std::get<Chat>(query.prompt).answer_schema;

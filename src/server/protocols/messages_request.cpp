@@ -46,7 +46,7 @@ class MessagesReader {
   void read_choice(const Field& choice) {
     chat_.parallel_calls = choice["disable_parallel_tool_use"].flag() != true;
     if (choice["type"] == "tool") {
-      force_tool(choice, choice["name"].text(), chat_);
+      force_tool(choice["name"].text(), chat_);
     } else if (choice["type"] == "any" || choice["type"] == "none") {
       chat_.tool_choice = choice["type"] == "any" ? ToolChoice::required : ToolChoice::none;
     } else if (choice.present() && choice["type"] != "auto") {

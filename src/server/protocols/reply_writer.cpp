@@ -18,13 +18,14 @@ std::string summary_of(const service::Finished& finished) {
 
 void ReplyWriter::relay(std::vector<service::Query> queries) {
   try {
+    const int choices_each = queries.front().choices;
     std::vector<std::unique_ptr<service::EventSource>> sources;
     for (service::Query& query : queries) {
       query.while_starting = [this] { watch_client(); };
       query.streamed = streams_;
-      sources.push_back(call_.service.start(query));
+      sources.push_back(call_.service.start(std::move(query)));
     }
-    relay_events(sources, queries.front().choices);
+    relay_events(sources, choices_each);
   } catch (const ClientLeft&) {
     call_.exchange.note("the client left");
   } catch (const service::Refusal& refusal) {

@@ -182,7 +182,7 @@ class ResponseWriter final : public ReplyWriter {
 
 void responses(const Call& call) {
   ToolOrigins origins;
-  Query query = read_query(call.body, call.defaults());
+  Query query = read_query(call.body);
   query.prompt = read_responses_chat(call.body, origins);
   query.schema = std::get<Chat>(query.prompt).answer_schema;
   if (call.body["top_logprobs"].integer(0, INT32_MAX) > 0)

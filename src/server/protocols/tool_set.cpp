@@ -7,24 +7,19 @@
 
 #include "service/messages.h"
 #include "service/refusal.h"
-#include "text/reply/call_reader.h"
+#include "service/spellings.h"
+#include "service/validation.h"
 
 namespace tidepool::server {
 namespace {
 
 using service::ToolChoice;
 
-constexpr size_t kLongestToolName = 200;
 // A reference of a few bytes stands for a whole definition, and a body may hold any number of them.
 constexpr size_t kMostLoadedBytes = size_t{32} << 20;
 
 std::string chosen_name(const Field& entry) {
   return flat_name(entry["namespace"].text_or(""), (entry["function"]["name"] | entry["name"]).text());
-}
-
-void expect_tool(const Field& choice, const std::string& name, const service::Chat& chat) {
-  if (std::ranges::find(chat.tools, name, &Tool::name) == chat.tools.end())
-    choice.refuse("names a tool that is not among the tools", name);
 }
 
 void read_allowed_tools(const Field& allowed, service::Chat& chat) {
@@ -39,9 +34,9 @@ void read_allowed_tools(const Field& allowed, service::Chat& chat) {
         if (tool.name.starts_with(start)) names.insert(tool.name);
       }
     } else if (entry["type"] == "tool_search") {
-      names.insert(entry["type"].text());
+      // A hosted search is not among the tools.
+      if (std::ranges::count(chat.tools, "tool_search", &Tool::name) > 0) names.insert("tool_search");
     } else if (entry["type"] == "custom" || entry["type"].text_or("function") == "function") {
-      expect_tool(entry, chosen_name(entry), chat);
       names.insert(chosen_name(entry));
     }
   }
@@ -51,14 +46,13 @@ void read_allowed_tools(const Field& allowed, service::Chat& chat) {
 
 const std::string& read_tool_name(const Field& field) {
   const std::string& name = field.text();
-  if (name.empty() || name.size() > kLongestToolName || name_size(name) != name.size())
-    field.refuse(fmt::format("must be 1 to {} bytes of letters, digits and _-.:/", kLongestToolName));
+  if (const auto complaint = service::complaint_about_tool_name(name)) field.refuse(*complaint);
   return name;
 }
 
 Tool read_tool(const Field& tool, const Field& parameters) {
   return {read_tool_name(tool["name"]), tool["description"].text_or(""),
-          parameters.object_text().value_or(R"({"type": "object", "properties": {}})"),
+          parameters.object_text().value_or(std::string(service::kNoParameters)),
           tool["strict"].flag().value_or(false)};
 }
 
@@ -73,14 +67,13 @@ void read_tool_choice(const Field& choice, service::Chat& chat) {
   } else if (choice.is_object() && choice["type"] == "allowed_tools") {
     read_allowed_tools(choice["allowed_tools"] | choice, chat);
   } else if (choice.is_object()) {
-    force_tool(choice, chosen_name(choice), chat);
+    force_tool(chosen_name(choice), chat);
   } else if (choice.present() && choice != "auto") {
     choice.refuse("must be auto, none, required or a tool");
   }
 }
 
-void force_tool(const Field& choice, const std::string& name, service::Chat& chat) {
-  expect_tool(choice, name, chat);
+void force_tool(const std::string& name, service::Chat& chat) {
   chat.tool_choice = ToolChoice::named;
   chat.allowed_tools = {name};
 }

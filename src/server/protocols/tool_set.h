@@ -19,7 +19,7 @@ std::string flat_name(const std::string& space, const std::string& name);
 
 // In the words of either of OpenAI's protocols. The chat has its tools.
 void read_tool_choice(const Field& choice, service::Chat& chat);
-void force_tool(const Field& choice, const std::string& name, service::Chat& chat);
+void force_tool(const std::string& name, service::Chat& chat);
 
 // The tools of a request, which its conversation may load and withdraw. A deferred tool is defined in the message that
 // loads it, so that the head of the prompt, and with it the cache, stays as it was.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "server/proxy/upstream_reply.h"
+#include "server/proxy/upstream_request.h"
 #include "service/shorten.h"
 
 namespace tidepool::server {
@@ -17,16 +18,14 @@ Proxy::Proxy(Upstream upstream, const CompressionSettings& settings, const Score
       scorer_(plan, device, progress),
       compressor_(settings, scorer_) {}
 
-std::unique_ptr<EventSource> Proxy::start(const Query& asked) {
-  check_accepting();
-  if (asked.top_logprobs) throw Refusal::because("logprobs do not pass through this proxy", "logprobs");
-  Query query = asked;
+std::unique_ptr<EventSource> Proxy::start_valid(Query query) {
+  if (query.top_logprobs) throw Refusal::because("logprobs do not pass through this proxy", "logprobs");
   const Compressed compressed = shorten(query, compressor_, compressor_.tokenizer());
-  query.sampling = tidepool::with_defaults(query.sampling, options_.sampling);
   if (!query.max_tokens) query.max_tokens = options_.max_tokens;
   if (!query.seed) query.seed = options_.seed;
   const std::string model = upstream_.model.value_or(query.model.empty() ? name_ : query.model);
-  return std::make_unique<UpstreamReply>(upstream_, query, model, count_tokens(query.prompt), compressed);
+  const Json body = upstream_request(query, sampling_for(options_, query.sampling), model);
+  return std::make_unique<UpstreamReply>(upstream_, query, body, count_tokens(query.prompt), compressed);
 }
 
 int Proxy::count_tokens(const Prompt& prompt) const {

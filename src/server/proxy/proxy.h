@@ -14,15 +14,15 @@ class Proxy final : public service::CompletionBackend {
   Proxy(Upstream upstream, const CompressionSettings& settings, const ScorerPlan& plan, const DeviceOptions& device,
         service::Options options, const Progress& progress);
 
-  std::unique_ptr<service::EventSource> start(const service::Query& asked) override;
   // An estimate, by the scorer's tokenizer and without a template.
   int count_tokens(const service::Prompt& prompt) const override;
 
   const std::string& model_name() const override { return name_; }
-  const Sampling& default_sampling() const override { return options_.sampling; }
   const Plan* plan() const override { return nullptr; }
 
  private:
+  std::unique_ptr<service::EventSource> start_valid(service::Query query) override;
+
   Upstream upstream_;
   service::Options options_;
   std::string name_;

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/printable.h"
-#include "server/proxy/upstream_request.h"
 #include "service/random_id.h"
 
 namespace tidepool::server {
@@ -43,11 +42,10 @@ std::optional<Refusal> overflow_in(const std::string& message) {
 
 }  // namespace
 
-UpstreamReply::UpstreamReply(const Upstream& upstream, const Query& query, const std::string& model, int prompt_tokens,
+UpstreamReply::UpstreamReply(const Upstream& upstream, const Query& query, const Json& body, int prompt_tokens,
                              const Compressed& compressed)
     : upstream_(upstream),
-      client_(upstream, std::holds_alternative<Chat>(query.prompt) ? "/chat/completions" : "/completions",
-              dump(upstream_request(query, model))),
+      client_(upstream, std::holds_alternative<Chat>(query.prompt) ? "/chat/completions" : "/completions", dump(body)),
       prompt_tokens_(prompt_tokens),
       totals_{.reply = {.compressed = compressed}},
       choices_(query.choices) {

@@ -13,7 +13,7 @@ namespace tidepool::server {
 class UpstreamReply final : public service::EventSource {
  public:
   // Waits until the upstream begins to answer, and throws Refusal if it declines. `prompt_tokens` is an estimate.
-  UpstreamReply(const Upstream& upstream, const service::Query& query, const std::string& model, int prompt_tokens,
+  UpstreamReply(const Upstream& upstream, const service::Query& query, const Json& body, int prompt_tokens,
                 const Compressed& compressed);
 
   int prompt_tokens() const override { return prompt_tokens_; }

@@ -59,12 +59,12 @@ void add_sampling(const Sampling& sampling, Json& body) {
 
 }  // namespace
 
-Json upstream_request(const Query& query, const std::string& model) {
+Json upstream_request(const Query& query, const Sampling& sampling, const std::string& model) {
   Json body = {{"model", model}, {"stream", true}, {"stream_options", {{"include_usage", true}}}};
   if (const auto* chat = std::get_if<Chat>(&query.prompt)) add_chat(*chat, body);
   if (const auto* raw = std::get_if<RawText>(&query.prompt)) body["prompt"] = raw->text;
   if (const auto* tokens = std::get_if<std::vector<Token>>(&query.prompt)) body["prompt"] = *tokens;
-  add_sampling(query.sampling, body);
+  add_sampling(sampling, body);
   put(body, "max_tokens", query.max_tokens);
   if (query.seed) body["seed"] = static_cast<int64_t>(*query.seed);
   if (query.choices > 1) body["n"] = query.choices;

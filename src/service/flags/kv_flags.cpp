@@ -1,7 +1,8 @@
-#include "cli/arguments.h"
-#include "cli/flags.h"
+#include "plan/recall_plan.h"
+#include "service/flags/config_flags.h"
+#include "service/flags/flags.h"
 
-namespace tidepool::cli {
+namespace tidepool::service {
 namespace {
 
 std::optional<PoolRequest> parse_pool(std::string_view text) {
@@ -13,8 +14,8 @@ std::optional<PoolRequest> parse_pool(std::string_view text) {
 
 }  // namespace
 
-void add_kv_flags(CLI::App& command, Settings& settings) {
-  Flags kv(command, "Keys and values");
+void add_kv_flags(FlagTable& table, Settings& settings) {
+  Flags kv(table, "Keys and values");
   kv.parsed("--kvflash", settings.pool, "N|auto|off", "Tokens in the pool (default: as much of the context as fits)",
             "a number of tokens, auto or off", parse_pool);
   // Flags are applied in the order in which they are declared.
@@ -43,11 +44,11 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
   kv.custom("--fa-window", "N",
             "Attend only to the first 64 tokens and the newest N: lru with that budget, from the start",
             fmt::format("0 for no window, or a number of tokens from {}", kMinWindow),
-            [kv, &settings](const std::string& text) {
+            [&table, &settings](const std::string& text) {
               const std::optional<int> window = parse_tokens(text, kMinWindow);
               if (!window) return text == "0";
               for (const char* flag : {"--kvflash-policy", "--kvflash-budget", "--kvflash-dense"}) {
-                if (kv.given(flag))
+                if (table.applied(flag))
                   fail("--fa-window (or DFLASH27B_FA_WINDOW) sets {} itself; leave one of them out", flag);
               }
               settings.policy = Policy::lru;
@@ -57,4 +58,4 @@ void add_kv_flags(CLI::App& command, Settings& settings) {
             });
 }
 
-}  // namespace tidepool::cli
+}  // namespace tidepool::service

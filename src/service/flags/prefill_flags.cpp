@@ -1,7 +1,7 @@
-#include "cli/arguments.h"
-#include "cli/flags.h"
+#include "service/flags/config_flags.h"
+#include "service/flags/flags.h"
 
-namespace tidepool::cli {
+namespace tidepool::service {
 namespace {
 
 using Point = std::pair<int, float>;
@@ -20,24 +20,20 @@ std::optional<std::vector<Point>> parse_curve(std::string text) {
 
 }  // namespace
 
-std::optional<float> parse_keep_ratio(std::string_view text) {
-  return parse_number(text, CompressionSettings::kLeastKeepRatio, 1.0F);
-}
-
-void add_prefill_flags(CLI::App& command, Settings& settings) {
-  Flags flags(command, "A sooner first token (all approximate)");
+void add_prefill_flags(FlagTable& table, Settings& settings) {
+  Flags flags(table, "A sooner first token (all approximate)");
   PrefillSettings& prefill = settings.prefill;
   flags.choice("--kvflash-prefill", prefill.mode, kPrefillNames, "What a long prompt's tokens attend to");
   flags.number(
-      "--prefill-alpha", prefill.alpha, 0.0F, 1.0F,
+      "--prefill-alpha", prefill.alpha, kShareRange,
       fmt::format("Under sparse, drop chunks below this share of the best one's mass (default {})", prefill.alpha));
-  flags.number("--prefill-density", prefill.density, 0.0F, 1.0F, "And keep at most this share of them (default 1)");
+  flags.number("--prefill-density", prefill.density, kShareRange, "And keep at most this share of them (default 1)");
 
   CompressionSettings& compression = settings.compression;
   flags.choice("--prefill-compression", compression.mode, kCompressionNames, "Whether a scorer shortens prompts");
   flags.tokens("--prefill-threshold", compression.threshold, 0,
                "Under auto, the shortest turn that is (default 32000)");
-  flags.number("--prefill-keep-ratio", compression.keep_ratio, CompressionSettings::kLeastKeepRatio, 1.0F,
+  flags.number("--prefill-keep-ratio", compression.keep_ratio, kKeepRatioRange,
                fmt::format("The share of a turn that is kept (default {})", compression.keep_ratio));
   flags.parsed("--prefill-curve", compression.curve, "N:X[,N:X...]", "That share by the turn's length, in its place",
                fmt::format("different lengths, each with a ratio from {} to 1, such as 32K:0.1,128K:0.05",
@@ -47,4 +43,4 @@ void add_prefill_flags(CLI::App& command, Settings& settings) {
              "The scorer model, of the drafter policy too (default: one beside the target)");
 }
 
-}  // namespace tidepool::cli
+}  // namespace tidepool::service

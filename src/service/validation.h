@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "service/query.h"
+
+// What a query must satisfy on any model. The fronts check only that a value has the right type.
+namespace tidepool::service {
+
+// Both throw Refusal, naming the field as OpenAI's chat protocol does.
+void validate(const Query& query);
+void validate(const Prompt& prompt);
+
+// Empty if every syntax of calls can spell the name, and otherwise as "must be ...".
+std::optional<std::string> complaint_about_tool_name(std::string_view name);
+
+}  // namespace tidepool::service
