@@ -5,7 +5,6 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <map>
-#include <random>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -249,8 +248,6 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   apply_flags(*app.get_subcommands().front(), table);
   set_command_defaults(table, arguments);
   for (const std::string& note : notes) log_warning("{}", note);
-  arguments.sampling = arguments.options.sampling;
-  arguments.sampling.seed = arguments.options.seed.value_or(std::random_device()());
   return arguments;
 }
 

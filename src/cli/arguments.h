@@ -25,9 +25,7 @@ struct Arguments : service::Config {
 
   Input input;
   std::optional<std::string> system;
-  std::optional<bool> thinking;
   std::optional<int> max_tokens;
-  Sampling sampling;
 
   BenchmarkRequest benchmark;
   eval::Options evaluation;

@@ -14,8 +14,6 @@ void print(const Lines& lines) {
   for (const std::string& line : lines) fmt::print("{}\n", line);
 }
 
-void announce(const PlannedModel& planned) { service::announce(planned.model, planned.plan, planned.plan.settings); }
-
 service::Query query_for(const Arguments& arguments, std::string text, std::vector<size_t> file_ends) {
   const Input& input = arguments.input;
   if (input.raw && arguments.system) fail("--raw has no system message; leave out --system or --raw");
@@ -37,7 +35,8 @@ service::Query query_for(const Arguments& arguments, std::string text, std::vect
 }
 
 int inspect(const Arguments& arguments) {
-  const auto [model, plan] = plan_model(Checkpoint::open(arguments.model, progress_for(arguments)), arguments.settings);
+  const auto [model, plan] =
+      service::plan_model(Checkpoint::open(arguments.model, progress_for(arguments)), arguments.settings);
   if (arguments.json) {
     print({inspect_json(model, plan)});
   } else {

@@ -25,10 +25,7 @@ int cache(const Arguments& arguments);
 void print(const Lines& lines);
 
 using service::plan_model;
-using service::PlannedModel;
 using service::progress_for;
-
-void announce(const PlannedModel& planned);
 
 // For the reply to one text, as --raw, --system and --max-tokens ask.
 service::Query query_for(const Arguments& arguments, std::string text, std::vector<size_t> file_ends = {});

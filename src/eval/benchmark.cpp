@@ -118,7 +118,7 @@ class DepthBenchmark {
   // A step that runs ahead takes the sampled token, so only the token that begins each run of them can be forced.
   service::Query decode_query(int steps) {
     service::Query query = timed_query(context_and_random(1), 1 + steps);
-    const int run = service_.default_sampling().penalizes() ? 1 : 1 + plan_.steps_ahead;
+    const int run = service_.options().sampling.penalizes() ? 1 : 1 + plan_.steps_ahead;
     for (int i = 0; i < steps; ++i) {
       if ((depth() + 1 + i) % run == 0) query.forced_tokens[i] = any_token();
     }

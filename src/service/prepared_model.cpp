@@ -39,7 +39,10 @@ void PreparedModel::check(const Prompt& prompt) const {
   limits.check_tokens(renderer.render(prompt).request.prompt);
 }
 
-void announce(const Model& model, const Plan& plan, const Settings& settings) {
+void announce(const PreparedModel& prepared) {
+  const Model& model = prepared.model;
+  const Plan& plan = prepared.plan;
+  const Settings& settings = prepared.config.settings;
   const int length = plan.limits.kv.context;
   const int trained = model.trained_context;
   if (length > trained)
@@ -54,7 +57,5 @@ void announce(const Model& model, const Plan& plan, const Settings& settings) {
         "no effect");
   for (const std::string& line : describe_plan(plan, settings)) log_info("{}", line);
 }
-
-void announce(const PreparedModel& prepared) { announce(prepared.model, prepared.plan, prepared.config.settings); }
 
 }  // namespace tidepool::service

@@ -31,7 +31,6 @@ struct PreparedModel {
 PreparedModel prepare(Config config, const Progress& progress = {});
 
 // Logs the plan, and whatever about it the user might not expect.
-void announce(const Model& model, const Plan& plan, const Settings& settings);
 void announce(const PreparedModel& prepared);
 
 }  // namespace tidepool::service

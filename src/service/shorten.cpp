@@ -27,7 +27,7 @@ Compressed shorten(Query& query, Compressor& compressor, const Tokenizer& target
                                                     : model,
                        &message.content});
   }
-  return compressor.compress(std::span<const Compressor::Text>(texts), request);
+  return compressor.compress(texts, request);
 }
 
 }  // namespace tidepool::service

@@ -181,14 +181,6 @@ std::optional<Compressor::Form> Compressor::shorten(Texts turn, std::string_view
   return form;
 }
 
-Compressed Compressor::compress(std::span<ChatMessage> conversation, const CompressionRequest& request) {
-  std::vector<Text> texts;
-  for (auto& [role, content] : conversation) {
-    if (role != "system") texts.push_back({role == "user" ? Speaker::user : Speaker::model, &content});
-  }
-  return compress(std::span<const Text>(texts), request);
-}
-
 Compressed Compressor::compress_raw(std::string& text, const Tokenizer& target, const CompressionRequest& request) {
   if (target.encode(text, Specials::parse) != target.encode(text, Specials::as_text)) return {};
   const Text whole{Speaker::user, &text};

@@ -11,7 +11,7 @@
 #include "engine/compress/recent.h"
 #include "engine/request.h"
 #include "engine/scorer/scorer.h"
-#include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace tidepool {
 
@@ -51,7 +51,6 @@ class Compressor {
   Compressor(CompressionSettings settings, Scorer& scorer);
 
   Compressed compress(std::span<const Text> conversation, const CompressionRequest& request);
-  Compressed compress(std::span<ChatMessage> conversation, const CompressionRequest& request);
   // A prompt without a template. If it spells special tokens it has a structure that is unknown here, and stays whole.
   Compressed compress_raw(std::string& text, const Tokenizer& target, const CompressionRequest& request);
 
