@@ -94,8 +94,8 @@ std::string budget_curves(const eval::Result& result) {
     }
     svg += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="2"/>)", points, colour);
   };
-  curve("retrieval", "#21699c", -1, [&](const eval::Trial& trial) { return result.retrieval(trial).score(); });
-  curve("top-1 agreement", "#c2610c", 1, [](const eval::Trial& trial) { return trial.top1_agreement; });
+  curve("retrieval", "#21699c", /*side=*/-1, [&](const eval::Trial& trial) { return result.retrieval(trial).score(); });
+  curve("top-1 agreement", "#c2610c", /*side=*/1, [](const eval::Trial& trial) { return trial.top1_agreement; });
   return svg;
 }
 

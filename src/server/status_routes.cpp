@@ -61,11 +61,16 @@ Json models_json(const service::CompletionBackend& service, int64_t started) {
           {"last_id", service.model_name()}};
 }
 
-Route json_route(const char* path, std::function<Json(const Exchange&)> describe, bool needs_key = true) {
+Route json_route(const char* path, std::function<Json(const Exchange&)> describe) {
   const auto answer = [make = std::move(describe)](Exchange& exchange) {
     exchange.send(200, "application/json", dump(make(exchange)));
   };
-  return {"GET", path, Dialect::openai, answer, needs_key};
+  return {"GET", path, Dialect::openai, answer};
+}
+
+Route without_key(Route route) {
+  route.needs_key = false;
+  return route;
 }
 
 }  // namespace
@@ -78,9 +83,9 @@ std::vector<Route> status_routes(Service& service) {
   const auto page = [](Exchange& exchange) { exchange.send(200, "text/html; charset=utf-8", kStatusPage); };
   const int64_t started = unix_time();
   return {
-      {"GET", "/", Dialect::openai, health, false},
-      {"GET", "/health", Dialect::openai, health, false},
-      {"GET", "/status", Dialect::openai, page, false},
+      without_key({"GET", "/", Dialect::openai, health}),
+      without_key({"GET", "/health", Dialect::openai, health}),
+      without_key({"GET", "/status", Dialect::openai, page}),
       json_route(
           "/v1/models",
           [&service, started](const Exchange& exchange) {
@@ -101,7 +106,7 @@ std::vector<Route> status_routes(Service& service) {
 std::vector<Route> proxy_status_routes(const service::CompletionBackend& proxy) {
   const auto health = [](const Exchange&) { return Json{{"status", "ok"}}; };
   const int64_t started = unix_time();
-  return {json_route("/", health, false), json_route("/health", health, false),
+  return {without_key(json_route("/", health)), without_key(json_route("/health", health)),
           json_route("/v1/models", [&proxy, started](const Exchange&) { return models_json(proxy, started); }),
           json_route("/v1/models/*", [&proxy, started](const Exchange&) { return model_json(proxy, started); })};
 }

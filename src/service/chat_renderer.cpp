@@ -60,7 +60,7 @@ ChatRenderer::Rendered ChatRenderer::render_chat(const Chat& chat) const {
   }
 
   const std::optional<bool> thinking = begun.empty() ? thinking_for(chat) : false;
-  MarkedText text = render_messages(chat, messages, true, thinking);
+  MarkedText text = render_messages(chat, messages, Tail::open_reply, thinking);
   const std::string_view end = std::string_view(text.text()).substr(0, text.text().find_last_not_of(kBlanks) + 1);
   const Tags think = traits_.think;
   const bool opened = end.ends_with(think.open) && !text.any_marked(end.size() - think.open.size(), end.size());
@@ -75,20 +75,20 @@ ChatRenderer::Rendered ChatRenderer::render_chat(const Chat& chat) const {
   messages.push_back({Role::user});
   Request& request = rendered.request;
   request.system_tokens =
-      shared_prefix(request.prompt, tokenize(render_messages(chat, messages, true, thinking)).prompt);
+      shared_prefix(request.prompt, tokenize(render_messages(chat, messages, Tail::open_reply, thinking)).prompt);
   return rendered;
 }
 
-MarkedText ChatRenderer::render_messages(const Chat& chat, const std::vector<Message>& messages, bool open_reply,
+MarkedText ChatRenderer::render_messages(const Chat& chat, const std::vector<Message>& messages, Tail tail,
                                          std::optional<bool> thinking) const {
   try {
-    return chat_text(template_, traits_, chat, messages, open_reply, thinking);
+    return chat_text(template_, traits_, chat, messages, tail, thinking);
   } catch (const Error& error) {
     // The template may have a rule that the probe did not meet.
     TemplateTraits strict = traits_;
     strict.turns = strict.turns_with_tools = {};
     try {
-      return chat_text(template_, strict, chat, messages, open_reply, thinking);
+      return chat_text(template_, strict, chat, messages, tail, thinking);
     } catch (const Error&) {
       throw Refusal::because("the chat template cannot render this conversation", "messages", error.what());
     }
@@ -120,7 +120,7 @@ std::optional<Request> ChatRenderer::next_turn(const Chat& chat, Message reply) 
 
   Request request;
   try {
-    request = tokenize(render_messages(chat, messages, false, thinking_for(chat)));
+    request = tokenize(render_messages(chat, messages, Tail::nothing, thinking_for(chat)));
   } catch (const Refusal&) {
     return {};  // predicting the next turn must not fail this one
   }

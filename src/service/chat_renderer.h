@@ -36,7 +36,7 @@ class ChatRenderer {
 
  private:
   Rendered render_chat(const Chat& chat) const;
-  MarkedText render_messages(const Chat& chat, const std::vector<Message>& messages, bool open_reply,
+  MarkedText render_messages(const Chat& chat, const std::vector<Message>& messages, Tail tail,
                              std::optional<bool> thinking) const;
   std::optional<bool> thinking_for(const Chat& chat) const;
   Request tokenize(const MarkedText& text) const;

@@ -141,21 +141,21 @@ Json messages_for(CallSyntax syntax, std::vector<Message> messages) {
 }  // namespace
 
 MarkedText chat_text(const ChatTemplate& chat_template, const TemplateTraits& traits, const Chat& chat,
-                     std::vector<Message> messages, bool open_reply, std::optional<bool> thinking) {
+                     std::vector<Message> messages, Tail tail, std::optional<bool> thinking) {
   // Without this, Qwen3.6 drops a whole tool loop's reasoning at the next user's turn, and the loop is prefilled again.
   Json variables = {{"preserve_thinking", true}};
   if (thinking) variables[traits.thinking_switch] = *thinking;
   if (const std::string_view effort = effort_for(traits, chat.thinking.effort, thinking); !effort.empty())
     variables["reasoning_effort"] = effort;
   if (!chat.template_variables.empty()) variables.update(Json::parse(chat.template_variables));
-  variables["add_generation_prompt"] = open_reply;
+  variables["add_generation_prompt"] = tail == Tail::open_reply;
   if (traits.needs_tool_list) variables["tools"] = Json::array();
   if (traits.shows_tools) {
     for (const Tool* tool : listed_tools(chat)) variables["tools"].push_back(tool_json(*tool));
   }
   write_in(traits, chat, messages);
   const TurnRules& rules = chat.tools.empty() ? traits.turns : traits.turns_with_tools;
-  variables["messages"] = messages_for(traits.syntax, with_regular_turns(std::move(messages), rules, open_reply));
+  variables["messages"] = messages_for(traits.syntax, with_regular_turns(std::move(messages), rules, tail));
   return chat_template.render_variables(variables, "use --raw, /v1/completions or --chat-template-file");
 }
 

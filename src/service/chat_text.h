@@ -34,6 +34,6 @@ struct TemplateTraits {
 
 // The prompt for tidy `messages`, which stand in for the chat's own. Throws Error.
 MarkedText chat_text(const ChatTemplate& chat_template, const TemplateTraits& traits, const Chat& chat,
-                     std::vector<Message> messages, bool open_reply, std::optional<bool> thinking);
+                     std::vector<Message> messages, Tail tail, std::optional<bool> thinking);
 
 }  // namespace tidepool::service

@@ -10,9 +10,12 @@ namespace {
 
 using enum ReplyParser::Start;
 
-void set_bit(std::span<uint32_t> bits, Token token, bool value) {
-  if (token / 32 >= std::ssize(bits)) return;
-  bits[token / 32] = (bits[token / 32] & ~(1U << token % 32)) | static_cast<uint32_t>(value) << token % 32;
+void allow(Token token, std::span<uint32_t> bits) {
+  if (token / 32 < std::ssize(bits)) bits[token / 32] |= 1U << token % 32;
+}
+
+void forbid(Token token, std::span<uint32_t> bits) {
+  if (token / 32 < std::ssize(bits)) bits[token / 32] &= ~(1U << token % 32);
 }
 
 }  // namespace
@@ -35,18 +38,18 @@ ReplyConstraint::ReplyConstraint(Tokenizer tokenizer, ReplyParser::Start start, 
 bool ReplyConstraint::restrict(std::span<uint32_t> allowed) {
   if (phase_ == reasoning && thinking_left_ <= 0) {
     std::ranges::fill(allowed, 0);
-    set_bit(allowed, closing_[closed_], true);
+    allow(closing_[closed_], allowed);
     return true;
   }
   if (!grammar_) return false;
   if (phase_ == reasoning) {
     // An answer is owed, so the reply cannot end here.
     std::ranges::fill(allowed, UINT32_MAX);
-    for (const Token stop : tokenizer_.stops()) set_bit(allowed, stop, false);
+    for (const Token stop : tokenizer_.stops()) forbid(stop, allowed);
     return true;
   }
   grammar_->allowed(allowed);
-  if (phase_ == either && think_token_) set_bit(allowed, *think_token_, true);
+  if (phase_ == either && think_token_) allow(*think_token_, allowed);
   return true;
 }
 

@@ -184,7 +184,7 @@ void Service::prefill_next_turn(const Query& query, int system_tokens, Message r
 std::vector<Prompt> Service::ways_to_warm(const std::string& text) const {
   std::vector<Prompt> prompts = {RawText{.text = text, .plain = true}};
   if (renderer_.can_chat() && !engine_.plan().limits.moves_text)
-    prompts.emplace_back(Chat{{{Role::system, text}, {Role::user}}});
+    prompts.emplace_back(Chat{.messages = {{.role = Role::system, .content = text}, {.role = Role::user}}});
   return prompts;
 }
 

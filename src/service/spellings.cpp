@@ -4,8 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "format/json_file.h"
+#include "base/json.h"
 #include "service/refusal.h"
+#include "service/validation.h"
 
 namespace tidepool::service {
 
@@ -31,12 +32,7 @@ void set_template_variables(std::string object, Chat& chat) {
     const std::string field = fmt::format("chat_template_kwargs.{}", key);
     return Refusal::because(fmt::format("{} {}", field, complaint), field);
   };
-  nlohmann::json variables;
-  try {
-    variables = parse_json_object(object, "it", "correct it");
-  } catch (const Error& error) {
-    throw Refusal::because("chat_template_kwargs cannot be used", "chat_template_kwargs", error.what());
-  }
+  const nlohmann::json variables = parse_object("chat_template_kwargs", object);
   if (!member(variables, "tools").is_null())
     throw refusal("tools", "cannot be set here; send tools beside the messages");
   if (const nlohmann::json& on = member(variables, "thinking"); on.is_boolean()) chat.thinking.enabled = on.get<bool>();

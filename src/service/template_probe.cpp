@@ -98,7 +98,7 @@ class TemplateProbe {
   // Empty if the template refuses the chat.
   std::optional<std::string> text_of(const Chat& chat, std::optional<bool> thinking = {}) const {
     try {
-      return chat_text(template_, traits_, chat, chat.messages, true, thinking).text();
+      return chat_text(template_, traits_, chat, chat.messages, Tail::open_reply, thinking).text();
     } catch (const Error&) {
       return {};
     }
@@ -154,7 +154,8 @@ class TemplateProbe {
     Chat reasoned{history_of("suct"), kTools};
     reasoned.messages[2].reasoning = "Hm.";
     const auto* think = std::ranges::find_if(kThinkTags, [&](const Tags& tags) {
-      return shows(asked, tags.open, false) || shows(asked, tags.open, true) || shows(reasoned, tags.open, true);
+      return shows(asked, tags.open, /*thinking=*/false) || shows(asked, tags.open, /*thinking=*/true) ||
+             shows(reasoned, tags.open, /*thinking=*/true);
     });
     traits_.thinks = think != kThinkTags.end();
     if (traits_.thinks) traits_.think = *think;
@@ -164,7 +165,8 @@ class TemplateProbe {
   void find_efforts() {
     const auto takes = [&](std::string_view effort) {
       const std::string variables = fmt::format(R"({{"reasoning_effort": "{}"}})", effort);
-      return text_of({.messages = history_of("u"), .tools = fewest_tools_, .template_variables = variables}, true)
+      return text_of({.messages = history_of("u"), .tools = fewest_tools_, .template_variables = variables},
+                     /*thinking=*/true)
           .has_value();
     };
     for (int taken = 0, last = -1; taken < std::ssize(kTemplateEfforts); ++taken) {

@@ -77,9 +77,9 @@ class TurnTaker {
     append(std::move(message));
   }
 
-  std::vector<Message> finish(bool open_reply) {
+  std::vector<Message> finish(Tail tail) {
     if (turns_.empty() || (last_role() == Role::system && !rules_.allows(no_question))) fill(Role::user);
-    if (open_reply) close_calls();
+    if (tail == Tail::open_reply) close_calls();
     return std::move(turns_);
   }
 
@@ -119,11 +119,11 @@ Message as_user_message(const Message& result) {
   return {Role::user, fmt::format("{}\n{}\n{}", kResultTags.open, result.content, kResultTags.close)};
 }
 
-std::vector<Message> with_regular_turns(std::vector<Message> messages, const TurnRules& rules, bool open_reply) {
+std::vector<Message> with_regular_turns(std::vector<Message> messages, const TurnRules& rules, Tail tail) {
   TurnTaker taker(rules);
   for (size_t i = 0; i < messages.size(); ++i)
     taker.add(std::move(messages[i]), i + 1 < messages.size() ? std::optional(messages[i + 1].role) : std::nullopt);
-  return taker.finish(open_reply);
+  return taker.finish(tail);
 }
 
 }  // namespace tidepool::service

@@ -40,11 +40,17 @@ class TurnRules {
   std::bitset<static_cast<size_t>(Irregularity::count)> allowed_;
 };
 
+// What follows the last message of a prompt.
+enum class Tail : uint8_t {
+  open_reply,  // the model is to speak next
+  nothing,
+};
+
 // A tool's result as the user's text.
 Message as_user_message(const Message& result);
 
 // Merges and bridges tidy messages until they keep the rules. What a model has answered is not rewritten for the sake
-// of later turns, so a history that grows still begins as it did. With `open_reply`, the model is to speak next.
-std::vector<Message> with_regular_turns(std::vector<Message> messages, const TurnRules& rules, bool open_reply);
+// of later turns, so a history that grows still begins as it did.
+std::vector<Message> with_regular_turns(std::vector<Message> messages, const TurnRules& rules, Tail tail);
 
 }  // namespace tidepool::service

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/json_parser.h"
 #include "base/printable.h"
 #include "engine/sampling.h"
-#include "format/json_file.h"
 #include "service/ranges.h"
 #include "service/refusal.h"
 #include "text/reply/call_reader.h"
@@ -24,14 +24,6 @@ constexpr size_t kLongestToolName = 200;
 template <typename T>
 void expect_within(const char* field, std::type_identity_t<std::optional<T>> value, Range<T> range) {
   if (value && !range.contains(*value)) refuse(field, "must be " + range.describe());
-}
-
-void expect_json_object(const char* field, std::string_view text) {
-  try {
-    parse_json_object(text, "it", "correct it");
-  } catch (const Error& error) {
-    throw Refusal::because(fmt::format("{} holds JSON that cannot be used", field), field, error.what());
-  }
 }
 
 void validate_sampling(const SamplingParams& sampling) {
@@ -59,7 +51,7 @@ void validate_tools(const Chat& chat) {
   for (const Tool& tool : chat.tools) {
     if (const auto complaint = complaint_about_tool_name(tool.name))
       refuse("tools", "has a name that " + *complaint, tool.name);
-    expect_json_object("tools", tool.parameters);
+    parse_object("tools", tool.parameters);
   }
   if (!chat.allowed_tools) return;
   for (const std::string& name : *chat.allowed_tools) {
@@ -78,7 +70,7 @@ void validate(const Query& query) {
   expect_within("n", query.choices, kChoicesRange);
   expect_within("top_logprobs", query.top_logprobs, kTopLogprobsRange);
   expect_within("prefill_keep_ratio", query.keep_ratio, kKeepRatioRange);
-  if (query.schema) expect_json_object("response_format", *query.schema);
+  if (query.schema) parse_object("response_format", *query.schema);
 }
 
 void validate(const Prompt& prompt) {
@@ -87,6 +79,16 @@ void validate(const Prompt& prompt) {
   validate_tools(*chat);
   expect_within("thinking.budget_tokens", chat->thinking.budget_tokens, kCountRange);
   expect_within("thinking.reply_budget", chat->thinking.reserve_tokens, kTokensRange);
+}
+
+nlohmann::json parse_object(const char* field, std::string_view text) {
+  try {
+    auto value = parse_json<nlohmann::json>(text, {.keys = kMostOrderedKeys});
+    if (!value.is_object()) refuse(field, "holds JSON that is not an object");
+    return value;
+  } catch (const JsonError& error) {
+    refuse(field, fmt::format("holds JSON that {}", error.what()));
+  }
 }
 
 std::optional<std::string> complaint_about_tool_name(std::string_view name) {

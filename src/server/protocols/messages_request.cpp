@@ -37,8 +37,7 @@ class MessagesReader {
     bool hosted_search = false;
     for (const Field& tool : tools.items(kMostTools)) {
       hosted_search |= tool["type"].text_or("").starts_with("tool_search_tool");
-      if (!is_hosted(tool))
-        tools_.add(read_tool(tool, tool["input_schema"]), tool["defer_loading"].flag() == true, tool);
+      if (!is_hosted(tool)) tools_.add(read_tool(tool, tool["input_schema"]), read_listing(tool), tool);
     }
     if (hosted_search) tools_.list_all();
   }
@@ -122,7 +121,7 @@ class MessagesReader {
     if (type == "tool_addition" && tool["type"] == "tool_reference") return tools_.load(tool["name"].text());
     if (type == "tool_addition" && tool["type"] == "tool_definition" && !is_hosted(tool["definition"])) {
       const Field definition = tool["definition"];
-      tools_.add(read_tool(definition, definition["input_schema"]), true, definition);
+      tools_.add(read_tool(definition, definition["input_schema"]), Listing::deferred, definition);
       return tools_.load(definition["name"].text());
     }
     return text_of_part(block, attachments);

@@ -47,25 +47,26 @@ class ResponsesReader {
 
   // Tools that come before the conversation. Without a search that the client runs, nothing could load one later.
   void add_tools(const Field& tools) {
-    read_tools(tools, "", false);
+    read_tools(tools, /*space=*/"", Listing::at_the_head);
     if (!origins_.contains(kToolSearch)) tools_.list_all();
   }
 
   // Tools that come in its course. Returns their definitions.
   std::string load_tools(const Field& tools) {
     std::string text;
-    for (const std::string& name : read_tools(tools, "", true)) add_line(text, tools_.load(name));
+    for (const std::string& name : read_tools(tools, /*space=*/"", Listing::deferred))
+      add_line(text, tools_.load(name));
     return text;
   }
 
   // Returns their names. Hosted tools have nobody here to run them.
-  std::vector<std::string> read_tools(const Field& tools, const std::string& space, bool deferred) {
+  std::vector<std::string> read_tools(const Field& tools, const std::string& space, Listing listing) {
     using enum ToolOrigin::Kind;
     std::vector<std::string> names;
     for (const Field& item : tools.items(kMostTools)) {
       const Field type = item["type"];
       if (type == "namespace" && space.empty())
-        std::ranges::move(read_tools(item["tools"], read_tool_name(item["name"]), deferred), std::back_inserter(names));
+        std::ranges::move(read_tools(item["tools"], read_tool_name(item["name"]), listing), std::back_inserter(names));
       const bool searches = type == kToolSearch && item["execution"] == "client";
       if (!searches && type != "custom" && type != "function") continue;
       Tool tool =
@@ -83,7 +84,7 @@ class ResponsesReader {
         for (const char* joint : {".", "__"}) origins_.emplace(space + joint + origin.name, origin);
       }
       names.push_back(tool.name);
-      tools_.add(std::move(tool), deferred || item["defer_loading"].flag() == true, item);
+      tools_.add(std::move(tool), listing == Listing::deferred ? listing : read_listing(item), item);
     }
     return names;
   }

@@ -78,11 +78,15 @@ void force_tool(const std::string& name, service::Chat& chat) {
   chat.allowed_tools = {name};
 }
 
-void ToolSet::add(Tool tool, bool deferred, const Field& place) {
+Listing read_listing(const Field& tool) {
+  return tool["defer_loading"].flag() == true ? Listing::deferred : Listing::at_the_head;
+}
+
+void ToolSet::add(Tool tool, Listing listing, const Field& place) {
   const auto [at, is_new] = places_.emplace(tool.name, entries_.size());
   if (is_new) {
     if (entries_.size() == kMostTools) place.refuse(fmt::format("is one more than the {} tools allowed", kMostTools));
-    entries_.push_back({std::move(tool), deferred});
+    entries_.push_back({.tool = std::move(tool), .deferred = listing == Listing::deferred});
   } else if (entries_[at->second].deferred) {
     entries_[at->second].tool = std::move(tool);
   }

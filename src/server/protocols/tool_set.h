@@ -21,12 +21,17 @@ std::string flat_name(const std::string& space, const std::string& name);
 void read_tool_choice(const Field& choice, service::Chat& chat);
 void force_tool(const std::string& name, service::Chat& chat);
 
+enum class Listing : uint8_t { at_the_head, deferred };
+
+// As the tool's own defer_loading asks.
+Listing read_listing(const Field& tool);
+
 // The tools of a request, which its conversation may load and withdraw. A deferred tool is defined in the message that
 // loads it, so that the head of the prompt, and with it the cache, stays as it was.
 class ToolSet {
  public:
   // The first definition of a name stands, unless it was deferred. `place` is blamed if there are too many.
-  void add(Tool tool, bool deferred, const Field& place);
+  void add(Tool tool, Listing listing, const Field& place);
   // Both return the text that tells the model.
   std::string load(const std::string& name);
   std::string withdraw(const std::string& name);
