@@ -118,7 +118,7 @@ class Bench {
   }
 
   double replayed_microseconds(bool fresh_queries, const std::function<void(AttentionRig&)>& ops) {
-    for (AttentionRig& layer : layers_) layer.set_chain(SpanKind::reply, 0, options_.depth, options_.rows);
+    for (AttentionRig& layer : layers_) layer.set_span(SpanKind::reply, 0, options_.depth, options_.rows);
     const auto record = [&] {
       for (int round = 0; round < kRounds; ++round) {
         for (AttentionRig& layer : layers_) {
@@ -167,14 +167,14 @@ class Bench {
   void prefill(const char* name) {
     AttentionRig& layer = layers_[0];
     const int rows = options_.layer.rows;
-    layer.set_chain(SpanKind::prompt, 0, options_.depth, rows);
+    layer.set_span(SpanKind::prompt, 0, options_.depth, rows);
     const double seconds = median_seconds([&] { layer.step(); });
     const double operations =
         4.0 * rows * (options_.depth + (rows + 1) / 2.0) * static_cast<double>(layer.output_size());
     fmt::print("{:<30}{:>10.1f} us, {:.3f} TFLOP/s\n", name, seconds * 1e6, operations / seconds / 1e12);
     if (!options_.layer.sparsity) return;
 
-    layer.set_chain(SpanKind::prompt, 0, options_.depth, rows, true);
+    layer.set_span(SpanKind::prompt, 0, options_.depth, rows, true);
     const double sparse = median_seconds([&] { layer.step(); });
     const double choosing = median_seconds([&] { layer.choose_blocks(); });
     const auto [visible, kept] = download(*device_, layer.block_counters, 1)[0];

@@ -174,7 +174,7 @@ TEST_P(Attention, TakesEveryPairOfTypes) {
     AttentionRig rig(device(), {.shape = shape, .context = 128, .rows = 32, .gated = pair % 5 < 3});
     rig.write_history(0, 75);
     for (const SpanKind kind : {reply, prompt}) {
-      rig.set_chain(kind, 0, 75, kind == reply ? 1 : 7);
+      rig.set_span(kind, 0, 75, kind == reply ? 1 : 7);
       rig.draw_projections(pair);
       rig.step();
       ASSERT_NO_FATAL_FAILURE(expect_row_appended(rig, 0));
@@ -214,7 +214,7 @@ TEST_P(Attention, EachTypeSurvivesZerosAndHugeValues) {
     in[in.size() - 1] = 1e7F;
     in[in.size() - 2] = -1e7F;
     const Buffer projections = upload(device(), in);
-    rig.set_chain(reply, 0, 0, 2);
+    rig.set_span(reply, 0, 0, 2);
     rig.projections.data = projections.data<float>();
     rig.step();
     const std::vector<float> out = output_of(rig);
@@ -225,11 +225,11 @@ TEST_P(Attention, EachTypeSurvivesZerosAndHugeValues) {
 
 TEST_P(Attention, KeepsItsPrecisionAtTheEndOfALongContext) {
   AttentionRig rig(device(), {.shape = {2, 1, 64, 20, q8_0, q4_0}, .context = 262144, .rope = {.dimensions = 64}});
-  rig.set_chain(prompt, 0, 262144 - 128, 64);
+  rig.set_span(prompt, 0, 262144 - 128, 64);
   rig.draw_projections(1);
   rig.append();
   for (const SpanKind kind : {prompt, reply}) {
-    rig.set_chain(kind, 0, 262144 - 64, 64);
+    rig.set_span(kind, 0, 262144 - 64, 64);
     rig.draw_projections(2);
     rig.step();
     expect_row_appended(rig, 63);
@@ -287,7 +287,7 @@ TEST_P(Attention, StreamsALongHistory) {
   std::vector<std::vector<float>> outputs;
   const auto run = [&](AttentionRig& rig) {
     for (const auto& [kind, count] : {std::pair(prompt, rows), std::pair(prompt, 3), std::pair(reply, 2)}) {
-      rig.set_chain(kind, 0, kHistory, count);
+      rig.set_span(kind, 0, kHistory, count);
       rig.draw_projections(count);
       rig.step();
       if (outputs.size() < 3) {
@@ -333,7 +333,7 @@ TEST_P(Attention, PromptReplyAndDraftRowsAgree) {
     }
     for (const auto& [kind, step] : {std::pair(prompt, length), std::pair(prompt, 4), std::pair(reply, 1)}) {
       for (int first = 0; first < length; first += step) {
-        rig.set_chain(kind, 0, kStart + first, std::min(step, length - first));
+        rig.set_span(kind, 0, kStart + first, std::min(step, length - first));
         rig.projections.data = chain.data<float>() + first * rig.row_size();
         rig.step();
         const std::vector<float> out = output_of(rig);
@@ -360,7 +360,7 @@ TEST_P(Attention, TellsNeighboursApartAtScoresInTheThousands) {
     }
     in[2 * kSize] = 1e6F;  // a value beyond f16
     const Buffer projections = upload(device(), in);
-    rig.set_chain(kind, 0, 0, kRows);
+    rig.set_span(kind, 0, 0, kRows);
     rig.projections.data = projections.data<float>();
     rig.step();
     EXPECT_LT(attention_error(rig), tolerance());
@@ -377,7 +377,7 @@ TEST_P(Attention, ReplaysAtNewPositions) {
     AttentionRig rig(device(), options);
     rig.write_history(0, 1000);
     for (const int position : {999, 700, 300, 299, 64, 15, 0}) {
-      rig.set_chain(reply, 0, position, 1);
+      rig.set_span(reply, 0, position, 1);
       device().replay(capacity, [&] { rig.step(); });
       EXPECT_LT(attention_error(rig), tolerance()) << position;
     }

@@ -95,14 +95,14 @@ struct Problem {
     const Buffer routed = upload(device, logits);
     const Buffer norms = upload(device, norm);
     const Buffer choosing = upload(device, biases);
-    const Buffer weighing = upload(device, scales);
+    const Buffer scaling = upload(device, scales);
     const Buffer stream = upload(device, residual);
     for (int row = 0; row < kRows; row += step) {
       float* own = stream.data<float>() + static_cast<size_t>(row) * hidden;
       device.mix_experts({.experts = experts.get(),
                           .logits = routed.data<float>() + static_cast<size_t>(row) * routing.logits(),
                           .biases = choosing.data<float>(),
-                          .scales = weighing.data<float>(),
+                          .scales = scaling.data<float>(),
                           .in = own,
                           .rows = std::min(step, kRows - row),
                           .norm = norms.data<float>(),

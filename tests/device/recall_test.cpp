@@ -111,7 +111,7 @@ TEST_P(Choice, RanksManyPages) {
                     .recall = {.recent_pages = 16, .ranked_pages = 1200, .noise_scale = 0.75F, .max_log_weight = 2},
                     .capacity = 1222});
   rig.write_history(0, position);
-  rig.set_chain(reply, 0, position, 20);
+  rig.set_span(reply, 0, position, 20);
   rig.step();
   expect_best_pages(rig, 19, 1e-4);
   EXPECT_LT(attention_error(rig, 20), attention_tolerance(on_gpu()));
@@ -121,7 +121,7 @@ TEST_P(Choice, RanksManyPages) {
 }
 
 // Where attention is even, the ends would otherwise get ten times their share.
-TEST_P(Choice, DrawnPagesWeighAsMuchAsAllCandidates) {
+TEST_P(Choice, DrawnPagesCountAsMuchAsAllCandidates) {
   AttentionRig rig(device(), {.shape = {2, 1, 64},
                               .context = 8192,
                               .rows = 2048,
@@ -129,7 +129,7 @@ TEST_P(Choice, DrawnPagesWeighAsMuchAsAllCandidates) {
                               .capacity = 60});
   rig.write_history(0, 508 * kPageTokens - 1);
   rig.score_scale /= 100;
-  rig.set_chain(reply, 0, 508 * kPageTokens - 1, 1);
+  rig.set_span(reply, 0, 508 * kPageTokens - 1, 1);
   rig.step();
   double pages = 0;
   for (const float log_weight : chosen_log_weights(rig, 0, 0)) pages += std::exp(log_weight);
@@ -145,7 +145,7 @@ TEST_P(Choice, WeighsTokensByTheAttentionOfTheLastRows) {
     rig.write_history(0, kTokens - kRows);
     rig.move_to_host(0, 128);
     if (rig.kv.pageable) GTEST_SKIP() << "the op needs pinned memory";
-    rig.set_chain(prompt, 0, kTokens - kRows, kRows);
+    rig.set_span(prompt, 0, kTokens - kRows, kRows);
     rig.append();
     const Buffer weights = upload(device(), std::vector<float>(kTokens, 1));
     device().weigh_tokens({rig.kv, 0, kTokens, kRows, rig.queries, weights.data<float>()});
@@ -181,10 +181,10 @@ TEST_P(Choice, BreaksTiesTowardsLaterPages) {
   std::fill_n(&in[(20 * kPageTokens + 3) * rig.row_size()], rig.row_size(), -1);
   std::fill_n(&in[(kRows - 1) * rig.row_size()], rig.output_size(), -1);  // a query for that one key
   const Buffer projections = upload(device(), in);
-  rig.set_chain(prompt, 0, 0, kRows - 1);
+  rig.set_span(prompt, 0, 0, kRows - 1);
   rig.projections.data = projections.data<float>();
   rig.append();
-  rig.set_chain(reply, 0, kRows - 1, 1);
+  rig.set_span(reply, 0, kRows - 1, 1);
   rig.projections.data += (kRows - 1) * rig.row_size();
   rig.append();
   rig.choose_pages();
@@ -232,7 +232,7 @@ TEST_P(Choice, RanksByChunkScoresWithoutAnIndex) {
   second[7] = -1;
   second[9] = 0.5F;
   const Buffer on_device = upload(device(), scores);
-  rig.set_chain(reply, 1, 900, 1);
+  rig.set_span(reply, 1, 900, 1);
   device().choose_pages({.kv = rig.kv,
                          .batch = rig.batch(),
                          .recall = rig.options.recall,
@@ -247,7 +247,7 @@ TEST_P(Choice, ListsEverythingAWindowOrOnlyTheEnds) {
   const auto choose = [&](int window, Recall recall, int position) {
     AttentionRig rig(device(), {.shape = {2, 1, 64, window}, .recall = recall, .capacity = 64});
     rig.write_history(0, position);
-    rig.set_chain(reply, 0, position, 1);
+    rig.set_span(reply, 0, position, 1);
     rig.draw_projections(1);
     rig.append();
     rig.choose_pages();
@@ -290,7 +290,7 @@ class Pool : public DeviceTest {
     AttentionRig& rig = *rig_;
     const size_t capacity = rig.choice.capacity;
     const size_t page_bytes = rig.options.shape.page_bytes();
-    rig.set_chain(reply, 0, 20000, static_cast<int>(rows.size()));
+    rig.set_span(reply, 0, 20000, static_cast<int>(rows.size()));
     size_t chosen = 0;
     for (size_t list = 0; list < rows.size() * kKvHeads; ++list) {
       const Pages& pages = rows[list / kKvHeads];
@@ -396,7 +396,7 @@ TEST_P(Pool, HoldsWhatAStepOfRepliesMissed) {
                       .slots = 16});
     rig.write_history(0, 960);
     rig.move_to_host(0, 960);
-    rig.set_chain(reply, 0, 960, 1);
+    rig.set_span(reply, 0, 960, 1);
     rig.step();
     const std::vector<float> from_backings = output_of(rig);
     const auto missed = rig.counters().missed;

@@ -28,11 +28,11 @@ RigOptions sparse_layer(const AttentionShape& shape, float alpha, float density)
 
 void load_sparse_prompt(AttentionRig& rig) {
   rig.write_history(0, kStart);
-  rig.set_chain(prompt, 0, kStart, kRows, true);
+  rig.set_span(prompt, 0, kStart, kRows, true);
   rig.draw_projections(7);
 }
 
-// As ChooseBlocksArgs defines them, for the chunks before the block that begins at this row.
+// For each chunk before the block that begins at this row: the sum of its shares in the softmaxes over mean keys.
 Vector chunk_masses(const AttentionRig& rig, int first_row, int kv_head) {
   const AttentionShape& shape = rig.options.shape;
   const int chunks = (kStart + first_row) / kChunkTokens;
@@ -137,7 +137,7 @@ TEST_P(Sparse, TakesALongHistoryInGrowingWaves) {
   AttentionRig rig(device(), options);
   rig.write_history(0, kHistory);
   rig.move_to_host(0, kHistory);
-  rig.set_chain(prompt, 0, kHistory, kRows, true);
+  rig.set_span(prompt, 0, kHistory, kRows, true);
   rig.step();
   EXPECT_LT(attention_error(rig, kRows - 1), attention_tolerance(true));
 }
@@ -147,7 +147,7 @@ TEST_P(Sparse, WithEveryChunkKeptItIsExact) {
   load_sparse_prompt(rig);
   rig.step();
   const std::vector<float> sparse = output_of(rig);
-  rig.set_chain(prompt, 0, kStart, kRows);
+  rig.set_span(prompt, 0, kStart, kRows);
   rig.step();
   EXPECT_EQ(sparse, output_of(rig));
 }

@@ -118,7 +118,7 @@ class AttentionRig {
     device_.copy(spans_, builder_.spans().data(), builder_.spans().size() * sizeof(Span));
     batch_ = builder_.batch(rows_, spans_);
   }
-  void set_chain(SpanKind kind, int sequence, int start, int rows, bool sparse = false) {
+  void set_span(SpanKind kind, int sequence, int start, int rows, bool sparse = false) {
     BatchBuilder builder;
     builder.add(kind, sequence, start, std::vector<Token>(rows));
     if (sparse) builder.make_last_span_sparse();
@@ -131,7 +131,7 @@ class AttentionRig {
   // Writes the first tokens of a sequence, at random.
   void write_history(int sequence, int tokens) {
     for (int start = 0; start < tokens; start += options.rows) {
-      set_chain(SpanKind::prompt, sequence, start, std::min(options.rows, tokens - start));
+      set_span(SpanKind::prompt, sequence, start, std::min(options.rows, tokens - start));
       draw_projections(static_cast<uint64_t>(sequence) << 32 | start);
       append();
     }

@@ -12,10 +12,10 @@
 #include "device/cuda/matmul/matmul.cuh"
 #include "device/cuda/matmul/matrix.cuh"
 #include "device/cuda/recall/reuse.cuh"
-#include "device/cuda/runtime/chain.cuh"
 #include "device/cuda/runtime/context.cuh"
 #include "device/cuda/runtime/energy.cuh"
 #include "device/cuda/runtime/host_memory.cuh"
+#include "device/cuda/runtime/persistent_kernel.cuh"
 #include "device/cuda/sampling/drafts.cuh"
 
 namespace tidepool::cuda {
@@ -46,7 +46,7 @@ class CudaDevice final : public Device {
   explicit CudaDevice(const DeviceOptions& options)
       : context_(options.ordinal, options.sm_count),
         host_memory_(options.ordinal, options.max_pinned_bytes),
-        chains_(options.chains.value_or(!context_.starts_kernels_early())) {}
+        uses_persistent_kernel_(options.chains.value_or(!context_.starts_kernels_early())) {}
   ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -104,14 +104,14 @@ class CudaDevice final : public Device {
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
   void matmul(const MatmulArgs& args) override {
-    if (!chain_ || !chain_->add(args)) matmul_.run(context(), args);
+    if (!persistent_ || !persistent_->add(args)) matmul_.run(context(), args);
   }
   void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) override {
     gated.rows == 1 ? Device::feed_forward(gated, down) : matmul_.feed_forward(context(), gated, down);
   }
   void mix_experts(const ExpertsArgs& args) override { cuda::mix_experts(context(), args); }
   void gated_delta(const DeltaArgs& args) override {
-    if (!chain_ || !chain_->add(args)) cuda::gated_delta(context(), args);
+    if (!persistent_ || !persistent_->add(args)) cuda::gated_delta(context(), args);
   }
   void mask_logits(const MaskArgs& args) override { cuda::mask_logits(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
@@ -143,19 +143,19 @@ class CudaDevice final : public Device {
   std::optional<double> read_joules() override { return cuda::read_joules(context()); }
 
  private:
-  // Ops are held back for a chain only here, where it is known when the last has come.
+  // Ops are held back for a persistent kernel only here, where it is known when the last has come.
   Graph record(const std::function<void()>& enqueue) {
-    if (!chains_) return capture(context().stream(), enqueue);
+    if (!uses_persistent_kernel_) return capture(context().stream(), enqueue);
     return capture(context().stream(), [&] {
-      chain_.emplace(context_, crew_counters_);
+      persistent_.emplace(context_, barrier_counters_);
       try {
         enqueue();
-        chain_->flush();
+        persistent_->flush();
       } catch (...) {
-        chain_.reset();
+        persistent_.reset();
         throw;
       }
-      chain_.reset();
+      persistent_.reset();
     });
   }
 
@@ -163,7 +163,7 @@ class CudaDevice final : public Device {
   // have used another device since.
   Context& context() {
     TIDEPOOL_CUDA_CHECK(cudaSetDevice(context_.ordinal()));
-    if (chain_) chain_->flush();
+    if (persistent_) persistent_->flush();
     return context_;
   }
   Attention& attention() {
@@ -174,13 +174,13 @@ class CudaDevice final : public Device {
 
   Context context_;
   HostMemory host_memory_;
-  bool chains_;
+  bool uses_persistent_kernel_;
   CopyLane prefetches_;
   Event prefetched_[kPrefetchLanes];
   Event mark_;
   Matmul matmul_;
-  Buffer crew_counters_ = Chain::make_counters(context_);
-  std::optional<Chain> chain_;
+  Buffer barrier_counters_ = PersistentKernel::make_counters(context_);
+  std::optional<PersistentKernel> persistent_;
   std::optional<Attention> attention_;
   std::unordered_map<uint64_t, Graph> graphs_;
 };

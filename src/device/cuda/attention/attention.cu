@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "device/cuda/attention/attention_tiles.cuh"
 #include "device/cuda/attention/kv_rotation.cuh"
+#include "device/cuda/attention/tiles.cuh"
 
 namespace tidepool::cuda {
 namespace {
@@ -109,15 +109,15 @@ size_t attention_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const AttentionShape& shape : limits.attention) {
     bytes = std::max({bytes, Attention::choose_bytes(shape, limits), Attention::fetch_bytes(shape, limits),
-                      Attention::blocks_bytes(shape, limits), Attention::generated_bytes(shape, limits),
-                      Attention::prompt_bytes(shape, limits)});
+                      Attention::blocks_bytes(shape, limits), Attention::decode_bytes(shape, limits),
+                      Attention::prefill_bytes(shape, limits)});
   }
   return bytes;
 }
 
 void Attention::attend(const AttendArgs& args) {
-  if (args.batch.generated_rows > 0) attend_generated(args);
-  args.batch.for_each_prompt_run([&](const PromptRun& run) { attend_prompt(args, run); });
+  if (args.batch.generated_rows > 0) attend_decode(args);
+  args.batch.for_each_prompt_run([&](const PromptRun& run) { attend_prefill(args, run); });
 }
 
 }  // namespace tidepool::cuda

@@ -22,13 +22,13 @@ class Attention {
   static size_t choose_bytes(const AttentionShape& shape, const OpLimits& limits);
   static size_t fetch_bytes(const AttentionShape& shape, const OpLimits& limits);
   static size_t blocks_bytes(const AttentionShape& shape, const OpLimits& limits);
-  static size_t generated_bytes(const AttentionShape& shape, const OpLimits& limits);
-  static size_t prompt_bytes(const AttentionShape& shape, const OpLimits& limits);
+  static size_t decode_bytes(const AttentionShape& shape, const OpLimits& limits);
+  static size_t prefill_bytes(const AttentionShape& shape, const OpLimits& limits);
 
  private:
   static bool fetches_while_attending(const KvLayer& kv, const Batch& batch, const PageChoice& choice);
-  void attend_generated(AttendArgs args);
-  void attend_prompt(const AttendArgs& args, const PromptRun& run);
+  void attend_decode(AttendArgs args);
+  void attend_prefill(const AttendArgs& args, const PromptRun& run);
 
   Context& context_;
   OpLimits limits_;

@@ -6,7 +6,7 @@
 
 #include "base/assert.h"
 #include "base/error.h"
-#include "device/cuda/experts/expert_cache.cuh"
+#include "device/cuda/experts/cache.cuh"
 #include "device/cuda/matmul/packer.cuh"
 
 // A layer's experts on the GPU, and the order of the kernels that mix them.

@@ -14,7 +14,7 @@ namespace tidepool::cuda {
 struct Ranking {
   static constexpr int kTileHeads = 8;  // the columns of an mma
   static constexpr int kWarps = kTileHeads;
-  // That weigh one row's pages: about two for each multiprocessor of a large card.
+  // That estimate one row's masses: about two for each multiprocessor of a large card.
   static constexpr int kRowBlocks = 256;
   static constexpr int kRowsAtOnce = 24;
 
@@ -68,6 +68,6 @@ struct LogSum {
 };
 
 // Fills in the masses of so many rows from ranking.first_row on. It may lower ranking.blocks.
-void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows);
+void estimate_masses(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows);
 
 }  // namespace tidepool::cuda

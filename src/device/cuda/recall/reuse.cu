@@ -13,7 +13,7 @@ namespace {
 int head_threads(const AttentionShape& shape) { return std::max(shape.head_size / kOctet, kWarpSize); }
 __device__ int lane_dimension(const AttentionShape& shape) { return threadIdx.x * kOctet % shape.head_size; }
 
-// `source` is as in ReadRowsArgs.
+// `source` is chunk id * kChunkTokens + token.
 __device__ const std::byte* source_page(const KvLayer& kv, int source, int kv_head) {
   return kv.tables.backings[source / kChunkTokens].data + kv.offset +
          page_offset(kv.shape, kv_head, source / kPageTokens);

@@ -1,5 +1,5 @@
-#include "device/cuda/attention/attention_tiles.cuh"
 #include "device/cuda/attention/kv_pages.cuh"
+#include "device/cuda/attention/tiles.cuh"
 #include "device/cuda/recall/reuse.cuh"
 
 // Two passes over the keys: the first sums up each query's softmax, and the second shares it out. A line is one head of
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads) sum_softmaxes(const __grid_constant_
   }
 }
 
-// The same grid.
+// Grid: (tokens / kBlockTokens, kv_heads). Adds each token's share of every line's softmax to its weight.
 template <int kSize>
 __global__ void __launch_bounds__(kThreads) share_out(const __grid_constant__ WeighArgs args, const double* sums) {
   using Keys = WarpKeys<kSize>;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "device/cuda/dense.cuh"
-#include "device/cuda/recurrent/delta_rows.cuh"
+#include "device/cuda/recurrent/delta_decode.cuh"
 
 // Which form of Gated DeltaNet runs each span.
 namespace tidepool::cuda {
@@ -11,7 +11,7 @@ namespace {
 
 // Grid: (value heads, spans). Without the loop, two blocks fit on a multiprocessor.
 template <bool kOneRow>
-__global__ void __maxnreg__(kOneRow ? 64 : 96) delta_rows_kernel(DeltaArgs args) {
+__global__ void __maxnreg__(kOneRow ? 64 : 96) delta_decode_kernel(DeltaArgs args) {
   let_next_kernel_start();
   const Span span = args.batch.spans[blockIdx.y];
   if (span.kind == SpanKind::draft) return wait_for_earlier_kernels();
@@ -33,7 +33,7 @@ __global__ void remember_inputs_kernel(DeltaArgs args) {
 size_t delta_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const DeltaShape& shape : limits.delta)
-    bytes = std::max(bytes, delta_prompt_workspace_bytes(shape, limits.rows));
+    bytes = std::max(bytes, delta_prefill_workspace_bytes(shape, limits.rows));
   return bytes;
 }
 
@@ -42,10 +42,10 @@ void gated_delta(const Context& context, const DeltaArgs& args) {
   const int replies = batch.generated_spans - batch.draft_spans;
   if (replies > 0)
     context.launch(
-        batch.generated_rows - batch.draft_rows == replies ? delta_rows_kernel<true> : delta_rows_kernel<false>,
+        batch.generated_rows - batch.draft_rows == replies ? delta_decode_kernel<true> : delta_decode_kernel<false>,
         {dim3(args.shape.value_heads, batch.generated_spans), kDeltaThreads}, args);
   if (batch.draft_spans > 0) delta_drafts(context, args);
-  for (const Span& span : batch.prompts) delta_prompt(context, args, span);
+  for (const Span& span : batch.prompts) delta_prefill(context, args, span);
   if (batch.row_count - batch.draft_rows > replies) {
     const dim3 blocks(args.shape.channels() / kDeltaHead, batch.generated_spans + batch.prompts.size());
     context.launch(remember_inputs_kernel, {blocks, kDeltaHead}, args);

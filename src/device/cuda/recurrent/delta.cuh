@@ -63,7 +63,7 @@ class DeltaGates {
 void delta_drafts(const Context& context, const DeltaArgs& args);
 
 // The chunked form, for one prompt span. It leaves the convolution's past inputs as they were.
-size_t delta_prompt_workspace_bytes(const DeltaShape& shape, int rows);
-void delta_prompt(const Context& context, const DeltaArgs& args, const Span& span);
+size_t delta_prefill_workspace_bytes(const DeltaShape& shape, int rows);
+void delta_prefill(const Context& context, const DeltaArgs& args, const Span& span);
 
 }  // namespace tidepool::cuda

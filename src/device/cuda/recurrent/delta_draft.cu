@@ -3,7 +3,7 @@
 #include "device/cuda/recurrent/delta_tiles.cuh"
 #include "device/cuda/sampling/drafts.cuh"
 
-// Gated DeltaNet over a draft, as one chunk of delta_prompt.cu in which d_ij is zero unless row j is row i or an
+// Gated DeltaNet over a draft, as one chunk of delta_prefill.cu in which d_ij is zero unless row j is row i or an
 // ancestor of it. No row has a state of its own: the journal keeps k, u and the decay, from which accepting replays.
 // Each block runs the code once, so fetching it is what takes the time, and loops stay rolled.
 namespace tidepool::cuda {

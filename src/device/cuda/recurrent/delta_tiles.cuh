@@ -3,7 +3,7 @@
 #include "device/cuda/recurrent/delta.cuh"
 #include "device/cuda/runtime/half_range.cuh"
 
-// The algebra of delta_prompt.cu on tensor cores, which drafts share.
+// The algebra of delta_prefill.cu on tensor cores, which drafts share.
 namespace tidepool::cuda {
 
 inline constexpr int kTile = 16;

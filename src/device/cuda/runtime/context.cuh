@@ -26,7 +26,7 @@ struct Grid {
 // keeps that architecture's limits on a newer card, which is how its paths are tested.
 class Context {
  public:
-  explicit Context(int ordinal, int sm_count = 0);  // as in DeviceOptions
+  explicit Context(int ordinal, int sm_count = 0);  // 0 for the card's own count
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;

@@ -6,7 +6,7 @@
 
 namespace tidepool::cuda {
 
-// As Device::read_joules().
+// The energy that the card has used so far, for all programs; nothing if the driver has no meter for it.
 std::optional<double> read_joules(const Context& context);
 
 }  // namespace tidepool::cuda

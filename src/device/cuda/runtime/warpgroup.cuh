@@ -100,7 +100,7 @@ __device__ inline uint64_t describe_swizzled(const void* first) {
   "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
   "30,%31}"
 
-// As kTiles calls of mma(), each warp with its own `a`.
+// c[16][8 * kTiles] += a[16][16] * b in each warp, with its own `a` and the layout of mma().
 template <int kTiles>
 __device__ void start_product(float (&c)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
 #define TIDEPOOL_PRODUCT(columns, operands, ...)                                                        \

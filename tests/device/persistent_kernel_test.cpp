@@ -100,7 +100,7 @@ class Layers {
   Buffer mixed_ = device_.allocate(kDelta.outputs() * sizeof(float));
 };
 
-class ChainTest : public DeviceTest {
+class PersistentKernelTest : public DeviceTest {
  protected:
   void check(const std::vector<TensorType>& types) {
     Layers layers(device(), types);
@@ -110,14 +110,14 @@ class ChainTest : public DeviceTest {
   }
 };
 
-TEST_P(ChainTest, GivesTheBitsOfSeparateLaunches) {
+TEST_P(PersistentKernelTest, GivesTheBitsOfSeparateLaunches) {
   check({bf16, f16, q8_0, q6_k, q5_k, q4_k, q5_0, q5_1, q4_0, q4_1});
 }
 
-TEST_P(ChainTest, GoesOnAfterTypesThatItDoesNotTake) { check({q4_k, iq2_xs, bf16, f32}); }
+TEST_P(PersistentKernelTest, GoesOnAfterTypesThatItDoesNotTake) { check({q4_k, iq2_xs, bf16, f32}); }
 
 // No card runs so many of its blocks at once.
-INSTANTIATE_TEST_SUITE_P(, ChainTest,
+INSTANTIATE_TEST_SUITE_P(, PersistentKernelTest,
                          ::testing::Values(TestDevice{"cuda", {.kind = DeviceKind::cuda, .chains = true}},
                                            TestDevice{"too_few_sms_cuda",
                                                       {.kind = DeviceKind::cuda, .sm_count = 300, .chains = true}}),

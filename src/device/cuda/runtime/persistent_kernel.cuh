@@ -6,11 +6,11 @@
 
 namespace tidepool::cuda {
 
-// One op of a chain. Each of its tasks is the work of one block.
-struct Link {
-  constexpr Link() : tasks(0), is_product(false), delta() {}
-  explicit Link(const RowProduct& op) : tasks(op.blocks()), is_product(true), product(op) {}
-  explicit Link(const DeltaArgs& op) : tasks(op.shape.value_heads), is_product(false), delta(op) {}
+// One op of a persistent kernel. Each of its tasks is the work of one block.
+struct PersistentOp {
+  constexpr PersistentOp() : tasks(0), is_product(false), delta() {}
+  explicit PersistentOp(const RowProduct& op) : tasks(op.blocks()), is_product(true), product(op) {}
+  explicit PersistentOp(const DeltaArgs& op) : tasks(op.shape.value_heads), is_product(false), delta(op) {}
 
   int tasks;
   bool is_product;
@@ -21,11 +21,11 @@ struct Link {
 };
 
 // Gathers a run of ops on one row, and launches them as one persistent kernel. They compute just what they do alone.
-class Chain {
+class PersistentKernel {
  public:
   // All of a stream's graphs may share the counters.
   static Buffer make_counters(const Context& context);
-  Chain(const Context& context, const Buffer& counters) : context_(context), counters_(counters) {}
+  PersistentKernel(const Context& context, const Buffer& counters) : context_(context), counters_(counters) {}
 
   // Each takes the op if it can. Otherwise call flush(), and then run it.
   bool add(const MatmulArgs& args);
@@ -33,11 +33,11 @@ class Chain {
   void flush();
 
  private:
-  bool add(const Link& link);
+  bool add(const PersistentOp& op);
 
   const Context& context_;
   const Buffer& counters_;
-  std::vector<Link> links_;
+  std::vector<PersistentOp> ops_;
 };
 
 }  // namespace tidepool::cuda

@@ -1,4 +1,4 @@
-#include "device/cuda/experts/expert_work.cuh"
+#include "device/cuda/experts/work.cuh"
 #include "device/cuda/matmul/prepare_rows.cuh"
 #include "device/cuda/rows/activations.cuh"
 

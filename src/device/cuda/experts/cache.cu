@@ -1,4 +1,4 @@
-#include "device/cuda/experts/expert_cache.cuh"
+#include "device/cuda/experts/cache.cuh"
 
 #include <algorithm>
 #include <cmath>

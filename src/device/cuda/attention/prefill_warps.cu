@@ -1,4 +1,4 @@
-#include "device/cuda/attention/attention_flash.cuh"
+#include "device/cuda/attention/flash.cuh"
 #include "device/cuda/attention/kv_pages.cuh"
 
 // Flash attention over a wave for any card, with the queries in registers.
@@ -59,7 +59,7 @@ __device__ void add_values(WarpSoftmax<kSize, kPages>& own, const uint4* tile, c
 #pragma unroll
   for (int page = 0; page < kPages; ++page) {
     uint32_t weights[4];
-    own.weigh(scores, page, weights);
+    own.exponentiate(scores, page, weights);
 #pragma unroll
     for (int i = 0; i < kSize / 16; ++i) {
       const uint4 values = tile[(2 * page + 1) * kPlaneUnits + i * kWarpSize];

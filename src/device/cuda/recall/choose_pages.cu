@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   store_ranks(ranking, candidates, [&](int i) { return shares[i].logarithm() + noises[i]; });
 }
 
-// The same grid. It stands in for weighing and ranking where chunks have scores.
+// Grid: (chunks / kThreads, kv_heads, rows). Where chunks have scores, it stands in for estimating and ranking.
 __global__ void __launch_bounds__(kThreads) rank_by_chunks(const ChooseArgs args, const Ranking ranking) {
   let_next_kernel_start();
   const int row = ranking.first_row + blockIdx.z;
@@ -188,7 +188,7 @@ void Attention::choose_pages(const ChooseArgs& args) {
     if (ranked && args.chunk_scores != nullptr) {
       context_.launch(rank_by_chunks, {every_page, kThreads}, args, ranking);
     } else if (ranked) {
-      weigh_pages(context_, args, ranking, rows);
+      estimate_masses(context_, args, ranking, rows);
       context_.launch(rank_pages, {every_page, kThreads}, args, ranking);
     }
     context_.launch(write_lists, {dim3(shape.kv_heads, rows), kSelectThreads}, args, ranking);

@@ -270,9 +270,9 @@ __global__ void gate_outputs_kernel(DeltaArgs args, Span span) {
 
 }  // namespace
 
-size_t delta_prompt_workspace_bytes(const DeltaShape& shape, int rows) { return Scratch(nullptr, shape, rows).bytes; }
+size_t delta_prefill_workspace_bytes(const DeltaShape& shape, int rows) { return Scratch(nullptr, shape, rows).bytes; }
 
-void delta_prompt(const Context& context, const DeltaArgs& args, const Span& span) {
+void delta_prefill(const Context& context, const DeltaArgs& args, const Span& span) {
   const Scratch scratch(context.workspace().data(), args.shape, span.rows);
   TIDEPOOL_ASSERT(scratch.bytes <= context.workspace().bytes());
   const int heads = args.shape.value_heads;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "device/cuda/attention/attention_blocks.cuh"
-#include "device/cuda/attention/attention_tiles.cuh"
+#include "device/cuda/attention/choose_blocks.cuh"
+#include "device/cuda/attention/tiles.cuh"
 
 // The kernels that take a run of prompt rows over one wave of its history. A line is one row's query head; the lines of
 // a KV head are numbered row * group + member, so that any group fills the tiles.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/experts/expert_work.cuh"
+#include "device/cuda/experts/work.cuh"
 
 namespace tidepool::cuda {
 
@@ -32,7 +32,7 @@ struct ExpertTables {
   const std::byte* backings = nullptr;  // [experts], pinned
 };
 
-// Some of a layer's routed experts on the GPU, as ExpertSlots describes. Kernels decide and copy, so a step replays.
+// Some of a layer's routed experts on the GPU, the rest pinned. Kernels decide and copy, so a step replays.
 class ExpertCache {
  public:
   // Fills the slots at `held` from the backings, where the experts lie packed.

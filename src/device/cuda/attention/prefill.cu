@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "device/cuda/attention/attention.cuh"
-#include "device/cuda/attention/attention_wave.cuh"
+#include "device/cuda/attention/wave.cuh"
 
 // Attention for a run of prompt rows. Its history passes in waves, newest first: chunks on the host are copied to the
 // card, all are expanded once to f16, and every block then reads those. A sparse run skips the chunks that none of its
@@ -18,7 +18,7 @@ int best_splits(int blocks, int most, int sm_count) {
   return best;
 }
 
-// A wave's backings as the host knows them. `needed` is as in BlockLists, or empty if all are.
+// A wave's backings as the host knows them. `needed` has a flag for each chunk, or is empty if all are needed.
 class WaveBackings {
  public:
   WaveBackings(const KvLayer& kv, int sequence, const Wave& wave, std::span<const uint8_t> needed)
@@ -75,13 +75,13 @@ class WaveBackings {
 
 }  // namespace
 
-size_t Attention::prompt_bytes(const AttentionShape& shape, const OpLimits& limits) {
+size_t Attention::prefill_bytes(const AttentionShape& shape, const OpLimits& limits) {
   Arena arena;
   const WaveWorkspace workspace(arena, shape, limits);
   return arena.bytes();
 }
 
-void Attention::attend_prompt(const AttendArgs& args, const PromptRun& run) {
+void Attention::attend_prefill(const AttendArgs& args, const PromptRun& run) {
   const AttentionShape& shape = args.kv.shape;
   Arena arena(context_.workspace().data());
   const WaveWorkspace workspace(arena, shape, limits_);

@@ -1,12 +1,12 @@
-#include "device/cuda/attention/attention_blocks.cuh"
+#include "device/cuda/attention/choose_blocks.cuh"
 
 #include "device/cuda/attention/attention.cuh"
-#include "device/cuda/attention/attention_tiles.cuh"
 #include "device/cuda/attention/kv_pages.cuh"
+#include "device/cuda/attention/tiles.cuh"
 #include "device/cuda/runtime/block_reductions.cuh"
 #include "device/cuda/runtime/warpgroup.cuh"
 
-// The choice of chunks for sparse prompt rows. A line is one row's query head, as in attention_prompt.cu.
+// The choice of chunks for sparse prompt rows. A line is one row's query head.
 namespace tidepool::cuda {
 namespace {
 
@@ -100,7 +100,7 @@ __device__ float sum_over_lines(const float (*shares)[4]) {
 // second shares it out. `masses` is [list][chunks_per_sequence], and starts at zero. Shared memory holds two tiles.
 template <int kSize>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
-    weigh_means(const ChooseBlocksArgs args, const PromptRun run, float* masses) {
+    sum_chunk_masses(const ChooseBlocksArgs args, const PromptRun run, float* masses) {
   using Scorer = MeanScorer<kSize>;
   using TileScores = typename Scorer::Scores;
   constexpr int kTileChunks = Scorer::kChunks, kTileMmas = Scorer::kMmas;
@@ -114,16 +114,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
   if (block.candidates_begin == block.candidates_end) return;
 
   const int tiles = ceil_div(block.own_chunk, kTileChunks);
-  const auto first_chunk = [tiles](int turn) { return (turn < tiles ? turn : turn - tiles) * kTileChunks; };
-  const auto load_tile = [&](int turn) {
+  const auto first_chunk = [tiles](int step) { return (step < tiles ? step : step - tiles) * kTileChunks; };
+  const auto load_tile = [&](int step) {
     constexpr int kAtOnce = kWarps * kWarpSize / kOctets;
     const int own = threadIdx.x / kOctets, octet = threadIdx.x % kOctets;
     const uint4* from = reinterpret_cast<const uint4*>(args.means) + blockIdx.y * kOctets + octet;
-    uint4* tile = means + (turn & 1) * kTileUnits;
+    uint4* tile = means + (step & 1) * kTileUnits;
     int ids[kTileChunks / kAtOnce];
 #pragma unroll
     for (int i = 0; i < kTileChunks / kAtOnce; ++i)
-      ids[i] = chunk_id(args.kv, run.sequence, min(first_chunk(turn) + own + i * kAtOnce, block.own_chunk - 1));
+      ids[i] = chunk_id(args.kv, run.sequence, min(first_chunk(step) + own + i * kAtOnce, block.own_chunk - 1));
 #pragma unroll
     for (int i = 0; i < kTileChunks / kAtOnce; ++i)
       copy_async(tile + swizzled_place(kTileChunks, own + i * kAtOnce, octet),
@@ -137,15 +137,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
     const size_t row = block.first_row + min(row_of(line), block.rows - 1);
     scorer.load_query(line, args.queries + (row * shape.heads + blockIdx.y * shape.group() + blockIdx.z) * kSize);
   }
-  const auto score = [&](int turn, TileScores& scores) {
+  const auto score = [&](int step, TileScores& scores) {
     wait_for_copies<0>();
 #ifdef TIDEPOOL_WARPGROUPS
     show_stores_to_products();
 #endif
     __syncthreads();
-    if (turn + 1 < 2 * tiles) load_tile(turn + 1);
-    scorer.score(means + (turn & 1) * kTileUnits, scores);
-    const int left = block.own_chunk - first_chunk(turn);
+    if (step + 1 < 2 * tiles) load_tile(step + 1);
+    scorer.score(means + (step & 1) * kTileUnits, scores);
+    const int left = block.own_chunk - first_chunk(step);
     if (left >= kTileChunks) return;
 #pragma unroll
     for (int i = 0; i < 4 * kTileMmas; ++i)
@@ -154,9 +154,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
 
   float peaks[2] = {kNoScore, kNoScore};
   float sums[2] = {};
-  for (int turn = 0; turn < tiles; ++turn) {
+  for (int step = 0; step < tiles; ++step) {
     TileScores scores = {};
-    score(turn, scores);
+    score(step, scores);
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
       float top = peaks[line];
@@ -178,16 +178,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize > 256 ? 1 : 2)
   }
 
   masses += list_index() * args.kv.chunks_per_sequence;
-  for (int turn = tiles; turn < 2 * tiles; ++turn) {
+  for (int step = tiles; step < 2 * tiles; ++step) {
     TileScores scores = {};
-    score(turn, scores);
+    score(step, scores);
 #pragma unroll
     for (int i = 0; i < 4 * kTileMmas; ++i)
       scores[i / 4][i % 4] = fast_exp2(scores[i / 4][i % 4] - log_sums[i % 4 / 2]);
 #pragma unroll
     for (int first = 0; first < kTileMmas; first += 4) {
       const float share = sum_over_lines(scores + first);
-      if (const int chunk = first_chunk(turn) + (first + g / 2) * 8 + 2 * t + g % 2; chunk < block.own_chunk)
+      if (const int chunk = first_chunk(step) + (first + g / 2) * 8 + 2 * t + g % 2; chunk < block.own_chunk)
         atomicAdd(masses + chunk, share);
     }
   }
@@ -285,7 +285,7 @@ void Attention::choose_blocks(const ChooseBlocksArgs& args) {
       with_head_size(shape.head_size, [&](auto size) {
         const Grid grid{dim3(run.blocks, shape.kv_heads, shape.group()), kWarps * kWarpSize,
                         2 * tile_chunks(size(), context_.has_warpgroups()) * size() * sizeof(half)};
-        context_.launch(weigh_means<size()>, grid, args, run, masses);
+        context_.launch(sum_chunk_masses<size()>, grid, args, run, masses);
       });
     }
     context_.launch(mark_chunks, {dim3(run.blocks, shape.kv_heads), kListThreads}, args, run, masses);

@@ -2,8 +2,8 @@
 
 #include "base/assert.h"
 #include "device/cuda/attention/attention.cuh"
-#include "device/cuda/attention/attention_tiles.cuh"
 #include "device/cuda/attention/kv_pages.cuh"
+#include "device/cuda/attention/tiles.cuh"
 
 // Split-K attention straight over stored pages. A block takes a run of one list for up to eight heads, and has a warp
 // for each slice of the head. In a round, every warp scores one page and then sums its slice of all the round's pages.
@@ -221,7 +221,7 @@ struct ListedPage {
   const std::byte* data;
   int number;
   float log_weight;
-  std::byte* slot;  // as in PageChoice
+  std::byte* slot;  // of the pool, which this kernel fills as it reads the page; or null
 
   __device__ ListedPage in_lane(int lane) const {
     const auto address = [lane](const std::byte* own) {
@@ -376,7 +376,7 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
 
 }  // namespace
 
-size_t Attention::generated_bytes(const AttentionShape& shape, const OpLimits& limits) {
+size_t Attention::decode_bytes(const AttentionShape& shape, const OpLimits& limits) {
   Arena arena;
   const Workspace workspace(arena, shape, limits);
   return arena.bytes();
@@ -389,7 +389,7 @@ bool Attention::fetches_while_attending(const KvLayer& kv, const Batch& batch, c
          kv.shape.group() <= kTileHeads;
 }
 
-void Attention::attend_generated(AttendArgs args) {
+void Attention::attend_decode(AttendArgs args) {
   if (!fetches_while_attending(args.kv, args.batch, args.choice)) args.choice.slots = nullptr;
   const AttentionShape& shape = args.kv.shape;
   const Rounds rounds(shape);

@@ -1,4 +1,4 @@
-#include "device/cuda/attention/attention_flash.cuh"
+#include "device/cuda/attention/flash.cuh"
 #include "device/cuda/attention/kv_pages.cuh"
 #include "device/cuda/runtime/warpgroup.cuh"
 
@@ -131,10 +131,10 @@ __global__ void __launch_bounds__(kWaveThreads, kSize == 64 ? 2 : 1)
 
   typename Block::Softmax::Scores scores;
   uint32_t weights[kChunkPages][4];
-  const auto weigh = [&](int stored) {
+  const auto exponentiate = [&](int stored) {
     block.admit(stored, scores, own);
 #pragma unroll
-    for (int page = 0; page < kChunkPages; ++page) own.weigh(scores, page, weights[page]);
+    for (int page = 0; page < kChunkPages; ++page) own.exponentiate(scores, page, weights[page]);
   };
   const uint4* first_keys = keys.await(0);
   begin_products();
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kWaveThreads, kSize == 64 ? 2 : 1)
   wait_for_products<0>();
   keys.release(0);
   hold_back(scores);
-  weigh(block.stored_tile(block.begin));
+  exponentiate(block.stored_tile(block.begin));
 
   if (group == 1 && count > 1) pass_turn<kWaveThreads>(0);
   for (int item = 1; item < count; ++item) {
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kWaveThreads, kSize == 64 ? 2 : 1)
     values.release(item - 1);
     hold_back(scores);
     hold_back(own.weighted);
-    weigh(stored);
+    exponentiate(stored);
   }
 
   const uint4* last_values = values.await(count - 1);

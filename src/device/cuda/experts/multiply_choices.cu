@@ -1,4 +1,4 @@
-#include "device/cuda/experts/expert_work.cuh"
+#include "device/cuda/experts/work.cuh"
 #include "device/cuda/rows/activations.cuh"
 
 // The experts' products where rows seldom share one, as in decoding. Each choice reads its expert for itself, with the

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "device/cuda/experts/expert_work.cuh"
+#include "device/cuda/experts/work.cuh"
 #include "device/cuda/rows/activations.cuh"
 
 // The experts' products on tensor cores. A block takes a group, which is some choices of one expert, through a band of

@@ -30,7 +30,7 @@ __device__ float inverse_rms(const AppendArgs& args, const float (&values)[kOcte
 }
 
 // Norm and RoPE. Pairs meet in `exchange`, the head's place in shared memory.
-__device__ void normalize_and_turn(const AppendArgs& args, bool norms, const float (&weights)[kOctet],
+__device__ void normalize_and_rope(const AppendArgs& args, bool norms, const float (&weights)[kOctet],
                                    const float2* angles, float* exchange, int dimension, float (&values)[kOctet]) {
   if (norms) {
     const float inverse = inverse_rms(args, values);
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   float values[kOctet];
   load_floats(in.data + static_cast<size_t>(row) * in.row_size(shape) + offset + dimension, values);
   if (!is_value) {
-    normalize_and_turn(args, norm != nullptr, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension,
+    normalize_and_rope(args, norm != nullptr, weights, angles, exchange + threadIdx.x * kOctet - dimension, dimension,
                        values);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) values[i] -= centre[i];

@@ -1,5 +1,5 @@
-#include "device/cuda/attention/attention_wave.cuh"
 #include "device/cuda/attention/kv_pages.cuh"
+#include "device/cuda/attention/wave.cuh"
 
 // Stored chunks become halves, in the order in which the tensor cores take them. For warps, each page has its keys as
 // [block][half of the tokens][lane] and then its values as [slice][fragment][lane]. For warpgroups, a chunk has all its

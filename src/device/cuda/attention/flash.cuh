@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/attention/attention_wave.cuh"
+#include "device/cuda/attention/wave.cuh"
 
 // All of flash attention over a wave but its products: which lines and tiles a block takes, and the running softmax.
 namespace tidepool::cuda {
@@ -67,7 +67,7 @@ struct WarpSoftmax {
   }
 
   // One page's weights, as the first operand of its product with the values.
-  __device__ void weigh(const Scores& scores, int page, uint32_t (&weights)[4]) {
+  __device__ void exponentiate(const Scores& scores, int page, uint32_t (&weights)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = i % 2;

@@ -2,22 +2,22 @@
 
 #include "device/cuda/runtime/intrinsics.cuh"
 
-// The blocks of a persistent kernel that wait for each other. No one can promise that all of a grid runs at once:
-// another stream or program may hold some SMs. So the crew is those that answer a roll call in time, and they share all
-// the work.
+// A barrier among the blocks of a persistent kernel. No one can promise that all of a grid runs at once: another stream
+// or program may hold some SMs. So only the blocks that answer a roll call in time take part, and they share all the
+// work.
 namespace tidepool::cuda {
 
 // In global memory; zero between launches.
-struct CrewCounters {
+struct BarrierCounters {
   unsigned roll;  // the answers so far. Once it is closed, the high half holds those that count.
   unsigned arrivals;
   unsigned departures;
 };
 
 // In shared memory. The block's first thread does the talking.
-class Crew {
+class GridBarrier {
  public:
-  __device__ void call_roll(CrewCounters* counters) {
+  __device__ void call_roll(BarrierCounters* counters) {
     constexpr int kPatience = 128;  // readings, of about half a microsecond
     const unsigned answer = atomicAdd(&counters->roll, 1);
     unsigned roll = answer + 1;
@@ -55,7 +55,7 @@ class Crew {
  private:
   static constexpr int kHalf = 16;
 
-  CrewCounters* counters_;
+  BarrierCounters* counters_;
   unsigned arrivals_;  // that the latest barrier takes
   int rank_;
   int size_;

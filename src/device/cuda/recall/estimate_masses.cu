@@ -131,7 +131,7 @@ __device__ float page_mass(const int (&scores)[2][kPageTokens / 2], float2 both_
 
 // The bits of a nibble are masked where they are, as 1, 2, 4 or 8, which saves most shifts.
 template <int kSize>
-__device__ float weigh_page(const ChunkSigns<kSize>& signs, const QueryQuarter<kSize>& query, float2 units) {
+__device__ float estimate_mass(const ChunkSigns<kSize>& signs, const QueryQuarter<kSize>& query, float2 units) {
   constexpr int kTokens = ChunkSigns<kSize>::kTokens;
   int scores[2][kTokens];  // times eight
 #pragma unroll
@@ -160,7 +160,7 @@ __device__ void store_block_mass(const Ranking& ranking, int line, float total) 
 // Grid: (blocks, kv_heads * tiles, rows).
 template <int kSize>
 __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
-    weigh_for_row(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking) {
+    estimate_for_row(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking) {
   __shared__ __align__(16) QueryQuarter<kSize> queries[kTileHeads][4];
   __shared__ __align__(8) float head_units[kTileHeads];
   __shared__ float totals[kTileHeads][kWarpSize];
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
     const ChunkSigns<kSize> signs = next;
     reader.load(i + 1, next);
     const int page = reader.chunk(i) * kChunkPages + own_page();
-    const float mass = weigh_page(signs, query, units);
+    const float mass = estimate_mass(signs, query, units);
     if (first_mass >= 0) ranking.page_masses[first_mass + reader.chunk(i) * kChunkPages * group] = mass;
     if (page >= candidates.begin && page < candidates.end) total.add(mass);
   }
@@ -218,7 +218,7 @@ struct DraftMemory {
   struct alignas(16) Line {
     float unit;
     int end;    // of its candidates
-    int index;  // as for store_block_mass()
+    int index;  // row * heads + head
     int first_mass;
   };
 
@@ -339,7 +339,7 @@ struct PendingMasses {
 
 // For `count` rows of one sequence, which share the reading and spreading of its signs.
 template <int kSize>
-__device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, int first, int count) {
+__device__ void estimate_for_run(const ChooseArgs& args, const Ranking& ranking, int first, int count) {
   extern __shared__ uint4 draft_memory[];
   auto& memory = *reinterpret_cast<DraftMemory<kSize>*>(draft_memory);
   const int first_row = ranking.first_row + first;
@@ -381,19 +381,19 @@ __device__ void weigh_for_run(const ChooseArgs& args, const Ranking& ranking, in
 // Grid: (blocks, kv_heads, groups of rows).
 template <int kSize>
 __global__ void __launch_bounds__(kThreads, 1)
-    weigh_for_drafts(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking, int rows) {
+    estimate_for_drafts(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking, int rows) {
   let_next_kernel_start();
   const int end = rows * (blockIdx.z + 1) / gridDim.z;
   for (int first = rows * blockIdx.z / gridDim.z, count = 0; first < end; first += count) {
     const Span& span = args.batch.spans[args.batch.rows[ranking.first_row + first].span];
     count = min(span.first_row + span.rows - ranking.first_row, end) - first;
-    weigh_for_run<kSize>(args, ranking, first, count);
+    estimate_for_run<kSize>(args, ranking, first, count);
   }
 }
 
 }  // namespace
 
-void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows) {
+void estimate_masses(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows) {
   const AttentionShape& shape = args.kv.shape;
   with_head_size(shape.code_bits(), [&](auto size) {
     if constexpr (size() <= kMaxCodeBits) {  // longer codes would not fit the registers when spread
@@ -403,11 +403,11 @@ void weigh_pages(const Context& context, const ChooseArgs& args, Ranking& rankin
         const int wave = std::max(context.sm_count() / (shape.kv_heads * groups), 1);
         ranking.share_among(std::min(round_up(ranking.fewest_blocks(), wave), ranking.blocks));
         const Grid grid{dim3(ranking.blocks, shape.kv_heads, groups), kThreads, sizeof(DraftMemory<size()>)};
-        return context.launch(weigh_for_drafts<size()>, grid, args, ranking, rows);
+        return context.launch(estimate_for_drafts<size()>, grid, args, ranking, rows);
       }
     }
     const dim3 blocks(ranking.blocks, shape.kv_heads * ranking.tiles, rows);
-    context.launch(weigh_for_row<size()>, {blocks, kThreads}, args, ranking);
+    context.launch(estimate_for_row<size()>, {blocks, kThreads}, args, ranking);
   });
 }
 

@@ -11,7 +11,7 @@ namespace tidepool::cuda {
 
 inline constexpr float kNoScore = -1e30F;  // the peak of an empty softmax; finite, so that differences are too
 
-// As AttentionShape::score_cap.
+// cap * tanh(score / cap), where the score and the result are to base 2 and the cap is not.
 __device__ inline float capped(float score, float cap) {
   return cap * kLog2E * (1 - __fdividef(2, 1 + fast_exp2(fminf(score * __fdividef(2, cap), 64))));
 }
