@@ -87,7 +87,7 @@ void Context::reserve_workspace(size_t bytes) {
   workspace_ = allocate(bytes);
 }
 
-void Context::launch_untyped(const void* kernel, const Grid& grid, void** arguments) const {
+cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid) const {
   // Static and dynamic shared memory may together pass 48 KB only on request.
   if (grid.shared_bytes > 0) {
     cudaFuncAttributes attributes{};
@@ -97,12 +97,13 @@ void Context::launch_untyped(const void* kernel, const Grid& grid, void** argume
     if (wanted > attributes.maxDynamicSharedSizeBytes)
       TIDEPOOL_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, wanted));
   }
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                                  stream_,     &early_start, starts_kernels_early() ? 1U : 0U};
-  TIDEPOOL_CUDA_CHECK(cudaLaunchKernelExC(&config, kernel, arguments));
+  static cudaLaunchAttribute early_start = [] {
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    return attribute;
+  }();
+  return {grid.blocks, grid.threads, grid.shared_bytes, stream_, &early_start, starts_kernels_early() ? 1U : 0U};
 }
 
 }  // namespace tidepool::cuda

@@ -50,14 +50,12 @@ class Context {
   // kernel beside it writes.
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid, Arguments&&... arguments) const {
-    [&](Parameters... values) {
-      void* addresses[] = {&values..., nullptr};
-      launch_untyped(reinterpret_cast<const void*>(kernel), grid, addresses);
-    }(std::forward<Arguments>(arguments)...);
+    const cudaLaunchConfig_t config = prepare_launch(reinterpret_cast<const void*>(kernel), grid);
+    TIDEPOOL_CUDA_CHECK(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...));
   }
 
  private:
-  void launch_untyped(const void* kernel, const Grid& grid, void** arguments) const;
+  cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid) const;
 
   int ordinal_;
   cudaStream_t stream_ = nullptr;

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kRowThreads, 1) persistent_kernel(const __grid
     if (rank >= op.tasks) barrier.wait_for_all();
     for (int task = rank; task < op.tasks; task += size) {
       if (!op.is_product) {
-        recur_head<true>(op.delta, op.delta.batch.spans[0], task, [] { barrier.wait_for_all(); });
+        recur_head<true>(op.delta, op.delta.batch.spans[0], task, [&] { barrier.wait_for_all(); });
         continue;
       }
       multiply_row<true, 2>(op.product, task, slices, [&] {
