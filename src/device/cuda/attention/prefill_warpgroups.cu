@@ -8,6 +8,7 @@
 namespace tidepool::cuda {
 namespace {
 
+constexpr size_t kHopperSharedBytes = 227 << 10;
 constexpr int kSlots = 2;
 constexpr int kGroupLines = kMaxBlockLines / 2;
 static_assert(kGroupLines == kChunkTokens);
@@ -179,9 +180,10 @@ __global__ void __launch_bounds__(kWaveThreads, kSize == 64 ? 2 : 1)
 void attend_in_warpgroups(const Context& context, dim3 blocks, const WaveArgs& args) {
   with_head_size(args.attend.kv.shape.head_size, [&](auto size) {
     constexpr int kSize = std::min(size(), 256);
-    const size_t shared_bytes = (2 + 2 * kSlots) * operand_units(kSize) * sizeof(uint4);
+    constexpr size_t kSharedBytes = (2 + 2 * kSlots) * operand_units(kSize) * sizeof(uint4);
+    static_assert(kSharedBytes + 2 * 2 * kSlots * sizeof(uint64_t) <= kHopperSharedBytes);  // with the rings' gates
     context.launch(args.wave.sparse ? attend_chunks<kSize, true> : attend_chunks<kSize, false>,
-                   {blocks, kWaveThreads, shared_bytes}, args);
+                   {blocks, kWaveThreads, kSharedBytes}, args);
   });
 }
 
