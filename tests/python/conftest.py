@@ -24,10 +24,35 @@ SMOLLM2_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+NO_GPU = "no GPU: "
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, the tests that need a GPU")
+    parser.addoption(
+        "--forbid-skips",
+        action="store_true",
+        help="fail, rather than skip, the tests that lack anything but a GPU: a model, a namespace or a program",
+    )
+
+
+def forbid_skip(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--forbid-skips"):
+        _, _, reason = report.longrepr
+        if NO_GPU not in reason:
+            report.outcome = "failed"
+            report.longrepr = f"{reason} (a failure under --forbid-skips)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return forbid_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return forbid_skip((yield), collector.config)
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +119,7 @@ def tiny_model(tmp_path_factory):
 def gpu(build_dir, recall_model, pytestconfig):
     result = Tidepool(build_dir, "cuda:0").call("inspect", recall_model)
     if result.returncode != 0:
-        (pytest.fail if pytestconfig.getoption("--require-gpu") else pytest.skip)(result.stderr.strip())
+        (pytest.fail if pytestconfig.getoption("--require-gpu") else pytest.skip)(NO_GPU + result.stderr.strip())
     return "cuda:0"
 
 
