@@ -25,14 +25,15 @@ for group in "$@"; do
       header libcurl4-openssl-dev curl/curl.h
       header libedit-dev histedit.h
       header libfmt-dev fmt/core.h
+      header libicu-dev unicode/ucsdet.h
       header libpcre2-dev pcre2.h
       header libssl-dev openssl/evp.h
-      header libuchardet-dev uchardet/uchardet.h
       header libutf8proc-dev utf8proc.h
       header libxxhash-dev xxhash.h
       header nlohmann-json3-dev nlohmann/json.hpp
       ;;
     test)
+      need libboost-context-dev "${CXX:-g++}" -x c++ -o /dev/null - -lboost_context <<<'int main() {}'
       header libgmock-dev gmock/gmock.h
       header libgtest-dev gtest/gtest.h
       header librapidcheck-dev rapidcheck.h
