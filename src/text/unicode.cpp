@@ -68,13 +68,19 @@ Utf8Character broken_character(std::string_view bytes) {
           .state = size == bytes.size() ? State::unfinished : State::invalid};
 }
 
+// Inlined, this would make first_character() save registers for every ASCII byte.
+[[gnu::noinline]] Utf8Character non_ascii_character(std::string_view bytes) {
+  int32_t code = 0;
+  const utf8proc_ssize_t size = decode_character(bytes, code);
+  if (size < 0) return broken_character(bytes);
+  return {.code = static_cast<char32_t>(code), .size = static_cast<size_t>(size), .state = State::whole};
+}
+
 }  // namespace
 
 Utf8Character first_character(std::string_view bytes) {
-  int32_t code = static_cast<uint8_t>(bytes[0]);
-  const utf8proc_ssize_t size = code < 0x80 ? 1 : decode_character(bytes, code);
-  if (size < 0) return broken_character(bytes);
-  return {.code = static_cast<char32_t>(code), .size = static_cast<size_t>(size), .state = State::whole};
+  const auto byte = static_cast<uint8_t>(bytes[0]);
+  return byte < 0x80 ? Utf8Character{.code = byte, .size = 1, .state = State::whole} : non_ascii_character(bytes);
 }
 
 void append_utf8(std::string& text, char32_t code) {
