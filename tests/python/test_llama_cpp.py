@@ -96,7 +96,7 @@ def quantise(tmp_path_factory):
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_llama_cpp_reads_the_converters_files_as_transformers_reads_the_folders(tiny_model, name, tmp_path):
     if name == "laguna":
-        pytest.skip("this release of llama.cpp does not know Laguna")
+        pytest.xfail("this release of llama.cpp does not know Laguna")
     model = tiny_model(name)
     tokens, logits = exact_logits(model.gguf, tmp_path)
     assert relative_error(logits, reference_logits(model.model, tokens)).max() < 1e-3
