@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 
-import gguf_file
 import synth_gguf
 
 PROMPT = ("-p", "hello", "--max-tokens", 1)
@@ -149,17 +148,13 @@ def test_too_little_host_memory_names_a_window_that_fits(tidepool, recall_model)
 
 
 def test_too_little_device_memory(tidepool, tmp_path):
-    # Sixteen million tokens of a 27B model take over 500 GiB. The weights are a hole in a sparse file.
-    name = "qwen3.6-27b"
-    shape = synth_gguf.SHAPES[name]
-    tensors = [tensor[:3] for tensor in synth_gguf.tensors(shape, "q4_k_m")]
-    with open(tmp_path / "27b.gguf", "wb") as file:
-        file.write(gguf_file.header(synth_gguf.metadata(name, shape), tensors))
-        file.truncate(17 << 30)
-    line = tidepool.refusal("run", file.name, *PROMPT, "--kvflash", "off", "--max-ctx", 1 << 24)
+    # Sixteen million tokens of a 27B model take over 500 GiB.
+    model = tmp_path / "27b.gguf"
+    synth_gguf.write_hollow("qwen3.6-27b", model)
+    line = tidepool.refusal("run", model, *PROMPT, "--kvflash", "off", "--max-ctx", 1 << 24)
     assert "memory" in line
     if tidepool.on_gpu:
-        assert "--gpu-memory" in tidepool.refusal("run", file.name, *PROMPT, "--gpu-memory", "1G")
+        assert "--gpu-memory" in tidepool.refusal("run", model, *PROMPT, "--gpu-memory", "1G")
 
 
 @pytest.mark.parametrize("contents", [b"%PDF-1.7\n", b"\x89PNG\r\n", random.Random(0).randbytes(4096)], ids=len)
