@@ -27,6 +27,9 @@ struct Range {
   }
 };
 
+template <typename T>
+Range(T, T) -> Range<T>;
+
 inline constexpr int kMaxTokens = 1 << 24;
 
 inline constexpr Range<int> kCountRange{0, INT32_MAX};
