@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "device/devices.h"
+#include "device/backend.h"
 #include "plan/settings.h"
 #include "support/attention_rig.h"
 
@@ -65,7 +65,7 @@ Options parse_options(int argc, char** argv) {
     if (value < least || value > most) fail("{} is {}; choose {} to {}", flag, flags[flag], least, most);
     return value;
   };
-  Options options{.device = {.kind = gpu ? DeviceKind::cuda : DeviceKind::cpu, .threads = number("--threads", 0)},
+  Options options{.device = {.name = {gpu ? "cuda" : "cpu"}, .threads = number("--threads", 0)},
                   .layer = kModels.at(flags["--shape"]),
                   .depth = number("--depth", 0),
                   .rows = number("--rows", 1, kMaxDraftRows),

@@ -12,7 +12,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "device/devices.h"
+#include "device/backend.h"
 #include "device/transfer.h"
 #include "support/random_tensor.h"
 #include "support/uploaded_batch.h"
@@ -73,10 +73,10 @@ Options parse_options(int argc, char** argv) {
   const Model& model = kModels.at(flags["--shape"]);
   if (model.hidden % type->block_values != 0) fail("this shape has no whole blocks of {}; try q8_0", type->name);
   return {
-      .device = {.kind = gpu ? DeviceKind::cuda : DeviceKind::cpu,
+      .device = {.name = {gpu ? "cuda" : "cpu"},
                  .threads = std::stoi(flags["--threads"]),
                  .max_isa = flags["--amx"] == "0" ? CpuIsa::avx512 : CpuIsa::amx,
-                 .chains = false},
+                 .persistent_kernel = false},
       .model = model,
       .type = type->type,
       .rows = flags["--rows"].empty() ? std::vector{1, 8, gpu ? 2048 : 256} : std::vector{std::stoi(flags["--rows"])},

@@ -170,6 +170,13 @@ std::vector<std::string> translate_foreign_flags(const FlagTable& own, std::vect
   return std::move(translation.notes);
 }
 
+std::string describe_version() {
+  std::string backends;
+  for (const Backend* each : Backend::all())
+    backends += fmt::format("{}{}", backends.empty() ? "" : ", ", each->traits().name);
+  return fmt::format("tidepool {} ({})", TIDEPOOL_VERSION, backends);
+}
+
 }  // namespace
 
 Settings parse_settings(const std::string& flags, Settings settings) {
@@ -190,8 +197,7 @@ Settings parse_settings(const std::string& flags, Settings settings) {
 std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::span<const std::string> environment) {
   Arguments arguments;
   CLI::App app("Runs a language model over a long context from a small pool of GPU memory.", "tidepool");
-  app.set_version_flag("--version", fmt::format("tidepool {} ({})", TIDEPOOL_VERSION,
-                                                has_cuda_back_end() ? "CUDA and CPU" : "CPU only"));
+  app.set_version_flag("--version", describe_version());
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
 

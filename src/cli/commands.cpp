@@ -41,7 +41,7 @@ int inspect(const Arguments& arguments) {
     print({inspect_json(model, plan)});
   } else {
     print(describe_model(model));
-    print(service::describe_plan(plan, arguments.settings));
+    print(service::describe_plan(plan));
   }
   return 0;
 }

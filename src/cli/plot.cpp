@@ -102,10 +102,10 @@ std::string budget_curves(const eval::Result& result) {
 }  // namespace
 
 std::string plot_evaluation(const eval::Result& result) {
-  const Settings& settings = result.plan.settings;
+  const Plan& plan = result.plan;
   const std::string title =
-      fmt::format("Policy {}, pool {}, keys {}, values {}, against full attention in f16", name_of(settings.policy),
-                  result.plan.pool_tokens(), name_of(settings.format.keys), name_of(settings.format.values));
+      fmt::format("Policy {}, pool {}, keys {}, values {}, against full attention in f16", name_of(plan.policy),
+                  plan.pool_tokens(), name_of(plan.format.keys), name_of(plan.format.values));
   return R"(<svg xmlns="http://www.w3.org/2000/svg" width="900" height="370" font-family="sans-serif" font-size="13">)"
          R"(<rect width="900" height="370" fill="white"/>)" +
          label(450, 20, title) + depth_map(result) + budget_curves(result) + "\n</svg>\n";

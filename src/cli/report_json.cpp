@@ -11,7 +11,7 @@ using Json = nlohmann::ordered_json;
 using service::memory_json;
 
 Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
-  return {{"policy", name_of(plan.settings.policy)},
+  return {{"policy", name_of(plan.policy)},
           {"window_tokens", plan.limits.kv.context},
           {"pool_tokens", plan.pool_tokens()},
           {"budget_tokens", plan.limits.kv.budget()},
@@ -107,7 +107,7 @@ std::string inspect_json(const Model& model, const Plan& plan) {
     types[std::string(share.type)] = {{"tensors", share.tensors}, {"bytes", share.bytes}};
   Json parts = Json::array();
   for (const ModelPart& part : plan.parts) {
-    parts.push_back({{"device", spelling_of(name_of(part.device))},
+    parts.push_back({{"device", part.device.name.spelling()},
                      {"layers", part.layers.end - part.layers.first},
                      {"drafter", part.has_drafter},
                      {"memory", memory_json(part.memory)}});
@@ -118,7 +118,7 @@ std::string inspect_json(const Model& model, const Plan& plan) {
                {"vocabulary", model.vocabulary},
                {"trained_context", model.trained_context},
                {"tensor_types", types},
-               {"device", plan.device.kind == DeviceKind::cuda ? "cuda" : "cpu"},
+               {"device", plan.device.name.backend},
                {"parts", parts},
                {"offload",
                 {{"host_bytes", plan.memory.host_weights_bytes},

@@ -10,12 +10,7 @@ namespace tidepool::cli {
 namespace {
 
 std::string describe_mixer(const Layer& layer) {
-  if (const auto* delta = std::get_if<DeltaMixer>(&layer.mixer)) {
-    return fmt::format("Gated DeltaNet, {} key and {} value heads", delta->shape.key_heads, delta->shape.value_heads);
-  }
-  const AttentionShape& shape = std::get<AttentionMixer>(layer.mixer).shape;
-  return fmt::format("attention, {} query and {} KV heads of {}{}", shape.heads, shape.kv_heads, shape.head_size,
-                     shape.window > 0 ? fmt::format(", window {}", shape.window) : "");
+  return std::visit([](const auto& mixer) { return mixer.summary(); }, layer.mixer);
 }
 
 std::string describe_mixture(const Layer& layer) {
@@ -77,7 +72,7 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
       fmt::format("speed    prefilled {} tokens ({} more were cached) in {:.2f} s; decoded {} at {:.1f} tok/s{}",
                   reply.prefill_tokens, reply.cached_tokens, reply.first_token_seconds(), reply.tokens.size(),
                   reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};
-  if (plan.draft_width > 0) {
+  if (plan.draft.width > 0) {
     lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} candidates were accepted",
                                 reply.tokens_per_step(), reply.accepted_tokens, reply.drafted_tokens));
   }
@@ -87,7 +82,7 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
     lines.push_back(fmt::format(
         "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
         "came from the host",
-        reply.partial_steps, plan.limits.kv.budget(), name_of(plan.settings.policy), 100 * reply.paging.miss_share()));
+        reply.partial_steps, plan.limits.kv.budget(), name_of(plan.policy), 100 * reply.paging.miss_share()));
   }
   if (const int tokens = reply.prompt_tokens + static_cast<int>(reply.tokens.size()); tokens > plan.pool_tokens()) {
     const MemoryUse& memory = plan.memory;

@@ -3,6 +3,12 @@ add_library(tidepool_device STATIC ${sources})
 target_link_libraries(tidepool_device PUBLIC tidepool_format)
 compile_in_batches(tidepool_device)
 
+# A back end registers itself, so nothing refers to it, and the linker would leave it in the archive.
+function(keep_backend name)
+  target_link_options(tidepool_device INTERFACE LINKER:--undefined=tidepool_${name}_backend)
+endfunction()
+keep_backend(cpu)
+
 # cpu/isa is compiled once per instruction set, each time into a namespace of that name. The portable copy comes
 # first, so that it supplies any inline function that the copies share.
 file(GLOB isa_sources CONFIGURE_DEPENDS cpu/isa/*.cpp)
@@ -26,6 +32,6 @@ if(TIDEPOOL_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp)
   target_sources(tidepool_device PRIVATE ${cuda_sources})
   set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS TIDEPOOL_CUDA)
+  keep_backend(cuda)
   target_link_libraries(tidepool_device PRIVATE CUDA::cudart_static CUDA::cublas ${CMAKE_DL_LIBS})
 endif()

@@ -19,7 +19,7 @@
 
 namespace tidepool {
 
-enum class DeviceKind : uint8_t { cpu, cuda };
+class Backend;
 
 inline constexpr int kPrefetchLanes = 2;
 
@@ -44,7 +44,7 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  virtual DeviceKind kind() const = 0;
+  virtual const Backend& backend() const = 0;
   virtual std::string name() const = 0;
 
   // Contents start undefined. Both throw Error when memory runs out.

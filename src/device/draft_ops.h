@@ -15,8 +15,8 @@ struct AcceptRowsArgs {
 // Takes a sequence's state along the accepted rows, from what gated_delta noted of them.
 struct AcceptDeltaArgs {
   struct Layer {
-    const float* journal;  // both as in DeltaArgs
-    float* state;
+    const float* journal;  // [generated_rows][journal_floats]
+    float* state;  // [sequence][state_floats]
   };
 
   DeltaShape shape;

@@ -50,7 +50,7 @@ struct ExpertsSource {
 // that a step misses. A miss takes the slot of the expert with the least heat, among those not used of late.
 struct ExpertSlots {
   int count = 0;                // 0 for all
-  std::span<const float> heat;  // as in ExpertUse, or empty: the hottest are there from the start
+  std::span<const float> heat;  // [experts] or empty: the most used are there from the start
 
   bool hold_all(const Routing& routing) const { return count == 0 || count >= routing.experts; }
 };

@@ -35,7 +35,7 @@ struct ReadRowsArgs {
   KvLayer kv;
   const int32_t* sources = nullptr;  // [rows]: chunk id * kChunkTokens + token
   int rows = 0;
-  const float* key_offset = nullptr;  // as in AppendArgs
+  const float* key_offset = nullptr;  // [kv_heads][head_size] or null: what append took from the keys
   float* out = nullptr;               // [rows][keys, then values]
 };
 

@@ -40,7 +40,7 @@ struct ChooseBlocksArgs {
   Sparsity sparsity;
   const float* queries = nullptr;   // as append left them
   const uint16_t* means = nullptr;  // as summarize left them; if null, no candidate is kept
-  uint8_t* kept = nullptr;          // out: as in AttendArgs
+  uint8_t* kept = nullptr;          // out: [query block][kv_heads][chunks_per_sequence]
   BlockCounters* counters = nullptr;
 
   constexpr QueryBlock block(const PromptRun& run, int index) const {

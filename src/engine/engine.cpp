@@ -143,7 +143,7 @@ void Engine::run_step() {
 
 void Engine::release_idle_drafter() {
   DraftModel* drafter = runner_.drafter();
-  if (drafter != nullptr && plan_.settings.draft.residency == Residency::request_scoped) drafter->unload();
+  if (drafter != nullptr && plan_.draft.unloads_when_idle) drafter->unload();
 }
 
 void Engine::abandon(const std::optional<std::string>& failure) {

@@ -17,7 +17,7 @@
 #include "engine/status.h"
 #include "engine/step/step_executor.h"
 #include "model/runner.h"
-#include "plan/planner.h"
+#include "plan/plan.h"
 #include "text/tokenizer.h"
 
 namespace tidepool {

@@ -6,7 +6,7 @@
 #include "engine/request.h"
 #include "engine/scorer/scorer.h"
 #include "engine/status.h"
-#include "plan/planner.h"
+#include "plan/plan.h"
 #include "text/tokenizer.h"
 
 namespace tidepool {

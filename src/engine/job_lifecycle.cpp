@@ -40,7 +40,7 @@ void JobLifecycle::submit(Request request) {
   job.root = cache_.root_for(request);
   job.recall = kv.recall;
   job.dense_length = kv.first_partial_position();
-  job.pinned_tokens = plan_.settings.pin ? request.system_tokens : 0;
+  job.pinned_tokens = plan_.limits.kv.pins ? request.system_tokens : 0;
   job.tokens = request.prompt;
   job.reply.compressed = request.compressed;
   job.request = std::move(request);

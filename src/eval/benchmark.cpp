@@ -62,7 +62,7 @@ class DepthBenchmark {
     result.block_density = of_prefills.block_density();
     result.exact = of_prefills.blocks_visible == 0;
     time_decode(result);
-    if (plan_.draft_width > 0) time_rounds(result);
+    if (plan_.draft.width > 0) time_rounds(result);
     return result;
   }
 
@@ -158,7 +158,7 @@ class DepthBenchmark {
   // cancelled once it has had its rounds.
   void time_rounds(DepthResult& result) {
     const int source_tokens = std::max(depth(), kLeastCopiedText);
-    const int round_tokens = 1 + plan_.draft_width;
+    const int round_tokens = 1 + plan_.draft.width;
     const int reply_room = service_.context_length() - source_tokens - kQuotedTokens;
     const int rounds = std::min(request_.decode_tokens, (reply_room - 1) / round_tokens);
     if (rounds <= 0) return;

@@ -326,7 +326,8 @@ Tally Result::retrieval(const Trial& trial) const {
 }
 
 Settings with_room_to_move(Settings settings, int context_length) {
-  if (settings.cache.recompute != Recompute::all && !settings.live_tokens) settings.live_tokens = 2 * context_length;
+  if (settings.cache.reuse.recompute != Recompute::all && !settings.live_tokens)
+    settings.live_tokens = 2 * context_length;
   return settings;
 }
 

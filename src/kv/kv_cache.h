@@ -1,71 +1,62 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "kv/chunk_allocator.h"
 #include "kv/paging_stats.h"
 #include "kv/recall/page_pool.h"
-#include "kv/recall/rank_data.h"
+#include "kv/recall/ranker.h"
+#include "kv/recall/sparse_prefill.h"
 #include "kv/store/chunk_store.h"
 
 namespace tidepool {
 
-// The keys and values of some attention layers on one device, for all sequences. A step is open(), the ops, keep().
-class KvCache {
+// The keys and values of some attention layers on one device, for all sequences, and attention to them.
+class KvCache final : public ChunkStorage {
  public:
   KvCache(Device& device, std::vector<AttentionShape> layers, const KvConfig& config);
 
   static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
-  // Makes room on the device for the rows of these spans. A chunk that others hold too is copied before it changes.
-  void open(std::span<const Span> spans);
-  // The free chunks that open() takes to write a sequence's tokens from `start` up to `end`.
-  int chunks_needed(int sequence, int start, int end) const;
+  void create(int chunk, Holder holder) override;
+  void destroy(int chunk) override;
+  void copy(int from, int to) override;
+  void seal(int chunk) override;
+  void reopen(int chunk) override;
+  void map(int sequence, int index, int chunk) override { chunk_ids_.set(config_.table_entry(sequence, index), chunk); }
 
-  // Drops a sequence's tokens from `length` on, and sends the chunks that are now full to the host.
-  void keep(int sequence, int length);
-
-  // Gives an empty sequence these chunks, which the prefix cache holds.
-  void attach(int sequence, std::span<const int32_t> chunks);
-  std::span<const int32_t> chunks(int sequence) const;
-
-  // For the prefix cache. A new chunk is to be filled through parts().
-  void retain(int chunk);
-  int create_retained() { return store_.create_cached(); }
-  void release(int chunk, Holder holder);
-  // All that belongs to a chunk, in any kind of memory: its keys and values, then its sections.
+  // All that belongs to a chunk, in any kind of memory: its keys and values, then what ranks them, layer by layer.
   std::vector<std::span<std::byte>> parts(int chunk);
 
   const ChunkStore& store() const { return store_; }
   Device& device() { return device_; }
   KvLayer layer(int index);
 
+  // Ops that are enqueued after this see where the chunks are now.
+  void publish();
   // Stores the step's keys and values. Fills in `append.key_magnitudes`.
   void store_rows(int index, AppendArgs& append);
   // Then attends, through the recall policy. `model_layer` counts all layers, on all devices.
   void attend(int model_layer, int index, const AppendArgs& stored, float* out);
   // Whether such a step's drafts had better attend as prompts do, which read the history from the host only once.
   bool streams_drafts(std::span<const Row> rows, std::span<const Span> spans) const;
-  // Between a draft's step and keep().
+  // Keeps a branch of a draft of the last step.
   void accept(const AcceptedPath& path);
 
-  // Under Ranker::summaries, ranks a sequence's full chunks by its last row's queries. Under Ranker::caller, by these.
-  void rescore(int sequence, int length);
-  void set_scores(int sequence, std::span<const float> scores) {
-    if (config_.scored()) ranks_.set_scores(sequence, scores);
-  }
-
+  void rescore(const Ranker::Rescoring& request);
   // Another budget, up to the first partial position that the cache was built for.
   void set_recall(const Recall& recall);
 
   // Tells apart the sets of ops that attend() may call for equal batches. Empty if they cannot be replayed.
   std::optional<int> replay_variant() const;
 
+  // Both wait for the device. The second gives, for each of these chunks, the share of its pages that is there.
   PagingStats read_stats();
-  // For each of a sequence's chunks, the share of its pages that is on the device.
-  std::vector<float> read_residency(int sequence);
+  std::vector<float> read_residency(std::span<const int32_t> chunks);
 
  private:
   struct Scratch {
@@ -73,16 +64,7 @@ class KvCache {
 
     PageChoice choice;
     float* key_magnitudes;
-    uint8_t* kept;  // as in AttendArgs
-    BlockCounters* block_counters;
   };
-
-  struct Held {
-    int chunks = 0;
-    int sealed = 0;  // the leading chunks that are on the host
-  };
-
-  void make_writable(int sequence, int index);
 
   Device& device_;
   std::vector<AttentionShape> layers_;
@@ -90,8 +72,8 @@ class KvCache {
   ChunkStore store_;
   PagePool pool_;
   MirroredTable<int32_t> chunk_ids_;
-  std::vector<Held> held_;  // per sequence
-  RankData ranks_;
+  std::unique_ptr<Ranker> ranker_;
+  std::optional<SparsePrefill> sparse_prefill_;
   DeviceArrays<Scratch> scratch_;
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;

@@ -12,7 +12,8 @@
 namespace tidepool {
 
 // What ranks the pages between the first and the recent ones.
-enum class Ranker : uint8_t {
+enum class Ranking : uint8_t {
+  none,
   index,      // each row's own queries, against the keys' codes
   summaries,  // a recent row's queries, against each chunk's mean key
   caller,     // scores for whole chunks, from outside
@@ -56,10 +57,9 @@ struct KvConfig {
   int pool_tokens = 0;     // 0 keeps every chunk on the device
   Recall recall;
   bool pins = false;    // whether spans may pin tokens, which lengthens their lists of pages
-  int live_tokens = 0;  // of all sequences and cached text together; 0 for a window per sequence
-  Ranker ranker = Ranker::index;
+  int live_tokens = 0;  // of all sequences and cached text together; 0 for the context length per sequence
+  Ranking ranking = Ranking::none;
   size_t max_index_bytes = SIZE_MAX;  // on the device. The codes of further layers lie in pinned memory.
-  bool drafts_by_index = false;       // keeps the index for drafts, even if `recall` ranks nothing
   PrefillConfig prefill;
 
   bool paged() const { return pool_tokens > 0; }
@@ -67,10 +67,6 @@ struct KvConfig {
   // Generated rows from here on leave pages out, unless those are pinned.
   int first_partial_position() const { return std::max(recall.dense, budget()); }
   bool partial() const { return first_partial_position() < context; }
-  bool ranked() const { return partial() && recall.ranked_pages > 0; }
-  bool indexed() const { return (ranked() && ranker == Ranker::index) || drafts_by_index; }
-  bool summarized() const { return ranked() && ranker == Ranker::summaries; }
-  bool scored() const { return ranked() && ranker != Ranker::index; }
 
   int chunks_per_sequence() const { return ceil_div(context, kChunkTokens); }
   size_t table_entry(int sequence, int index) const {

@@ -2,7 +2,26 @@
 
 #include <algorithm>
 
+#include "base/assert.h"
+
 namespace tidepool {
+
+void KvGroup::add(KvCache& cache) {
+  caches_.push_back(&cache);
+  allocator_.add_storage(cache);
+}
+
+void KvGroup::open(std::span<const Span> spans) {
+  for (const Span& span : spans) {
+    TIDEPOOL_ASSERT(span.start + span.rows <= context_);
+    allocator_.open(span);
+  }
+  for (KvCache* cache : caches_) cache->publish();
+}
+
+void KvGroup::rescore(const Ranker::Rescoring& request) {
+  for (KvCache* cache : caches_) cache->rescore(request);
+}
 
 bool KvGroup::any_pageable() const {
   return std::ranges::any_of(caches_, [](const KvCache* cache) { return cache->store().any_pageable(); });
@@ -12,38 +31,6 @@ size_t KvGroup::chunk_bytes() const {
   size_t bytes = 0;
   for (const KvCache* cache : caches_) bytes += cache->store().chunk_bytes();
   return bytes;
-}
-
-int KvGroup::chunks_needed(int sequence, int start, int end) const {
-  return caches_.front()->chunks_needed(sequence, start, end);
-}
-
-void KvGroup::open(std::span<const Span> spans) {
-  for (KvCache* cache : caches_) cache->open(spans);
-}
-
-void KvGroup::keep(int sequence, int length) {
-  for (KvCache* cache : caches_) cache->keep(sequence, length);
-}
-
-void KvGroup::attach(int sequence, std::span<const int32_t> chunks) {
-  for (KvCache* cache : caches_) cache->attach(sequence, chunks);
-}
-
-void KvGroup::retain(int chunk) {
-  for (KvCache* cache : caches_) cache->retain(chunk);
-}
-
-void KvGroup::release(int chunk) {
-  for (KvCache* cache : caches_) cache->release(chunk, Holder::cache);
-}
-
-void KvGroup::rescore(int sequence, int length) {
-  for (KvCache* cache : caches_) cache->rescore(sequence, length);
-}
-
-void KvGroup::set_scores(int sequence, std::span<const float> scores) {
-  for (KvCache* cache : caches_) cache->set_scores(sequence, scores);
 }
 
 size_t KvGroup::packed_bytes() const {
@@ -69,9 +56,8 @@ std::vector<std::byte> KvGroup::pack(int chunk) {
 }
 
 int KvGroup::unpack(std::span<const std::byte> bytes) {
-  int chunk = 0;
+  const int chunk = allocator_.create_retained();
   for (KvCache* cache : caches_) {
-    chunk = cache->create_retained();
     cache->device().synchronize();
     for (const std::span<std::byte> part : cache->parts(chunk)) {
       cache->device().copy(part.data(), bytes.data(), part.size());

@@ -8,26 +8,27 @@
 
 namespace tidepool {
 
-// The caches of a model's devices and of its drafter, taken as one. They all see the same calls, so a chunk has one id
-// in all of them.
+// The caches of a model's devices and of its drafter, over one allocator. A step is open(), the ops, and the
+// allocator's keep().
 class KvGroup {
  public:
-  void add(KvCache& cache) { caches_.push_back(&cache); }
+  explicit KvGroup(const KvConfig& config) : context_(config.context), allocator_(config.chunks(), config.sequences) {}
 
-  // As in KvCache.
-  const ChunkStore& store() const { return caches_.front()->store(); }
-  std::span<const int32_t> chunks(int sequence) const { return caches_.front()->chunks(sequence); }
-  bool any_pageable() const;
-  size_t chunk_bytes() const;
-  int chunks_needed(int sequence, int start, int end) const;
+  void add(KvCache& cache);
+
+  ChunkAllocator& allocator() { return allocator_; }
+  // Makes room on the devices for the rows of these spans.
   void open(std::span<const Span> spans);
-  void keep(int sequence, int length);
-  void attach(int sequence, std::span<const int32_t> chunks);
-  void retain(int chunk);
-  void release(int chunk);
-  void rescore(int sequence, int length);
-  void set_scores(int sequence, std::span<const float> scores);
-  std::vector<float> read_residency(int sequence) { return caches_.front()->read_residency(sequence); }
+
+  void rescore(const Ranker::Rescoring& request);
+  // For each of a sequence's chunks, the share of its pages that is on the first device. This waits for it.
+  std::vector<float> read_residency(int sequence) {
+    return caches_.front()->read_residency(allocator_.chunks(sequence));
+  }
+
+  bool any_pageable() const;
+  // Of its keys and values.
+  size_t chunk_bytes() const;
 
   // A chunk as one run of bytes, and back to a retained chunk. Both wait for the devices.
   size_t packed_bytes() const;
@@ -35,6 +36,8 @@ class KvGroup {
   int unpack(std::span<const std::byte> bytes);
 
  private:
+  int context_;
+  ChunkAllocator allocator_;
   std::vector<KvCache*> caches_;
 };
 

@@ -8,10 +8,10 @@ namespace tidepool {
 struct PagingStats {
   uint64_t pages_chosen = 0;    // by generated rows
   uint64_t pages_in = 0;        // of those, read from the host
-  uint64_t pages_out = 0;       // of the full chunks written to the host
-  uint64_t blocks_visible = 0;  // as in BlockCounters
+  uint64_t pages_out = 0;       // of the chunks written to the host
+  uint64_t blocks_visible = 0;  // under sparse prefill: pairs of a query block and a chunk
   uint64_t blocks_kept = 0;
-  uint64_t experts_chosen = 0;  // as in ExpertUse
+  uint64_t experts_chosen = 0;  // each counts once in a step
   uint64_t experts_in = 0;
 
   PagingStats& operator+=(const PagingStats& other) {

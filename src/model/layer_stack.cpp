@@ -50,7 +50,7 @@ LayerStack::LayerStack(Device& device, Model& model, LayerRange range, const Ste
   for (MixerLayers* kind : mixers_.all()) kind->allocate(device, state_);
 }
 
-void LayerStack::plan(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits,
+void LayerStack::plan(const Backend& backend, const Model& model, LayerRange range, const StepLimits& limits,
                       Footprint& footprint) {
   OpLimits& ops = footprint.ops;
   ops.rows = std::max(ops.rows, limits.kv.step_rows);
@@ -59,7 +59,7 @@ void LayerStack::plan(DeviceKind device, const Model& model, LayerRange range, c
   ops.paged = limits.kv.paged();
   ops.sparse |= limits.kv.prefill.approximate();
 
-  StageWeights::plan(device, model, range, limits.offload, footprint);
+  StageWeights::plan(backend, model, range, limits.offload, footprint);
   Mixers mixers(model, range, limits);
   for (const MixerLayers* kind : mixers.all()) kind->plan(footprint);
   footprint.memory.scratch_bytes +=

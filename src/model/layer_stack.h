@@ -31,7 +31,7 @@ class LayerStack {
   LayerStack(const LayerStack&) = delete;
   LayerStack& operator=(const LayerStack&) = delete;
 
-  static void plan(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits,
+  static void plan(const Backend& backend, const Model& model, LayerRange range, const StepLimits& limits,
                    Footprint& footprint);
 
   Step upload(const StepInput& input) { return uploader_.upload(input); }

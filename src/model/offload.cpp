@@ -6,33 +6,33 @@
 
 #include "base/arithmetic.h"
 #include "base/log.h"
-#include "device/devices.h"
+#include "device/backend.h"
 
 namespace tidepool {
 namespace {
 
 // Calls visit(linear, its offset in a slot), and returns the end of the last. `Self` is Layer, const or not.
 template <typename Self, typename Visit>
-size_t lay_out_layer(DeviceKind device, Self& layer, const Visit& visit) {
+size_t lay_out_layer(const Backend& backend, Self& layer, const Visit& visit) {
   constexpr size_t kAlignment = 256;
   size_t offset = 0;
   for_each_weight(layer, [&]<typename Weight>(Weight& weight) {
     if constexpr (std::is_same_v<const Weight, const Linear>) {
       visit(weight, offset);
-      offset += round_up(matrix_bytes(device, weight.source), kAlignment);
+      offset += round_up(backend.matrix_bytes(weight.source), kAlignment);
     }
   });
   return offset;
 }
 
-size_t layer_bytes(DeviceKind device, const Layer& layer) {
-  return lay_out_layer(device, layer, [](const Linear& /*linear*/, size_t /*offset*/) {});
+size_t layer_bytes(const Backend& backend, const Layer& layer) {
+  return lay_out_layer(backend, layer, [](const Linear& /*linear*/, size_t /*offset*/) {});
 }
 
-size_t slot_bytes(DeviceKind device, const Model& model, std::span<const int> layers, size_t lane) {
+size_t slot_bytes(const Backend& backend, const Model& model, std::span<const int> layers, size_t lane) {
   size_t bytes = 0;
   for (size_t turn = lane; turn < layers.size(); turn += kPrefetchLanes)
-    bytes = std::max(bytes, layer_bytes(device, model.layers[layers[turn]]));
+    bytes = std::max(bytes, layer_bytes(backend, model.layers[layers[turn]]));
   return bytes;
 }
 
@@ -44,11 +44,11 @@ std::vector<int> Offload::streamed_layers() const {
   return layers;
 }
 
-LayerStream::Bytes LayerStream::plan_memory(DeviceKind device, const Model& model, const Offload& offload) {
+LayerStream::Bytes LayerStream::plan_memory(const Backend& backend, const Model& model, const Offload& offload) {
   const std::vector<int> layers = offload.streamed_layers();
   Bytes bytes;
-  for (int lane = 0; lane < kPrefetchLanes; ++lane) bytes.device += slot_bytes(device, model, layers, lane);
-  for (const int layer : layers) bytes.host += layer_bytes(device, model.layers[layer]);
+  for (int lane = 0; lane < kPrefetchLanes; ++lane) bytes.device += slot_bytes(backend, model, layers, lane);
+  for (const int layer : layers) bytes.host += layer_bytes(backend, model.layers[layer]);
   return bytes;
 }
 
@@ -56,10 +56,10 @@ LayerStream::LayerStream(Device& device, Model& model, const Offload& offload,
                          const std::function<void(const Linear&)>& loaded)
     : device_(device), layers_(offload.streamed_layers()) {
   for (int lane = 0; lane < kPrefetchLanes; ++lane)
-    slots_[lane].memory = device.allocate(slot_bytes(device.kind(), model, layers_, lane));
+    slots_[lane].memory = device.allocate(slot_bytes(device.backend(), model, layers_, lane));
   for (int turn = 0; turn < std::ssize(layers_); ++turn) {
     Slot& slot = slots_[turn % kPrefetchLanes];
-    const size_t bytes = lay_out_layer(device.kind(), model.layers[layers_[turn]], [&](Linear& linear, size_t offset) {
+    const size_t bytes = lay_out_layer(device.backend(), model.layers[layers_[turn]], [&](Linear& linear, size_t offset) {
       linear.loaded = device.load_matrix(linear.source, slot.memory.data() + offset);
       loaded(linear);
     });

@@ -33,7 +33,7 @@ class LayerStream {
     size_t host = 0;
   };
 
-  static Bytes plan_memory(DeviceKind device, const Model& model, const Offload& offload);
+  static Bytes plan_memory(const Backend& backend, const Model& model, const Offload& offload);
 
   // Loads the matrices of the streamed layers into `model`, and reports each.
   LayerStream(Device& device, Model& model, const Offload& offload, const std::function<void(const Linear&)>& loaded);

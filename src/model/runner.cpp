@@ -5,18 +5,18 @@
 #include <utility>
 
 #include "base/assert.h"
-#include "device/devices.h"
+#include "device/backend.h"
 #include "model/mixers/kv_scales.h"
 
 namespace tidepool {
 namespace {
 
 // A drafter shares its target's workspace.
-Footprint plan_device(DeviceKind device, const Model& model, LayerRange range, bool with_drafter,
+Footprint plan_device(const Backend& backend, const Model& model, LayerRange range, bool with_drafter,
                       const StepLimits& limits) {
   Footprint footprint;
-  if (!range.empty()) Stage::plan(device, model, range, limits, footprint);
-  if (with_drafter) DraftModel::plan(device, *model.drafter, limits, footprint);
+  if (!range.empty()) Stage::plan(backend, model, range, limits, footprint);
+  if (with_drafter) DraftModel::plan(backend, *model.drafter, limits, footprint);
   return footprint;
 }
 
@@ -24,7 +24,7 @@ Footprint plan_device(DeviceKind device, const Model& model, LayerRange range, b
 
 Runner::Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress,
                int threads)
-    : model_(std::move(model)), limits_(limits), lengths_(limits.kv.sequences) {
+    : model_(std::move(model)), limits_(limits), kv_(limits.kv), lengths_(limits.kv.sequences) {
   choose_kv_scales(model_, threads);
   if (model_.drafter) choose_kv_scales(*model_.drafter, threads);
   const bool last_is_empty = placements.size() > 1 && placements.back().end == placements.rbegin()[1].end;
@@ -37,7 +37,7 @@ Runner::Runner(Model model, std::span<const Placement> placements, const StepLim
       stacks_.push_back(&layers);
       layers.weights().load(progress, "loading weights");
     }
-    device->reserve(plan_device(device->kind(), model_, range, device == of_drafter, limits).ops);
+    device->reserve(plan_device(device->backend(), model_, range, device == of_drafter, limits).ops);
   }
   TIDEPOOL_ASSERT(first == std::ssize(model_.layers));
   if (of_drafter != nullptr) {
@@ -58,8 +58,8 @@ Runner::Runner(Model model, std::span<const Placement> placements, const StepLim
 
 MemoryUse Runner::plan_memory(const DeviceOptions& device, const Model& model, LayerRange range, bool with_drafter,
                               const StepLimits& limits) {
-  auto [memory, ops] = plan_device(device.kind, model, range, with_drafter, limits);
-  memory.scratch_bytes += workspace_bytes(device, ops);
+  auto [memory, ops] = plan_device(device.backend(), model, range, with_drafter, limits);
+  memory.scratch_bytes += device.backend().workspace_bytes(device, ops);
   return memory;
 }
 
@@ -129,7 +129,7 @@ void Runner::run_stages(const StepInput& input) {
 
 void Runner::keep(int sequence, int length) {
   lengths_[sequence] = length;
-  kv_.keep(sequence, length);
+  kv_.allocator().keep(sequence, length);
 }
 
 void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
@@ -228,7 +228,7 @@ void Runner::rewind(int sequence, const Snapshot& to) {
 void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot) {
   TIDEPOOL_ASSERT(std::ssize(chunks) == ceil_div(length, kChunkTokens) && (slot || length == 0 || !stateful()));
   rewind(sequence, {});
-  kv_.attach(sequence, chunks);
+  kv_.allocator().attach(sequence, chunks);
   lengths_[sequence] = length;
   if (!slot) return;
   for (LayerStack* stack : stacks_) stack->state().restore(sequence, stack->state().slot(*slot));

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "device/devices.h"
+#include "device/backend.h"
 #include "kv/kv_group.h"
 #include "model/draft/draft_model.h"
 #include "model/stage.h"
@@ -22,8 +22,6 @@ struct SequenceInput {
   int skipped = 0;               // relocated tokens before these, which stay as they are
   bool sparse = false;           // a prompt that attends only to the chunks chosen for it
 };
-
-using DraftRunner = DraftModel;
 
 // A point to which a sequence can return, for as long as its tokens up to there stay as they are.
 struct Snapshot {
@@ -53,6 +51,8 @@ class Runner {
 
   const Model& model() const { return model_; }
   const StepLimits& limits() const { return limits_; }
+  KvGroup& kv() { return kv_; }
+  ChunkAllocator& allocator() { return kv_.allocator(); }
   int length(int sequence) const { return lengths_[sequence]; }
 
   // Enqueues one ragged step, generated rows first. Prompts and replies lengthen their sequences; drafts do
@@ -103,7 +103,6 @@ class Runner {
 
   // The prefix cache's way of doing so. A sequence takes up chunks that it retains and, in a stateful model, the state
   // that was saved in a slot.
-  KvGroup& kv() { return kv_; }
   void resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot);
   void save_state(int sequence, int slot);
   // A slot's parts in host memory. This waits for the devices.

@@ -9,9 +9,9 @@ Stage::Stage(Device& device, Model& model, LayerRange range, const StepLimits& l
   if (range.ends(model)) sampler_.emplace(device, logits_.emplace(device, model, limits), limits);
 }
 
-void Stage::plan(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits,
+void Stage::plan(const Backend& backend, const Model& model, LayerRange range, const StepLimits& limits,
                  Footprint& footprint) {
-  LayerStack::plan(device, model, range, limits, footprint);
+  LayerStack::plan(backend, model, range, limits, footprint);
   if (!range.ends(model)) return;
   footprint.memory.scratch_bytes += Logits::bytes(model, limits);
   Sampler::plan(model, limits, footprint);

@@ -13,7 +13,7 @@ class Stage {
  public:
   Stage(Device& device, Model& model, LayerRange range, const StepLimits& limits);
 
-  static void plan(DeviceKind device, const Model& model, LayerRange range, const StepLimits& limits,
+  static void plan(const Backend& backend, const Model& model, LayerRange range, const StepLimits& limits,
                    Footprint& footprint);
 
   // Enqueues a step. Unless this is the first stage, `previous` is the one before, which has run the same step.

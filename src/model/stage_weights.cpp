@@ -1,7 +1,7 @@
 #include "model/stage_weights.h"
 
 #include "base/error.h"
-#include "device/devices.h"
+#include "device/backend.h"
 #include "device/transfer.h"
 
 namespace tidepool {
@@ -41,23 +41,23 @@ size_t source_bytes(const ExpertWeights& experts) {
 
 }  // namespace
 
-void StageWeights::plan(DeviceKind device, const Model& model, LayerRange range, const Offload& offload,
+void StageWeights::plan(const Backend& backend, const Model& model, LayerRange range, const Offload& offload,
                         Footprint& footprint) {
   MemoryUse& use = footprint.memory;
   for_each_weight(model, range,
                   Overloaded{[&](const Linear& linear) {
                                footprint.ops.matrices.push_back(linear.source);
-                               use.weights_bytes += matrix_bytes(device, linear.source) + linear.bias.bytes();
+                               use.weights_bytes += backend.matrix_bytes(linear.source) + linear.bias.bytes();
                              },
                              [&](const ExpertWeights& experts) {
                                const ExpertsShape shape{.source = &experts.source, .slots = offload.expert_slots};
                                footprint.ops.experts.push_back(shape);
-                               use.weights_bytes += experts_bytes(device, shape);
-                               use.host_weights_bytes += experts_host_bytes(device, shape);
+                               use.weights_bytes += backend.experts_bytes(shape);
+                               use.host_weights_bytes += backend.experts_host_bytes(shape);
                              },
                              [&](const auto& constants) { use.weights_bytes += constants.bytes(); }});
-  const LayerStream::Bytes streamed = LayerStream::plan_memory(device, model, offload);
-  const size_t moved = streamed.host + (offload.embedding ? matrix_bytes(device, model.embedding.source) : 0);
+  const LayerStream::Bytes streamed = LayerStream::plan_memory(backend, model, offload);
+  const size_t moved = streamed.host + (offload.embedding ? backend.matrix_bytes(model.embedding.source) : 0);
   use.weights_bytes = use.weights_bytes + streamed.device - moved;
   use.host_weights_bytes += moved;
 }
@@ -76,7 +76,7 @@ void StageWeights::load(const Progress& progress, std::string_view task) {
   if (offload_.streamed > 0)
     stream_.emplace(device_, model_, offload_, [&](const Linear& linear) { report(linear.source.bytes()); });
   if (offload_.embedding) {
-    embedding_backing_ = device_.allocate_host(matrix_bytes(device_.kind(), model_.embedding.source));
+    embedding_backing_ = device_.allocate_host(device_.backend().matrix_bytes(model_.embedding.source));
     if (embedding_backing_.location() == Location::pageable)
       fail(
           "the weights that the GPU cannot hold need pinned memory; raise --pinned-memory, or use --target-devices "

@@ -16,7 +16,7 @@ class StageWeights {
   StageWeights(Device& device, Model& model, LayerRange range, const Offload& offload)
       : device_(device), model_(model), range_(range), offload_(offload) {}
 
-  static void plan(DeviceKind device, const Model& model, LayerRange range, const Offload& offload,
+  static void plan(const Backend& backend, const Model& model, LayerRange range, const Offload& offload,
                    Footprint& footprint);
 
   void load(const Progress& progress = {}, std::string_view task = {});

@@ -28,6 +28,12 @@ void expect_same_tokens(const Checkpoint& drafter, const Checkpoint& target) {
       printable_path(drafter.path()), printable_path(target.path()), own.size(), targets.size(), token);
 }
 
+int draft_width(const Model& model, const DraftSettings& settings) {
+  if (settings.makes_trees()) return settings.tree_tokens.value_or(kUsualTreeTokens);
+  const BlockFilling* block = model.drafter ? model.drafter->block_filling() : nullptr;
+  return block != nullptr ? std::min(settings.chain_tokens, block->rows - 1) : settings.chain_tokens;
+}
+
 }  // namespace
 
 Model read_model_and_drafter(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress) {
@@ -50,11 +56,17 @@ Model read_model_and_drafter(const Checkpoint& checkpoint, const Settings& setti
   return model;
 }
 
-int draft_width(const Model& model, const DraftSettings& settings) {
-  if (!settings.source) return 0;
-  if (settings.makes_trees()) return settings.tree_tokens.value_or(kUsualTreeTokens);
-  const BlockFilling* block = model.drafter ? model.drafter->block_filling() : nullptr;
-  return block != nullptr ? std::min(settings.chain_tokens, block->rows - 1) : settings.chain_tokens;
+DraftPlan plan_drafting(const Model& model, const DraftSettings& settings) {
+  using Source = DraftPlan::Source;
+  if (!settings.source) return {};
+  return {.source = settings.source == DraftSettings::kSelf ? Source::self
+                    : model.drafter                         ? Source::model
+                                                            : Source::lookup,
+          .name = *settings.source,
+          .width = draft_width(model, settings),
+          .trees = settings.makes_trees(),
+          .fixed_width = settings.fixed_width,
+          .unloads_when_idle = settings.residency == Residency::request_scoped};
 }
 
 }  // namespace tidepool

@@ -11,7 +11,7 @@ int most_experts(const Model& model) {
 }
 
 std::vector<Offload> offload_ladder(const Model& model, const Settings& settings) {
-  constexpr int kUsuallyKept = 4;  // as in KVBoost
+  constexpr int kUsuallyKept = 4;  // KVBoost's default for either flag
   const auto layers = static_cast<int>(model.layers.size());
   Offload offload{.embedding = !model.tied(), .end = layers};
   if (settings.keeps_layers()) {

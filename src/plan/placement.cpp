@@ -15,22 +15,23 @@ namespace {
 constexpr size_t kLateDriverBytes = size_t{256} << 20;
 constexpr size_t kTypicalContextBytes = size_t{640} << 20;
 
-const DeviceRoom& room_of(std::span<const DeviceRoom> rooms, DeviceName name) {
-  return *std::ranges::find(rooms, name, [](const DeviceRoom& room) { return name_of(room.device); });
+const DeviceRoom& room_of(std::span<const DeviceRoom> rooms, const DeviceName& name) {
+  return *std::ranges::find(rooms, name, [](const DeviceRoom& room) { return room.device.name; });
 }
 
 std::vector<double> shares_by_memory(std::span<const DeviceName> devices, std::span<const DeviceRoom> rooms,
                                      double cpu_share) {
-  const auto part_of_room = [&](DeviceName name) {
+  const auto part_of_room = [&](const DeviceName& name) {
     return static_cast<double>(room_of(rooms, name).bytes + 1) / static_cast<double>(std::ranges::count(devices, name));
   };
-  double of_kind[2] = {};
-  for (const DeviceName name : devices) of_kind[static_cast<int>(name.kind)] += part_of_room(name);
+  double of_gpus = 0;
+  double of_host = 0;
+  const auto is_gpu = [&](const DeviceName& name) { return room_of(rooms, name).traits().own_memory; };
+  for (const DeviceName& name : devices) (is_gpu(name) ? of_gpus : of_host) += part_of_room(name);
   std::vector<double> shares;
-  for (const DeviceName name : devices) {
-    const double kinds_share = name.kind == DeviceKind::cpu ? cpu_share : 1 - cpu_share;
-    shares.push_back(kinds_share * part_of_room(name) / of_kind[static_cast<int>(name.kind)]);
-  }
+  for (const DeviceName& name : devices)
+    shares.push_back(is_gpu(name) ? (1 - cpu_share) * part_of_room(name) / of_gpus
+                                  : cpu_share * part_of_room(name) / of_host);
   return shares;
 }
 
@@ -46,7 +47,7 @@ int last_border(const Model& model) {
 void place_drafter(const Model& model, const SplitSettings& split, std::span<const DeviceRoom> rooms,
                    std::vector<ModelPart>& parts) {
   if (!model.drafter) return;
-  const bool apart = split.drafter && split.drafter != name_of(parts.front().device);
+  const bool apart = split.drafter && split.drafter != parts.front().device.name;
   if (model.drafter->feature_taps && (apart || parts.size() > 1)) {
     fail(
         "this drafter reads the model's layers as they run, so both need one device; leave out --target-devices and "
@@ -59,13 +60,18 @@ void place_drafter(const Model& model, const SplitSettings& split, std::span<con
 
 }  // namespace
 
-DeviceRoom find_room(DeviceName name, const Settings& settings) {
-  DeviceRoom room{{.kind = name.kind, .ordinal = name.ordinal, .threads = settings.threads}, available_host_memory()};
+DeviceRoom find_room(const DeviceName& name, const Settings& settings) {
+  DeviceRoom room{.device = {.name = name, .threads = settings.threads}};
   if (settings.pinned_memory) room.device.max_pinned_bytes = *settings.pinned_memory;
-  if (name.kind == DeviceKind::cpu) return room;
+  const Backend& backend = room.device.backend();
+  if (!backend.traits().own_memory) {
+    room.bytes = backend.read_memory(name.ordinal).free_bytes;
+    return room;
+  }
 
-  const bool imagined = settings.gpu_memory && gpu_count() == 0;
-  const GpuMemory gpu = imagined ? GpuMemory{SIZE_MAX / 2, kTypicalContextBytes} : gpu_memory(name.ordinal);
+  const bool imagined = settings.gpu_memory && backend.device_count() == 0;
+  const DeviceMemory gpu = imagined ? DeviceMemory{.free_bytes = SIZE_MAX / 2, .context_bytes = kTypicalContextBytes}
+                                    : backend.read_memory(name.ordinal);
   room.uncapped_bytes = gpu.free_bytes - std::min(gpu.free_bytes, kLateDriverBytes);
   const size_t whole = std::min(room.uncapped_bytes + gpu.context_bytes, settings.gpu_memory.value_or(SIZE_MAX));
   room.context_bytes = std::min(whole, gpu.context_bytes);
@@ -73,21 +79,17 @@ DeviceRoom find_room(DeviceName name, const Settings& settings) {
   return room;
 }
 
-std::string spelling_of(DeviceName name) {
-  return name.kind == DeviceKind::cpu ? "cpu" : fmt::format("cuda:{}", name.ordinal);
-}
-
 Resources find_resources(const Settings& settings) {
   std::vector<DeviceName> names = settings.split.devices;
   if (names.empty()) {
-    const DeviceKind kind = settings.device ? *settings.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
-    names.push_back({kind, kind == DeviceKind::cuda ? settings.gpu_ordinal : 0});
-    if (kind == DeviceKind::cpu && settings.gpu_memory && !settings.device)
+    names.push_back(settings.device ? *settings.device : default_device());
+    if (names.front() == DeviceName() && settings.gpu_memory && !settings.device)
       log_warning("there is no GPU, so --gpu-memory does not apply; inspect --device cuda:0 plans for one");
   }
   if (settings.split.drafter) names.push_back(*settings.split.drafter);
   const size_t host = available_host_memory();
-  Resources resources{{}, std::min(host, settings.host_memory.value_or(host / 2)), host};
+  Resources resources{.host_kv_bytes = std::min(host, settings.host_memory.value_or(host / 2)),
+                      .uncapped_host_bytes = host};
   for (auto name = names.begin(); name != names.end(); ++name) {
     if (std::find(names.begin(), name, *name) == name) resources.rooms.push_back(find_room(*name, settings));
   }
@@ -97,7 +99,7 @@ Resources find_resources(const Settings& settings) {
 std::vector<ModelPart> divide_layers(const Model& model, const SplitSettings& split, std::span<const DeviceRoom> rooms,
                                      int cpu_layers) {
   const std::vector<DeviceName> devices =
-      split.devices.empty() ? std::vector{name_of(rooms.front().device)} : split.devices;
+      split.devices.empty() ? std::vector{rooms.front().device.name} : split.devices;
   const auto count = static_cast<int>(devices.size());
   const auto layers = static_cast<int>(model.layers.size());
   if (!split.shares.empty() && split.shares.size() != devices.size())

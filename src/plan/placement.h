@@ -15,9 +15,11 @@ struct DeviceRoom {
   size_t bytes = 0;                  // on the CPU, all of the host memory that is available
   size_t context_bytes = 0;          // what a GPU's driver takes beside those
   size_t uncapped_bytes = SIZE_MAX;  // if the user's cap were lifted
+
+  const DeviceTraits& traits() const { return device.backend().traits(); }
 };
 
-DeviceRoom find_room(DeviceName name, const Settings& settings);
+DeviceRoom find_room(const DeviceName& name, const Settings& settings);
 
 // The memory that a plan may use.
 struct Resources {
@@ -35,10 +37,9 @@ struct ModelPart {
   LayerRange layers;
   bool has_drafter = false;
   MemoryUse memory;
-};
 
-inline DeviceName name_of(const DeviceOptions& device) { return {device.kind, device.ordinal}; }
-std::string spelling_of(DeviceName name);
+  const DeviceTraits& traits() const { return device.backend().traits(); }
+};
 
 // Without shares in the settings, GPUs get layers by their memory, and the CPU gets `cpu_layers` if there are GPUs too:
 // at least one, and fewer than all.

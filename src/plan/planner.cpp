@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "model/runner.h"
 #include "plan/offload_plan.h"
+#include "plan/recall_plan.h"
 #include "plan/window_planner.h"
 
 namespace tidepool {
@@ -16,10 +17,12 @@ constexpr int kLeastUsefulWindow = 4096;
 constexpr int kOffloadPool = 4096;
 constexpr int kOffloadStep = 2048;  // weights cross the bus once for each
 
+bool on_one_gpu(const Plan& plan) { return plan.parts.size() == 1 && plan.parts.front().traits().own_memory; }
+
 // The CPU is the slowest, so beside GPUs it gets the fewest layers that let them hold the rest.
 WindowPlanner planner_for(const Model& model, const Settings& settings, const Resources& resources, int window) {
   const std::vector<DeviceName>& devices = settings.split.devices;
-  const auto cpus = std::ranges::count(devices, DeviceKind::cpu, &DeviceName::kind);
+  const auto cpus = std::ranges::count(devices, DeviceName());
   int layers = 1;
   for (;
        cpus > 0 && cpus < std::ssize(devices) && settings.split.shares.empty() && layers + 1 < std::ssize(model.layers);
@@ -58,7 +61,7 @@ std::optional<Plan> plan_offload(const Model& model, Settings settings, const Re
 
 // Experts on the host cost little, so they make room for the window. Streaming is so slow that the window gives way.
 bool needs_offload(const Model& model, const Settings& settings, const WindowPlanner& planner, const Plan& wanted) {
-  if (wanted.parts.size() > 1 || wanted.device.kind != DeviceKind::cuda) return false;
+  if (!on_one_gpu(wanted)) return false;
   if (settings.keeps_layers()) return true;
   return !planner.fits_device(wanted) &&
          (most_experts(model) > 0 ||
@@ -84,7 +87,7 @@ Plan plan_target(const Model& model, const Settings& settings, const Resources& 
   return planner.with_room_to_spare(plan);
 }
 
-// The scorer's memory is set aside first, for the most text that the target could hold. If that costs some of the
+// The scorer's memory is reserved first, for the most text that the target could hold. If that costs some of the
 // window and only compression needs the scorer, the two take turns.
 Plan plan_with_scorer(const Model& model, const Settings& settings, Resources resources) {
   Plan alone = plan_target(model, settings, resources);
@@ -92,14 +95,14 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
     return plan_scorer(model.checkpoint.path(), settings, target.device, for_policy ? settings.sequences() : 0,
                        target.live_tokens());
   };
-  const bool for_policy = settings.policy == Policy::drafter;
+  const bool for_policy = settings.policy_needs_scorer();
   const ScorerPlan most = scorer_for(alone, for_policy);
   size_t& room = resources.rooms.front().bytes;
   room -= std::min(room, most.memory.device_bytes());
   resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.memory.host_bytes);
   const WindowPlanner beside = planner_for(model, settings, resources, alone.limits.kv.context);
   Footprint first_part;
-  Stage::plan(alone.device.kind, model, alone.parts.front().layers, alone.limits, first_part);
+  Stage::plan(alone.device.backend(), model, alone.parts.front().layers, alone.limits, first_part);
   const size_t freed = first_part.memory.weights_bytes;
   if (!for_policy && !alone.limits.offload.any() && most.memory.device_bytes() <= freed &&
       !beside.fits(beside.for_window(alone.limits.kv.context))) {
@@ -107,7 +110,7 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
     return alone;
   }
   Plan plan = plan_target(model, settings, resources);
-  const bool scored = for_policy && plan.limits.kv.scored();
+  const bool scored = plan.limits.kv.ranking == Ranking::caller;
   if (!scored && !settings.may_compress()) return plan;
   const MemoryUse& memory = plan.scorer.emplace(scorer_for(plan, scored)).memory;
   plan.memory.weights_bytes += memory.weights_bytes;
@@ -121,7 +124,7 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
 int steps_ahead(const Plan& plan) {
   constexpr size_t kRunBytes = size_t{12} << 30;
   constexpr size_t kMostSteps = 7;
-  if (plan.device.kind != DeviceKind::cuda || plan.parts.size() > 1 || plan.draft_width > 0 ||
+  if (plan.parts.size() > 1 || !plan.parts.front().traits().asynchronous || plan.draft.width > 0 ||
       plan.limits.offload.any())
     return 0;
   return static_cast<int>(std::min(kRunBytes / plan.memory.weights_bytes, kMostSteps));
@@ -137,29 +140,33 @@ void check_budget(const Settings& settings, const Plan& plan) {
   }
 }
 
+// What takes no memory, and so has no part in the search for a plan that fits.
+void resolve_behaviour(const Settings& settings, Plan& plan) {
+  constexpr size_t kDefaultFolderBytes = size_t{16} << 30;
+  const KvConfig& kv = plan.limits.kv;
+  plan.format = settings.format;
+  plan.policy = settings.policy;
+  if (kv.ranking == Ranking::summaries || kv.ranking == Ranking::caller) plan.rescore_tokens = settings.rescore_tokens;
+  plan.reuse = settings.cache.reuse;
+  if (!plan.limits.moves_text) plan.reuse.recompute = Recompute::all;
+  if (const auto& folder = settings.cache.folder)
+    plan.disk = {.folder = *folder, .budget_bytes = settings.cache.folder_bytes.value_or(kDefaultFolderBytes)};
+  if (plan.draft.source == DraftPlan::Source::self) plan.draft.recall = plan_self_drafting(settings, kv);
+  plan.compression = settings.compression;
+  plan.steps_ahead = steps_ahead(plan);
+}
+
 }  // namespace
-
-Recall Plan::recall_with_budget(int budget) const {
-  Settings changed = settings;
-  changed.budget = budget;
-  return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxLiveTokens, limits.kv.context);
-}
-
-Recall Plan::drafting_recall() const {
-  Settings changed = settings;
-  changed.policy = Policy::head;
-  return make_recall(changed, limits.kv.paged() ? pool_tokens() : kMaxAutomaticPool, limits.kv.context);
-}
 
 Plan make_plan(const Model& model, const Settings& settings, const Resources& resources) {
   if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
-    fail("--live-tokens {} cannot hold one window; raise it to {} or lower --max-ctx", *settings.live_tokens,
+    fail("--live-tokens {} cannot hold one whole context; raise it to {} or lower --max-ctx", *settings.live_tokens,
          *settings.context);
-  const bool scores = settings.policy == Policy::drafter || settings.may_compress();
+  const bool scores = settings.policy_needs_scorer() || settings.may_compress();
   Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
   check_budget(settings, plan);
-  plan.steps_ahead = steps_ahead(plan);
-  if (settings.keeps_layers() && (plan.parts.size() > 1 || plan.device.kind != DeviceKind::cuda))
+  resolve_behaviour(settings, plan);
+  if (settings.keeps_layers() && !on_one_gpu(plan))
     log_warning("--keep-first-k and --keep-last-k have no effect: layers are streamed only to a single GPU");
   return plan;
 }

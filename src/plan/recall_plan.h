@@ -1,20 +1,18 @@
 #pragma once
 
-#include "kv/kv_config.h"
+#include <optional>
+
 #include "plan/settings.h"
 
 namespace tidepool {
 
-inline constexpr int kMinBudget = 256;
-
-constexpr Ranker ranker_of(Policy policy) {
-  return policy == Policy::qk ? Ranker::summaries : policy == Policy::drafter ? Ranker::caller : Ranker::index;
-}
-
-// What generated tokens attend to, in a window of `context` tokens, with a pool of `pool`.
-Recall make_recall(const Settings& settings, int pool, int context);
+// Both read the context length and the pool from `kv`. The first sets what generated tokens attend to, and what ranks
+// pages for them.
+void plan_recall(const Settings& settings, KvConfig& kv);
+// What the target attends to when it drafts for itself.
+Recall plan_self_drafting(const Settings& settings, const KvConfig& kv);
 
 // What prompts attend to. `pool` is unset if every token stays on the device.
-PrefillConfig make_prefill(const Settings& settings, std::optional<int> pool);
+PrefillConfig plan_prefill(const Settings& settings, std::optional<int> pool);
 
 }  // namespace tidepool

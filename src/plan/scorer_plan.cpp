@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kStep = 512;
-constexpr int kGpuStepForParts = 2048;
+constexpr int kLongestStepForParts = 2048;
 // Longer parts would cost more memory and time in attention, and small models look things up less well in them.
 constexpr int kLongestPart = 8192;
 constexpr int kShortestPart = 512;
@@ -71,21 +71,21 @@ void plan_policy(const Model& model, int live_tokens, ScorerPlan& plan) {
 }
 
 // Middle layers match a question to its passage best; later ones attend to what they would copy next.
-void plan_compression(const Model& model, DeviceKind device, ScorerPlan& plan) {
-  const int window = std::clamp(model.trained_context, kShortestPart, kLongestPart);
+void plan_compression(const Model& model, const DeviceTraits& device, ScorerPlan& plan) {
+  const int context = std::clamp(model.trained_context, kShortestPart, kLongestPart);
   const std::vector<int> attention = attention_layers(model);
-  plan.part_tokens = window - ScorerPlan::kQuestionRoom;
+  plan.part_tokens = context - ScorerPlan::kQuestionRoom;
   const size_t weighed_end = std::max(5 * attention.size() / 8, std::min(attention.size(), kShallowModel));
   plan.weighed_layers = {attention[attention.size() / 4], attention[weighed_end - 1] + 1};
   plan.depth = std::max(plan.depth, plan.weighed_layers.end);
   plan.limits.weighs_tokens = true;
   KvConfig& kv = plan.limits.kv;
   ++kv.sequences;
-  kv.context = std::max(kv.context, window);
-  kv.live_tokens += window;
+  kv.context = std::max(kv.context, context);
+  kv.live_tokens += context;
   constexpr float kAlpha = 0.02F;  // coarser than a target's, since the scorer only ranks passages
-  kv.prefill = make_prefill({.dense = kExactTokens, .prefill = {.mode = Prefill::sparse, .alpha = kAlpha}}, {});
-  if (device == DeviceKind::cuda) kv.step_rows = kGpuStepForParts;
+  kv.prefill = plan_prefill({.dense = kExactTokens, .prefill = {.mode = Prefill::sparse, .alpha = kAlpha}}, {});
+  kv.step_rows = std::clamp(device.prefill_rows, kStep, kLongestStepForParts);
 }
 
 }  // namespace
@@ -97,7 +97,7 @@ ScorerPlan plan_scorer(const fs::path& target, const Settings& settings, const D
   Model model = read_model(Checkpoint::open(plan.model), {});
   KvConfig& kv = plan.limits.kv = {.sequences = policy_sequences, .step_rows = kStep};
   if (policy_sequences > 0) plan_policy(model, live_tokens, plan);
-  if (settings.may_compress()) plan_compression(model, device.kind, plan);
+  if (settings.may_compress()) plan_compression(model, device.backend().traits(), plan);
   kv.recall.dense = kv.context;
   model.layers.resize(plan.depth);
   plan.memory += Runner::plan_memory(device, model, all_layers(model), false, plan.limits);

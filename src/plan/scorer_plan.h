@@ -15,7 +15,7 @@ struct ScorerPlan {
   static constexpr int kSegmentRoom = 4 * kSegmentTokens;  // its tokenizer may cut text finer than the target's
   static constexpr int kQuestionRoom = 160;
 
-  std::string model;  // as Checkpoint::open takes it
+  std::string model;  // a path or a hub name
   StepLimits limits;
   int depth = 0;  // later layers are not loaded
   MemoryUse memory;

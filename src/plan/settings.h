@@ -9,23 +9,14 @@
 #include <utility>
 #include <vector>
 
-#include "device/devices.h"
-#include "kv/kv_config.h"
+#include "device/backend.h"
+#include "kv/recall/policy.h"
 #include "model/draft/readers.h"
 
 namespace tidepool {
 
-// Which pages a generated token attends to, once it is past the dense length.
-enum class Policy : uint8_t {
-  head,     // the best for its own query, per layer and KV head
-  lru,      // the newest
-  exact,    // all
-  qk,       // the chunks whose pooled keys best match a recent token's queries
-  drafter,  // the chunks that a small scorer model attends to
-};
-
-// Whether all layers and heads share one choice, made from a score for each chunk.
-constexpr bool scores_chunks(Policy policy) { return policy == Policy::qk || policy == Policy::drafter; }
+inline constexpr int kMaxLiveTokens = 1 << 24;
+inline constexpr int kMaxAutomaticPool = 16384;
 
 // In the order of the enumerators.
 inline constexpr std::array<std::string_view, 5> kPolicyNames = {"head", "lru", "exact", "qk", "drafter"};
@@ -40,8 +31,8 @@ constexpr std::string_view name_of(Prefill prefill) { return kPrefillNames[stati
 
 struct PrefillSettings {
   Prefill mode = Prefill::exact;
-  float alpha = 0.004F;  // as in Sparsity, like the next
-  float density = 1;
+  float alpha = 0.004F;  // a chunk is kept if it draws this share of what the best one does
+  float density = 1;     // the largest share of the chunks that is kept
 };
 
 // When a small model chooses the passages of a prompt that the target reads.
@@ -61,9 +52,9 @@ struct CompressionSettings {
 
 struct PoolRequest {
   enum class Kind : uint8_t {
-    largest,    // as much of the window as fits
+    largest,    // as much of the context as fits
     automatic,  // half of the free memory, at most `tokens` or else 16,384
-    off,        // the whole window, never paged
+    off,        // the whole context, never paged
     tokens,
   };
 
@@ -81,11 +72,16 @@ enum class Recompute : uint8_t {
 inline constexpr std::array<std::string_view, 3> kRecomputeNames = {"all", "selective", "cacheblend"};
 constexpr std::string_view name_of(Recompute recompute) { return kRecomputeNames[static_cast<size_t>(recompute)]; }
 
-struct CacheSettings {
-  bool reuse_replies = false;  // even those written under partial attention
+// What may be taken from the cache besides exact prefixes.
+struct ReuseRules {
+  bool reuse_replies = false;  // even those decoded under partial attention
   Recompute recompute = Recompute::all;
   float recompute_ratio = 0.15F;
   int seam_tokens = 16;
+};
+
+struct CacheSettings {
+  ReuseRules reuse;
   std::optional<std::string> folder;  // of the disk tier
   std::optional<size_t> folder_bytes;
 };
@@ -112,13 +108,6 @@ struct DraftSettings {
   bool makes_trees() const { return tree || tree_tokens; }
 };
 
-struct DeviceName {
-  DeviceKind kind = DeviceKind::cpu;
-  int ordinal = 0;
-
-  bool operator==(const DeviceName&) const = default;
-};
-
 // A model's layers over several devices.
 struct SplitSettings {
   std::vector<DeviceName> devices;  // in the order of the layers; they replace Settings::device
@@ -128,14 +117,14 @@ struct SplitSettings {
 
 // What the user asks for. The planner fills in whatever is unset.
 struct Settings {
-  std::optional<DeviceKind> device;  // unset takes the GPU when there is one
-  int gpu_ordinal = 0;
+  std::optional<DeviceName> device;  // unset takes the GPU when there is one
   SplitSettings split;
   int threads = 0;
   std::optional<size_t> gpu_memory;
   std::optional<size_t> host_memory;  // for keys and values
   std::optional<size_t> pinned_memory;
-  std::optional<int> keep_first;  // layers that stay on a GPU, like the next, while all others are streamed
+  // Layers that stay on a GPU while all others are streamed.
+  std::optional<int> keep_first;
   std::optional<int> keep_last;
 
   std::optional<int> context;
@@ -161,8 +150,9 @@ struct Settings {
   DraftSettings draft;
   std::optional<size_t> index_memory;  // on the device
 
+  bool policy_needs_scorer() const { return RecallPolicy::of(policy).ranking == Ranking::caller; }
   // With a scorer that is named and has no other use, requests may ask for compression though it is off.
-  bool may_compress() const { return compression.mode != Compression::off || (scorer && policy != Policy::drafter); }
+  bool may_compress() const { return compression.mode != Compression::off || (scorer && !policy_needs_scorer()); }
   bool keeps_layers() const { return keep_first || keep_last; }
   int sequences() const { return parallel.value_or(default_parallel); }
 };

@@ -1,18 +1,18 @@
 #include "plan/window_planner.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 #include "base/memory_size.h"
 #include "model/runner.h"
 #include "plan/draft_plan.h"
+#include "plan/recall_plan.h"
 
 namespace tidepool {
 namespace {
 
-constexpr int kGranule = 256;   // of pools and of windows that we choose
-constexpr int kGpuStep = 4096;  // long enough that streaming the history hides behind attending to it
-constexpr int kCpuStep = 256;
+constexpr int kGranule = 256;     // of pools and of windows that we choose
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
 constexpr size_t kUsualSavedStates = 8;
@@ -35,15 +35,19 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
   return best;
 }
 
-bool on_gpu(const ModelPart& part) { return part.device.kind == DeviceKind::cuda; }
+bool on_gpu(const ModelPart& part) { return part.traits().own_memory; }
+
+std::string way_to_share_with_cpu(const DeviceOptions& gpu) {
+  return fmt::format("use --target-devices {},cpu", gpu.name.spelling());
+}
 
 // What the parts of a plan take of one device. The CPU's share includes what any device pages out.
 MemoryUse use_of(const Plan& plan, const DeviceRoom& room) {
   MemoryUse use;
   for (const ModelPart& part : plan.parts) {
-    if (name_of(part.device) == name_of(room.device)) use += part.memory;
+    if (part.device.name == room.device.name) use += part.memory;
   }
-  use.host_bytes = room.device.kind == DeviceKind::cpu ? plan.memory.host_bytes : 0;
+  use.host_bytes = room.traits().own_memory ? 0 : plan.memory.host_bytes;
   return use;
 }
 
@@ -57,7 +61,7 @@ WindowPlanner::WindowPlanner(const Model& model, const Settings& settings, const
       parts_(divide_layers(model, settings.split, resources.rooms, cpu_layers)),
       offload_(offload),
       sequences_(settings.sequences()),
-      draft_width_(draft_width(model, settings.draft)) {}
+      draft_(plan_drafting(model, settings.draft)) {}
 
 Plan WindowPlanner::for_window(int context) const {
   if (const std::optional<Plan> plan = unpaged(context, kQuickStep)) return *plan;
@@ -114,16 +118,15 @@ void WindowPlanner::refuse(const Plan& plan) const {
          needed <= resources_.uncapped_host_bytes ? "raise --host-memory" : "free some memory");
   }
   const MemoryUse use = use_of(plan, *room);
-  const bool gpu = room->device.kind == DeviceKind::cuda;
-  const std::string_view more = !gpu                                         ? "free some memory"
-                                : use.device_bytes() <= room->uncapped_bytes ? "raise --gpu-memory"
-                                : parts_.size() > 1                          ? "give it fewer layers"
-                                                                             : "use --target-devices cuda:0,cpu";
-  fail("a window of {} tokens needs {} of {} memory{}, {} of it for weights, and {} is available; {}, or {}", context,
-       format_memory_size(use.device_bytes() + room->context_bytes), gpu ? "GPU" : "host",
-       gpu && parts_.size() > 1 ? " on " + spelling_of(name_of(room->device)) : "",
-       format_memory_size(use.weights_bytes), format_memory_size(room->bytes + room->context_bytes),
-       way_to_need_less(plan), more);
+  const bool gpu = room->traits().own_memory;
+  const std::string more = !gpu                                         ? "free some memory"
+                           : use.device_bytes() <= room->uncapped_bytes ? "raise --gpu-memory"
+                           : parts_.size() > 1                          ? "give it fewer layers"
+                                                                        : way_to_share_with_cpu(room->device);
+  fail("a context length of {} tokens needs {} of {} memory{}, {} of it for weights, and {} is available; {}, or {}",
+       context, format_memory_size(use.device_bytes() + room->context_bytes), gpu ? "GPU" : "host",
+       gpu && parts_.size() > 1 ? " on " + room->device.name.spelling() : "", format_memory_size(use.weights_bytes),
+       format_memory_size(room->bytes + room->context_bytes), way_to_need_less(plan), more);
 }
 
 // The mildest change that fits.
@@ -139,13 +142,15 @@ std::string WindowPlanner::way_to_need_less(const Plan& plan) const {
   const std::optional<int> window = largest_window(kv.context);
   if (!window && sequences_ > 1) return "lower --parallel";
   if (window) return fmt::format("use --max-ctx {}", *window);
-  const bool one_gpu = plan.parts.size() == 1 && plan.device.kind == DeviceKind::cuda;
-  return one_gpu ? "use --target-devices cuda:0,cpu or a smaller model" : "choose a smaller model";
+  const bool one_gpu = plan.parts.size() == 1 && on_gpu(plan.parts.front());
+  return one_gpu ? way_to_share_with_cpu(plan.device) + " or a smaller model" : "choose a smaller model";
 }
 
 // Longest first.
 std::vector<int> WindowPlanner::steps() const {
-  std::vector<int> result = {settings_.step_tokens.value_or(std::ranges::all_of(parts_, on_gpu) ? kGpuStep : kCpuStep)};
+  int best = std::numeric_limits<int>::max();
+  for (const ModelPart& part : parts_) best = std::min(best, part.traits().prefill_rows);
+  std::vector<int> result = {settings_.step_tokens.value_or(best)};
   while (!settings_.step_tokens && result.back() > kMinStep) result.push_back(result.back() / 2);
   return result;
 }
@@ -187,33 +192,27 @@ int WindowPlanner::least_live(int context) const { return std::max(context, sett
 Plan WindowPlanner::with_pool(int context, int pool, int step, std::optional<int> live_tokens) const {
   const int live = live_tokens.value_or(least_live(context));
   pool = std::min(pool, live);
-  step = std::max(std::min(step, context), (sequences_ > 1 ? 2 * sequences_ : 1) + draft_width_);
-  const KvConfig kv{.context = context,
-                    .sequences = sequences_,
-                    .step_rows = step,
-                    .generated_rows = sequences_ + draft_width_,
-                    .pool_tokens = pool < live ? pool : 0,
-                    .recall = make_recall(settings_, pool < live ? pool : kMaxLiveTokens, context),
-                    .pins = settings_.pin,
-                    .live_tokens = live,
-                    .ranker = ranker_of(settings_.policy),
-                    .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
-                    .drafts_by_index = settings_.draft.source == DraftSettings::kSelf,
-                    .prefill = make_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
+  step = std::max(std::min(step, context), (sequences_ > 1 ? 2 * sequences_ : 1) + draft_.width);
+  KvConfig kv{.context = context,
+              .sequences = sequences_,
+              .step_rows = step,
+              .generated_rows = sequences_ + draft_.width,
+              .pool_tokens = pool < live ? pool : 0,
+              .pins = settings_.pin,
+              .live_tokens = live,
+              .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
+              .prefill = plan_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
+  plan_recall(settings_, kv);
   return measured({.kv = kv,
                    .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
                    .saved_states = model_.stateful() ? 1 : 0,
-                   .moves_text = settings_.cache.recompute != Recompute::all && !model_.stateful(),
-                   .accepts_drafts = draft_width_ > 0,
+                   .moves_text = settings_.cache.reuse.recompute != Recompute::all && !model_.stateful(),
+                   .accepts_drafts = draft_.width > 0,
                    .offload = offload_});
 }
 
 Plan WindowPlanner::measured(const StepLimits& limits) const {
-  Plan plan{.settings = settings_,
-            .device = parts_.front().device,
-            .parts = parts_,
-            .limits = limits,
-            .draft_width = draft_width_};
+  Plan plan{.device = parts_.front().device, .parts = parts_, .limits = limits, .draft = draft_};
   for (ModelPart& part : plan.parts)
     plan.memory += part.memory = Runner::plan_memory(part.device, model_, part.layers, part.has_drafter, limits);
   return plan;

@@ -4,13 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "plan/planner.h"
+#include "plan/plan.h"
 
 namespace tidepool {
 
-inline constexpr int kMaxLiveTokens = 1 << 24;
 inline constexpr int kMinPool = 512;
-inline constexpr int kMaxAutomaticPool = 16384;
 
 // Sizes the pool, the steps and the live tokens for a window, once it is settled where the weights lie.
 class WindowPlanner {
@@ -53,7 +51,7 @@ class WindowPlanner {
   std::vector<ModelPart> parts_;
   Offload offload_;
   int sequences_;
-  int draft_width_;
+  DraftPlan draft_;
 };
 
 }  // namespace tidepool

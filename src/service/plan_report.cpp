@@ -11,7 +11,7 @@ namespace {
 std::string describe_part(const ModelPart& part) {
   const auto [first, end] = part.layers;
   const std::string layers = end > first ? fmt::format("layers {} to {}", first, end - 1) : "";
-  return fmt::format("{:8} {}{}{}, in {}", spelling_of(name_of(part.device)), layers,
+  return fmt::format("{:8} {}{}{}, in {}", part.device.name.spelling(), layers,
                      part.has_drafter && end > first ? " and " : "", part.has_drafter ? "the drafter" : "",
                      format_memory_size(part.memory.device_bytes()));
 }
@@ -28,24 +28,22 @@ std::string describe_offload(const Plan& plan) {
 
 }  // namespace
 
-std::vector<std::string> describe_plan(const Plan& plan, const Settings& settings) {
+std::vector<std::string> describe_plan(const Plan& plan) {
   const KvConfig& kv = plan.limits.kv;
   const MemoryUse& memory = plan.memory;
   std::vector<std::string> lines = {
       fmt::format("context  length {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
-                  kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool",
-                  name_of(settings.format.keys), name_of(settings.format.values), kv.step_rows),
+                  kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool", name_of(plan.format.keys),
+                  name_of(plan.format.values), kv.step_rows),
       kv.partial() ? fmt::format("recall   {}: full attention up to position {}, then a budget of {} tokens",
-                                 name_of(settings.policy), kv.first_partial_position(), kv.budget())
+                                 name_of(plan.policy), kv.first_partial_position(), kv.budget())
                    : "recall   full attention throughout",
       fmt::format("memory   weights {}, pool {}, index {}, state {}, scratch {}; {} in all on the {}, and up to {} "
                   "paged to the host",
                   format_memory_size(memory.weights_bytes), format_memory_size(memory.pool_bytes),
                   format_memory_size(memory.index_bytes), format_memory_size(memory.state_bytes),
                   format_memory_size(memory.scratch_bytes), format_memory_size(memory.device_bytes()),
-                  plan.parts.size() > 1                  ? "devices"
-                  : plan.device.kind == DeviceKind::cuda ? "GPU"
-                                                         : "CPU",
+                  plan.parts.size() > 1 ? "devices" : plan.parts.front().traits().noun,
                   format_memory_size(memory.host_bytes)),
   };
   for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
@@ -54,9 +52,9 @@ std::vector<std::string> describe_plan(const Plan& plan, const Settings& setting
   if (kv.sequences > 1 || kv.live_tokens > kv.context)
     lines.push_back(
         fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
-  if (const DraftSettings& draft = settings.draft; draft.source)
-    lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.makes_trees() ? "trees" : "chains",
-                                plan.draft_width, printable_path(*draft.source)));
+  if (const DraftPlan& draft = plan.draft; draft.width > 0)
+    lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.trees ? "trees" : "chains", draft.width,
+                                printable_path(draft.name)));
   if (kv.prefill.approximate()) {
     lines.push_back(
         fmt::format("prefill  {}: a prompt gets full attention up to position {}, and in its last {} tokens",
@@ -65,7 +63,7 @@ std::vector<std::string> describe_plan(const Plan& plan, const Settings& setting
   if (plan.scorer) {
     lines.push_back(
         fmt::format("scorer   {}{}{}", printable_path(plan.scorer->model),
-                    plan.compresses() ? fmt::format(", compression {}", name_of(settings.compression.mode)) : "",
+                    plan.compresses() ? fmt::format(", compression {}", name_of(plan.compression.mode)) : "",
                     plan.scorer->parks_target ? "; for lack of memory the model is unloaded while it works" : ""));
   }
   return lines;

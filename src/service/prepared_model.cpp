@@ -51,11 +51,11 @@ void announce(const PreparedModel& prepared) {
     log_warning("memory allows a context length of {} tokens, not the model's {}; --max-ctx {} says what is short",
                 length, trained, trained);
   }
-  if (settings.cache.recompute != Recompute::all && model.stateful())
+  if (settings.cache.reuse.recompute != Recompute::all && model.stateful())
     log_warning(
         "this model has recurrent or sliding-window layers, so it reuses exact prefixes only; --recompute-strategy has "
         "no effect");
-  for (const std::string& line : describe_plan(plan, settings)) log_info("{}", line);
+  for (const std::string& line : describe_plan(plan)) log_info("{}", line);
 }
 
 }  // namespace tidepool::service

@@ -64,7 +64,7 @@ std::unique_ptr<EventSource> Service::start_valid(Query query) {
   take_places(query.choices);
   for (Request& choice : choices) engine_.submit(std::move(choice));
   if (chat != nullptr && query.prefill_next_turn && query.choices == 1 && prompt_size >= kWorthPrefillingAhead &&
-      !settings_.cache.reuse_replies)
+      !engine_.plan().reuse.reuse_replies)
     stream->on_complete_reply([this, query, system_tokens = request.system_tokens](Message reply) {
       prefill_next_turn(query, system_tokens, std::move(reply));
     });

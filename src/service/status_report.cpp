@@ -82,7 +82,6 @@ Json memory_json(const MemoryUse& memory) {
 
 Json props_json(Service& service) {
   const Plan& plan = service.engine().plan();
-  const Settings& settings = service.settings();
   const KvConfig& kv = plan.limits.kv;
   const Options& options = service.options();
   const Sampling& sampling = options.sampling;
@@ -98,23 +97,23 @@ Json props_json(Service& service) {
       {"max_queue", options.max_queue},
       {"memory", memory_json(plan.memory)},
       {"kv",
-       {{"policy", name_of(settings.policy)},
+       {{"policy", name_of(plan.policy)},
         {"pool_tokens", plan.pool_tokens()},
         {"budget_tokens", kv.partial() ? kv.budget() : kv.context},
         {"dense_tokens", kv.recall.dense},
-        {"key_type", name_of(settings.format.keys)},
-        {"value_type", name_of(settings.format.values)}}},
+        {"key_type", name_of(plan.format.keys)},
+        {"value_type", name_of(plan.format.values)}}},
       {"prefill",
        {{"attention", name_of(kv.prefill.mode)},
-        {"compression", name_of(settings.compression.mode)},
+        {"compression", name_of(plan.compression.mode)},
         {"may_compress", plan.compresses()},
-        {"threshold_tokens", settings.compression.threshold},
-        {"keep_ratio", settings.compression.keep_ratio}}},
+        {"threshold_tokens", plan.compression.threshold},
+        {"keep_ratio", plan.compression.keep_ratio}}},
       {"prefix_cache",
-       {{"disk", settings.cache.folder.has_value()},
-        {"reuse_replies", settings.cache.reuse_replies},
-        {"recompute_strategy", name_of(plan.limits.moves_text ? settings.cache.recompute : Recompute::all)}}},
-      {"draft", {{"max_tokens", plan.draft_width}, {"tree", settings.draft.makes_trees()}}},
+       {{"disk", plan.disk.has_value()},
+        {"reuse_replies", plan.reuse.reuse_replies},
+        {"recompute_strategy", name_of(plan.reuse.recompute)}}},
+      {"draft", {{"max_tokens", plan.draft.width}, {"tree", plan.draft.trees}}},
       {"sampling",
        {{"temperature", sampling.temperature.value_or(1)},
         {"top_k", sampling.top_k.value_or(0)},

@@ -62,7 +62,7 @@ class CudaTest : public DeviceTest {
 };
 
 TEST(CudaAbsenceTest, OpeningACardThatIsNotThereIsAnError) {
-  EXPECT_THROW(open_device({.kind = DeviceKind::cuda, .ordinal = gpu_count()}), Error);
+  EXPECT_THROW(open_device({.name = cuda_device(cuda_device_count())}), Error);
 }
 
 TEST_P(CudaTest, PartsThatCrossUploadsAndSlabs) {
@@ -86,7 +86,8 @@ TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoesButForSomeScales) {
     const TensorView shape{info.type, 1024, 5120};
     const std::map<TensorType, size_t> widened = {{q3_k, 114}, {iq4_xs, 138}, {mxfp4, 18}, {iq3_s, 114}, {iq1_m, 58}};
     const size_t block_bytes = widened.contains(info.type) ? widened.at(info.type) : info.block_bytes;
-    EXPECT_EQ(matrix_bytes(DeviceKind::cuda, {{shape}}), shape.bytes() / info.block_bytes * block_bytes) << info.name;
+    EXPECT_EQ(Backend::named("cuda").matrix_bytes({{shape}}), shape.bytes() / info.block_bytes * block_bytes)
+        << info.name;
   }
 }
 
@@ -125,7 +126,7 @@ TEST_P(CudaTest, ACaptureThatThrowsLeavesNothingBehind) {
 
 INSTANTIATE_TEST_SUITE_P(, CudaTest,
                          ::testing::Values(TestDevice{"cuda",
-                                                      {.kind = DeviceKind::cuda, .max_pinned_bytes = kMaxPinnedBytes}}),
+                                                      {.name = cuda_device(), .max_pinned_bytes = kMaxPinnedBytes}}),
                          ::testing::PrintToStringParamName());
 
 }  // namespace

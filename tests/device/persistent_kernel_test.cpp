@@ -118,9 +118,10 @@ TEST_P(PersistentKernelTest, GoesOnAfterTypesThatItDoesNotTake) { check({q4_k, i
 
 // No card runs so many of its blocks at once.
 INSTANTIATE_TEST_SUITE_P(, PersistentKernelTest,
-                         ::testing::Values(TestDevice{"cuda", {.kind = DeviceKind::cuda, .chains = true}},
-                                           TestDevice{"too_few_sms_cuda",
-                                                      {.kind = DeviceKind::cuda, .sm_count = 300, .chains = true}}),
+                         ::testing::Values(TestDevice{"cuda", {.name = cuda_device(), .persistent_kernel = true}},
+                                           TestDevice{
+                                               "too_few_sms_cuda",
+                                               {.name = cuda_device(), .sm_count = 300, .persistent_kernel = true}}),
                          ::testing::PrintToStringParamName());
 
 }  // namespace

@@ -66,7 +66,7 @@ TEST_P(Caching, OneContextOfLiveTokensIsEnoughForAnySequenceOfRequests) {
 TEST_P(Caching, RepliesUnderPartialAttentionAreReusedOnlyIfAskedAndThenSaySo) {
   settings.budget = settings.dense = 256;
   for (const bool reuse : {false, true}) {
-    settings.cache.reuse_replies = reuse;
+    settings.cache.reuse.reuse_replies = reuse;
     Engine warm = engine();
     const Request first = conversation(2, 100);
     const Request second = request(joined({first.prompt, ask(warm, first).reply->tokens, {4, 5}}), 1);
@@ -200,7 +200,7 @@ class MovedText : public EngineSuite {
 };
 
 TEST_P(MovedText, CacheblendAtRatioOneEqualsAFullPrefill) {
-  settings.cache = {.recompute = Recompute::cacheblend, .recompute_ratio = 1};
+  settings.cache.reuse = {.recompute = Recompute::cacheblend, .recompute_ratio = 1};
   Engine warm = engine();
   const Heard heard = ask_reordered(warm);
   EXPECT_EQ(heard.reply->moved_tokens, 0);
@@ -214,7 +214,7 @@ TEST_P(MovedText, KeysAreTurnedToTheirNewPositions) {
     std::get<AttentionMixer>(model.layers[0].mixer).shape = {4, 2, 64, 0, KvType::f16, KvType::f16};
   };
   Engine cold = engine(one_layer);
-  settings.cache.recompute = Recompute::selective;
+  settings.cache.reuse.recompute = Recompute::selective;
   Engine warm = engine(one_layer);
   const Heard heard = ask_reordered(warm);
   EXPECT_NEAR(heard.reply->moved_tokens, 1050 - 2 * 16, 8);  // two of the documents stay together
@@ -228,7 +228,7 @@ TEST_P(MovedText, ComputingMoreComesCloser) {
   const Heard truth = ask(cold, reordered);
   std::vector<double> errors;
   for (const float ratio : {0.15F, 0.9F}) {
-    settings.cache = {.recompute = Recompute::cacheblend, .recompute_ratio = ratio};
+    settings.cache.reuse = {.recompute = Recompute::cacheblend, .recompute_ratio = ratio};
     Engine warm = engine();
     const Heard heard = ask_reordered(warm);
     // Anchored passages may lie together and pass the share of their step, by at most as much again.
@@ -242,7 +242,7 @@ TEST_P(MovedText, ComputingMoreComesCloser) {
 // A prompt of one step is weighed where it stays, and a longer one in a pass of its own.
 TEST_P(MovedText, TheSizeOfStepsHardlyChangesABlend) {
   Engine cold = engine();
-  settings.cache.recompute = Recompute::cacheblend;
+  settings.cache.reuse.recompute = Recompute::cacheblend;
   std::vector<Heard> blends;
   for (const int step : {1024, 2048}) {
     settings.step_tokens = step;
@@ -254,7 +254,7 @@ TEST_P(MovedText, TheSizeOfStepsHardlyChangesABlend) {
 }
 
 TEST_P(MovedText, TwoRequestsAreBlendedInOneStep) {
-  settings.cache.recompute = Recompute::cacheblend;
+  settings.cache.reuse.recompute = Recompute::cacheblend;
   settings.step_tokens = 1024;
   settings.default_parallel = 2;
   Engine warm = engine();
@@ -268,7 +268,7 @@ TEST_P(MovedText, TwoRequestsAreBlendedInOneStep) {
 
 TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
   use_disk();
-  settings.cache.recompute = Recompute::cacheblend;
+  settings.cache.reuse.recompute = Recompute::cacheblend;
   {
     Engine warm = engine();
     ask_reordered(warm);
@@ -279,7 +279,7 @@ TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
     salted.cache_salt = "tenant";
     EXPECT_EQ(ask(warm, salted).reply->cached_tokens, 0);
   }
-  settings.cache.recompute = Recompute::all;
+  settings.cache.reuse.recompute = Recompute::all;
   Engine restarted = engine();
   expect_as_if_cold(ask(restarted, reordered), reordered);
 }

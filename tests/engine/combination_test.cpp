@@ -31,10 +31,11 @@ class Combinations : public EngineSuite {
     settings.step_tokens = any_of({48, 256, 1024});
     settings.default_parallel = any_of({1, 2, 4});
     if (one_in(2)) settings.live_tokens = *settings.context + 64 * below(16);
-    if (one_in(5)) settings.split.devices = {{GetParam().device}, {DeviceKind::cpu}};
+    if (one_in(5)) settings.split.devices = {GetParam().device, DeviceName()};
     if (one_in(4)) settings.prefill.mode = any_of({Prefill::sparse, Prefill::window});
-    if (!recurrent() && one_in(2)) settings.cache.recompute = any_of({Recompute::selective, Recompute::cacheblend});
-    settings.cache.reuse_replies = one_in(4);
+    if (!recurrent() && one_in(2))
+      settings.cache.reuse.recompute = any_of({Recompute::selective, Recompute::cacheblend});
+    settings.cache.reuse.reuse_replies = one_in(4);
     if (one_in(2)) use_disk();
     if (one_in(3)) settings.cache.folder_bytes = 1 << 20;
     const std::string source = any_of({"", "", "lookup", "head", "twin", "block", "prediction head"});
@@ -47,7 +48,7 @@ class Combinations : public EngineSuite {
       const std::optional<std::string>& source = settings.draft.source;
       if (source == "twin") model.drafter = std::make_unique<Model>(tiny().make());
       if (source == "block" || source == "prediction head")
-        model.drafter = std::make_unique<Model>(tiny().make_bridged(model, source == "block" ? 8 : 0));
+        model.drafter = std::make_unique<Model>(tiny().make_tapping(model, source == "block" ? 8 : 0));
     });
   }
 

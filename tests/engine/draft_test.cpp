@@ -47,7 +47,7 @@ class Speculation : public EngineSuite {
         model.drafter = std::make_unique<Model>(tiny().make(kind == twin ? 1 : 2));
         narrow(*model.drafter);
       } else if (kind == block || kind == tree || kind == prediction_head) {
-        model.drafter = std::make_unique<Model>(tiny().make_bridged(model, kind == prediction_head ? 0 : 8));
+        model.drafter = std::make_unique<Model>(tiny().make_tapping(model, kind == prediction_head ? 0 : 8));
       }
     });
   }

@@ -9,6 +9,7 @@
 
 #include "engine/engine.h"
 #include "engine/teacher.h"
+#include "support/cuda.h"
 #include "support/devices.h"
 #include "support/page_choices.h"
 #include "support/tiny_model.h"
@@ -73,7 +74,7 @@ inline double divergence(const Heard& a, const Heard& b) { return divergence(a.f
 
 struct EngineCase {
   std::string name;
-  DeviceKind device;
+  DeviceName device;
   bool recurrent;
   bool paged;
   bool fused;  // requests leave their logits on the device, which then samples within the step and may run ahead
@@ -83,12 +84,12 @@ inline std::ostream& operator<<(std::ostream& out, const EngineCase& each) { ret
 
 inline auto engine_cases(bool with_recurrent = true) {
   std::vector<EngineCase> cases;
-  for (const DeviceKind device : {DeviceKind::cpu, DeviceKind::cuda}) {
+  for (const DeviceName& device : {DeviceName(), cuda_device()}) {
     for (int kind = 0; kind < 8; ++kind) {
       const bool paged = (kind & 1) != 0, recurrent = (kind & 2) != 0, fused = (kind & 4) != 0;
-      if ((recurrent && !with_recurrent) || (fused && device == DeviceKind::cpu && !(paged && recurrent))) continue;
-      cases.push_back({fmt::format("{}_{}_{}{}", device == DeviceKind::cpu ? "cpu" : "cuda",
-                                   recurrent ? "hybrid" : "dense", paged ? "paged" : "unpaged", fused ? "_fused" : ""),
+      if ((recurrent && !with_recurrent) || (fused && device == DeviceName() && !(paged && recurrent))) continue;
+      cases.push_back({fmt::format("{}_{}_{}{}", device.backend, recurrent ? "hybrid" : "dense",
+                                   paged ? "paged" : "unpaged", fused ? "_fused" : ""),
                        device, recurrent, paged, fused});
     }
   }
@@ -99,7 +100,7 @@ inline auto engine_cases(bool with_recurrent = true) {
 class EngineSuite : public ::testing::TestWithParam<EngineCase> {
  protected:
   void SetUp() override {
-    if (on_gpu() && gpu_count() == 0) GTEST_SKIP() << "no CUDA device";
+    if (on_gpu() && cuda_device_count() == 0) GTEST_SKIP() << "no CUDA device";
     if (GetParam().paged) settings.pool = {PoolRequest::Kind::tokens, 512};
   }
 
@@ -115,7 +116,7 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
   }
 
   TinyModel& tiny() { return tiny_; }
-  static bool on_gpu() { return GetParam().device == DeviceKind::cuda; }
+  static bool on_gpu() { return GetParam().device == cuda_device(); }
   static bool recurrent() { return GetParam().recurrent; }
 
   Engine engine(const std::function<void(Model&)>& change = {}) {

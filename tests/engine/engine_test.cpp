@@ -15,7 +15,7 @@ class EngineTest : public ::testing::Test {
  protected:
   Engine engine(bool recurrent, std::vector<Token> stops = {}, std::optional<int> budget = {}) {
     Model model = (recurrent ? hybrid_ : dense_).make();
-    const Settings settings{.device = DeviceKind::cpu,
+    const Settings settings{.device = DeviceName(),
                             .threads = 1,
                             .context = 1024,
                             .pool = {PoolRequest::Kind::tokens, 512},

@@ -5,16 +5,19 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "support/cuda.h"
 
 namespace tidepool {
 namespace {
 
+using testing::built_with_cuda;
+using testing::cuda_device;
 using ::testing::HasSubstr;
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kGiB = size_t{1} << 30;
 constexpr int kWindow = 262144;
-constexpr DeviceOptions kGpu{.kind = DeviceKind::cuda};
+const DeviceOptions kGpu{.name = cuda_device()};
 
 // The attention layers of Qwen3.6-27B. Planning reads no weights, so there are none.
 Model attention_of_27b(KvType type) {
@@ -128,7 +131,7 @@ TEST(Planner, RefusesABudgetThatThePoolCannotHold) {
 }
 
 TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
-  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   const Resources gpu{{{kGpu, 8 * kGiB}}, 32 * kGiB};
   const Plan largest = plan({}, gpu);
   EXPECT_EQ(largest.limits.kv.context, kWindow);
@@ -142,7 +145,7 @@ TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
 }
 
 TEST(Planner, StreamsOnlyTheLayersThatAGpuCannotHold) {
-  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   EXPECT_FALSE(plan({}, {{{kGpu, 3 * kGiB}}, 32 * kGiB}).limits.offload.any());
   Resources small{{{kGpu, 2 * kGiB}}, 32 * kGiB};
   const Plan found = plan({}, small);
@@ -161,7 +164,7 @@ TEST(Planner, StreamsOnlyTheLayersThatAGpuCannotHold) {
 }
 
 TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
-  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   Model model = attention_of_27b(KvType::q8_0);
   const TensorView up{TensorType::q4_k, 512, 5120};
   const ExpertSource expert{{{up, up}, true}, {{{TensorType::q4_k, 5120, 512}}}};
@@ -180,7 +183,7 @@ TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
 }
 
 TEST(Planner, PrefersShorterStepsToPaging) {
-  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   Resources gpu{{{kGpu, 64 * kGiB}}, 32 * kGiB};
   gpu.rooms[0].bytes = plan({}, gpu).memory.device_bytes() - 1;
   EXPECT_FALSE(plan({}, gpu).limits.kv.paged());
@@ -190,9 +193,9 @@ TEST(Planner, PrefersShorterStepsToPaging) {
 }
 
 TEST(Planner, DividesLayersByTheGivenSharesOrByMemory) {
-  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
-  const Resources two{{{kGpu, 24 * kGiB}, {{DeviceKind::cuda, 1}, 8 * kGiB}}, 32 * kGiB};
-  Settings settings{.split = {{{DeviceKind::cuda, 0}, {DeviceKind::cuda, 1}}}};
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
+  const Resources two{{{kGpu, 24 * kGiB}, {{cuda_device(1)}, 8 * kGiB}}, 32 * kGiB};
+  Settings settings{.split = {{cuda_device(0), cuda_device(1)}}};
   EXPECT_EQ(plan(settings, two).parts[0].layers.end, 12);
   settings.split.shares = {1, 3};
   const Plan skewed = plan(settings, two);
@@ -205,9 +208,9 @@ TEST(Planner, DividesLayersByTheGivenSharesOrByMemory) {
 }
 
 TEST(Planner, GivesTheCpuOnlyTheLayersThatAGpuCannotHold) {
-  if (!has_cuda_back_end()) GTEST_SKIP() << "built without CUDA";
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   const Resources machine{{{kGpu, 2 * kGiB}, {{}, 64 * kGiB}}, 32 * kGiB};
-  Settings settings{.split = {{{DeviceKind::cuda}, {DeviceKind::cpu}}}, .context = 32768};
+  Settings settings{.split = {{cuda_device(), DeviceName()}}, .context = 32768};
   const Plan found = plan(settings, machine);
   const auto on_card = static_cast<float>(found.parts[0].layers.end);
   EXPECT_LE(found.parts[0].memory.device_bytes(), 2 * kGiB);

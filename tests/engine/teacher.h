@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "device/devices.h"
+#include "device/backend.h"
 #include "engine/request.h"
 
 // Teacher forcing: a reference is made to write the reply under test, so that every token of it can be compared.

@@ -1,4 +1,4 @@
-#include "kv/kv_cache.h"
+#include "kv/kv_group.h"
 
 #include <array>
 
@@ -22,8 +22,8 @@ class KvCacheTest : public DeviceTest {
     return tables.backings[tables.ids[chunk]];
   }
 
-  static void open(KvCache& cache, int start, int rows) {
-    cache.open(std::array{Span{0, 0, rows, start, SpanKind::prompt}});
+  static void open(KvGroup& kv, int start, int rows) {
+    kv.open(std::array{Span{0, 0, rows, start, SpanKind::prompt}});
   }
 
   std::vector<std::byte> read(KvCache& cache, int chunk) {
@@ -33,23 +33,25 @@ class KvCacheTest : public DeviceTest {
 
 TEST_P(KvCacheTest, ChunksGoToTheHostWhenFullAndComeBackBitForBit) {
   KvCache cache(device(), {kLayers.begin(), kLayers.end()}, kPaged);
+  KvGroup kv(kPaged);
+  kv.add(cache);
   Noise noise(1);
   std::vector<std::vector<std::byte>> written(kChunks, std::vector<std::byte>(kChunkBytes));
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     for (std::byte& byte : written[chunk]) byte = static_cast<std::byte>(noise.bits());
-    open(cache, chunk * kChunkTokens, kChunkTokens - 1);
+    open(kv, chunk * kChunkTokens, kChunkTokens - 1);
     device().copy(backing(cache, chunk).data, written[chunk].data(), kChunkBytes);
-    cache.keep(0, (chunk + 1) * kChunkTokens - 1);
+    kv.allocator().keep(0, (chunk + 1) * kChunkTokens - 1);
     EXPECT_EQ(backing(cache, chunk).location, Location::device);
-    cache.keep(0, (chunk + 1) * kChunkTokens);
+    kv.allocator().keep(0, (chunk + 1) * kChunkTokens);
     EXPECT_NE(backing(cache, chunk).location, Location::device);
   }
   EXPECT_EQ(cache.read_stats().pages_out, uint64_t{kChunks} * 3 * kChunkPages);
 
   for (int chunk = kChunks - 1; chunk >= 0; --chunk) {
     EXPECT_EQ(read(cache, chunk), written[chunk]);
-    cache.keep(0, chunk * kChunkTokens + 5);
-    open(cache, chunk * kChunkTokens + 5, 1);
+    kv.allocator().keep(0, chunk * kChunkTokens + 5);
+    open(kv, chunk * kChunkTokens + 5, 1);
     EXPECT_EQ(backing(cache, chunk).location, Location::device);
     EXPECT_EQ(read(cache, chunk), written[chunk]);
   }
@@ -59,9 +61,11 @@ TEST_P(KvCacheTest, WithoutAPoolNothingLeavesTheDevice) {
   KvConfig config = kPaged;
   config.pool_tokens = 0;
   KvCache cache(device(), {kLayers.begin(), kLayers.end()}, config);
+  KvGroup kv(config);
+  kv.add(cache);
   for (int start = 0; start < config.context; start += config.step_rows) {
-    open(cache, start, config.step_rows);
-    cache.keep(0, start + config.step_rows);
+    open(kv, start, config.step_rows);
+    kv.allocator().keep(0, start + config.step_rows);
   }
   for (int chunk = 0; chunk < kChunks; ++chunk) EXPECT_EQ(backing(cache, chunk).location, Location::device);
   EXPECT_EQ(cache.read_stats().pages_out, 0U);

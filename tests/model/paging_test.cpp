@@ -18,8 +18,8 @@ constexpr int kContext = 2048;
 constexpr int kStep = 128;
 constexpr KvConfig kFull{.context = kContext, .step_rows = kStep, .recall = {.dense = kContext}};
 
-KvConfig paged(int pool, Recall recall = kFull.recall, Ranker ranker = Ranker::index) {
-  return {.context = kContext, .step_rows = kStep, .pool_tokens = pool, .recall = recall, .ranker = ranker};
+KvConfig paged(int pool, Recall recall = kFull.recall, Ranking ranking = Ranking::index) {
+  return {.context = kContext, .step_rows = kStep, .pool_tokens = pool, .recall = recall, .ranking = ranking};
 }
 
 class Rig {
@@ -48,7 +48,7 @@ class Rig {
     return written;
   }
 
-  std::vector<std::byte> chunk_bytes(int index) { return runner.kv().pack(runner.kv().chunks(0)[index]); }
+  std::vector<std::byte> chunk_bytes(int index) { return runner.kv().pack(runner.allocator().chunks(0)[index]); }
 
  private:
   TinyModel tiny_{false};
@@ -82,7 +82,7 @@ TEST_P(Paging, B_WhereChunksLieChangesNothing) {
     for (Rig* each : {&plain, &scattered}) each->read(std::span(prompt_).subspan(done, kChunkTokens));
     if (done == 256) scattered.runner.rewind(1, {});
   }
-  EXPECT_FALSE(std::ranges::is_sorted(scattered.runner.kv().chunks(0)));
+  EXPECT_FALSE(std::ranges::is_sorted(scattered.runner.allocator().chunks(0)));
   for (const Token token : TinyModel::tokens(100, 2)) ASSERT_EQ(scattered.write(token), plain.write(token));
 }
 
@@ -91,20 +91,20 @@ TEST_P(Paging, C_ChunksLeaveAndReturnBitForBit) {
   Rig small = rig(paged(256));
   for (Rig* each : {&plain, &small}) each->read(prompt_);
   EXPECT_EQ(small.decode(1, 200), plain.decode(1, 200));
+  EXPECT_EQ(small.runner.read_stats().pages_out, 11U * 4 * kChunkPages);  // the layers have four KV heads
   for (int chunk = 0; chunk < 11; ++chunk) {
-    EXPECT_TRUE(small.runner.kv().store().on_host(small.runner.kv().chunks(0)[chunk]));
     EXPECT_TRUE(small.chunk_bytes(chunk) == plain.chunk_bytes(chunk)) << chunk;
   }
 }
 
 TEST_P(Paging, D_TheChunkWithTheTopScoreComesBack) {
-  Rig scored = rig(paged(256, {0, 4, 4}, Ranker::caller));
+  Rig scored = rig(paged(256, {0, 4, 4}, Ranking::caller));
   scored.read(TinyModel::tokens(1280, 1));
   for (const int wanted : {2, 9}) {
     std::vector<float> scores(kContext / kChunkTokens);
     scores[wanted] = 1;
     EXPECT_EQ(scored.runner.kv().read_residency(0)[wanted], 0);
-    scored.runner.kv().set_scores(0, scores);
+    scored.runner.kv().rescore({.sequence = 0, .scores = scores});
     scored.decode(1, 64);
     EXPECT_NEAR(scored.runner.kv().read_residency(0)[wanted], 0.75, 1e-4);  // the layer with a window stays in it
   }
@@ -124,7 +124,7 @@ TEST_P(Paging, E_AStepAttendsToAsManyPagesAtAnyDepth) {
 }
 
 TEST_P(Paging, F_PagesComeInAfterARescoreAndStayUntilTheNext) {
-  Rig loop = rig(paged(512, {512, 8, 16}, Ranker::summaries));
+  Rig loop = rig(paged(512, {512, 8, 16}, Ranking::summaries));
   loop.read(TinyModel::tokens(1280, 1));
   const auto pages_in = [&](int tokens) {
     const PagingStats before = loop.runner.read_stats();
@@ -132,7 +132,7 @@ TEST_P(Paging, F_PagesComeInAfterARescoreAndStayUntilTheNext) {
     return (loop.runner.read_stats() - before).pages_in;
   };
   for (int round = 0; round < 5; ++round) {
-    loop.runner.kv().rescore(0, loop.runner.length(0));
+    loop.runner.kv().rescore({.sequence = 0, .chunks = loop.runner.length(0) / kChunkTokens});
     EXPECT_GT(pages_in(1), 4U * kChunkPages);  // more than the chunk that has just filled
     EXPECT_EQ(pages_in(kChunkTokens - 1), 0U);
   }
@@ -144,13 +144,13 @@ TEST_P(Paging, RandomUseEqualsAPlainFullCache) {
   config.sequences = kSequences;
   Rig used = rig(config);
   Rig plain = rig(kFull);
-  KvGroup& kv = used.runner.kv();
+  ChunkAllocator& kv = used.runner.allocator();
 
   setenv("RC_PARAMS", "seed=7 max_success=8", 0);
   EXPECT_TRUE(rc::check([&] {
     std::array<Tokens, kSequences> texts;
     for (int s = 0; s < kSequences; ++s) used.runner.rewind(s, {});
-    RC_ASSERT(kv.store().free_chunks() == config.chunks());
+    RC_ASSERT(kv.free_chunks() == config.chunks());
     const auto below = [](size_t end) { return *rc::gen::resize(100, rc::gen::inRange(0, static_cast<int>(end))); };
     for (int move = 0; move < 24; ++move) {
       const int s = below(kSequences);

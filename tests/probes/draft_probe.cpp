@@ -39,7 +39,7 @@ void probe(const std::vector<std::string>& words) {
     for (const auto& [token, logprob] : block->draft_block(0, length, tokens.back()))
       fmt::print("{} {}\n", token, logprob);
   } else {
-    const std::vector<SampleRow> greedy(plan.draft_width);
+    const std::vector<SampleRow> greedy(plan.draft.width);
     for (const Token token :
          dynamic_cast<ChainDraftModel&>(*runner.drafter()).draft_chain(0, length, tokens.back(), greedy))
       fmt::print("{}\n", token);

@@ -6,7 +6,7 @@
 #include <ostream>
 #include <string>
 
-#include "device/devices.h"
+#include "support/cuda.h"
 
 namespace tidepool::testing {
 
@@ -25,19 +25,19 @@ inline auto all_devices() {
                            TestDevice{"avx2", {.threads = 2, .max_isa = CpuIsa::avx2}},
                            TestDevice{"avx512", {.threads = 2, .max_isa = CpuIsa::avx512}},
 #endif
-                           TestDevice{"cuda", {.kind = DeviceKind::cuda}});
+                           TestDevice{"cuda", {.name = cuda_device()}});
 }
 
 // A suite that runs on every device, and is skipped on those that this machine lacks.
 class DeviceTest : public ::testing::TestWithParam<TestDevice> {
  protected:
   void SetUp() override {
-    if (on_gpu() && gpu_count() == 0) GTEST_SKIP() << "no CUDA device";
+    if (on_gpu() && cuda_device_count() == 0) GTEST_SKIP() << "no CUDA device";
     if (!on_gpu() && !cpu_has(GetParam().options.max_isa)) GTEST_SKIP() << "no " << GetParam().name;
     device_ = open_device(GetParam().options);
   }
 
-  static bool on_gpu() { return GetParam().options.kind == DeviceKind::cuda; }
+  static bool on_gpu() { return GetParam().options.name == cuda_device(); }
   Device& device() { return *device_; }
 
  private:

@@ -12,7 +12,7 @@ class ForwardingDevice : public Device {
  public:
   explicit ForwardingDevice(std::unique_ptr<Device> device) : inner_(std::move(device)) {}
 
-  DeviceKind kind() const override { return inner_->kind(); }
+  const Backend& backend() const override { return inner_->backend(); }
   std::string name() const override { return inner_->name(); }
   Buffer allocate(size_t bytes) override { return inner_->allocate(bytes); }
   Buffer allocate_host(size_t bytes) override { return inner_->allocate_host(bytes); }

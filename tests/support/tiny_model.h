@@ -48,7 +48,7 @@ class TinyModel {
   }
 
   // A block drafter, or without a block a prediction head.
-  Model make_bridged(const Model& target, int block_rows) {
+  Model make_tapping(const Model& target, int block_rows) {
     Model model{.family = "tiny", .hidden = kHidden, .vocabulary = kVocabulary, .epsilon = 1e-6F};
     model.output_norm = norm(kHidden);
     FeatureTaps& features = model.feature_taps.emplace(FeatureTaps{.feature_norm = norm(kHidden)});

@@ -53,7 +53,7 @@ struct TokenBlock {
   Place places[kBlockTokens];
   int first_position;
   const std::byte* next_pages[kBlockTokens / kPageTokens];  // to prefetch; null past the end
-  float log_weights[kBlockTokens / kPageTokens];            // as in PageChoice
+  float log_weights[kBlockTokens / kPageTokens];            // added to the scores of each page's tokens
 };
 
 // A block's keys and values as they are stored, in f32.

@@ -1,5 +1,3 @@
-#include "device/cpu/cpu_device.h"
-
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -10,6 +8,8 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/memory_size.h"
+#include "device/backend.h"
 #include "device/cpu/ops.h"
 
 namespace tidepool {
@@ -43,10 +43,10 @@ CpuIsa best_isa_up_to(CpuIsa isa) {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(const DeviceOptions& options)
-      : context_{ThreadPool(options.threads), best_isa_up_to(options.max_isa), {}} {}
+  CpuDevice(const Backend& backend, const DeviceOptions& options)
+      : backend_(backend), context_{ThreadPool(options.threads), best_isa_up_to(options.max_isa), {}} {}
 
-  DeviceKind kind() const override { return DeviceKind::cpu; }
+  const Backend& backend() const override { return backend_; }
   std::string name() const override {
     constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-512", "AMX"};
     return fmt::format("CPU ({} threads, {})", context_.threads.size(), kNames[static_cast<size_t>(context_.isa)]);
@@ -62,7 +62,7 @@ class CpuDevice final : public Device {
   }
   bool reads_sources() const override { return true; }
   void reserve(const OpLimits& limits) override {
-    context_.workspace = allocate(workspace_bytes(limits, context_.threads.size()));
+    context_.workspace = allocate(backend_.workspace_bytes({.threads = context_.threads.size()}, limits));
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
@@ -111,10 +111,31 @@ class CpuDevice final : public Device {
   double measure_read_bandwidth() override { return cpu::measure_read_bandwidth(context_); }
 
  private:
+  const Backend& backend_;
   Context context_;
 };
 
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend() : Backend({.name = "cpu", .noun = "CPU", .id = 0, .own_memory = false, .asynchronous = false, .prefill_rows = 256}) {}
+
+  int device_count() const override { return 1; }
+  DeviceMemory read_memory(int /*ordinal*/) const override { return {.free_bytes = available_host_memory(), .context_bytes = 0}; }
+  std::unique_ptr<Device> open(const DeviceOptions& options) const override { return std::make_unique<CpuDevice>(*this, options); }
+
+  size_t matrix_bytes(const MatrixSource& source) const override { return cpu::matrix_bytes(source); }
+  size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits) const override {
+    const int threads = ThreadPool::resolve_size(options.threads);
+    return std::max(dense_workspace_bytes(limits, threads) + experts_workspace_bytes(limits),
+                  attention_workspace_bytes(limits, threads));
+  }
+};
+
+const CpuBackend kBackend;
+
 }  // namespace
+
+extern "C" const Backend* const tidepool_cpu_backend = &kBackend;
 
 Buffer allocate(size_t bytes, Location location) {
   if (bytes == 0) return {};
@@ -122,14 +143,6 @@ Buffer allocate(size_t bytes, Location location) {
   if (data == MAP_FAILED) fail("cannot take {} MiB of host memory; lower --max-ctx or free some memory", bytes >> 20);
   madvise(data, bytes, MADV_HUGEPAGE);
   return {data, bytes, location, [bytes](void* mapped) { munmap(mapped, bytes); }};
-}
-
-std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::make_unique<CpuDevice>(options); }
-
-size_t workspace_bytes(const OpLimits& limits, int threads) {
-  threads = ThreadPool::resolve_size(threads);
-  return std::max(dense_workspace_bytes(limits, threads) + experts_workspace_bytes(limits),
-                  attention_workspace_bytes(limits, threads));
 }
 
 }  // namespace cpu

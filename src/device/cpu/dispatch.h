@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/devices.h"
+#include "device/backend.h"
 
 // The files in isa/ are compiled once per instruction set, into the namespace that TIDEPOOL_ISA names.
 

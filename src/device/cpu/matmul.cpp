@@ -4,7 +4,6 @@
 
 #include "base/arithmetic.h"
 #include "base/assert.h"
-#include "device/cpu/cpu_device.h"
 #include "device/cpu/dense_kernels.h"
 #include "device/cpu/ops.h"
 #include "format/awq.h"

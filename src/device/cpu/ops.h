@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/thread_pool.h"
-#include "device/devices.h"
+#include "device/backend.h"
 
 // The CPU's ops. A row's result never depends on the other rows of the batch or on the number of threads.
 namespace tidepool::cpu {
@@ -18,6 +18,7 @@ size_t delta_workspace_bytes(const OpLimits& limits, int threads);
 size_t sample_workspace_bytes(const OpLimits& limits, int threads);
 std::unique_ptr<Matrix> load_matrix(Context& context, MatrixSource source, std::byte* place = nullptr);
 std::unique_ptr<Experts> load_experts(Context& context, const ExpertsSource& source);
+size_t matrix_bytes(const MatrixSource& source);
 void embed(Context& context, const EmbedArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
 void mix_experts(Context& context, const ExpertsArgs& args);

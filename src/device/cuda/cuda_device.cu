@@ -1,11 +1,10 @@
-#include "device/cuda/cuda_device.h"
-
 #include <algorithm>
 #include <optional>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "device/backend.h"
 #include "device/cuda/attention/attention.cuh"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/experts/experts.cuh"
@@ -43,13 +42,14 @@ Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(const DeviceOptions& options)
-      : context_(options.ordinal, options.sm_count),
-        host_memory_(options.ordinal, options.max_pinned_bytes),
-        uses_persistent_kernel_(options.chains.value_or(!context_.starts_kernels_early())) {}
+  CudaDevice(const Backend& backend, const DeviceOptions& options)
+      : backend_(backend),
+        context_(options.name.ordinal, options.sm_count),
+        host_memory_(options.name.ordinal, options.max_pinned_bytes),
+        uses_persistent_kernel_(options.persistent_kernel.value_or(!context_.starts_kernels_early())) {}
   ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }
 
-  DeviceKind kind() const override { return DeviceKind::cuda; }
+  const Backend& backend() const override { return backend_; }
   std::string name() const override {
     cudaDeviceProp properties{};
     TIDEPOOL_CUDA_CHECK(cudaGetDeviceProperties(&properties, context_.ordinal()));
@@ -69,7 +69,7 @@ class CudaDevice final : public Device {
   void reserve(const OpLimits& limits) override {
     forget_replays();
     attention_.reset();
-    context_.reserve_workspace(workspace_bytes(limits));
+    context_.reserve_workspace(backend_.workspace_bytes({}, limits));
     matmul_.reserve(limits);
     if (!limits.attention.empty()) attention_.emplace(context_, limits);
   }
@@ -172,6 +172,7 @@ class CudaDevice final : public Device {
     return *attention_;
   }
 
+  const Backend& backend_;
   Context context_;
   HostMemory host_memory_;
   bool uses_persistent_kernel_;
@@ -185,35 +186,53 @@ class CudaDevice final : public Device {
   std::unordered_map<uint64_t, Graph> graphs_;
 };
 
+// A step of 4,096 rows is long enough that streaming the history hides behind attending to it.
+constexpr DeviceTraits kTraits{
+    .name = "cuda", .noun = "GPU", .id = 1, .own_memory = true, .asynchronous = true, .prefill_rows = 4096};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend() : Backend(kTraits) {}
+
+  int device_count() const override {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    int driver = 0;
+    if (status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0)
+      log_warning("the NVIDIA driver is too old for this build's CUDA {}; update it to use the GPU",
+                  CUDART_VERSION / 1000);
+    return status == cudaSuccess ? count : 0;
+  }
+
+  DeviceMemory read_memory(int ordinal) const override {
+    const Context context(ordinal);
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    TIDEPOOL_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
+    // The driver keeps a stack for every thread that the card can hold. The rest is its own, cuBLAS's and the graphs'.
+    constexpr size_t kStackBytes = 1024;
+    constexpr size_t kFixedBytes = size_t{432} << 20;
+    const int threads = context.sm_count() * device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, ordinal);
+    return {.free_bytes = free_bytes, .context_bytes = kFixedBytes + threads * kStackBytes};
+  }
+
+  std::unique_ptr<Device> open(const DeviceOptions& options) const override {
+    return std::make_unique<CudaDevice>(*this, options);
+  }
+
+  size_t matrix_bytes(const MatrixSource& source) const override { return cuda::matrix_bytes(source); }
+
+  size_t workspace_bytes(const DeviceOptions& /*options*/, const OpLimits& limits) const override {
+    return std::max({matmul_workspace_bytes(limits), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
+                     experts_workspace_bytes(limits),
+                     limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
+  }
+};
+
+const CudaBackend kBackend;
+
 }  // namespace
 
-int device_count() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  int driver = 0;
-  if (status == cudaErrorInsufficientDriver && cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0)
-    log_warning("the NVIDIA driver is too old for this build's CUDA {}; update it to use the GPU",
-                CUDART_VERSION / 1000);
-  return status == cudaSuccess ? count : 0;
-}
-
-GpuMemory memory(int ordinal) {
-  const Context context(ordinal);
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  TIDEPOOL_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
-  // The driver keeps a stack for every thread that the card can hold. The rest is its own, cuBLAS's and the graphs'.
-  constexpr size_t kStackBytes = 1024;
-  constexpr size_t kFixedBytes = size_t{432} << 20;
-  const int threads = context.sm_count() * device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, ordinal);
-  return {free_bytes, kFixedBytes + threads * kStackBytes};
-}
-
-std::unique_ptr<Device> open_device(const DeviceOptions& options) { return std::make_unique<CudaDevice>(options); }
-
-size_t workspace_bytes(const OpLimits& limits) {
-  return std::max({matmul_workspace_bytes(limits), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
-                   experts_workspace_bytes(limits), limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
-}
+extern "C" const Backend* const tidepool_cuda_backend = &kBackend;
 
 }  // namespace tidepool::cuda

@@ -6,7 +6,7 @@ namespace tidepool {
 
 int CachedKvSpace::chunks_needed(const ScheduledRows& scheduled) const {
   const auto& [job, rows] = scheduled;
-  return runner_.kv().chunks_needed(job->sequence, job->computed, job->computed + rows);
+  return runner_.allocator().chunks_needed(job->sequence, job->computed, job->computed + rows);
 }
 
 // The last token of a prompt is always computed, for its logits.

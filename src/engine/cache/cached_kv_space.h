@@ -10,7 +10,7 @@ class CachedKvSpace final : public KvSpace {
  public:
   CachedKvSpace(Runner& runner, PrefixCache& cache) : runner_(runner), cache_(cache) {}
 
-  int used_chunks() const override { return runner_.kv().store().used_chunks(); }
+  int used_chunks() const override { return runner_.allocator().used_chunks(); }
   int shared_chunks(const Schedulable& job) override { return cache_.shared_chunks(Job::of(job)); }
   int chunks_needed(const ScheduledRows& scheduled) const override;
   int common_tokens(const Schedulable& follower, const Schedulable& leader) const override;

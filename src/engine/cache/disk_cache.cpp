@@ -6,7 +6,6 @@
 namespace tidepool {
 namespace {
 
-constexpr size_t kDefaultFolderBytes = size_t{16} << 30;
 constexpr size_t kReadsAhead = 8;
 
 // Of the node's tokens up to position `end`.
@@ -30,10 +29,8 @@ bool unwritten_chunk(const PrefixNode& node) { return !node.on_disk && node.exac
 
 }  // namespace
 
-DiskCache::DiskCache(Runner& runner, MemoryCache& memory, const CacheSettings& settings)
-    : runner_(runner),
-      memory_(memory),
-      tier_(settings.folder.value(), settings.folder_bytes.value_or(kDefaultFolderBytes)) {
+DiskCache::DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan)
+    : runner_(runner), memory_(memory), tier_(plan.folder, plan.budget_bytes) {
   memory.set_lower_tier(this);
 }
 
@@ -54,7 +51,7 @@ void DiskCache::load(const Digest& root, std::span<const Token> tokens, int resu
   const PrefixTree::Match text = memory_.insert(root, tokens.first(length), chunks, {length});
   for (const int32_t chunk : loaded) {
     if (PrefixNode* node = memory_.tree().node_of(chunk)) node->on_disk = true;
-    runner_.kv().release(chunk);
+    runner_.allocator().release(chunk);
   }
   if (found.state && found.state->end <= text.length)
     read_state(*found.state, *text.path[(found.state->end - 1) / kChunkTokens]);

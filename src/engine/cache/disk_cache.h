@@ -7,7 +7,7 @@
 
 #include "engine/cache/memory_cache.h"
 #include "kv/disk/disk_tier.h"
-#include "plan/settings.h"
+#include "plan/plan.h"
 
 namespace tidepool {
 
@@ -15,7 +15,7 @@ namespace tidepool {
 // at the latest when memory gives them up.
 class DiskCache final : public LowerTier {
  public:
-  DiskCache(Runner& runner, MemoryCache& memory, const CacheSettings& settings);
+  DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan);
 
   // Brings into memory whatever lets a sequence resume further into `tokens` than `resumable`.
   void load(const Digest& root, std::span<const Token> tokens, int resumable);

@@ -32,7 +32,7 @@ class Description {
   void add_model(const Model& model, const KvConfig& kv) {
     const auto& [checkpoint, family, hidden, vocabulary, trained_context, epsilon, embedding, layers, output_norm, head,
                  embedding_scale, logit_cap, output_norm_bias, token_inputs, rings, drafter, feature_taps] = model;
-    indexed_ = kv.indexed();
+    indexed_ = kv.ranking == Ranking::index;
     end_part();
     weights(embedding);
     optional_settings(rings);
@@ -103,11 +103,10 @@ class Description {
 Digest fingerprint(const Model& model, const Plan& plan, size_t state_bytes) {
   Description all;
   const KvConfig& kv = plan.limits.kv;
-  // Each kind of device lays out recurrent state in its own way.
-  all.settings(kLayoutVersion, plan.device.kind, kv.indexed(), kv.summarized(), model.epsilon, model.embedding_scale);
+  all.settings(kLayoutVersion, plan.device.backend().traits().id, kv.ranking == Ranking::index, kv.ranking == Ranking::summaries, model.epsilon, model.embedding_scale);
   if (kv.prefill.mode == Prefill::sparse) all.settings(kv.prefill.mode);  // for its section
   if (model.rings) all.settings(state_bytes);                             // a short context length shortens them
-  for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.settings(part.device.kind, part.layers.first);
+  for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.settings(part.device.backend().traits().id, part.layers.first);
   all.add_model(model, kv);
   if (const Model* drafter = model.drafter.get()) {
     all.settings(drafter->epsilon, drafter->embedding_scale);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/digest.h"
-#include "plan/planner.h"
+#include "plan/plan.h"
 
 namespace tidepool {
 

@@ -13,7 +13,7 @@ PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token>
   PrefixTree::Match match = tree_.insert(root, tokens, chunks, exactness, added, freed);
   release(freed);
   for (const int chunk : added) {
-    runner_.kv().retain(chunk);
+    runner_.allocator().retain(chunk);
     if (runner_.limits().moves_text) finder_.add(*tree_.node_of(chunk), root);
   }
   tree_.touch(match);
@@ -21,10 +21,10 @@ PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token>
 }
 
 bool MemoryCache::make_room(int chunks, const PrefixNode* spared) {
-  const ChunkStore& store = runner_.kv().store();
-  while (store.free_chunks() < chunks) {
+  const ChunkAllocator& allocator = runner_.allocator();
+  while (allocator.free_chunks() < chunks) {
     PrefixNode* leaf =
-        tree_.worst_leaf([&](const PrefixNode& node) { return &node != spared && !store.in_use(node.chunk); });
+        tree_.worst_leaf([&](const PrefixNode& node) { return &node != spared && !allocator.in_use(node.chunk); });
     if (leaf == nullptr) return false;
     evict(*leaf);
     ++evictions_;
@@ -63,7 +63,7 @@ void MemoryCache::evict(PrefixNode& leaf) {
 void MemoryCache::release(const PrefixTree::Freed& freed) {
   for (const int chunk : freed.chunks) {
     finder_.remove(chunk);
-    runner_.kv().release(chunk);
+    runner_.allocator().release(chunk);
   }
   free_slots_.insert(freed.slots.begin(), freed.slots.end());
 }

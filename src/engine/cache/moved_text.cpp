@@ -15,19 +15,19 @@ constexpr size_t kMaxQuestionTokens = 64;
 constexpr size_t kWorthMoving = 16;  // tokens; fewer would make a reply approximate and no quicker
 
 // Where a job's next `rows` tokens are cached. The margins show the anchors and seams of runs that cross their ends.
-std::vector<KnownToken> find_known(const TextFinder& finder, const CacheSettings& settings, const Job& job, int rows) {
-  const int from = std::max(0, job.computed - settings.seam_tokens - kChunkTokens);
+std::vector<KnownToken> find_known(const TextFinder& finder, const ReuseRules& rules, const Job& job, int rows) {
+  const int from = std::max(0, job.computed - rules.seam_tokens - kChunkTokens);
   const int to = std::min(job.prompt_tokens, job.computed + rows + kChunkTokens);
   const std::vector<KnownToken> all = finder.find(job.root, std::span(job.tokens).subspan(from, to - from));
   return {all.begin() + job.computed - from, all.begin() + job.computed - from + rows};
 }
 
 // Indices into `known`. The last row of a step is always computed.
-std::vector<int> reusable_tokens(std::span<const KnownToken> known, const CacheSettings& settings, const Job& job) {
+std::vector<int> reusable_tokens(std::span<const KnownToken> known, const ReuseRules& rules, const Job& job) {
   std::vector<int> reusable;
   for (int i = 0; i + 1 < std::ssize(known) && job.computed + i < job.prompt_tokens - kFreshTail; ++i) {
     const bool recomputed = !job.recomputed.empty() && job.recomputed[job.computed + i];
-    if (known[i].node != nullptr && known[i].run >= settings.seam_tokens && !recomputed) reusable.push_back(i);
+    if (known[i].node != nullptr && known[i].run >= rules.seam_tokens && !recomputed) reusable.push_back(i);
   }
   return reusable;
 }
@@ -57,19 +57,19 @@ std::vector<SequenceInput> spans_to_compute(const Job& job, const std::vector<bo
   return spans;
 }
 
-bool must_choose(const CacheSettings& settings, const Job& job) {
-  return settings.recompute == Recompute::cacheblend && job.recomputed.empty();
+bool must_choose(const ReuseRules& rules, const Job& job) {
+  return rules.recompute == Recompute::cacheblend && job.recomputed.empty();
 }
 
 // `known` covers the rest of the prompt. weigh(moved, question) gets a source for each of those tokens and the last of
 // them, and returns what Runner::weigh_tokens does. Without weights, the newest are computed.
 template <typename Weigh>
-void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& settings, int step_rows, Job& job,
+void mark_recomputed(std::span<const KnownToken> known, const ReuseRules& rules, int step_rows, Job& job,
                      const Weigh& weigh) {
   const std::span<const Token> prompt = job.request.prompt;
   const auto is_known = [](const KnownToken& token) { return token.node != nullptr; };
   const auto found = static_cast<float>(std::ranges::count_if(known, is_known));
-  const auto kept = static_cast<size_t>(found * (1 - settings.recompute_ratio));
+  const auto kept = static_cast<size_t>(found * (1 - rules.recompute_ratio));
 
   // The question is the new text that the prompt ends with.
   const size_t asked =
@@ -77,7 +77,7 @@ void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& set
   job.recomputed =
       anchored_passages(prompt.first(prompt.size() - asked), prompt.last(asked), static_cast<size_t>(found) - kept);
   job.recomputed.resize(prompt.size());
-  std::vector<int> reusable = reusable_tokens(known, settings, job);
+  std::vector<int> reusable = reusable_tokens(known, rules, job);
   if (reusable.size() <= kept) return;
 
   if (kept > 0) {
@@ -94,29 +94,30 @@ void mark_recomputed(std::span<const KnownToken> known, const CacheSettings& set
 
 }  // namespace
 
-void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job, int rows) {
-  if (!must_choose(settings, job) || job.computed + rows == job.prompt_tokens) return;
-  const bool has_room = cache.make_room(runner.kv().chunks_needed(job.sequence, job.computed, job.prompt_tokens));
+void choose_recomputed(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job, int rows) {
+  if (!must_choose(rules, job) || job.computed + rows == job.prompt_tokens) return;
+  const bool has_room =
+      cache.make_room(runner.allocator().chunks_needed(job.sequence, job.computed, job.prompt_tokens));
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
     return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
                     : std::vector<float>();
   };
-  mark_recomputed(find_known(cache.finder(), settings, job, job.left_to_prefill()), settings,
-                  runner.limits().kv.step_rows, job, weigh);
+  mark_recomputed(find_known(cache.finder(), rules, job, job.left_to_prefill()), rules, runner.limits().kv.step_rows,
+                  job, weigh);
 }
 
-std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
+std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job,
                                             int rows) {
-  const std::vector<KnownToken> known = find_known(cache.finder(), settings, job, rows);
+  const std::vector<KnownToken> known = find_known(cache.finder(), rules, job, rows);
   bool relocated = false;
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
     runner.relocate_keys(job.sequence, moved);
     relocated = true;
     return runner.weigh_relocated(job.sequence, rows - static_cast<int>(question.size()), question);
   };
-  if (must_choose(settings, job)) mark_recomputed(known, settings, rows, job, weigh);
+  if (must_choose(rules, job)) mark_recomputed(known, rules, rows, job, weigh);
 
-  const std::vector<int> reusable = reusable_tokens(known, settings, job);
+  const std::vector<int> reusable = reusable_tokens(known, rules, job);
   std::vector<bool> computed(rows, true);
   if (reusable.size() >= kWorthMoving) {
     if (!relocated) runner.relocate_keys(job.sequence, sources_of(known, known[reusable.front()], job.computed));

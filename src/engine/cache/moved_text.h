@@ -11,11 +11,11 @@ namespace tidepool {
 // Marks, once, the share of the whole prompt that cacheblend computes: seams, anchored passages, and then the tokens
 // that the prompt's end attends to most while all are stale. It runs steps of its own, so no other step may be open. If
 // the next `rows` end the prompt it leaves this to reuse_moved_text(), which then moves the text only once.
-void choose_recomputed(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job, int rows);
+void choose_recomputed(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job, int rows);
 
 // Fills a job's next `rows` prompt tokens from cached text that stood elsewhere, as far as there is any. Returns the
 // spans that remain to be computed, of which the last ends where the rows do.
-std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, const CacheSettings& settings, Job& job,
+std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job,
                                             int rows);
 
 }  // namespace tidepool

@@ -22,8 +22,8 @@ int save_interval(Runner& runner) {
 
 PrefixCache::PrefixCache(Runner& runner, const Plan& plan)
     : runner_(runner), plan_(plan), memory_(runner), save_interval_(save_interval(runner)) {
-  if (!plan.settings.cache.folder) return;
-  disk_.emplace(runner, memory_, plan.settings.cache);
+  if (!plan.disk) return;
+  disk_.emplace(runner, memory_, *plan.disk);
   fingerprint_ = fingerprint(runner.model(), plan, runner.state_bytes());
 }
 
@@ -33,7 +33,7 @@ Digest PrefixCache::root_for(const Request& request) const {
   const auto& [mode, exact_tokens, sparsity] = plan_.limits.kv.prefill;
   if (mode == Prefill::exact || request.exact_prefill) return exact;
   const std::string settings = fmt::format("{} {} {} {} {} {}", name_of(mode), exact_tokens, sparsity.recent_chunks,
-                                           sparsity.alpha, sparsity.density, plan_.settings.pin);
+                                           sparsity.alpha, sparsity.density, plan_.limits.kv.pins);
   return sha256({std::as_bytes(std::span(exact)), std::as_bytes(std::span(settings))});
 }
 
@@ -97,17 +97,17 @@ int PrefixCache::shared_chunks(const Job& job) {
   cut_to_resume_point(match);
   match.path.resize(match.length / kChunkTokens);
   return static_cast<int>(std::ranges::count_if(
-      match.path, [&](const PrefixNode* node) { return runner_.kv().store().in_use(node->chunk); }));
+      match.path, [&](const PrefixNode* node) { return runner_.allocator().in_use(node->chunk); }));
 }
 
 // A reply decoded under partial attention has other keys than a prefill of the same text gives.
 int PrefixCache::reusable_tokens(const Job& job) const {
-  if (plan_.settings.cache.reuse_replies || job.reply.partial_steps == 0) return job.computed;
+  if (plan_.reuse.reuse_replies || job.reply.partial_steps == 0) return job.computed;
   return std::min(job.computed, std::max(job.exactness.tokens, job.prompt_tokens));
 }
 
 PrefixTree::Match PrefixCache::enter(const Job& job, int length) {
-  return memory_.insert(job.root, std::span(job.tokens).first(length), runner_.kv().chunks(job.sequence),
+  return memory_.insert(job.root, std::span(job.tokens).first(length), runner_.allocator().chunks(job.sequence),
                         job.exactness);
 }
 
@@ -133,10 +133,10 @@ void PrefixCache::enter_all(const Job& job) {
 
 void PrefixCache::describe(CacheStatus& status) {
   const KvConfig& kv = plan_.limits.kv;
-  const ChunkStore& store = runner_.kv().store();
-  const size_t on_host = kv.paged() ? kv.chunks() - store.free_chunks() : 0;
+  const ChunkAllocator& allocator = runner_.allocator();
+  const size_t on_host = kv.paged() ? kv.chunks() - allocator.free_chunks() : 0;
   status.live_tokens = kv.chunks() * kChunkTokens;
-  status.used_tokens = store.used_chunks() * kChunkTokens;
+  status.used_tokens = allocator.used_chunks() * kChunkTokens;
   status.cached_tokens = memory_.tree().tokens();
   status.checkpoints = memory_.saved_states();
   status.host_bytes = on_host * runner_.kv().chunk_bytes() + status.checkpoints * runner_.state_bytes();

@@ -6,7 +6,7 @@
 #include "engine/cache/memory_cache.h"
 #include "engine/job.h"
 #include "engine/status.h"
-#include "plan/planner.h"
+#include "plan/plan.h"
 
 namespace tidepool {
 

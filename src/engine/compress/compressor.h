@@ -45,7 +45,7 @@ class Compressor {
   template <typename AnyEngine>
   explicit Compressor(AnyEngine& engine)
       : Compressor(
-            engine.plan().settings.compression, engine.plan().scorer.value(),
+            engine.plan().compression, engine.plan().scorer.value(),
             [&engine](const auto& use) { engine.with_scorer(use); }, engine.plan().limits.kv.context) {}
   // With a scorer that serves no engine.
   Compressor(CompressionSettings settings, Scorer& scorer);

@@ -85,7 +85,7 @@ class SelfDrafter final : public Drafter {
 
   Draft propose(const Job& job, int width) override {
     Draft draft = Draft::chain(job.tokens.back(), {});
-    const Recall recall = plan_.drafting_recall();
+    const Recall recall = plan_.draft.recall;
     if (recall.candidates(job.computed, job.pinned_tokens).empty()) return draft;
     const std::vector<SampleRow> samples = samples_ahead(job, width);
     runner_.set_recall(recall);
@@ -109,14 +109,20 @@ class SelfDrafter final : public Drafter {
 }  // namespace
 
 std::unique_ptr<Drafter> make_drafter(Runner& runner, const Plan& plan) {
-  const DraftSettings& settings = plan.settings.draft;
-  if (!settings.source) return nullptr;
-  if (settings.source == DraftSettings::kSelf) return std::make_unique<SelfDrafter>(runner, plan);
-  if (auto* model = dynamic_cast<BlockDraftModel*>(runner.drafter()))
-    return std::make_unique<BlockDrafter>(*model, settings.makes_trees());
-  if (auto* model = dynamic_cast<ChainDraftModel*>(runner.drafter()))
-    return std::make_unique<ChainDrafter>(*model, runner.model().vocabulary);
-  return std::make_unique<Lookup>(plan.limits.kv.sequences);
+  switch (plan.draft.source) {
+    case DraftPlan::Source::lookup:
+      return std::make_unique<Lookup>(plan.limits.kv.sequences);
+    case DraftPlan::Source::self:
+      return std::make_unique<SelfDrafter>(runner, plan);
+    case DraftPlan::Source::model:
+      if (auto* block = dynamic_cast<BlockDraftModel*>(runner.drafter()))
+        return std::make_unique<BlockDrafter>(*block, plan.draft.trees);
+      return std::make_unique<ChainDrafter>(dynamic_cast<ChainDraftModel&>(*runner.drafter()),
+                                            runner.model().vocabulary);
+    case DraftPlan::Source::none:
+      break;
+  }
+  return nullptr;
 }
 
 }  // namespace tidepool

@@ -4,7 +4,7 @@
 
 #include "engine/draft/draft.h"
 #include "model/runner.h"
-#include "plan/planner.h"
+#include "plan/plan.h"
 
 namespace tidepool {
 

@@ -12,7 +12,7 @@ int Speculator::most_candidates(const Job& job) const {
   const KvConfig& kv = plan_.limits.kv;
   int most = std::min(kv.context - job.computed - 2, job.tokens_left() - 1);
   // Chunks are scored from the row that fills them and from the row before a choice, so those two stay out of drafts.
-  if (kv.scored()) {
+  if (plan_.rescores()) {
     const int choice = std::max(job.next_rescore, job.dense_length);
     most = std::min(most, std::min(choice, round_up(job.computed + 1, kChunkTokens)) - job.computed - 2);
   }
@@ -28,10 +28,10 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
     return !job.prefilling() && job.computed + 1 == job.length() && job.request.speculate;
   };
   const auto jobs = static_cast<int>(step.size());
-  const int share = plan_.draft_width / jobs;
+  const int share = plan_.draft.width / jobs;
   if (share == 0 || !std::ranges::all_of(step, may_draft)) return drafts;
   watch_ = {};
-  if (!plan_.settings.draft.fixed_width) chooser_ = &choosers_.try_emplace(jobs, share).first->second;
+  if (!plan_.draft.fixed_width) chooser_ = &choosers_.try_emplace(jobs, share).first->second;
   const int width = chooser_ != nullptr ? chooser_->next() : share;
 
   std::vector<int> widths;
@@ -41,7 +41,7 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
     int& own = widths.emplace_back(std::min(width, most_candidates(job)));
     if (job.computed + drafter_->reach(own) > plan_.limits.kv.context) own = 0;
     const int rows = own > 0 ? drafter_->reach(own) : 1;
-    chunks += runner_.kv().chunks_needed(job.sequence, job.computed, job.computed + rows);
+    chunks += runner_.allocator().chunks_needed(job.sequence, job.computed, job.computed + rows);
   }
   if (!cache_.make_room(chunks)) return drafts;
   for (size_t i = 0; i < step.size(); ++i) {

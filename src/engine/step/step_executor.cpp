@@ -95,7 +95,7 @@ int StepExecutor::steps_ahead(const Job& job) const {
   if (const auto next = forced.lower_bound(job.generated); next != forced.end())
     most = std::min(most, next->first - job.generated);
   int last = std::min({job.computed + most, kv.context - 2, round_up(job.computed + 1, kChunkTokens) - 1});
-  if (kv.scored() && job.is_partial(job.computed)) last = std::min(last, job.next_rescore - 1);
+  if (plan_.rescores() && job.is_partial(job.computed)) last = std::min(last, job.next_rescore - 1);
   return last > job.computed && job.is_partial(last) == job.is_partial(job.computed) ? last - job.computed : 0;
 }
 

@@ -23,13 +23,13 @@ bool StepInputs::may_move(const Job& job) const {
 }
 
 void StepInputs::prepare_prefill(Job& job, int rows) {
-  if (may_move(job)) choose_recomputed(runner_, cache_, plan_.settings.cache, job, rows);
+  if (may_move(job)) choose_recomputed(runner_, cache_, plan_.reuse, job, rows);
 }
 
 std::vector<SequenceInput> StepInputs::prefill(Job& job, int rows) {
   const SequenceInput whole{.sequence = job.sequence, .tokens = std::span(job.tokens).subspan(job.computed, rows)};
   std::vector<SequenceInput> spans =
-      may_move(job) ? reuse_moved_text(runner_, cache_, plan_.settings.cache, job, rows) : std::vector{whole};
+      may_move(job) ? reuse_moved_text(runner_, cache_, plan_.reuse, job, rows) : std::vector{whole};
   int moved = 0;
   int position = job.computed;
   const bool sparse = plan_.limits.kv.prefill.is_sparse(job.computed, job.sparse_end);
@@ -53,7 +53,7 @@ std::vector<SequenceInput> StepInputs::prefill(Job& job, int rows) {
 }
 
 SequenceInput StepInputs::decode(Job& job, const Draft& draft) {
-  if (plan_.limits.kv.scored() && job.computed >= job.next_rescore && job.is_partial(job.computed)) rescore(job);
+  if (plan_.rescores() && job.computed >= job.next_rescore && job.is_partial(job.computed)) rescore(job);
   job.count_decode_row(job.computed);
   if (draft.candidates() > 0) {
     return {.sequence = job.sequence,
@@ -71,17 +71,14 @@ SequenceInput StepInputs::decode(Job& job, const Draft& draft) {
 // Tokens newer than a choice rank first, so they must not come to fill the budget.
 void StepInputs::rescore(Job& job) {
   const Stopwatch watch;
-  if (scorer_) {
-    const std::span<const Token> history = std::span(job.tokens).first(job.computed + 1);
-    runner_.kv().set_scores(job.sequence, scorer_->score(job.sequence, job.root, history));
-  } else {
-    runner_.kv().rescore(job.sequence, job.computed);
-  }
+  const std::span<const Token> history = std::span(job.tokens).first(job.computed + 1);
+  const std::vector<float> scores = scorer_ ? scorer_->score(job.sequence, job.root, history) : std::vector<float>();
+  runner_.kv().rescore({.sequence = job.sequence, .chunks = job.computed / kChunkTokens, .scores = scores});
   runner_.synchronize();
   ++job.reply.rescores;
   job.reply.rescore_seconds += watch.seconds();
   const int grown = std::min(job.computed / kHistoryPerRescoredToken, job.budget / 4);
-  job.next_rescore = job.computed + std::max(plan_.settings.rescore_tokens, grown);
+  job.next_rescore = job.computed + std::max(plan_.rescore_tokens, grown);
 }
 
 }  // namespace tidepool

@@ -6,7 +6,7 @@
 #include "engine/cache/memory_cache.h"
 #include "engine/draft/draft.h"
 #include "engine/scorer/chunk_scorer.h"
-#include "plan/planner.h"
+#include "plan/plan.h"
 
 namespace tidepool {
 

@@ -21,10 +21,10 @@ StepLimits BlockDraftModel::limits_for(const Model& model, const StepLimits& tar
   return limits_beside(target, {.generated = rows, .output = rows, .computed = rows});
 }
 
-void BlockDraftModel::plan(DeviceKind device, const Model& model, const StepLimits& target_limits,
+void BlockDraftModel::plan(const Backend& backend, const Model& model, const StepLimits& target_limits,
                            Footprint& footprint) {
   const StepLimits limits = limits_for(model, target_limits);
-  plan_layers(device, model, limits, footprint);
+  plan_layers(backend, model, limits, footprint);
   footprint.memory.scratch_bytes += DeviceArrays<Arrays>::bytes(model, limits);
 }
 

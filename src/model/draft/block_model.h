@@ -9,7 +9,7 @@ class BlockDraftModel final : public DraftModel, private LayerObserver {
  public:
   explicit BlockDraftModel(const Setup& setup);
 
-  static void plan(DeviceKind device, const Model& model, const StepLimits& target_limits, Footprint& footprint);
+  static void plan(const Backend& backend, const Model& model, const StepLimits& target_limits, Footprint& footprint);
 
   // With the anchor's. It needs chunks for as many.
   int rows() const { return model().block_filling()->rows; }

@@ -24,9 +24,9 @@ std::unique_ptr<DraftModel> DraftModel::create(const Setup& setup) {
   });
 }
 
-void DraftModel::plan(DeviceKind device, const Model& model, const StepLimits& target_limits, Footprint& footprint) {
+void DraftModel::plan(const Backend& backend, const Model& model, const StepLimits& target_limits, Footprint& footprint) {
   with_type_for(model,
-                [&]<typename Kind>(std::type_identity<Kind>) { Kind::plan(device, model, target_limits, footprint); });
+                [&]<typename Kind>(std::type_identity<Kind>) { Kind::plan(backend, model, target_limits, footprint); });
 }
 
 DraftModel::DraftModel(const Setup& setup, const StepLimits& limits)
@@ -39,7 +39,8 @@ KvConfig DraftModel::cache_beside(const KvConfig& target) {
   const int pages = std::max(std::min(target.budget(), most) / kPageTokens - kChunkPages, Recall::kMinRecentPages);
   KvConfig kv = target;
   kv.recall = {.dense = std::min(target.first_partial_position(), most), .recent_pages = pages};
-  kv.pins = kv.drafts_by_index = false;
+  kv.ranking = Ranking::none;
+  kv.pins = false;
   kv.prefill = {};
   return kv;
 }
@@ -55,8 +56,8 @@ StepLimits DraftModel::limits_beside(const StepLimits& target, const Rows& rows)
           .computed_rows = rows.computed};
 }
 
-void DraftModel::plan_layers(DeviceKind device, const Model& model, const StepLimits& limits, Footprint& footprint) {
-  LayerStack::plan(device, model, all_layers(model), limits, footprint);
+void DraftModel::plan_layers(const Backend& backend, const Model& model, const StepLimits& limits, Footprint& footprint) {
+  LayerStack::plan(backend, model, all_layers(model), limits, footprint);
   footprint.memory.scratch_bytes += Logits::bytes(model, limits);
 }
 

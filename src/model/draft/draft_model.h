@@ -25,7 +25,7 @@ class DraftModel {
 
   // Of the kind that the model is. The weights are yet to be loaded.
   static std::unique_ptr<DraftModel> create(const Setup& setup);
-  static void plan(DeviceKind device, const Model& model, const StepLimits& target_limits, Footprint& footprint);
+  static void plan(const Backend& backend, const Model& model, const StepLimits& target_limits, Footprint& footprint);
   // Past the dense length a drafter sees the first chunk and the newest tokens, so it needs no index.
   static KvConfig cache_beside(const KvConfig& target);
 
@@ -64,7 +64,7 @@ class DraftModel {
   DraftModel(const Setup& setup, const StepLimits& limits);
 
   static StepLimits limits_beside(const StepLimits& target, const Rows& rows);
-  static void plan_layers(DeviceKind device, const Model& model, const StepLimits& limits, Footprint& footprint);
+  static void plan_layers(const Backend& backend, const Model& model, const StepLimits& limits, Footprint& footprint);
 
   void run(const StepInput& input, Pass pass, const Ends& ends);
 

@@ -22,10 +22,10 @@ StepLimits PredictionHead::limits_for(const StepLimits& target) {
   return limits_beside(target, {.generated = 1, .output = 1, .computed = 1});
 }
 
-void PredictionHead::plan(DeviceKind device, const Model& model, const StepLimits& target_limits,
+void PredictionHead::plan(const Backend& backend, const Model& model, const StepLimits& target_limits,
                           Footprint& footprint) {
   const StepLimits limits = limits_for(target_limits);
-  plan_layers(device, model, limits, footprint);
+  plan_layers(backend, model, limits, footprint);
   Sampler::plan(model, limits, footprint);
   footprint.memory.scratch_bytes += DeviceArrays<Arrays>::bytes(model, limits);
   SequenceState::plan(model.hidden * sizeof(float), limits, footprint.memory);

@@ -17,10 +17,10 @@ StepLimits SmallDraftModel::limits_for(const StepLimits& target) {
   return limits_beside(target, {.generated = kMaxDraftDepth, .output = 1});
 }
 
-void SmallDraftModel::plan(DeviceKind device, const Model& model, const StepLimits& target_limits,
+void SmallDraftModel::plan(const Backend& backend, const Model& model, const StepLimits& target_limits,
                            Footprint& footprint) {
   const StepLimits limits = limits_for(target_limits);
-  plan_layers(device, model, limits, footprint);
+  plan_layers(backend, model, limits, footprint);
   Sampler::plan(model, limits, footprint);
 }
 

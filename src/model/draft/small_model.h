@@ -10,7 +10,7 @@ class SmallDraftModel final : public ChainDraftModel {
  public:
   explicit SmallDraftModel(const Setup& setup);
 
-  static void plan(DeviceKind device, const Model& model, const StepLimits& target_limits, Footprint& footprint);
+  static void plan(const Backend& backend, const Model& model, const StepLimits& target_limits, Footprint& footprint);
 
   std::vector<Token> draft_chain(int sequence, int length, Token anchor, std::span<const SampleRow> samples) override;
 

@@ -86,7 +86,7 @@ void ReplyWriter::add_figures(const Reply& reply, Json& object) const {
   const Plan* plan = call_.service.plan();
   if (plan == nullptr) return;
   object["kv"] = {{"exact", reply.exact()},
-                  {"policy", name_of(plan->settings.policy)},
+                  {"policy", name_of(plan->policy)},
                   {"budget_tokens", plan->limits.kv.budget()},
                   {"partial_tokens", reply.partial_steps},
                   {"moved_tokens", reply.moved_tokens},

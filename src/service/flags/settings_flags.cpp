@@ -4,32 +4,22 @@
 namespace tidepool::service {
 namespace {
 
-std::optional<DeviceName> parse_device(std::string_view text) {
-  if (text == "cpu") return DeviceName{};
-  const std::optional<int> ordinal = text == "cuda"              ? 0
-                                     : text.starts_with("cuda:") ? parse_number(text.substr(5), 0, 255)
-                                                                 : std::nullopt;
-  return ordinal ? std::optional(DeviceName{DeviceKind::cuda, *ordinal}) : std::nullopt;
-}
-
 bool store_device(std::string_view text, Settings& settings) {
-  const std::optional<DeviceName> name = parse_device(text);
-  settings.device = name ? std::optional(name->kind) : std::nullopt;
-  settings.gpu_ordinal = name ? name->ordinal : 0;
-  return name || text == "auto";
+  settings.device = DeviceName::parse(text);
+  return settings.device || text == "auto";
 }
 
 void add_split_flags(Flags& flags, SplitSettings& split) {
   flags.parsed("--target-devices", split.devices, "NAME[,NAME...]", "Cut the layers among these, in place of --device",
                "devices such as cuda:0,cuda:1 or cuda:0,cpu",
-               [](std::string_view text) { return parse_list<DeviceName>(text, parse_device); });
+               [](std::string_view text) { return parse_list<DeviceName>(text, DeviceName::parse); });
   flags.parsed("--target-layer-split", split.shares, "X[,X...]",
                "Their shares (default: GPUs by memory, the CPU what is left)", "positive numbers such as 3,1",
                [](std::string_view text) {
                  return parse_list<float>(text, [](std::string_view item) { return parse_number(item, 1e-6F, 1e9F); });
                });
   flags.parsed("--draft-device", split.drafter, "NAME", "For a small model that drafts (default: the first device)",
-               "cpu or cuda:N", parse_device);
+               "cpu or cuda:N", DeviceName::parse);
 }
 
 }  // namespace
@@ -71,10 +61,13 @@ void add_settings_flags(FlagTable& table, Settings& settings) {
                  // Lucebox counts megabytes, and nobody means so few bytes.
                  return parse_memory_size(parse_number(text, 0, 1 << 20) ? text + "M" : text);
                });
-  reuse.toggle("--reuse-replies", cache.reuse_replies, "Keep replies decoded under partial attention; approximate");
-  reuse.choice("--recompute-strategy", cache.recompute, kRecomputeNames, "What to compute again of text that moved");
-  reuse.number("--recompute-ratio", cache.recompute_ratio, kShareRange, "The share under cacheblend (default 0.15)");
-  reuse.number("--recompute-overlap", cache.seam_tokens, Range{0, 4096}, "The tokens of each seam (default 16)");
+  reuse.toggle("--reuse-replies", cache.reuse.reuse_replies,
+               "Keep replies decoded under partial attention; approximate");
+  reuse.choice("--recompute-strategy", cache.reuse.recompute, kRecomputeNames,
+               "What to compute again of text that moved");
+  reuse.number("--recompute-ratio", cache.reuse.recompute_ratio, kShareRange,
+               "The share under cacheblend (default 0.15)");
+  reuse.number("--recompute-overlap", cache.reuse.seam_tokens, Range{0, 4096}, "The tokens of each seam (default 16)");
 }
 
 }  // namespace tidepool::service

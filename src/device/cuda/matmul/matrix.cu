@@ -1,7 +1,6 @@
 #include "device/cuda/matmul/matrix.cuh"
 
 #include "base/assert.h"
-#include "device/cuda/cuda_device.h"
 #include "device/cuda/dense.cuh"
 #include "device/cuda/matmul/packer.cuh"
 #include "device/cuda/matmul/weight_step.cuh"

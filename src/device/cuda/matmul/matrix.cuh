@@ -46,6 +46,8 @@ class PackedMatrix final : public Matrix {
   PackedParts parts_;
 };
 
+size_t matrix_bytes(const MatrixSource& source);
+
 inline const PackedParts& parts_of(const Matrix* matrix) { return static_cast<const PackedMatrix*>(matrix)->parts(); }
 
 constexpr int padded_inputs(int inputs) { return round_up(inputs, kSliceColumns); }

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "device/device.h"
+#include "kv/kv_config.h"
+
+namespace tidepool {
+
+// What a recall policy keeps on one device, to rank the pages between a sequence's first and its newest. This one ranks
+// nothing. Making one takes no memory, so the planner makes them too.
+class Ranker {
+ public:
+  // Of the kind that `config` names.
+  static std::unique_ptr<Ranker> create(std::span<const AttentionShape> layers, const KvConfig& config);
+
+  virtual ~Ranker() = default;
+
+  // Adds what allocate() takes.
+  virtual void plan(MemoryUse& /*use*/) const {}
+  virtual void allocate(Device& /*device*/) {}
+
+  // What it keeps of a chunk in a layer, in any kind of memory. That is shared, copied and saved with the chunk.
+  virtual std::span<std::byte> section(int /*layer*/, int /*chunk*/) const { return {}; }
+
+  // What the ops read, or null: a layer's key codes, and [sequence][chunks_per_sequence] scores.
+  virtual uint8_t* index(int /*layer*/) const { return nullptr; }
+  virtual const float* chunk_scores() const { return nullptr; }
+
+  // Follows a layer's append.
+  virtual void note_rows(int /*layer*/, const AppendArgs& /*append*/) {}
+
+  struct Rescoring {
+    int sequence;
+    int chunks;                     // its leading, full ones
+    std::span<const float> scores;  // of its leading chunks, under Ranking::caller
+  };
+  // Chooses anew, where one choice holds for many steps. Later chunks, being newer than the choice, rank first.
+  virtual void rescore(std::span<const KvLayer> /*layers*/, const Rescoring& /*request*/) {}
+};
+
+}  // namespace tidepool

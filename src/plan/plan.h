@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/placement.h"
+#include "plan/scorer_plan.h"
+#include "plan/settings.h"
+
+// What the engine is built from. Every value is resolved: nothing here is a wish, or stands for a default.
+namespace tidepool {
+
+struct DraftPlan {
+  enum class Source : uint8_t {
+    none,
+    lookup,
+    model,  // Model::drafter
+    self,   // the target, attending to fewer pages
+  };
+
+  Source source = Source::none;
+  std::string name;  // as the user gave it
+  int width = 0;     // the most tokens drafted in a step, for all requests together
+  bool trees = false;
+  bool fixed_width = false;
+  bool unloads_when_idle = false;
+  Recall recall;  // of the target's own drafts
+};
+
+struct DiskPlan {
+  std::string folder;
+  size_t budget_bytes = 0;
+};
+
+struct Plan {
+  DeviceOptions device;  // of the first part, and of the scorer
+  std::vector<ModelPart> parts;
+  StepLimits limits;
+  MemoryUse memory;  // of all parts, with the scorer's
+
+  KvFormat format;
+  Policy policy = Policy::head;
+  int rescore_tokens = 0;  // the shortest time between two choices of chunks; 0 if the policy makes none
+
+  ReuseRules reuse;
+  std::optional<DiskPlan> disk;
+  DraftPlan draft;
+  CompressionSettings compression;
+  std::optional<ScorerPlan> scorer;
+  int steps_ahead = 0;  // the most in a row that a lone reply launches before it has read the one before
+
+  bool compresses() const { return scorer && scorer->part_tokens > 0; }
+  bool rescores() const { return rescore_tokens > 0; }
+  int live_tokens() const { return limits.kv.live_tokens; }
+  int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : live_tokens(); }
+
+  // The same policy and dense length with another budget.
+  Recall recall_with_budget(int budget) const {
+    const KvConfig& kv = limits.kv;
+    return RecallPolicy::of(policy).divide_budget({.context = kv.context, .pool = kv.recall.dense, .budget = budget});
+  }
+};
+
+}  // namespace tidepool
