@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp cpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp cpu/*.cpp cpu/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX /cpu/isa/)
 add_library(tidepool_device STATIC ${sources})
 target_link_libraries(tidepool_device PUBLIC tidepool_format)
 compile_in_batches(tidepool_device)

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "model/reader.h"
+#include "model/families/reader.h"
 #include "model/step.h"
 
 namespace tidepool {

@@ -13,10 +13,10 @@ int chunks_in_ring(std::span<const AttentionShape> layers, const KvConfig& confi
   return std::min(ceil_div(window, kChunkTokens) + 1, config.chunks_per_sequence());
 }
 
-int chunks_aside(const KvConfig& config) { return config.step_rows / kChunkTokens + config.sequences; }
+int spare_chunks(const KvConfig& config) { return config.step_rows / kChunkTokens + config.sequences; }
 
 int all_chunks(std::span<const AttentionShape> layers, const KvConfig& config) {
-  return config.sequences * chunks_in_ring(layers, config) + chunks_aside(config);
+  return config.sequences * chunks_in_ring(layers, config) + spare_chunks(config);
 }
 
 }  // namespace
@@ -26,15 +26,15 @@ WindowRing::WindowRing(Device& device, std::span<const AttentionShape> layers, c
       layers_(layers.begin(), layers.end()),
       config_(config),
       ring_chunks_(chunks_in_ring(layers, config)),
-      aside_(device.allocate(chunks_aside(config) * chunk_bytes(layers))),
+      spare_(device.allocate(spare_chunks(config) * chunk_bytes(layers))),
       chunk_ids_(device, config.table_entries()),
       backings_(device, all_chunks(layers, config)) {
   // A kernel may load tokens just before the window, whose place holds others by then. Those must be finite.
-  device.fill(aside_.data(), 0, aside_.bytes());
+  device.fill(spare_.data(), 0, spare_.bytes());
   const int in_rings = config.sequences * ring_chunks_;
   const size_t bytes = chunk_bytes(layers);
   for (int id = 0; id < all_chunks(layers, config); ++id)
-    backings_.set(id, {id < in_rings ? rings + id * bytes : aside_.data() + (id - in_rings) * bytes, Location::device});
+    backings_.set(id, {id < in_rings ? rings + id * bytes : spare_.data() + (id - in_rings) * bytes, Location::device});
   backings_.publish();
   for (int sequence = 0; sequence < config.sequences; ++sequence) {
     for (int index = 0; index < config.chunks_per_sequence(); ++index)
@@ -47,7 +47,7 @@ size_t WindowRing::ring_bytes(std::span<const AttentionShape> layers, const KvCo
 }
 
 void WindowRing::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
-  use.scratch_bytes += chunks_aside(config) * chunk_bytes(layers);
+  use.scratch_bytes += spare_chunks(config) * chunk_bytes(layers);
   use.index_bytes += config.table_entries() * sizeof(int32_t) + all_chunks(layers, config) * sizeof(ChunkBacking);
 }
 
@@ -62,7 +62,7 @@ void WindowRing::open(std::span<const Span> spans) {
       chunk_ids_.set(table_entry(begun_.emplace_back(Begun{span.sequence, index})), id);
     }
   }
-  TIDEPOOL_ASSERT(std::ssize(begun_) <= chunks_aside(config_));
+  TIDEPOOL_ASSERT(std::ssize(begun_) <= spare_chunks(config_));
   chunk_ids_.publish();
 }
 

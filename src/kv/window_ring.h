@@ -11,7 +11,7 @@ namespace tidepool {
 
 // The keys and values of some sliding-window layers on one device. A sequence has a ring of chunks that just covers the
 // longest window, with its chunk i in place i % size. A step may add more than that, so the chunks that it begins are
-// written aside, and enter the ring when it closes.
+// written to spare chunks, and enter the ring when it closes.
 class WindowRing {
  public:
   // `rings` is [sequences][ring_bytes()]. Whoever owns it may save and restore a sequence's part between steps.
@@ -42,9 +42,9 @@ class WindowRing {
   std::vector<AttentionShape> layers_;
   KvConfig config_;
   int ring_chunks_;
-  Buffer aside_;
+  Buffer spare_;
   MirroredTable<int32_t> chunk_ids_;
-  MirroredTable<ChunkBacking> backings_;  // those of the rings, then those aside
+  MirroredTable<ChunkBacking> backings_;  // those of the rings, then the spare ones
   std::vector<Begun> begun_;
 };
 

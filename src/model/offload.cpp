@@ -31,8 +31,8 @@ size_t layer_bytes(const Backend& backend, const Layer& layer) {
 
 size_t slot_bytes(const Backend& backend, const Model& model, std::span<const int> layers, size_t lane) {
   size_t bytes = 0;
-  for (size_t turn = lane; turn < layers.size(); turn += kPrefetchLanes)
-    bytes = std::max(bytes, layer_bytes(backend, model.layers[layers[turn]]));
+  for (size_t index = lane; index < layers.size(); index += kPrefetchLanes)
+    bytes = std::max(bytes, layer_bytes(backend, model.layers[layers[index]]));
   return bytes;
 }
 
@@ -40,7 +40,7 @@ size_t slot_bytes(const Backend& backend, const Model& model, std::span<const in
 
 std::vector<int> Offload::streamed_layers() const {
   std::vector<int> layers(streamed);
-  for (int turn = 0; turn < streamed; ++turn) layers[turn] = first + turn * (end - first) / streamed;
+  for (int index = 0; index < streamed; ++index) layers[index] = first + index * (end - first) / streamed;
   return layers;
 }
 
@@ -57,16 +57,17 @@ LayerStream::LayerStream(Device& device, Model& model, const Offload& offload,
     : device_(device), layers_(offload.streamed_layers()) {
   for (int lane = 0; lane < kPrefetchLanes; ++lane)
     slots_[lane].memory = device.allocate(slot_bytes(device.backend(), model, layers_, lane));
-  for (int turn = 0; turn < std::ssize(layers_); ++turn) {
-    Slot& slot = slots_[turn % kPrefetchLanes];
-    const size_t bytes = lay_out_layer(device.backend(), model.layers[layers_[turn]], [&](Linear& linear, size_t offset) {
-      linear.loaded = device.load_matrix(linear.source, slot.memory.data() + offset);
-      loaded(linear);
-    });
+  for (int index = 0; index < std::ssize(layers_); ++index) {
+    Slot& slot = slots_[index % kPrefetchLanes];
+    const size_t bytes =
+        lay_out_layer(device.backend(), model.layers[layers_[index]], [&](Linear& linear, size_t offset) {
+          linear.loaded = device.load_matrix(linear.source, slot.memory.data() + offset);
+          loaded(linear);
+        });
     device.copy(backings_.emplace_back(device.allocate_host(bytes)).data(), slot.memory.data(), bytes);
-    slot.turn = turn;
+    slot.index = index;
   }
-  for (int turn = 0; turn < std::min<int>(kPrefetchLanes, offload.streamed); ++turn) request(turn);
+  for (int index = 0; index < std::min<int>(kPrefetchLanes, offload.streamed); ++index) request(index);
 }
 
 LayerStream::~LayerStream() {
@@ -79,27 +80,28 @@ LayerStream::~LayerStream() {
 }
 
 void LayerStream::acquire(int layer) {
-  const int turn = turn_of(layer);
-  if (turn < 0) return;
-  request(turn);  // the last step may have ended early
-  device_.await_prefetch(turn % kPrefetchLanes);
+  const int index = index_of(layer);
+  if (index < 0) return;
+  request(index);  // the last step may have ended early
+  device_.await_prefetch(index % kPrefetchLanes);
 }
 
-// After a slot's last turn comes its first one in the next step.
+// After a slot's last layer comes its first one in the next step.
 void LayerStream::release(int layer) {
-  const int turn = turn_of(layer);
-  if (turn >= 0) request(turn + kPrefetchLanes < std::ssize(layers_) ? turn + kPrefetchLanes : turn % kPrefetchLanes);
+  const int index = index_of(layer);
+  if (index >= 0)
+    request(index + kPrefetchLanes < std::ssize(layers_) ? index + kPrefetchLanes : index % kPrefetchLanes);
 }
 
-int LayerStream::turn_of(int layer) const {
+int LayerStream::index_of(int layer) const {
   const auto found = std::ranges::find(layers_, layer);
   return found == layers_.end() ? -1 : static_cast<int>(found - layers_.begin());
 }
 
-void LayerStream::request(int turn) {
-  Slot& slot = slots_[turn % kPrefetchLanes];
-  if (std::exchange(slot.turn, turn) != turn)
-    device_.prefetch(turn % kPrefetchLanes, slot.memory.data(), backings_[turn].data(), backings_[turn].bytes());
+void LayerStream::request(int index) {
+  Slot& slot = slots_[index % kPrefetchLanes];
+  if (std::exchange(slot.index, index) != index)
+    device_.prefetch(index % kPrefetchLanes, slot.memory.data(), backings_[index].data(), backings_[index].bytes());
 }
 
 }  // namespace tidepool

@@ -48,15 +48,15 @@ class LayerStream {
  private:
   struct Slot {
     Buffer memory;
-    int turn = -1;  // which is in it, or on its way
+    int index = -1;  // of the streamed layer that is in it, or on its way
   };
 
-  int turn_of(int layer) const;
-  void request(int turn);
+  int index_of(int layer) const;
+  void request(int index);
 
   Device& device_;
-  std::vector<int> layers_;  // by turn, like the next
-  std::vector<Buffer> backings_;
+  std::vector<int> layers_;       // the streamed ones, in order
+  std::vector<Buffer> backings_;  // for each of those
   std::array<Slot, kPrefetchLanes> slots_;
 };
 

@@ -6,72 +6,72 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "model/runner.h"
+#include "plan/context_planner.h"
 #include "plan/offload_plan.h"
 #include "plan/recall_plan.h"
-#include "plan/window_planner.h"
 
 namespace tidepool {
 namespace {
 
-constexpr int kLeastUsefulWindow = 4096;
+constexpr int kLeastUsefulContext = 4096;
 constexpr int kOffloadPool = 4096;
 constexpr int kOffloadStep = 2048;  // weights cross the bus once for each
 
 bool on_one_gpu(const Plan& plan) { return plan.parts.size() == 1 && plan.parts.front().traits().own_memory; }
 
 // The CPU is the slowest, so beside GPUs it gets the fewest layers that let them hold the rest.
-WindowPlanner planner_for(const Model& model, const Settings& settings, const Resources& resources, int window) {
+ContextPlanner planner_for(const Model& model, const Settings& settings, const Resources& resources, int context) {
   const std::vector<DeviceName>& devices = settings.split.devices;
   const auto cpus = std::ranges::count(devices, DeviceName());
   int layers = 1;
   for (;
        cpus > 0 && cpus < std::ssize(devices) && settings.split.shares.empty() && layers + 1 < std::ssize(model.layers);
        ++layers) {
-    const WindowPlanner planner(model, settings, resources, layers);
-    if (planner.fits_device(planner.for_window(window))) break;
+    const ContextPlanner planner(model, settings, resources, layers);
+    if (planner.fits_device(planner.for_context(context))) break;
   }
   return {model, settings, resources, layers};
 }
 
-// A modest pool and step, and a window whose index is small, leave the GPU to the weights. Of those as few as possible
+// A modest pool and step, and a context whose index is small, leave the GPU to the weights. Of those as few as possible
 // stay on the host.
-std::optional<Plan> plan_offload(const Model& model, Settings settings, const Resources& resources, int window) {
+std::optional<Plan> plan_offload(const Model& model, Settings settings, const Resources& resources, int context) {
   const PoolRequest::Kind asked = settings.pool.kind;
   if (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::automatic)
     settings.pool = {PoolRequest::Kind::tokens, std::max(kOffloadPool, settings.budget.value_or(0))};
   const std::vector<Offload> ladder = offload_ladder(model, settings);
-  const WindowPlanner smallest(model, settings, resources, 0, ladder.back());
-  for (; !settings.context && window > kLeastUsefulWindow; window /= 2) {
-    const Plan plan = smallest.for_window(window);
+  const ContextPlanner smallest(model, settings, resources, 0, ladder.back());
+  for (; !settings.context && context > kLeastUsefulContext; context /= 2) {
+    const Plan plan = smallest.for_context(context);
     if (smallest.fits_device(plan) && plan.memory.host_bytes <= resources.host_kv_bytes &&
         plan.memory.index_bytes <= resources.rooms.front().bytes / 16)
       break;
   }
   if (!settings.step_tokens)
-    settings.step_tokens = std::min(kOffloadStep, smallest.for_window(window).limits.kv.step_rows);
+    settings.step_tokens = std::min(kOffloadStep, smallest.for_context(context).limits.kv.step_rows);
   const auto enough = std::ranges::partition_point(ladder, [&](const Offload& offload) {
-    const WindowPlanner planner(model, settings, resources, 0, offload);
-    return !planner.fits_device(planner.for_window(window));
+    const ContextPlanner planner(model, settings, resources, 0, offload);
+    return !planner.fits_device(planner.for_context(context));
   });
   if (enough == ladder.end()) return {};
-  const WindowPlanner planner(model, settings, resources, 0, *enough);
-  const Plan plan = planner.for_window(window);
+  const ContextPlanner planner(model, settings, resources, 0, *enough);
+  const Plan plan = planner.for_context(context);
   return planner.fits(plan) ? std::optional(planner.with_room_to_spare(plan)) : std::nullopt;
 }
 
-// Experts on the host cost little, so they make room for the window. Streaming is so slow that the window gives way.
-bool needs_offload(const Model& model, const Settings& settings, const WindowPlanner& planner, const Plan& wanted) {
+// Experts on the host cost little, so they make room for the context. Streaming is so slow that the context gives way.
+bool needs_offload(const Model& model, const Settings& settings, const ContextPlanner& planner, const Plan& wanted) {
   if (!on_one_gpu(wanted)) return false;
   if (settings.keeps_layers()) return true;
   return !planner.fits_device(wanted) &&
          (most_experts(model) > 0 ||
-          !planner.fits_device(planner.for_window(std::min(wanted.limits.kv.context, kLeastUsefulWindow))));
+          !planner.fits_device(planner.for_context(std::min(wanted.limits.kv.context, kLeastUsefulContext))));
 }
 
 Plan plan_target(const Model& model, const Settings& settings, const Resources& resources) {
   const int longest = std::min(model.trained_context, settings.live_tokens.value_or(kMaxLiveTokens));
-  const WindowPlanner planner = planner_for(model, settings, resources, settings.context.value_or(longest));
-  Plan plan = planner.for_window(settings.context.value_or(longest));
+  const ContextPlanner planner = planner_for(model, settings, resources, settings.context.value_or(longest));
+  Plan plan = planner.for_context(settings.context.value_or(longest));
   if (needs_offload(model, settings, planner, plan)) {
     if (const auto offloaded = plan_offload(model, settings, resources, plan.limits.kv.context)) return *offloaded;
     if (settings.keeps_layers())
@@ -81,14 +81,14 @@ Plan plan_target(const Model& model, const Settings& settings, const Resources& 
   }
   if (!planner.fits(plan)) {
     if (settings.context) planner.refuse(plan);
-    plan = planner.for_window(planner.largest_window(longest).value_or(kMinPool));
+    plan = planner.for_context(planner.longest_context(longest).value_or(kMinPool));
     if (!planner.fits(plan)) planner.refuse(plan);
   }
   return planner.with_room_to_spare(plan);
 }
 
 // The scorer's memory is reserved first, for the most text that the target could hold. If that costs some of the
-// window and only compression needs the scorer, the two take turns.
+// context and only compression needs the scorer, the two take turns.
 Plan plan_with_scorer(const Model& model, const Settings& settings, Resources resources) {
   Plan alone = plan_target(model, settings, resources);
   const auto scorer_for = [&](const Plan& target, bool for_policy) {
@@ -100,12 +100,12 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
   size_t& room = resources.rooms.front().bytes;
   room -= std::min(room, most.memory.device_bytes());
   resources.host_kv_bytes -= std::min(resources.host_kv_bytes, most.memory.host_bytes);
-  const WindowPlanner beside = planner_for(model, settings, resources, alone.limits.kv.context);
+  const ContextPlanner beside = planner_for(model, settings, resources, alone.limits.kv.context);
   Footprint first_part;
   Stage::plan(alone.device.backend(), model, alone.parts.front().layers, alone.limits, first_part);
   const size_t freed = first_part.memory.weights_bytes;
   if (!for_policy && !alone.limits.offload.any() && most.memory.device_bytes() <= freed &&
-      !beside.fits(beside.for_window(alone.limits.kv.context))) {
+      !beside.fits(beside.for_context(alone.limits.kv.context))) {
     alone.scorer.emplace(most).parks_target = true;
     return alone;
   }

@@ -16,7 +16,7 @@ using ::testing::HasSubstr;
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kGiB = size_t{1} << 30;
-constexpr int kWindow = 262144;
+constexpr int kContext = 262144;
 const DeviceOptions kGpu{.name = cuda_device()};
 
 // The attention layers of Qwen3.6-27B. Planning reads no weights, so there are none.
@@ -24,7 +24,7 @@ Model attention_of_27b(KvType type) {
   const auto linear = [](int rows, int columns) { return Linear{{{{TensorType::q4_k, rows, columns}}}}; };
   Model model{.hidden = 5120,
               .vocabulary = 1024,
-              .trained_context = kWindow,
+              .trained_context = kContext,
               .embedding = linear(1024, 5120),
               .head = linear(1024, 5120)};
   for (int i = 0; i < 16; ++i) {
@@ -89,7 +89,7 @@ TEST(Planner, SharesThePoolOnlyIfToldHowManyRunAndKeepsLiveTokensWithinTheHost) 
   settings.default_parallel = 4;
   const Plan serving = plan(settings, {{{{}, 64 * kGiB}}, 20 * kGiB});
   EXPECT_EQ(serving.limits.kv.recall.dense, 16384);
-  EXPECT_GT(serving.live_tokens(), 2 * kWindow);
+  EXPECT_GT(serving.live_tokens(), 2 * kContext);
   EXPECT_LE(serving.memory.host_bytes, 20 * kGiB);
   settings.parallel = 4;
   EXPECT_EQ(plan(settings).limits.kv.recall.dense, 4096);
@@ -110,7 +110,7 @@ TEST(Planner, ShrinksADefaultWindowButRefusesAnExplicitOneWithOneThatFits) {
   EXPECT_EQ(plan(settings, small_host).limits.kv.context,
             30720 - 4096);  // 34 KiB a token; on the CPU the pool counts too
 
-  settings.context = kWindow;
+  settings.context = kContext;
   const std::string message = refusal(settings, small_host);
   EXPECT_THAT(message, HasSubstr("--host-memory"));
   EXPECT_EQ(suggested(message, "--max-ctx"), 30720 - 4096);
@@ -134,13 +134,13 @@ TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
   if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   const Resources gpu{{{kGpu, 8 * kGiB}}, 32 * kGiB};
   const Plan largest = plan({}, gpu);
-  EXPECT_EQ(largest.limits.kv.context, kWindow);
+  EXPECT_EQ(largest.limits.kv.context, kContext);
   EXPECT_TRUE(largest.limits.kv.paged());
   EXPECT_LE(largest.memory.device_bytes(), 8 * kGiB);
   EXPECT_GT(largest.memory.device_bytes(), 8 * kGiB - 16 * kMiB);
 
-  const int pool = suggested(refusal({.context = kWindow, .pool = {PoolRequest::Kind::off}}, gpu), "--kvflash");
-  EXPECT_EQ(plan(with_pool(pool), gpu).limits.kv.context, kWindow);
+  const int pool = suggested(refusal({.context = kContext, .pool = {PoolRequest::Kind::off}}, gpu), "--kvflash");
+  EXPECT_EQ(plan(with_pool(pool), gpu).limits.kv.context, kContext);
   EXPECT_THAT(refusal({}, {{{kGpu, 256 * kMiB}}, 32 * kGiB}), HasSubstr("smaller model"));
 }
 
@@ -154,7 +154,7 @@ TEST(Planner, StreamsOnlyTheLayersThatAGpuCannotHold) {
   EXPECT_GT(found.memory.device_bytes(), 2 * kGiB - kLayerBytes);
   EXPECT_EQ(found.memory.host_weights_bytes / kLayerBytes, found.limits.offload.streamed);
   EXPECT_LE(found.memory.index_bytes, 2 * kGiB / 16);
-  EXPECT_EQ(plan({.context = kWindow}, small).limits.kv.context, kWindow);
+  EXPECT_EQ(plan({.context = kContext}, small).limits.kv.context, kContext);
 
   EXPECT_THAT(plan({.keep_first = 1, .keep_last = 2}, small).limits.offload.streamed_layers(),
               ::testing::ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13));
@@ -174,7 +174,7 @@ TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
     layer.mixture = {{{{{TensorType::f32, 256, 5120}}}}, {{{256, 8}, std::vector(256, expert)}}};
   }
   const Plan found = make_plan(model, {}, {{{kGpu, 12 * kGiB}}, 32 * kGiB});
-  EXPECT_EQ(found.limits.kv.context, kWindow);
+  EXPECT_EQ(found.limits.kv.context, kContext);
   EXPECT_EQ(found.limits.offload.streamed, 0);
   EXPECT_EQ(found.memory.host_weights_bytes, size_t{16} * 256 * expert.bytes());
   EXPECT_LE(found.memory.device_bytes(), 12 * kGiB);
@@ -188,7 +188,7 @@ TEST(Planner, PrefersShorterStepsToPaging) {
   gpu.rooms[0].bytes = plan({}, gpu).memory.device_bytes() - 1;
   EXPECT_FALSE(plan({}, gpu).limits.kv.paged());
   EXPECT_EQ(plan({}, gpu).limits.kv.step_rows, 2048);
-  EXPECT_THAT(refusal({.context = kWindow, .step_tokens = 4096, .pool = {PoolRequest::Kind::off}}, gpu),
+  EXPECT_THAT(refusal({.context = kContext, .step_tokens = 4096, .pool = {PoolRequest::Kind::off}}, gpu),
               HasSubstr("--step-tokens 3840"));
 }
 

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/cpu/dispatch.h"
-#include "device/cpu/panel.h"
+#include "device/cpu/matmul/panel.h"
+#include "device/cpu/runtime/dispatch.h"
 
 // The inner loops of the dense ops. Their callers share the work out among threads.
 namespace tidepool::cpu {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/reader.h"
+#include "model/families/reader.h"
 
 // Readers of the blocks that families share. Each fills its part of a layer.
 namespace tidepool {

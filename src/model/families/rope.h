@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "model/reader.h"
+#include "model/families/reader.h"
 
 namespace tidepool {
 

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/isa/simd.h"
 
 namespace tidepool::cpu::TIDEPOOL_ISA {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/isa/byte_dot.h"
 
 namespace tidepool::cpu::TIDEPOOL_ISA {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/isa/simd.h"
 
 // Widens the keys or the values of a block to f32, with zeros for the tokens that have no page.

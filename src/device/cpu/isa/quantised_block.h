@@ -3,7 +3,7 @@
 #include "device/cpu/dense_kernels.h"
 #include "device/cpu/isa/byte_dot.h"
 #include "device/cpu/isa/gather.h"
-#include "device/cpu/lattice_panel.h"
+#include "device/cpu/matmul/lattice_panel.h"
 #include "format/lattice_grids.h"
 
 // How each quantised type comes out of a panel, a group at a time.

@@ -1,4 +1,4 @@
-#include "plan/window_planner.h"
+#include "plan/context_planner.h"
 
 #include <algorithm>
 #include <limits>
@@ -12,7 +12,7 @@
 namespace tidepool {
 namespace {
 
-constexpr int kGranule = 256;     // of pools and of windows that we choose
+constexpr int kGranule = 256;     // of pools and of context lengths that we choose
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
 constexpr size_t kUsualSavedStates = 8;
@@ -53,8 +53,8 @@ MemoryUse use_of(const Plan& plan, const DeviceRoom& room) {
 
 }  // namespace
 
-WindowPlanner::WindowPlanner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
-                             const Offload& offload)
+ContextPlanner::ContextPlanner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
+                               const Offload& offload)
     : model_(model),
       settings_(settings),
       resources_(resources),
@@ -63,7 +63,7 @@ WindowPlanner::WindowPlanner(const Model& model, const Settings& settings, const
       sequences_(settings.sequences()),
       draft_(plan_drafting(model, settings.draft)) {}
 
-Plan WindowPlanner::for_window(int context) const {
+Plan ContextPlanner::for_context(int context) const {
   if (const std::optional<Plan> plan = unpaged(context, kQuickStep)) return *plan;
   Plan plan;
   for (const int step : steps()) {
@@ -74,11 +74,11 @@ Plan WindowPlanner::for_window(int context) const {
   return fits(plan) ? plan : unpaged(context, kMinStep).value_or(plan);
 }
 
-Plan WindowPlanner::with_room_to_spare(Plan plan) const {
+Plan ContextPlanner::with_room_to_spare(Plan plan) const {
   const KvConfig kv = plan.limits.kv;
-  const auto windows = static_cast<int64_t>(std::max(sequences_, settings_.default_parallel));
-  const auto most = static_cast<int>(std::min<int64_t>(kMaxLiveTokens, windows * kv.context));
-  // Unless a size was asked for, a pool that holds a window holds them all.
+  const auto contexts = static_cast<int64_t>(std::max(sequences_, settings_.default_parallel));
+  const auto most = static_cast<int>(std::min<int64_t>(kMaxLiveTokens, contexts * kv.context));
+  // Unless a size was asked for, a pool that holds a context holds them all.
   const PoolRequest::Kind asked = settings_.pool.kind;
   const bool grows = !kv.paged() && (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::off);
   const auto with_live = [&](int live) {
@@ -95,20 +95,20 @@ Plan WindowPlanner::with_room_to_spare(Plan plan) const {
   return with_saved_states(plan, states);
 }
 
-bool WindowPlanner::fits_device(const Plan& plan) const { return overfull_room(plan) == nullptr; }
+bool ContextPlanner::fits_device(const Plan& plan) const { return overfull_room(plan) == nullptr; }
 
-bool WindowPlanner::fits(const Plan& plan) const { return fits_device(plan) && fits_host(plan); }
+bool ContextPlanner::fits(const Plan& plan) const { return fits_device(plan) && fits_host(plan); }
 
-bool WindowPlanner::fits_host(const Plan& plan) const {
+bool ContextPlanner::fits_host(const Plan& plan) const {
   return host_kv_bytes(plan) <= resources_.host_kv_bytes &&
          host_kv_bytes(plan) + plan.memory.host_weights_bytes <= resources_.uncapped_host_bytes;
 }
 
-std::optional<int> WindowPlanner::largest_window(int limit) const {
-  return largest_passing(kMinPool, limit, [&](int context) { return fits(for_window(context)); });
+std::optional<int> ContextPlanner::longest_context(int limit) const {
+  return largest_passing(kMinPool, limit, [&](int context) { return fits(for_context(context)); });
 }
 
-void WindowPlanner::refuse(const Plan& plan) const {
+void ContextPlanner::refuse(const Plan& plan) const {
   const int context = plan.limits.kv.context;
   const DeviceRoom* room = overfull_room(plan);
   if (room == nullptr) {
@@ -130,7 +130,7 @@ void WindowPlanner::refuse(const Plan& plan) const {
 }
 
 // The mildest change that fits.
-std::string WindowPlanner::way_to_need_less(const Plan& plan) const {
+std::string ContextPlanner::way_to_need_less(const Plan& plan) const {
   const KvConfig& kv = plan.limits.kv;
   const auto step = largest_passing(kMinStep, kv.step_rows,
                                     [&](int rows) { return fits(with_pool(kv.context, plan.pool_tokens(), rows)); });
@@ -139,15 +139,15 @@ std::string WindowPlanner::way_to_need_less(const Plan& plan) const {
                                     [&](int tokens) { return fits(with_pool(kv.context, tokens, kv.step_rows)); });
   if (pool) return fmt::format("use --kvflash {}", *pool);
   if (kv.live_tokens > kv.context) return "lower --live-tokens";
-  const std::optional<int> window = largest_window(kv.context);
-  if (!window && sequences_ > 1) return "lower --parallel";
-  if (window) return fmt::format("use --max-ctx {}", *window);
+  const std::optional<int> context = longest_context(kv.context);
+  if (!context && sequences_ > 1) return "lower --parallel";
+  if (context) return fmt::format("use --max-ctx {}", *context);
   const bool one_gpu = plan.parts.size() == 1 && on_gpu(plan.parts.front());
   return one_gpu ? way_to_share_with_cpu(plan.device) + " or a smaller model" : "choose a smaller model";
 }
 
 // Longest first.
-std::vector<int> WindowPlanner::steps() const {
+std::vector<int> ContextPlanner::steps() const {
   int best = std::numeric_limits<int>::max();
   for (const ModelPart& part : parts_) best = std::min(best, part.traits().prefill_rows);
   std::vector<int> result = {settings_.step_tokens.value_or(best)};
@@ -155,7 +155,7 @@ std::vector<int> WindowPlanner::steps() const {
   return result;
 }
 
-std::optional<Plan> WindowPlanner::unpaged(int context, int shortest_step) const {
+std::optional<Plan> ContextPlanner::unpaged(int context, int shortest_step) const {
   if (settings_.pool.kind != PoolRequest::Kind::largest) return {};
   for (const int step : steps()) {
     Plan plan = with_pool(context, least_live(context), step);
@@ -165,7 +165,7 @@ std::optional<Plan> WindowPlanner::unpaged(int context, int shortest_step) const
 }
 
 // Null if the plan fits them all, perhaps with room for its pool once more.
-const DeviceRoom* WindowPlanner::overfull_room(const Plan& plan, bool spare_pool) const {
+const DeviceRoom* ContextPlanner::overfull_room(const Plan& plan, bool spare_pool) const {
   for (const DeviceRoom& room : resources_.rooms) {
     const MemoryUse use = use_of(plan, room);
     if (use.device_bytes() + (spare_pool ? use.pool_bytes : use.host_bytes) > room.bytes) return &room;
@@ -173,23 +173,23 @@ const DeviceRoom* WindowPlanner::overfull_room(const Plan& plan, bool spare_pool
   return nullptr;
 }
 
-size_t WindowPlanner::host_kv_bytes(const Plan& plan) {
+size_t ContextPlanner::host_kv_bytes(const Plan& plan) {
   size_t bytes = plan.memory.host_bytes;
   for (const ModelPart& part : plan.parts) bytes += on_gpu(part) ? 0 : part.memory.pool_bytes;
   return bytes;
 }
 
 // Whether scratch takes over a third of what the weights leave of some device.
-bool WindowPlanner::crowds_pool(const Plan& plan) const {
+bool ContextPlanner::crowds_pool(const Plan& plan) const {
   return std::ranges::any_of(resources_.rooms, [&](const DeviceRoom& room) {
     const MemoryUse use = use_of(plan, room);
     return use.scratch_bytes > (room.bytes - std::min(room.bytes, use.weights_bytes)) / 3;
   });
 }
 
-int WindowPlanner::least_live(int context) const { return std::max(context, settings_.live_tokens.value_or(0)); }
+int ContextPlanner::least_live(int context) const { return std::max(context, settings_.live_tokens.value_or(0)); }
 
-Plan WindowPlanner::with_pool(int context, int pool, int step, std::optional<int> live_tokens) const {
+Plan ContextPlanner::with_pool(int context, int pool, int step, std::optional<int> live_tokens) const {
   const int live = live_tokens.value_or(least_live(context));
   pool = std::min(pool, live);
   step = std::max(std::min(step, context), (sequences_ > 1 ? 2 * sequences_ : 1) + draft_.width);
@@ -211,20 +211,20 @@ Plan WindowPlanner::with_pool(int context, int pool, int step, std::optional<int
                    .offload = offload_});
 }
 
-Plan WindowPlanner::measured(const StepLimits& limits) const {
+Plan ContextPlanner::measured(const StepLimits& limits) const {
   Plan plan{.device = parts_.front().device, .parts = parts_, .limits = limits, .draft = draft_};
   for (ModelPart& part : plan.parts)
     plan.memory += part.memory = Runner::plan_memory(part.device, model_, part.layers, part.has_drafter, limits);
   return plan;
 }
 
-Plan WindowPlanner::with_saved_states(Plan plan, int states) const {
+Plan ContextPlanner::with_saved_states(Plan plan, int states) const {
   plan.limits.saved_states = states;
   return measured(plan.limits);
 }
 
 // A quarter of the chunks' memory, or enough for a conversation on each sequence, up to a cap.
-int WindowPlanner::usual_saved_states(const Plan& plan) const {
+int ContextPlanner::usual_saved_states(const Plan& plan) const {
   if (!model_.stateful()) return 0;
   const MemoryUse memory = with_saved_states(plan, 0).memory;
   const size_t least = std::max(kUsualSavedStates, kStatesPerSequence * sequences_);
@@ -233,7 +233,7 @@ int WindowPlanner::usual_saved_states(const Plan& plan) const {
       std::clamp(chunks / 4 / (memory.state_bytes / sequences_), std::min(least, kMaxSavedStates), kMaxSavedStates));
 }
 
-int WindowPlanner::choose_pool(int context, int step) const {
+int ContextPlanner::choose_pool(int context, int step) const {
   const auto largest = [&](int limit, const auto& passes) {
     return largest_passing(kMinPool, limit, [&](int pool) { return passes(with_pool(context, pool, step)); })
         .value_or(kMinPool);

@@ -10,23 +10,23 @@ namespace tidepool {
 
 inline constexpr int kMinPool = 512;
 
-// Sizes the pool, the steps and the live tokens for a window, once it is settled where the weights lie.
-class WindowPlanner {
+// Sizes the pool, the steps and the live tokens for a context length, once it is settled where the weights lie.
+class ContextPlanner {
  public:
-  WindowPlanner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
-                const Offload& offload = {});
+  ContextPlanner(const Model& model, const Settings& settings, const Resources& resources, int cpu_layers,
+                 const Offload& offload = {});
 
-  // The best plan for this window or, if none fits, the smallest. Unless a pool was asked for, full attention in
-  // shorter steps is better than paging in longer ones.
-  Plan for_window(int context) const;
+  // The best plan for this context length or, if none fits, the smallest. Unless a pool was asked for, full attention
+  // in shorter steps is better than paging in longer ones.
+  Plan for_context(int context) const;
 
-  // Spends what a plan leaves on live tokens, up to a window for each sequence, and then on saved states.
+  // Spends what a plan leaves on live tokens, up to a context for each sequence, and then on saved states.
   Plan with_room_to_spare(Plan plan) const;
 
   bool fits_device(const Plan& plan) const;
   bool fits(const Plan& plan) const;
 
-  std::optional<int> largest_window(int limit) const;
+  std::optional<int> longest_context(int limit) const;
 
   [[noreturn]] void refuse(const Plan& plan) const;
 

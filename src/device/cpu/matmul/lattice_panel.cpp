@@ -1,4 +1,4 @@
-#include "device/cpu/lattice_panel.h"
+#include "device/cpu/matmul/lattice_panel.h"
 
 #include <cstring>
 #include <map>

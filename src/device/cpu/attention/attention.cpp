@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/ops.h"
 
 // A query's keys are cut into segments, and those into blocks, at fixed places. Blocks add up within a segment and

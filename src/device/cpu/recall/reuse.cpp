@@ -5,7 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/half.h"
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/ops.h"
 
 namespace tidepool::cpu {

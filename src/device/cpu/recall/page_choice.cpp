@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/ops.h"
 
 namespace tidepool::cpu {

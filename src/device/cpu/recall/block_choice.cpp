@@ -2,7 +2,7 @@
 #include <atomic>
 #include <cmath>
 
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/ops.h"
 
 namespace tidepool::cpu {

@@ -1,4 +1,4 @@
-#include "model/reader.h"
+#include "model/families/reader.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/attention_ops.h"
-#include "device/cpu/dispatch.h"
+#include "device/cpu/runtime/dispatch.h"
 
 namespace tidepool::cpu {
 

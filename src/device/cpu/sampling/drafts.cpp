@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "device/cpu/attention_kernels.h"
+#include "device/cpu/attention/attention_kernels.h"
 #include "device/cpu/dense_kernels.h"
 #include "device/cpu/ops.h"
 

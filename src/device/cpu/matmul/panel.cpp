@@ -1,10 +1,10 @@
-#include "device/cpu/panel.h"
+#include "device/cpu/matmul/panel.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "device/cpu/lattice_panel.h"
+#include "device/cpu/matmul/lattice_panel.h"
 
 namespace tidepool::cpu {
 namespace {
