@@ -24,7 +24,6 @@ int cache(const Arguments& arguments);
 
 void print(const Lines& lines);
 
-using service::plan_model;
 using service::progress_for;
 
 // For the reply to one text, as --raw, --system and --max-tokens ask.

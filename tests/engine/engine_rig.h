@@ -9,6 +9,7 @@
 
 #include "engine/engine.h"
 #include "engine/teacher.h"
+#include "plan/planner.h"
 #include "support/cuda.h"
 #include "support/devices.h"
 #include "support/page_choices.h"

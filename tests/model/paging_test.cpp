@@ -18,7 +18,7 @@ constexpr int kContext = 2048;
 constexpr int kStep = 128;
 constexpr KvConfig kFull{.context = kContext, .step_rows = kStep, .recall = {.dense = kContext}};
 
-KvConfig paged(int pool, Recall recall = kFull.recall, Ranking ranking = Ranking::index) {
+KvConfig paged(int pool, Recall recall = kFull.recall, Ranking ranking = Ranking::none) {
   return {.context = kContext, .step_rows = kStep, .pool_tokens = pool, .recall = recall, .ranking = ranking};
 }
 
@@ -114,7 +114,7 @@ TEST_P(Paging, D_TheChunkWithTheTopScoreComesBack) {
 TEST_P(Paging, E_AStepAttendsToAsManyPagesAtAnyDepth) {
   std::vector<uint64_t> pages;
   for (const int depth : {512, 1920}) {
-    Rig deep = rig(paged(256, {256, 4, 8}));
+    Rig deep = rig(paged(256, {256, 4, 8}, Ranking::index));
     deep.read(TinyModel::tokens(depth, 1));
     deep.decode(1, 64);
     pages.push_back(deep.runner.read_stats().pages_chosen);

@@ -16,7 +16,7 @@ void probe(const std::vector<std::string>& words) {
   if (words.size() < 3) fail("usage: draft_probe MODEL PROMPT_TOKENS TOKENS [flags]");
   std::vector<std::string> command = {"inspect", words[0]};
   command.insert(command.end(), words.begin() + 3, words.end());
-  auto [model, plan] = cli::plan_model(Checkpoint::open(words[0]), cli::parse_arguments(command).value().settings);
+  auto [model, plan] = service::plan_model(Checkpoint::open(words[0]), cli::parse_arguments(command).value().settings);
   const std::unique_ptr<Device> device = open_device(plan.device);
   const Runner::Placement placement{device.get(), static_cast<int>(model.layers.size())};
   Runner runner(std::move(model), {&placement, 1}, plan.limits);

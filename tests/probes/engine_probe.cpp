@@ -31,7 +31,7 @@ void probe(const std::vector<std::string>& words) {
   settings.output_rows = settings.step_tokens.value_or(kDefaultStep);
   settings.step_tokens = settings.output_rows;
 
-  auto [model, plan] = cli::plan_model(Checkpoint::open(words[0]), settings);
+  auto [model, plan] = service::plan_model(Checkpoint::open(words[0]), settings);
   const std::unique_ptr<Device> device = open_device(plan.device);
   const Runner::Placement placement{device.get(), static_cast<int>(model.layers.size())};
   Runner runner(std::move(model), {&placement, 1}, plan.limits);
