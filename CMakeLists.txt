@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tidepool VERSION 0.1.0 LANGUAGES CXX)
 
+option(TIDEPOOL_CHECK_SPILLS "Fail if a CUDA kernel spills more registers than is known; needs nvcc" OFF)
 option(TIDEPOOL_CUDA "Build the CUDA back end when nvcc is found" ON)
 option(TIDEPOOL_PYTHON "Build the Python package; needs nanobind" OFF)
 option(TIDEPOOL_TESTS "Build the tests and benchmarks" OFF)

@@ -33,6 +33,7 @@ BUILD := build
 VENV := .venv
 LLAMA_CPP := .llama.cpp
 CMAKE_ARGS :=
+PYTEST_ARGS :=
 PREFIX := /usr/local
 SECONDS := 600
 SANITIZERS := address,undefined
@@ -70,7 +71,7 @@ wheel:
 
 test: python-package llama-cpp
 	$(CTEST) --parallel 2
-	$(PYTEST)
+	$(PYTEST) $(PYTEST_ARGS)
 
 test-gpu: gpu python-package llama-cpp
 	GTEST_FILTER='*cuda*' $(CTEST)
