@@ -5,7 +5,6 @@ The models have real shapes and no weights: each file is a header and a hole.
 """
 
 import argparse
-import math
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +14,6 @@ from report import ROOT, Row, run_json
 
 sys.path.insert(0, str(ROOT / "tools"))
 
-import gguf_file  # noqa: E402
 import synth_gguf  # noqa: E402
 
 CARDS = [  # the card's memory in GB, and a shape
@@ -26,17 +24,6 @@ CARDS = [  # the card's memory in GB, and a shape
     (32, "qwen3.6-27b"),
 ]
 GIB = 1 << 30
-
-
-def write_hollow(name: str, path: Path) -> None:
-    shape = synth_gguf.SHAPES[name]
-    tensors = [tensor[:3] for tensor in synth_gguf.tensors(shape, "q4_k_m")]
-    with path.open("wb") as out:
-        size = out.write(gguf_file.header(synth_gguf.metadata(name, shape), tensors))
-        for _, dimensions, kind in tensors:
-            _, block_values, block_bytes = gguf_file.TYPES[kind]
-            size += -size % gguf_file.ALIGNMENT + math.prod(dimensions) // block_values * block_bytes
-        out.truncate(size + gguf_file.ALIGNMENT)
 
 
 def plan_row(args: argparse.Namespace, card: int, shape: str, model: Path) -> Row:
@@ -65,7 +52,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model.gguf")
         for card, shape in CARDS:
-            write_hollow(shape, model)
+            synth_gguf.write_hollow(shape, model)
             rows.append(plan_row(args, card, shape, model))
     report.publish(args, "card-plans", rows, hardware="none; these are plans", model="real shapes in Q4_K_M")
 
