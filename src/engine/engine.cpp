@@ -115,30 +115,35 @@ void Engine::submit(Request request) {
 }
 
 // An entry costs about as much as a decode step, so while requests run the disk gets one only now and then.
-void Engine::step() {
+bool Engine::step() {
   constexpr uint64_t kStepsPerEntry = 16;
   constexpr double kProfileSeconds = 60;
   if (has_requests()) unpark();
   const uint64_t steps_before = jobs_.steps();
   jobs_.notice_cancellations();
   jobs_.retire_finished();
-  run_step();
+  const bool ran = run_step();
+  const bool retires =
+      std::ranges::any_of(scheduler_.jobs(), [](auto* job) { return Job::of(*job).finish.has_value(); });
   jobs_.retire_finished();
   if (!has_requests()) release_idle_drafter();
   const bool due = jobs_.steps() / kStepsPerEntry > steps_before / kStepsPerEntry;
-  if (DiskCache* disk = cache_.disk(); disk != nullptr && (!has_requests() || due)) disk->write_next();
+  DiskCache* disk = cache_.disk();
+  const bool wrote = disk != nullptr && (!ran || due || !has_requests()) && disk->write_next();
   if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
+  return ran || retires || wrote;
 }
 
-void Engine::run_step() {
+bool Engine::run_step() {
   const std::vector<ScheduledRows> step = scheduler_.schedule();
-  if (step.empty()) return;
+  if (step.empty()) return false;
   jobs_.start(step);
   const Stopwatch watch;
   const StepExecutor::Done done = executor_.run(step);
   const double seconds = watch.seconds();
   scheduler_.charge(seconds);
   jobs_.count_steps(done.steps, done.prefill_rows, seconds);
+  return true;
 }
 
 void Engine::release_idle_drafter() {

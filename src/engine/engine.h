@@ -16,6 +16,7 @@
 #include "engine/scorer/scorer.h"
 #include "engine/status.h"
 #include "engine/step/step_executor.h"
+#include "engine/wakeup.h"
 #include "model/runner.h"
 #include "plan/plan.h"
 #include "text/tokenizer.h"
@@ -41,8 +42,11 @@ class Engine {
   // Throws as check_request does. Otherwise on_finish will be called, from step() or abandon().
   void submit(Request request);
   // One step of the model for the submitted requests, or a few quick ones for a lone reply; or else a little writing to
-  // the disk cache.
-  void step();
+  // the disk cache. Returns false if it found nothing to do, as will be so until a request comes or wakeup() is
+  // signalled.
+  bool step();
+  // Whatever works for the engine on another thread signals this when it has a result.
+  const Wakeup& wakeup() const { return wakeup_; }
   bool has_requests() const { return !jobs_.empty(); }
   bool has_unwritten() const { return cache_.disk() != nullptr && cache_.disk()->has_work(); }
   // Ends all requests: as cancelled, or as failed after step() has thrown, which leaves the engine unusable.
@@ -63,11 +67,12 @@ class Engine {
   std::optional<double> read_joules() const;  // of a single device
 
  private:
-  void run_step();
+  bool run_step();
   void release_idle_drafter();
   void unpark();
   void save_profile();
 
+  Wakeup wakeup_;
   Plan plan_;
   Tokenizer tokenizer_;
   std::vector<std::unique_ptr<Device>> devices_;  // one for each part of the plan

@@ -1,7 +1,6 @@
 #include "engine/engine_thread.h"
 
 #include <chrono>
-#include <condition_variable>
 #include <future>
 #include <mutex>
 #include <thread>
@@ -21,8 +20,6 @@ struct EngineThread::Shared {
     std::vector<std::packaged_task<void()>> errands;
     bool residency = false;
     bool stop = false;
-
-    bool empty() const { return requests.empty() && clearings.empty() && errands.empty() && !residency && !stop; }
   };
 
   template <typename Change>
@@ -31,18 +28,17 @@ struct EngineThread::Shared {
       const std::lock_guard lock(mutex);
       change(inbox);
     }
-    posted.notify_one();
+    wakeup.signal();
   }
 
-  Inbox wait_for_work() {
+  void sleep() const {
     constexpr std::chrono::microseconds kDiskPause{200};
-    std::unique_lock lock(mutex);
-    const auto ready = [&] { return !inbox.empty() || engine->has_requests(); };
-    if (!failure && engine->has_unwritten()) {
-      posted.wait_for(lock, kDiskPause, ready);
-    } else {
-      posted.wait(lock, ready);
-    }
+    if (!failure && engine->has_unwritten()) return std::this_thread::sleep_for(kDiskPause);
+    wakeup.wait();
+  }
+
+  Inbox take_inbox() {
+    const std::lock_guard lock(mutex);
     return std::exchange(inbox, {});
   }
 
@@ -63,8 +59,10 @@ struct EngineThread::Shared {
   }
 
   void serve() {
+    bool busy = false;
     for (Inbox work; !work.stop;) {
-      work = wait_for_work();
+      if (!std::exchange(busy, false)) sleep();
+      work = take_inbox();
       for (std::packaged_task<void()>& errand : work.errands) errand();
       try {
         for (Request& request : work.requests) engine->submit(std::move(request));
@@ -72,7 +70,7 @@ struct EngineThread::Shared {
           engine->abandon(failure);
         } else {
           if (!work.clearings.empty()) engine->clear_cache();
-          engine->step();
+          busy = engine->step();
         }
         publish(work.residency && !failure ? engine->status_with_residency() : engine->status());
       } catch (const std::exception& error) {
@@ -97,6 +95,7 @@ struct EngineThread::Shared {
   }
 
   std::optional<Engine> engine;
+  Wakeup wakeup;  // the engine's
   Plan plan;
   std::string device_name;
   std::optional<std::string> failure;
@@ -107,7 +106,6 @@ struct EngineThread::Shared {
   Inbox inbox;
   std::function<void()> on_failure;
   EngineStatus status;
-  std::condition_variable posted;
   std::thread thread;
 };
 
@@ -120,6 +118,7 @@ EngineThread::EngineThread(Model model, Tokenizer tokenizer, const Plan& plan, c
   shared_->thread = std::thread([&, &shared = *shared_, done = std::move(loading)]() mutable {
     try {
       shared.engine.emplace(std::move(model), std::move(tokenizer), plan, progress);
+      shared.wakeup = shared.engine->wakeup();
       shared.device_name = shared.engine->device_name();
       shared.status = shared.engine->status();
     } catch (...) {
