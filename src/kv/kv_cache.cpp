@@ -103,7 +103,18 @@ KvLayer KvCache::layer(int index) {
           .chunks_per_sequence = config_.chunks_per_sequence(),
           .offset = chunk_bytes(std::span(layers_).first(index)),
           .index = ranker_->index(index),
-          .pageable = store_.any_pageable()};
+          .pageable = step_is_pageable_};
+}
+
+std::optional<int> KvCache::begin_step(std::span<const Span> spans) {
+  step_is_pageable_ =
+      store_.any_pageable() && std::ranges::any_of(spans, [&](const Span& span) { return has_pageable_chunk(span); });
+  return step_is_pageable_ ? std::nullopt : std::optional(recall_);
+}
+
+bool KvCache::has_pageable_chunk(const Span& span) {
+  const std::span held(&chunk_ids_[config_.table_entry(span.sequence, 0)], ceil_div(span.start, kChunkTokens));
+  return std::ranges::any_of(held, [&](int chunk) { return store_.backings()[chunk].location == Location::pageable; });
 }
 
 void KvCache::store_rows(int index, AppendArgs& append) {
@@ -117,12 +128,24 @@ void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float
   const Batch& batch = stored.batch;
   const PageChoice choice = batch.generated_rows > 0 ? scratch_->choice : PageChoice();
   if (choice.capacity > 0) {
-    device_.choose_pages({.kv = stored.kv, .batch = batch, .recall = recalls_[recall_], .queries = stored.queries,
- .key_magnitudes = scratch_->key_magnitudes, .choice = choice, .chunk_scores = ranker_->chunk_scores(), .layer = model_layer});
+    device_.choose_pages({.kv = stored.kv,
+                          .batch = batch,
+                          .recall = recalls_[recall_],
+                          .queries = stored.queries,
+                          .key_magnitudes = scratch_->key_magnitudes,
+                          .choice = choice,
+                          .chunk_scores = ranker_->chunk_scores(),
+                          .layer = model_layer});
     device_.fetch_pages({.kv = stored.kv, .batch = batch, .pool = pool_.layer(index), .choice = choice});
   }
   const uint8_t* kept = sparse_prefill_ ? sparse_prefill_->choose(index, stored) : nullptr;
-  device_.attend({.kv = stored.kv, .batch = batch, .queries = stored.queries, .projections = stored.projections, .choice = choice, .out = out, .kept = kept});
+  device_.attend({.kv = stored.kv,
+                  .batch = batch,
+                  .queries = stored.queries,
+                  .projections = stored.projections,
+                  .choice = choice,
+                  .out = out,
+                  .kept = kept});
 }
 
 bool KvCache::streams_drafts(std::span<const Row> rows, std::span<const Span> spans) const {
@@ -154,14 +177,14 @@ void KvCache::set_recall(const Recall& recall) {
   if (recall_ == std::ssize(recalls_)) recalls_.push_back(recall);
 }
 
-std::optional<int> KvCache::replay_variant() const {
-  return store_.any_pageable() ? std::nullopt : std::optional(recall_);
-}
-
 PagingStats KvCache::read_stats() {
   const PoolCounters counters = pool_.read_counters();
   const BlockCounters blocks = sparse_prefill_ ? sparse_prefill_->read_counters() : BlockCounters{};
-  return {.pages_chosen = counters.chosen, .pages_in = counters.missed, .pages_out = chunks_out_ * pool_.layer(0).slot_of_stride, .blocks_visible = blocks.visible, .blocks_kept = blocks.kept};
+  return {.pages_chosen = counters.chosen,
+          .pages_in = counters.missed,
+          .pages_out = chunks_out_ * pool_.layer(0).slot_of_stride,
+          .blocks_visible = blocks.visible,
+          .blocks_kept = blocks.kept};
 }
 
 std::vector<float> KvCache::read_residency(std::span<const int32_t> chunks) {

@@ -38,6 +38,9 @@ class KvCache final : public ChunkStorage {
 
   // Ops that are enqueued after this see where the chunks are now.
   void publish();
+  // Comes before a step's ops. Returns a number that tells apart the sets of ops which attend() may call for equal
+  // batches, or nothing if a sequence of the step has a chunk in pageable memory, which only the host can copy.
+  std::optional<int> begin_step(std::span<const Span> spans);
   // Stores the step's keys and values. Fills in `append.key_magnitudes`.
   void store_rows(int index, AppendArgs& append);
   // Then attends, through the recall policy. `model_layer` counts all layers, on all devices.
@@ -51,9 +54,6 @@ class KvCache final : public ChunkStorage {
   // Another budget, up to the first partial position that the cache was built for.
   void set_recall(const Recall& recall);
 
-  // Tells apart the sets of ops that attend() may call for equal batches. Empty if they cannot be replayed.
-  std::optional<int> replay_variant() const;
-
   // Both wait for the device. The second gives, for each of these chunks, the share of its pages that is there.
   PagingStats read_stats();
   std::vector<float> read_residency(std::span<const int32_t> chunks);
@@ -66,6 +66,8 @@ class KvCache final : public ChunkStorage {
     float* key_magnitudes;
   };
 
+  bool has_pageable_chunk(const Span& span);
+
   Device& device_;
   std::vector<AttentionShape> layers_;
   KvConfig config_;
@@ -77,6 +79,7 @@ class KvCache final : public ChunkStorage {
   DeviceArrays<Scratch> scratch_;
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;
+  bool step_is_pageable_ = false;
   uint64_t chunks_out_ = 0;
 };
 

@@ -104,7 +104,8 @@ std::optional<int> AttentionLayers::begin_step(const Step& step) {
   }
   attending_ = step.batch;
   if (!cache_) return 0;
-  if (!cache_->streams_drafts(host.rows(), host.spans())) return cache_->replay_variant();
+  const std::optional<int> variant = cache_->begin_step(host.spans());
+  if (!cache_->streams_drafts(host.rows(), host.spans())) return variant;
   attending_ = {.rows = step.batch.rows, .spans = step.batch.spans, .row_count = step.rows(), .prompts = host.spans()};
   return std::nullopt;
 }
