@@ -126,7 +126,7 @@ Json props_json(Service& service) {
 }
 
 Json stats_json(const EngineStatus& status) {
-  constexpr std::array kPhases = {"waiting", "prefill", "decode"};
+  constexpr std::array kPhases = {"waiting", "loading", "prefill", "decode"};
   Json all = {{"requests", Json::array()}};
   for (const RequestStatus& request : status.requests) {
     all["requests"].push_back({{"number", request.number},

@@ -146,6 +146,20 @@ TEST_F(SchedulerTest, ShortPromptsPassALongOneButNotForEver) {
   EXPECT_EQ(step(), (Rows{{9, 20}}));
 }
 
+TEST_F(SchedulerTest, AJobThatIsNotReadySitsStepsOut) {
+  Schedulable& constrained = add(10, 5);
+  step();
+  Schedulable& loading = add({.prompt_tokens = 20, .max_tokens = 5, .loading = true});
+  EXPECT_EQ(step(), (Rows{{0, 1}}));
+  EXPECT_EQ(loading.phase(), Phase::loading);
+  constrained.mask_is_late = true;
+  EXPECT_EQ(step(), Rows());
+  loading.loading = false;
+  EXPECT_EQ(step(), (Rows{{1, 20}}));
+  constrained.mask_is_late = false;
+  EXPECT_EQ(step(), (Rows{{0, 1}, {1, 1}}));
+}
+
 TEST_F(SchedulerTest, AJobWaitsForASequence) {
   limits.sequences = 2;
   const Schedulable& first = add(10, 1);

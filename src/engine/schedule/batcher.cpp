@@ -29,6 +29,7 @@ std::vector<ScheduledRows> Batcher::choose_rows(std::span<Schedulable* const> ru
   std::vector<ScheduledRows> step;
   std::vector<Schedulable*> prefills;
   for (Schedulable* job : running) {
+    if (!job->ready()) continue;
     if (job->phase() == Phase::decode) step.push_back({.job = job, .rows = 1});
     if (job->phase() == Phase::prefill && !waits_for_shared_prefix(*job, running)) prefills.push_back(job);
   }

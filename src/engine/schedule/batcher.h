@@ -13,7 +13,7 @@ class Batcher {
  public:
   Batcher(const ScheduleLimits& limits, const KvSpace& space) : limits_(limits), space_(space) {}
 
-  // `running` is in order of admission, and not empty. Nor is the result, in which decode rows come first.
+  // `running` is in order of admission, and not empty. Decode rows come first in the result.
   std::vector<ScheduledRows> choose_rows(std::span<Schedulable* const> running);
   // What the last step took.
   void charge(double seconds);

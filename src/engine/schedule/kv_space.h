@@ -16,11 +16,11 @@ class KvSpace {
   // How much of its prompt `follower` could take from the cache once `leader` has been prefilled.
   virtual int common_tokens(const Schedulable& follower, const Schedulable& leader) const = 0;
 
-  // Fills a job's new sequence with what is cached of its tokens.
+  // Fills a job's new sequence with what is cached of its tokens, or begins to and marks the job as loading.
   virtual void attach(Schedulable& job) = 0;
-  // Moves a job ahead, if more of its tokens have been cached since.
+  // Moves a job ahead, if more of its tokens have been cached since. Ends its loading once that is done.
   virtual void catch_up(Schedulable& job) = 0;
-  // Leaves a job's tokens to the cache, and empties its sequence.
+  // Leaves a job's tokens to the cache, and empties its sequence. Ends its loading at once.
   virtual void detach(Schedulable& job) = 0;
 
   // Evicts idle chunks until so many are free. False if there are too few.

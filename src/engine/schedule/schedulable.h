@@ -5,7 +5,7 @@
 
 namespace tidepool {
 
-enum class Phase : uint8_t { waiting, prefill, decode };
+enum class Phase : uint8_t { waiting, loading, prefill, decode };
 
 // All that scheduling knows of a job. Lengths and positions count tokens.
 struct Schedulable {
@@ -26,9 +26,18 @@ struct Schedulable {
   int generated = 0;             // the reply's. They outlast a preemption, and are then computed again.
   std::vector<int> save_points;  // where its prefill is yet to stop and save recurrent state, ascending
 
+  // While another thread works for it, it sits steps out.
+  bool loading = false;       // its cached tokens. Set and cleared by the KvSpace.
+  bool mask_is_late = false;  // that of its next token
+
+  bool ready() const { return !loading && !mask_is_late; }
   int left_to_prefill() const { return prompt_tokens - computed; }
   bool prefilling() const { return computed < prompt_tokens; }
-  Phase phase() const { return !running ? Phase::waiting : prefilling() ? Phase::prefill : Phase::decode; }
+  Phase phase() const {
+    if (!running) return Phase::waiting;
+    if (loading) return Phase::loading;
+    return prefilling() ? Phase::prefill : Phase::decode;
+  }
 };
 
 // One job's part of a step: the rows that follow its computed tokens.

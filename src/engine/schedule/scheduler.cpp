@@ -37,7 +37,7 @@ std::vector<ScheduledRows> Scheduler::schedule() {
   admit();
   while (!running_.empty()) {
     for (Schedulable* job : running_) {
-      if (job->prefilling() && running_.size() > 1) space_.catch_up(*job);
+      if (job->loading || (job->prefilling() && running_.size() > 1)) space_.catch_up(*job);
     }
     std::vector<ScheduledRows> step = batcher_.choose_rows(running_);
     if (make_room(step)) return step;

@@ -19,7 +19,7 @@ class Scheduler {
   // The caller empties its sequence, if it runs.
   void remove(Schedulable& job);
 
-  // The next step, decode rows first, for which enough chunks are free. Empty only if there is no job.
+  // The next step, decode rows first, for which enough chunks are free. Empty only if no job is ready.
   std::vector<ScheduledRows> schedule();
   // What that step took.
   void charge(double seconds) { batcher_.charge(seconds); }
