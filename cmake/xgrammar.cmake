@@ -25,12 +25,9 @@ add_library(xgrammar STATIC ${xgrammar_sources} ${CMAKE_CURRENT_LIST_DIR}/xgramm
 target_include_directories(xgrammar SYSTEM PUBLIC ${xgrammar}/include ${xgrammar}/3rdparty/dlpack/include
                            PRIVATE ${xgrammar}/3rdparty/picojson)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
-target_compile_options(xgrammar PRIVATE -w -O0)
+target_compile_options(xgrammar PRIVATE -w -O1) # which compiles much sooner than -O2
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_WARNING_AS_ERROR OFF)
 
-# Only the parser and the matcher run for every token, so the rest is built for a short compile time.
-list(FILTER xgrammar_sources INCLUDE REGEX "/(earley_parser|grammar_matcher|grammar_compiler|compiled_grammar|fsm).cc")
-set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -O1)
 compile_in_batches(xgrammar)
 # It shares a private name with another file.
 set_source_files_properties(${xgrammar}/cpp/converter_ext/minimax_m3.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
