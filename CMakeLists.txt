@@ -3,6 +3,7 @@ project(tidepool VERSION 0.1.0 LANGUAGES CXX)
 
 option(TIDEPOOL_CHECK_SPILLS "Fail if a CUDA kernel spills more registers than is known; needs nvcc" OFF)
 option(TIDEPOOL_CUDA "Build the CUDA back end when nvcc is found" ON)
+option(TIDEPOOL_EMULATOR "With the tests, build the emulator that runs the CUDA kernels on the CPU" ON)
 option(TIDEPOOL_PYTHON "Build the Python package; needs nanobind" OFF)
 option(TIDEPOOL_TESTS "Build the tests and benchmarks" OFF)
 option(TIDEPOOL_WERROR "Treat warnings as errors" OFF)

@@ -1,7 +1,7 @@
 # Each target installs what it needs first.
 #   make run [MODEL=name-or-path] [FILE=document] [PROMPT=question]
 #   make serve [MODEL=name-or-path] [FLAGS=flags of tidepool serve]
-#   make build | test | test-gpu | test-arm | lint | format | clean
+#   make build | test | test-emulated | test-gpu | test-arm | lint | format | clean
 #   make install [PREFIX=/usr/local] | deb | wheel
 #   make fuzz [SECONDS=600] [PARSERS=gguf template ...]
 #   make sanitize [SANITIZERS=address,undefined or thread]
@@ -43,7 +43,7 @@ CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 CXX_FILES = $(shell find src include examples python tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 SHELL := bash
-.PHONY: build run serve install deb wheel library test test-gpu test-arm fuzz sanitize lint format clean build-all configure-all python-package venv llama-cpp test-packages gpu
+.PHONY: build run serve install deb wheel library test test-emulated test-gpu test-arm fuzz sanitize lint format clean build-all configure-all python-package venv llama-cpp test-packages gpu
 
 build:
 	@scripts/install-packages.sh build
@@ -73,15 +73,19 @@ test: python-package llama-cpp
 	$(CTEST) --parallel 2
 	$(PYTEST) $(PYTEST_ARGS)
 
+test-emulated: configure-all
+	cmake --build $(BUILD) --target emulated_device_test emulated_model_test
+	$(CTEST) --parallel 2 --label-regex emulated
+
 test-gpu: gpu python-package llama-cpp
-	GTEST_FILTER='*cuda*' $(CTEST)
+	GTEST_FILTER='*cuda*' $(CTEST) --label-exclude emulated
 	$(PYTEST) -k cuda --require-gpu
 
 test-arm:
 	@scripts/install-packages.sh build arm
 	scripts/test-arm.sh $(BUILD)/arm $(CMAKE_ARGS)
 
-CHECKED = -DTIDEPOOL_TESTS=ON -DTIDEPOOL_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+CHECKED = -DTIDEPOOL_TESTS=ON -DTIDEPOOL_CUDA=OFF -DTIDEPOOL_EMULATOR=OFF -DCMAKE_BUILD_TYPE=None \
     "-DCMAKE_CXX_FLAGS=-O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -fsanitize=$(1)"
 SERVER_TESTS := $(patsubst %,tests/python/test_%.py,anthropic dialects histories openai proxy requests reuse schemas server thinking tool_calls)
 WITH_FUZZER := fuzzer-no-link,address,undefined

@@ -1,20 +1,28 @@
 find_package(GTest REQUIRED)
 
-# A folder of *_test.cpp files becomes the program <folder>_test, linked to the layer of that name.
+# A folder of *_test.cpp files becomes the program <folder>_test, linked to the layer of that name. The emulator links
+# the same objects, <folder>_suite, to other kernels.
 foreach(layer base format text device kv model engine)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  add_executable(${layer}_test ${sources})
-  target_include_directories(${layer}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_compile_options(${layer}_test PRIVATE -O0)
-  target_link_libraries(${layer}_test PRIVATE tidepool_${layer} GTest::gmock GTest::gtest_main)
+  add_library(${layer}_suite OBJECT ${sources})
+  target_include_directories(${layer}_suite PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  # The ops' references run once for each device, so optimising them earns its time back.
+  target_compile_options(${layer}_suite PRIVATE $<IF:$<STREQUAL:${layer},device>,-O1,-O0>)
+  target_link_libraries(${layer}_suite PUBLIC tidepool_${layer} GTest::gmock GTest::gtest_main)
   if(NOT layer MATCHES "device|model") # whose files give the same names to their own shapes
-    compile_in_batches(${layer}_test)
+    compile_in_batches(${layer}_suite)
   endif()
+  add_executable(${layer}_test)
+  target_link_libraries(${layer}_test PRIVATE ${layer}_suite)
   add_test(NAME ${layer} COMMAND ${layer}_test)
 endforeach()
-target_link_libraries(engine_test PRIVATE tidepool_eval)
+target_link_libraries(engine_suite PUBLIC tidepool_eval)
 find_library(rapidcheck rapidcheck REQUIRED)
-target_link_libraries(model_test PRIVATE ${rapidcheck})
+target_link_libraries(model_suite PUBLIC ${rapidcheck})
+
+if(TIDEPOOL_EMULATOR)
+  add_subdirectory(emulator)
+endif()
 
 # probes/<layer>_probe.cpp is a small program through which the Python tests compare a layer with outside references.
 file(GLOB probes CONFIGURE_DEPENDS probes/*_probe.cpp)

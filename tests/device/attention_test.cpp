@@ -277,17 +277,17 @@ TEST_P(Attention, GivesTheSameBitsWhereverTheBackingsAre) {
 
 // With these wide heads the GPU stages 4,096 tokens at a time, and a few pageable lists at a time.
 TEST_P(Attention, StreamsALongHistory) {
-  constexpr int kHistory = 8500;
-  const int rows = on_gpu() ? 1200 : 8;  // enough for a GPU to leave a span's keys unsplit
+  const int history = emulated() ? 4200 : 8500;
+  const int rows = on_gpu() && !emulated() ? 1200 : 8;  // enough for a GPU to leave a span's keys unsplit
   const RigOptions options{.shape = {8, 8, 256, 0, q8_0, q4_0},
-                           .context = kHistory + rows,
+                           .context = history + rows,
                            .rows = std::max(rows, 256),
-                           .recall = {.dense = kHistory + rows},
+                           .recall = {.dense = history + rows},
                            .capacity = 640};
   std::vector<std::vector<float>> outputs;
   const auto run = [&](AttentionRig& rig) {
     for (const auto& [kind, count] : {std::pair(prompt, rows), std::pair(prompt, 3), std::pair(reply, 2)}) {
-      rig.set_span(kind, 0, kHistory, count);
+      rig.set_span(kind, 0, history, count);
       rig.draw_projections(count);
       rig.step();
       if (outputs.size() < 3) {
@@ -302,9 +302,9 @@ TEST_P(Attention, StreamsALongHistory) {
     device_options.max_pinned_bytes = pinned_bytes;
     const auto on = open_device(device_options);
     AttentionRig rig(*on, options);
-    rig.write_history(0, kHistory);
+    rig.write_history(0, history);
     if (outputs.empty()) run(rig);
-    for (const int tokens : {64, 200, 5000, kHistory}) rig.move_to_host(0, tokens);
+    for (const int tokens : {64, 200, std::min(5000, history), history}) rig.move_to_host(0, tokens);
     run(rig);
   }
   for (size_t i = 3; i < outputs.size(); ++i) EXPECT_TRUE(outputs[i] == outputs[i % 3]) << i;

@@ -32,6 +32,7 @@ class CudaTest : public DeviceTest {
     const Buffer in = upload(device(), values);
     const Buffer out = device().allocate(kMostRows * outputs * sizeof(float));
     for (const int rows : {1, 20, 96, kMostRows}) {
+      if (emulated() && rows > 20) break;
       device().fill(out.data(), 0xff, out.bytes());
       device().matmul({.matrix = matrix.get(), .in = in.data<float>(), .rows = rows, .out = out.data<float>()});
       const std::vector<float> actual = download(device(), out.data<float>() + (rows - 1) * outputs, outputs);
@@ -66,6 +67,7 @@ TEST(CudaAbsenceTest, OpeningACardThatIsNotThereIsAnError) {
 }
 
 TEST_P(CudaTest, PartsThatCrossUploadsAndSlabs) {
+  if (emulated()) GTEST_SKIP() << "a slab is too large to emulate";
   const RandomTensor first(q6_k, 10243, 5120, 1);
   const RandomTensor second(q4_k, 11001, 5120, 2);
   const RandomTensor third(bf16, 48, 5120, 3);
@@ -79,7 +81,9 @@ TEST_P(CudaTest, LongRows) {
   for (const int columns : {17408, 102400}) check_product({{RandomTensor(q5_k, 130, columns, 1).view()}});
 }
 
-TEST_P(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) { check_product({{RandomTensor(q8_0, 400003, 160, 1).view()}}); }
+TEST_P(CudaTest, MoreTilesThanOneWaveOfBlocksTakes) {
+  check_product({{RandomTensor(q8_0, emulated() ? 21003 : 400003, 160, 1).view()}});
+}
 
 TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoesButForSomeScales) {
   for (const TypeInfo& info : tensor_types()) {

@@ -88,8 +88,9 @@ struct Problem {
     return sum;
   }
 
-  // Takes the rows `step` at a time.
-  std::vector<float> run(Device& device, int step, const ExpertSlots& slots = {}, ExpertUse* use = nullptr) const {
+  // Takes the first `rows` rows `step` at a time, and returns those.
+  std::vector<float> run(Device& device, int step, const ExpertSlots& slots = {}, ExpertUse* use = nullptr,
+                         int rows = kRows) const {
     const std::unique_ptr<Experts> experts = device.load_experts(source, slots);
     device.reserve({.rows = step, .generated_rows = step, .experts = {{&source, slots.count}}});
     const Buffer routed = upload(device, logits);
@@ -97,20 +98,20 @@ struct Problem {
     const Buffer choosing = upload(device, biases);
     const Buffer scaling = upload(device, scales);
     const Buffer stream = upload(device, residual);
-    for (int row = 0; row < kRows; row += step) {
+    for (int row = 0; row < rows; row += step) {
       float* own = stream.data<float>() + static_cast<size_t>(row) * hidden;
       device.mix_experts({.experts = experts.get(),
                           .logits = routed.data<float>() + static_cast<size_t>(row) * routing.logits(),
                           .biases = choosing.data<float>(),
                           .scales = scaling.data<float>(),
                           .in = own,
-                          .rows = std::min(step, kRows - row),
+                          .rows = std::min(step, rows - row),
                           .norm = norms.data<float>(),
                           .epsilon = kEpsilon,
                           .out = own});
     }
     if (use != nullptr) *use = experts->read_use();
-    return download(device, stream.data<float>(), residual.size());
+    return download(device, stream.data<float>(), static_cast<size_t>(rows) * hidden);
   }
 
   Routing routing;
@@ -129,7 +130,10 @@ class ExpertsTest : public DeviceTest {
   // `rounding` is the relative error of one value. It enters at five places, and six deviations are allowed.
   void check(const Problem& problem, std::initializer_list<int> steps, double rounding, int stride = 1) {
     std::vector<std::vector<float>> results;
-    for (const int step : steps) results.push_back(problem.run(device(), step));
+    for (const int step : steps) {
+      const int rows = emulated() ? std::min(4 * step, kRows) : kRows;
+      results.push_back(problem.run(device(), step, {}, nullptr, rows));
+    }
     for (int row = 0; row < kRows; row += stride) {
       const std::vector<double> expected = problem.expected(row);
       const size_t first = static_cast<size_t>(row) * problem.hidden;
@@ -137,7 +141,7 @@ class ExpertsTest : public DeviceTest {
       for (int i = 0; i < problem.hidden; ++i) squares += std::pow(expected[i] - problem.residual[first + i], 2);
       const double tolerance = 2e-5 + 6 * rounding * std::sqrt(5 * squares / problem.hidden);
       for (const std::vector<float>& actual : results) {
-        for (int i = 0; i < problem.hidden; ++i)
+        for (int i = 0; i < problem.hidden && first < actual.size(); ++i)
           ASSERT_NEAR(actual[first + i], expected[i], tolerance) << problem.routing.experts << " experts, row " << row;
       }
     }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <deque>
 #include <vector>
 
@@ -103,7 +104,10 @@ class Layers {
 class PersistentKernelTest : public DeviceTest {
  protected:
   void check(const std::vector<TensorType>& types) {
-    Layers layers(device(), types);
+    DeviceOptions options = GetParam().options;
+    if (emulated()) options.sm_count = std::min(options.sm_count, 16);  // which is still more than it has
+    const auto opened = open_device(options);
+    Layers layers(*opened, types);
     const std::vector<float> one_by_one = layers.decode(false);
     EXPECT_NE(one_by_one[0], one_by_one[kVocabulary]);
     EXPECT_TRUE(layers.decode(true) == one_by_one);

@@ -103,7 +103,7 @@ TEST_P(Choice, TakesTheBestPages) {
 
 // On a GPU, more candidates than registers hold, and more rounds in a split than a warp has lanes.
 TEST_P(Choice, RanksManyPages) {
-  const int position = on_gpu() ? 300000 : 30000;
+  const int position = on_gpu() && !emulated() ? 300000 : 30000;
   AttentionRig rig(device(),
                    {.shape = {2, 1, 64},
                     .context = position + 128,

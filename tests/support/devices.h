@@ -38,6 +38,8 @@ class DeviceTest : public ::testing::TestWithParam<TestDevice> {
   }
 
   static bool on_gpu() { return GetParam().options.name == cuda_device(); }
+  // The emulator is a GPU too, but one on which a test must keep to small sizes.
+  bool emulated() const { return device_->name().starts_with("emulated"); }
   Device& device() { return *device_; }
 
  private:
