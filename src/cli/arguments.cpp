@@ -144,11 +144,9 @@ void set_command_defaults(const FlagTable& table, Arguments& arguments) {
   if (command == Command::launch && !table.applied("--port")) arguments.serving.http.port = 0;
   if (command == Command::compress && !table.applied("--prefill-compression"))
     arguments.settings.compression.mode = Compression::always;
-  if (serves(command)) {
-    arguments.settings.default_parallel = service::kServedAtOnce;
-  } else {
-    arguments.options.reserve_tokens = 0;  // only a server ends the reasoning early, to leave room for an answer
-  }
+  if (serves(command) || command == Command::inspect) arguments.settings.default_parallel = service::kServedAtOnce;
+  // Only a server ends the reasoning early, to leave room for an answer.
+  if (!serves(command)) arguments.options.reserve_tokens = 0;
 }
 
 // Leaves in `words`, which begin with the command, only our own flags. Returns the notes on the others.

@@ -10,10 +10,8 @@ constexpr int kSparseRecentChunks = 4;
 
 RecallRequest request_for(const Settings& settings, const KvConfig& kv, int pool_if_unpaged) {
   const int pool = kv.paged() ? kv.pool_tokens : pool_if_unpaged;
-  return {.context = kv.context,
-          .pool = std::min(pool / settings.parallel.value_or(1), kv.context),
-          .budget = settings.budget,
-          .dense = settings.dense};
+  return {
+      .context = kv.context, .pool = std::min(pool, kv.context), .budget = settings.budget, .dense = settings.dense};
 }
 
 }  // namespace
@@ -30,9 +28,8 @@ Recall plan_self_drafting(const Settings& settings, const KvConfig& kv) {
 PrefillConfig plan_prefill(const Settings& settings, std::optional<int> pool) {
   const PrefillSettings& asked = settings.prefill;
   if (asked.mode == Prefill::exact) return {};
-  const int share = pool ? *pool / settings.parallel.value_or(1) : settings.dense.value_or(kUnpagedExactTokens);
-  const int exact_tokens = settings.dense.value_or(share);
-  const int window_chunks = std::max(kSparseRecentChunks, std::max(exact_tokens, share) / kChunkTokens);
+  const int exact_tokens = settings.dense.value_or(pool.value_or(kUnpagedExactTokens));
+  const int window_chunks = std::max(kSparseRecentChunks, std::max(exact_tokens, pool.value_or(0)) / kChunkTokens);
   return {.mode = asked.mode,
           .exact_tokens = exact_tokens,
           .sparsity = {.recent_chunks = asked.mode == Prefill::window ? window_chunks : kSparseRecentChunks,

@@ -142,8 +142,7 @@ struct Settings {
   PrefillSettings prefill;
   CompressionSettings compression;
 
-  // Requests that run at once. If set, each one's default budget and dense length come from its share of the pool.
-  std::optional<int> parallel;
+  std::optional<int> parallel;  // requests that run at once
   int default_parallel = 1;
   std::optional<int> live_tokens;  // of all running requests together
   CacheSettings cache;

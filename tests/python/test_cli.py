@@ -13,7 +13,7 @@ import pytest
 
 from gguf_file import END_OF_TURN
 from recall_gguf import answer, question
-from servers import HELLO, HELLO_TEXT, HELLO_THOUGHT, user
+from servers import HELLO, HELLO_TEXT, HELLO_THOUGHT, Server, user
 
 MEMORY_KEYS = {"weights_bytes", "pool_bytes", "index_bytes", "state_bytes", "scratch_bytes", "host_bytes"}
 KV_KEYS = {"policy", "pool_tokens", "pages_in", "pages_out", "exact"}
@@ -90,13 +90,18 @@ def test_a_real_model_answers_by_its_hub_name(tidepool, smollm2):
     assert "Paris" in report["text"]
 
 
-def test_inspect_plans_what_run_takes(tidepool, recall_model):
+def test_inspect_plans_what_serve_takes(tidepool, recall_model):
     settings = ["--kvflash", 1000, "--max-ctx", 8192]
     memory = tidepool.json("inspect", recall_model, *settings)["memory"]
     # 3 layers keep a key and a value of 128 for each of 1024 tokens, in q8_0.
     assert memory["pool_bytes"] == 3 * 2 * 128 * 1024 * 34 // 32
     assert memory.keys() >= MEMORY_KEYS
-    assert memory == tidepool.json("run", recall_model, "-p", FACT, *GREEDY, *settings)["memory"]
+    for typed in [], ["--parallel", 4]:
+        with Server(tidepool, recall_model, *settings, *typed) as server:
+            assert memory == server.json("/props")["memory"]
+    settings += ["--parallel", 1, "--live-tokens", 8192]
+    alone = tidepool.json("run", recall_model, "-p", FACT, *GREEDY, *settings)["memory"]
+    assert alone == tidepool.json("inspect", recall_model, *settings)["memory"]
     assert "qwen2" in tidepool.call("inspect", recall_model).stdout
 
 

@@ -46,7 +46,7 @@ void add_settings_flags(FlagTable& table, Settings& settings) {
                 "Prompt tokens prefilled in one step (default: up to 4096 on a GPU, 256 on the CPU)");
 
   memory.number("--parallel", settings.parallel, Range{1, 256},
-                "Requests that run at once; if given, they share the pool evenly (serve: 4, each with all of it)");
+                "Requests that run at once (default: 4 for serve, launch and inspect, else 1)");
   memory.tokens("--live-tokens", settings.live_tokens, 2,
                 "Tokens of all running requests together (default: a whole context for each, or what fits)");
   add_kv_flags(table, settings);
