@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "format/hub/settings.h"
+#include "plan/step_cost.h"
 
 namespace tidepool {
 namespace {
@@ -26,13 +27,23 @@ Runner load_runner(Model model, std::vector<std::unique_ptr<Device>>& devices, c
   return {std::move(model), placements, plan.limits, progress, plan.device.threads};
 }
 
-ScheduleLimits schedule_limits(const KvConfig& kv, const Model& model) {
+std::optional<PoolLimits> pool_limits(const Plan& plan, const Model& model) {
+  const KvConfig& kv = plan.limits.kv;
+  if (!kv.paged()) return {};
+  return PoolLimits{.capacity = kv.pool_tokens,
+                    .budgets_kept = kv.ranking == Ranking::index ? 2 : 1,  // that choice changes with every token
+                    .step_cost = step_cost_in_tokens(model, plan)};
+}
+
+ScheduleLimits schedule_limits(const Plan& plan, const Model& model) {
+  const KvConfig& kv = plan.limits.kv;
   return {.sequences = kv.sequences,
           .context_length = kv.context,
           .step_rows = kv.step_rows,
           .chunks = kv.chunks(),
           .chunk_tokens = kChunkTokens,
-          .stateful = model.stateful()};
+          .stateful = model.stateful(),
+          .pool = pool_limits(plan, model)};
 }
 
 }  // namespace
@@ -68,7 +79,7 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
                                                         : nullptr),
       cache_(runner_, plan_),
       space_(runner_, cache_),
-      scheduler_(schedule_limits(plan.limits.kv, runner_.model()), space_),
+      scheduler_(schedule_limits(plan, runner_.model()), space_, [uptime = Stopwatch()] { return uptime.seconds(); }),
       jobs_(runner_, plan_, cache_, space_, scheduler_),
       executor_(runner_, plan_, tokenizer_, cache_, scorer_.get()) {}
 

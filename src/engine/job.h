@@ -20,10 +20,8 @@ struct Job : Schedulable {
   static const Job& of(const Schedulable& job) { return static_cast<const Job&>(job); }
 
   Request request;
-  Digest root{};          // of its prefixes in the cache
-  Recall recall;          // at its budget
-  int dense_length = 0;   // the first position at which that may leave pages out
-  int pinned_tokens = 0;  // at its start, which are never left out
+  Digest root{};  // of its prefixes in the cache
+  Recall recall;  // at its budget
   Stopwatch age;
 
   std::vector<Token> tokens;  // the prompt, and then the reply

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/stopwatch.h"
+#include "plan/step_cost.h"
 
 namespace tidepool {
 namespace {
@@ -22,20 +23,6 @@ Speed summarize(std::vector<double> speeds) {
   if (speeds.empty()) return {};
   std::sort(speeds.begin(), speeds.end());
   return {(speeds[speeds.size() / 2] + speeds[(speeds.size() - 1) / 2]) / 2, speeds.front(), speeds.back()};
-}
-
-size_t weight_bytes_per_step(const Model& model) {
-  size_t bytes = model.head.source.bytes();
-  for (const Layer& layer : model.layers) {
-    for (const Linear* linear : {&layer.mixer_in, &layer.mixer_out, &layer.gate_up, &layer.down})
-      bytes += linear->source.bytes();
-    if (!layer.mixture) continue;
-    const Mixture& mixture = *layer.mixture;
-    const auto& [routing, experts] = mixture.experts.source;
-    bytes += mixture.router.source.bytes() + routing.used * experts.front().bytes() +
-             (routing.shared != SharedExpert::none ? experts.back().bytes() : 0);
-  }
-  return bytes;
 }
 
 // The first steps pay for loading kernels and recording graphs.

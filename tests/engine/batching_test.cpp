@@ -43,8 +43,54 @@ TEST_P(Batching, AShortRequestIsAnsweredDuringALongPrefill) {
   EXPECT_TRUE(quick->reply && !slow->reply);
 }
 
+TEST_P(Batching, AShortRequestDisplacesALongPrefillWhichLosesNothing) {
+  settings.parallel = 1;
+  const std::vector requests = {request(text(1500, 1), 3), request(text(20, 2), 1)};
+  Engine shared = engine();
+  const auto slow = submit(shared, requests[0]);
+  for (int i = 0; i < 2; ++i) shared.step();
+  const auto quick = submit(shared, requests[1]);
+  for (int i = 0; i < 2; ++i) shared.step();
+  ASSERT_TRUE(quick->reply && !slow->reply);
+  drain(shared);
+  EXPECT_EQ(shared.status().totals.prefill_tokens, 1520U);
+  EXPECT_EQ(slow->reply->cached_tokens, 0);
+  expect_as_if_cold(*slow, requests[0]);
+}
+
+// Decoded together, the two would miss a third of their pages.
+TEST_P(Batching, RepliesThatOverfillThePoolDecodeInTimeSlices) {
+  settings.pool = {PoolRequest::Kind::tokens, GetParam().paged ? 1024 : 8192};
+  const std::vector requests = {request(text(800, 1), 200), request(text(800, 2), 200)};
+  Engine shared = engine();
+  const std::array heard = {submit(shared, requests[0]), submit(shared, requests[1])};
+  drain(shared);
+  const EngineTotals totals = shared.status().totals;
+  EXPECT_LT(totals.paging.miss_share(), 0.15);
+  EXPECT_EQ(totals.steps > 390, GetParam().paged);
+  for (size_t i = 0; i < requests.size(); ++i) expect_as_if_cold(*heard[i], requests[i]);
+}
+
+TEST_P(Batching, APreemptedReplyThatIsNotCachedComesBackByPrefill) {
+  settings.live_tokens = 2560;
+  std::vector requests = {request(text(100, 1), 1300), request(text(200, 2), 1300)};
+  requests[1].write_cache = false;
+  settings.pool = {PoolRequest::Kind::off};
+  Engine shared = engine();
+  const std::array heard = {submit(shared, requests[0]), submit(shared, requests[1])};
+  drain(shared);
+  EXPECT_GT(shared.status().totals.prefill_tokens, 1400U);
+  EXPECT_LT(shared.status().totals.steps, 1600U);
+  expect_as_if_cold(*heard[1], requests[1]);
+}
+
 TEST_P(Batching, RequestsBeyondTheLiveTokensWaitOrArePreemptedUnharmed) {
   settings.live_tokens = 2560;
+  if (GetParam().paged) {  // the two replies must grow together, so both must fit the pool
+    settings.pool.tokens = 1024;
+    settings.dense = 512;
+    settings.budget = 256;
+  }
   const std::vector requests = {request(text(100, 1), 1300), request(text(200, 2), 1300), request(text(1500, 3), 5)};
   Engine shared = engine();
   std::vector<std::shared_ptr<Heard>> heard;

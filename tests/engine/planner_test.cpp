@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "plan/step_cost.h"
 #include "support/cuda.h"
 
 namespace tidepool {
@@ -84,7 +85,7 @@ TEST(Planner, KeepsWhatTheIndexCapLeavesOutOnTheHost) {
   EXPECT_EQ(memory.host_bytes, (4608 + 512 - 160) * kMiB);
 }
 
-TEST(Planner, SharesThePoolOnlyIfToldHowManyRunAndKeepsLiveTokensWithinTheHost) {
+TEST(Planner, GivesEachRequestTheWholePoolAndKeepsLiveTokensWithinTheHost) {
   Settings settings = with_pool(16384);
   settings.default_parallel = 4;
   const Plan serving = plan(settings, {{{{}, 64 * kGiB}}, 20 * kGiB});
@@ -92,7 +93,16 @@ TEST(Planner, SharesThePoolOnlyIfToldHowManyRunAndKeepsLiveTokensWithinTheHost) 
   EXPECT_GT(serving.live_tokens(), 2 * kContext);
   EXPECT_LE(serving.memory.host_bytes, 20 * kGiB);
   settings.parallel = 4;
-  EXPECT_EQ(plan(settings).limits.kv.recall.dense, 4096);
+  EXPECT_EQ(plan(settings).limits.kv.recall, serving.limits.kv.recall);
+}
+
+TEST(Planner, AStepCostsMoreBusTimeWhenItsLayersAreStreamed) {
+  const Model model = attention_of_27b(KvType::q8_0);
+  Plan paged = plan(with_pool(4096));
+  const size_t weights_in_tokens = weight_bytes_per_step(model) / (34 << 10);
+  EXPECT_EQ(step_cost_in_tokens(model, paged), weights_in_tokens / 32);
+  paged.limits.offload.streamed = 16;
+  EXPECT_EQ(step_cost_in_tokens(model, paged), weights_in_tokens);
 }
 
 TEST(Planner, OnlyHeadNeedsTheIndex) {

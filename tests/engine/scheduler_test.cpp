@@ -27,6 +27,8 @@ class CountedSpace final : public KvSpace {
     for (const Schedulable* job : attached_) used += ceil_div(job->computed, kChunk);
     return used;
   }
+  int cached_tokens(const Schedulable& job) override { return cache[job.number]; }
+  int common_chunks(const Schedulable& /*one*/, const Schedulable& /*other*/) const override { return common / kChunk; }
   int shared_chunks(const Schedulable& /*job*/) override { return shared; }
   int chunks_needed(const ScheduledRows& scheduled) const override {
     const int computed = scheduled.job->computed;
@@ -34,7 +36,10 @@ class CountedSpace final : public KvSpace {
   }
   int common_tokens(const Schedulable& /*follower*/, const Schedulable& /*leader*/) const override { return common; }
 
-  void attach(Schedulable& job) override { attached_.insert(&job); }
+  void attach(Schedulable& job) override {
+    attached_.insert(&job);
+    job.computed = cache[job.number];
+  }
   void catch_up(Schedulable& job) override {
     for (const Schedulable* other : attached_) job.computed = std::max(job.computed, std::min(common, other->computed));
   }
@@ -48,7 +53,8 @@ class CountedSpace final : public KvSpace {
 
   int common = 0;  // tokens with which all prompts begin
   int shared = 0;
-  int copies = 0;  // chunks that a job must copy before it writes
+  std::map<uint64_t, int> cache;  // tokens, by a job's number
+  int copies = 0;                 // chunks that a job must copy before it writes
 
  private:
   int chunks_;
@@ -61,7 +67,9 @@ class SchedulerTest : public ::testing::Test {
 
   // The limits hold from the first call on.
   CountedSpace& space() { return space_ ? *space_ : space_.emplace(limits.chunks); }
-  Scheduler& scheduler() { return scheduler_ ? *scheduler_ : scheduler_.emplace(limits, space()); }
+  Scheduler& scheduler() {
+    return scheduler_ ? *scheduler_ : scheduler_.emplace(limits, space(), [this] { return now; });
+  }
 
   // Jobs are numbered from 0.
   Schedulable& add(Schedulable job) {
@@ -86,6 +94,7 @@ class SchedulerTest : public ::testing::Test {
       space().detach(*job);
       scheduler().remove(*job);
     }
+    now += seconds;
     scheduler().charge(seconds);
     return given;
   }
@@ -93,6 +102,7 @@ class SchedulerTest : public ::testing::Test {
   ScheduleLimits limits{
       .sequences = 4, .context_length = 4096, .step_rows = 128, .chunks = 256, .chunk_tokens = kChunk};
   Schedulable* crowded_out = nullptr;
+  double now = 0;
 
  private:
   std::optional<CountedSpace> space_;
@@ -171,17 +181,64 @@ TEST_F(SchedulerTest, AJobWaitsForASequence) {
   EXPECT_EQ(third.sequence, first.sequence);
 }
 
-TEST_F(SchedulerTest, AJobIsAdmittedIfItsPromptAndSomeOfItsReplyFitAndNoneOvertakesIt) {
+TEST_F(SchedulerTest, AJobIsAdmittedIfItsPromptAndSomeOfItsReplyFitAndOtherwiseBlocksNoOther) {
   add(1024, 4000);                             // is promised half of the chunks
   const Schedulable& fitting = add(1000, 24);  // a quarter
-  Schedulable& too_long = add(1000, 25);
-  const Schedulable& tiny = add(1, 1);
   step();
-  EXPECT_TRUE(fitting.running);
-  EXPECT_FALSE(too_long.running || tiny.running);
-  scheduler().remove(too_long);
+  const Schedulable& too_long = add(1000, 25);
+  step(1000);
+  const Schedulable& later = add(1000, 1);
   step();
-  EXPECT_EQ(tiny.generated, 1);
+  EXPECT_TRUE(fitting.running && later.running);
+  EXPECT_FALSE(too_long.running);
+}
+
+TEST_F(SchedulerTest, TheJobWithTheLeastWorkLeftIsAdmittedFirst) {
+  limits.sequences = 1;
+  space().cache[2] = 2990;
+  for (const int prompt_tokens : {100, 50, 3000}) add(prompt_tokens, 1);
+  for (const Rows::value_type& only : Rows{{2, 10}, {1, 50}, {0, 100}}) EXPECT_EQ(step(), Rows{only});
+}
+
+TEST_F(SchedulerTest, AJobThatNeedsAllChunksEndsThoughShortOnesKeepComing) {
+  add(10, 20);
+  const Schedulable& whole = add(4090, 6);
+  for (int steps = 0; whole.generated < 6; ++steps) {
+    ASSERT_LT(steps, 5000);
+    if (steps % 10 == 0) add(10, 20);
+    step(0.01);
+  }
+}
+
+TEST_F(SchedulerTest, AShortJobBehindFiveLongOnesWaitsForOneStepAtMostHoweverLongTheyHaveWaited) {
+  limits.chunks = 2048;
+  for (int i = 0; i < 5; ++i) add(4000, 1);
+  for (int pause = 1; pause < 16; ++pause) {
+    for (int i = 0; i < pause; ++i) step(1);
+    const Schedulable& quick = add(5, 1);
+    for (int i = 0; i < 2; ++i) step(1);
+    ASSERT_EQ(quick.generated, 1) << pause;
+  }
+}
+
+TEST_F(SchedulerTest, AShortJobDisplacesThePrefillWithMostLeftUnlessThatWouldLoseItsWork) {
+  limits.sequences = 2;
+  limits.chunks = 1024;
+  const Schedulable& uncached = add({.prompt_tokens = 3000, .max_tokens = 1, .resumable = false});
+  for (int i = 0; i < 2; ++i) step();
+  const Schedulable& shorter = add(1000, 1);
+  step();
+  add(5, 1);
+  EXPECT_EQ(step(), (Rows{{2, 5}}));
+  EXPECT_TRUE(uncached.running && !shorter.running);
+}
+
+TEST_F(SchedulerTest, APreemptedReplyIsPrefilledUpToItsDenseLength) {
+  limits.sequences = 2;
+  add(16, 3000);
+  const Schedulable& newest = add({.prompt_tokens = 16, .max_tokens = 3000, .dense_length = 200});
+  while (newest.preemptions == 0 || scheduler().jobs().size() == 2) step();
+  for (const int rows : {16, 128, 56, 1, 1}) EXPECT_EQ(step(), (Rows{{1, rows}}));
 }
 
 TEST_F(SchedulerTest, ChunksThatJobsShareCountOnce) {
@@ -205,7 +262,8 @@ TEST_F(SchedulerTest, WhenChunksRunOutTheNewestIsPreemptedAndGoesBeforeThoseThat
   limits.sequences = 2;
   Schedulable& oldest = add(16, 3000);
   Schedulable& newest = add(16, 3000);
-  Schedulable& waiting = add(16, 1);
+  step(1);
+  Schedulable& waiting = add(3000, 1);
   while (step().size() == 2) ASSERT_LE(space().used_chunks(), limits.chunks);
   EXPECT_EQ(oldest.computed, 2049);
   EXPECT_EQ(newest.phase(), Phase::waiting);
@@ -226,6 +284,7 @@ TEST_F(SchedulerTest, AJobWaitsForAnotherToPrefillTheirCommonPrefix) {
   limits.stateful = true;
   space().common = 200;
   const Schedulable& leader = add(300, 1);
+  now += 1;
   add(210, 1);
   EXPECT_EQ(step(), (Rows{{0, 128}}));
   EXPECT_EQ(leader.save_points, std::vector{200});
@@ -256,7 +315,127 @@ TEST_F(SchedulerTest, TheOldestOfTooManyBackgroundJobsIsCrowdedOut) {
   EXPECT_EQ(crowded_out, &oldest);
 }
 
+// The 27B shape on an H200: a step takes 7.8 ms, and a token's pages are 34 KiB.
+class TimeSlices : public SchedulerTest {
+ protected:
+  struct Outcome {
+    double speed = 0;                 // of all jobs, where one alone has 1
+    std::map<uint64_t, double> gaps;  // the longest, by a job's number
+  };
+
+  TimeSlices() {
+    limits.context_length = 1 << 18;
+    limits.chunks = 1 << 20;
+    limits.pool = {.capacity = 118'000, .budgets_kept = 2, .step_cost = 14'000};
+  }
+
+  Schedulable& add_cached(int tokens) {
+    space().cache[added_++] = tokens - 1;
+    return add({.budget = 8192, .prompt_tokens = tokens, .max_tokens = 100'000, .dense_length = 118'000});
+  }
+
+  // A job that sat the last step out finds none of its pages in the pool.
+  Outcome run(double bus_bytes_per_second = 55e9) {
+    constexpr double kStepSeconds = 7.8e-3;
+    step();
+    Outcome outcome;
+    std::map<uint64_t, double> last_token_at;
+    for (const Schedulable* job : scheduler().jobs()) last_token_at[job->number] = now;
+    int tokens = 0;
+    while (now < 30) {
+      const std::vector<ScheduledRows> rows = scheduler().schedule();
+      double seconds = kStepSeconds;
+      for (const auto& [job, count] : rows)
+        seconds += last_token_at[job->number] < now ? job->computed * 34.0 * 1024 / bus_bytes_per_second : 0;
+      now += seconds;
+      scheduler().charge(seconds);
+      for (const auto& [job, count] : rows) {
+        ++job->computed, ++job->generated, ++tokens;
+        last_token_at[job->number] = now;
+      }
+      for (const auto& [number, at] : last_token_at)
+        outcome.gaps[number] = std::max(outcome.gaps[number], now + seconds - at);
+    }
+    outcome.speed = tokens * kStepSeconds / now;
+    return outcome;
+  }
+
+ private:
+  uint64_t added_ = 0;
+};
+
+TEST_F(TimeSlices, TwoLongConversationsKeepNineTenthsOfTheSpeed) {
+  for (int i = 0; i < 2; ++i) add_cached(100'000);
+  const Outcome outcome = run();
+  EXPECT_GT(outcome.speed, 0.9);
+  EXPECT_LT(outcome.speed, 1);
+}
+
+TEST_F(TimeSlices, FourLongConversationsWaitUnderTwoSeconds) {
+  for (int i = 0; i < 4; ++i) add_cached(100'000);
+  const Outcome outcome = run();
+  EXPECT_GT(outcome.speed, 0.87);
+  for (const auto& [number, gap] : outcome.gaps) EXPECT_TRUE(gap > 1 && gap < 2) << gap;
+}
+
+TEST_F(TimeSlices, GrowOnASlowerBus) {
+  for (int i = 0; i < 4; ++i) add_cached(100'000);
+  const Outcome outcome = run(12e9);
+  EXPECT_GT(outcome.speed, 0.85);
+  EXPECT_GT(outcome.gaps.at(0), 5);
+}
+
+TEST_F(TimeSlices, HoldAllTheJobsThatFitTogether) {
+  for (int i = 0; i < 4; ++i) add_cached(50'000);
+  EXPECT_GT(run().speed, 1.75);
+}
+
+TEST_F(TimeSlices, NeverLeaveOutASmallJobThatFits) {
+  for (const int tokens : {80'000, 80'000, 34'000}) add_cached(tokens);
+  const Schedulable& small = add_cached(25'000);
+  for (int i = 1; i <= 1000; ++i) {
+    step(0.01);
+    ASSERT_EQ(small.generated, i);
+  }
+}
+
+TEST_F(TimeSlices, CountASharedPrefixOnce) {
+  space().common = 99'000;
+  for (int i = 0; i < 4; ++i) add_cached(100'000);
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(step(1).size(), 4U);
+}
+
+TEST_F(TimeSlices, AreForPagedPlansOnly) {
+  limits.pool.reset();
+  for (int i = 0; i < 4; ++i) add_cached(100'000);
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(step(1).size(), 4U);
+}
+
+TEST_F(TimeSlices, LetAJobMissWhereThatCostsLessThanAStep) {
+  limits.pool->capacity = 16'384;
+  for (int i = 0; i < 4; ++i) add_cached(200'000);
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(step(1).size(), 4U);
+}
+
+TEST_F(TimeSlices, GiveAJobPastItsDenseLengthRoomForTwoBudgets) {
+  limits.pool = {.capacity = 32'768, .budgets_kept = 2, .step_cost = 1000};
+  for (int i = 0; i < 4; ++i) add_cached(200'000);
+  step();
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(step(1).size(), 2U);
+}
+
+TEST_F(TimeSlices, EndByTheClockThoughTheirJobIsNotReady) {
+  Schedulable& slow = add_cached(100'000);
+  add_cached(100'000);
+  step();
+  EXPECT_EQ(step(0.1), (Rows{{0, 1}}));
+  slow.mask_is_late = true;
+  EXPECT_EQ(step(1), Rows());
+  EXPECT_EQ(step(), (Rows{{1, 1}}));
+}
+
 TEST_F(SchedulerTest, AnyTrafficEndsAndKeepsWithinTheLimits) {
+  limits.pool = {.capacity = 2048};
   std::mt19937 random(1);
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   std::map<const Schedulable*, Phase> last_phases;
@@ -264,7 +443,7 @@ TEST_F(SchedulerTest, AnyTrafficEndsAndKeepsWithinTheLimits) {
   for (int steps = 0, added = 0; added < 40 || !scheduler().jobs().empty(); ++steps) {
     ASSERT_LT(steps, 200'000);
     if (added < 40 && below(50) == 0) {
-      add(1 + below(600), below(3400));
+      add({.budget = 512, .prompt_tokens = 1 + below(600), .max_tokens = below(3400), .dense_length = 2048});
       ++added;
     }
     const bool idle = scheduler().jobs().empty();

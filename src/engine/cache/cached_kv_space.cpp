@@ -4,6 +4,10 @@
 
 namespace tidepool {
 
+int CachedKvSpace::common_chunks(const Schedulable& one, const Schedulable& other) const {
+  return shared_prefix(runner_.allocator().chunks(one.sequence), runner_.allocator().chunks(other.sequence));
+}
+
 int CachedKvSpace::chunks_needed(const ScheduledRows& scheduled) const {
   const auto& [job, rows] = scheduled;
   return runner_.allocator().chunks_needed(job->sequence, job->computed, job->computed + rows);

@@ -11,7 +11,9 @@ class CachedKvSpace final : public KvSpace {
   CachedKvSpace(Runner& runner, PrefixCache& cache) : runner_(runner), cache_(cache) {}
 
   int used_chunks() const override { return runner_.allocator().used_chunks(); }
+  int cached_tokens(const Schedulable& job) override { return cache_.cached_tokens(Job::of(job)); }
   int shared_chunks(const Schedulable& job) override { return cache_.shared_chunks(Job::of(job)); }
+  int common_chunks(const Schedulable& one, const Schedulable& other) const override;
   int chunks_needed(const ScheduledRows& scheduled) const override;
   int common_tokens(const Schedulable& follower, const Schedulable& leader) const override;
 

@@ -102,8 +102,8 @@ void choose_recomputed(Runner& runner, MemoryCache& cache, const ReuseRules& rul
     return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
                     : std::vector<float>();
   };
-  mark_recomputed(find_known(cache.finder(), rules, job, job.left_to_prefill()), rules, runner.limits().kv.step_rows,
-                  job, weigh);
+  mark_recomputed(find_known(cache.finder(), rules, job, job.prompt_tokens - job.computed), rules,
+                  runner.limits().kv.step_rows, job, weigh);
 }
 
 std::vector<SequenceInput> reuse_moved_text(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job,

@@ -92,6 +92,12 @@ void PrefixCache::resume(Job& job, PrefixTree::Match match) {
     reply.sparse_tokens = std::max(0, match.length - prefill.exact_tokens);
 }
 
+int PrefixCache::cached_tokens(const Job& job) {
+  PrefixTree::Match match = find(job);
+  cut_to_resume_point(match);
+  return match.length;
+}
+
 int PrefixCache::shared_chunks(const Job& job) {
   PrefixTree::Match match = find(job);
   cut_to_resume_point(match);

@@ -23,6 +23,8 @@ class PrefixCache {
   void catch_up(Job& job);
   // Of the chunks that it would take over, how many other sequences hold already.
   int shared_chunks(const Job& job);
+  // Those in memory that a waiting job would start from.
+  int cached_tokens(const Job& job);
 
   // Enter what a job has computed, if its request allows: the full chunks, or all of it with its state.
   void enter_full_chunks(const Job& job);

@@ -13,7 +13,8 @@ constexpr int kShortStepDivisor = 4;
 constexpr double kDecodeShare = 0.5;
 
 int rows_to_next_stop(const Schedulable& job) {
-  const int stop = job.save_points.empty() ? job.prompt_tokens : job.save_points.front();
+  const int end = job.computed < job.prompt_tokens ? job.prompt_tokens : job.prefill_end();
+  const int stop = job.save_points.empty() ? end : job.save_points.front();
   return (job.computed < job.sparse_end ? std::min(stop, job.sparse_end) : stop) - job.computed;
 }
 
@@ -25,14 +26,17 @@ void add_save_point(std::vector<int>& points, int position, int reach) {
 
 }  // namespace
 
-std::vector<ScheduledRows> Batcher::choose_rows(std::span<Schedulable* const> running) {
+std::vector<ScheduledRows> Batcher::choose_rows(std::span<Schedulable* const> running, double now) {
+  slicer_.choose_jobs(running, now);
   std::vector<ScheduledRows> step;
   std::vector<Schedulable*> prefills;
   for (Schedulable* job : running) {
     if (!job->ready()) continue;
-    if (job->phase() == Phase::decode) step.push_back({.job = job, .rows = 1});
+    if (job->phase() == Phase::decode && job->in_slice) step.push_back({.job = job, .rows = 1});
     if (job->phase() == Phase::prefill && !waits_for_shared_prefix(*job, running)) prefills.push_back(job);
   }
+  last_had_decode_ = !step.empty();
+  if (last_had_decode_ && slicer_.refills_pool()) prefills.clear();  // they would spoil its measure
   const auto decode_rows = static_cast<int>(step.size());
   if (decode_rows == 0) seconds_owed_to_decode_ = 0;
   const bool is_short = decode_rows > 0 || running.front()->background;
@@ -42,11 +46,12 @@ std::vector<ScheduledRows> Batcher::choose_rows(std::span<Schedulable* const> ru
 }
 
 // Whether an earlier job is about to prefill a chunk or more of this one's prompt, which it can then take from the
-// cache. For that, a stateful model must save its state where the two part.
+// cache. For that, a stateful model must save its state where the two part. A short job does not wait for one that is
+// being passed over.
 bool Batcher::waits_for_shared_prefix(const Schedulable& job, std::span<Schedulable* const> running) {
   for (Schedulable* leader : running) {
     if (leader == &job) break;
-    if (!leader->prefilling()) continue;
+    if (!leader->prefilling() || (leader->steps_passed_over > 0 && !is_long(job))) continue;
     const int common = space_.common_tokens(job, *leader);
     if (common - std::max(job.computed, leader->computed) < limits_.chunk_tokens) continue;
     if (limits_.stateful) add_save_point(leader->save_points, common, limits_.chunk_tokens);
@@ -55,30 +60,37 @@ bool Batcher::waits_for_shared_prefix(const Schedulable& job, std::span<Schedula
   return false;
 }
 
-// Those that have been passed over too often go first, and then the shortest. A long prefill, one of several steps,
-// joins no other, since that would hold the other up.
+// Shortest first, but now and then one that has long been passed over goes before them all.
+void Batcher::sort_prefills(std::vector<Schedulable*>& prefills) const {
+  std::ranges::stable_sort(prefills, {}, &Schedulable::left_to_prefill);
+  const auto neglected = std::ranges::max_element(prefills, {}, &Schedulable::steps_passed_over);
+  if (neglected == prefills.end() || std::min((*neglected)->steps_passed_over, steps_in_order_) < kMostStepsPassedOver)
+    return;
+  std::rotate(prefills.begin(), neglected, std::next(neglected));
+}
+
+// A long prefill joins no other, since that would hold the other up.
 void Batcher::add_prefills(std::vector<Schedulable*> prefills, int free_rows, std::vector<ScheduledRows>& step) {
-  std::ranges::stable_sort(prefills, {}, [](const Schedulable* job) {
-    return std::pair(job->steps_passed_over < kMostStepsPassedOver, job->left_to_prefill());
-  });
+  sort_prefills(prefills);
   const size_t decode_rows = step.size();
   last_had_long_prefill_ = false;
   for (Schedulable* job : prefills) {
-    const bool is_long = job->left_to_prefill() > limits_.step_rows;
-    if (is_long && seconds_owed_to_decode_ > 0) continue;
-    if (free_rows == 0 || (is_long && step.size() > decode_rows)) {
+    if (is_long(*job) && seconds_owed_to_decode_ > 0) continue;
+    if (free_rows == 0 || (is_long(*job) && step.size() > decode_rows)) {
       ++job->steps_passed_over;
       continue;
     }
     const int rows = std::min(rows_to_next_stop(*job), free_rows);
     step.push_back({.job = job, .rows = rows});
     free_rows -= rows;
-    job->steps_passed_over = 0;
-    last_had_long_prefill_ |= is_long;
+    last_had_long_prefill_ |= is_long(*job);
+    if (std::exchange(job->steps_passed_over, 0) >= kMostStepsPassedOver) steps_in_order_ = 0;
   }
+  if (step.size() > decode_rows) steps_in_order_ = std::min(steps_in_order_ + 1, kMostStepsPassedOver);
 }
 
 void Batcher::charge(double seconds) {
+  if (last_had_decode_) slicer_.charge(seconds);
   seconds_owed_to_decode_ = last_had_long_prefill_ ? seconds * kDecodeShare : seconds_owed_to_decode_ - seconds;
 }
 

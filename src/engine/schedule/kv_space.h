@@ -9,8 +9,12 @@ class KvSpace {
  public:
   // By running jobs.
   virtual int used_chunks() const = 0;
+  // Those that a waiting job would start from.
+  virtual int cached_tokens(const Schedulable& job) = 0;
   // Of the cached chunks that a waiting job would start from, those that running jobs hold already.
   virtual int shared_chunks(const Schedulable& job) = 0;
+  // The leading chunks that two running jobs both hold.
+  virtual int common_chunks(const Schedulable& one, const Schedulable& other) const = 0;
   // The free chunks that computing these rows takes.
   virtual int chunks_needed(const ScheduledRows& scheduled) const = 0;
   // How much of its prompt `follower` could take from the cache once `leader` has been prefilled.

@@ -13,13 +13,22 @@ struct Schedulable {
   bool background = false;  // runs only while no other job does
   int budget = 0;           // of its decode rows. A step has only one, so jobs that differ in it run apart.
   int prompt_tokens = 0;
-  int max_tokens = 0;  // of the reply
-  int sparse_end = 0;  // where its prefill becomes exact again, which no step may straddle
+  int max_tokens = 0;     // of the reply
+  int sparse_end = 0;     // where its prefill becomes exact again, which no step may straddle
+  int dense_length = 0;   // the first position at which a decode row may leave pages out
+  int pinned_tokens = 0;  // at its start, which are never left out
+  bool resumable = true;  // whether it finds in the cache what it leaves there
 
-  // Set by the scheduler.
+  // Set by the scheduler. Times are seconds on its clock.
+  double arrived_at = 0;
   bool running = false;
   int sequence = 0;  // its own while it runs
+  int cached = 0;    // while it waits: the tokens that it would start from, when last looked up
+  int preemptions = 0;
+  int reply_to_prefill = 0;  // after a preemption: the tokens for which prefill gives the keys that decode gave
   int steps_passed_over = 0;
+  bool in_slice = false;     // whether it may decode
+  double waiting_since = 0;  // for a time slice
 
   // Raised by each step; `computed` by the cache too.
   int computed = 0;              // the leading tokens, which have keys and values
@@ -31,8 +40,9 @@ struct Schedulable {
   bool mask_is_late = false;  // that of its next token
 
   bool ready() const { return !loading && !mask_is_late; }
-  int left_to_prefill() const { return prompt_tokens - computed; }
-  bool prefilling() const { return computed < prompt_tokens; }
+  int prefill_end() const { return prompt_tokens + reply_to_prefill; }
+  int left_to_prefill() const { return prefill_end() - computed; }
+  bool prefilling() const { return computed < prefill_end(); }
   Phase phase() const {
     if (!running) return Phase::waiting;
     if (loading) return Phase::loading;

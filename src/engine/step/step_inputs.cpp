@@ -19,7 +19,8 @@ StepInputs::StepInputs(Runner& runner, const Plan& plan, const Tokenizer& tokeni
 }
 
 bool StepInputs::may_move(const Job& job) const {
-  return plan_.limits.moves_text && job.request.read_cache && !job.request.exact_only && !runner_.kv().any_pageable();
+  return plan_.limits.moves_text && job.computed < job.prompt_tokens && job.request.read_cache &&
+         !job.request.exact_only && !runner_.kv().any_pageable();
 }
 
 void StepInputs::prepare_prefill(Job& job, int rows) {

@@ -1,0 +1,43 @@
+#include "plan/step_cost.h"
+
+#include <algorithm>
+
+namespace tidepool {
+namespace {
+
+// How much quicker a step reads a GPU's memory than the bus. Quick cards sit on quick buses, so it varies little.
+constexpr double kMemoryOverBus = 32;
+
+// Layers that are streamed, or that the CPU computes beside a GPU, go at about the speed of the bus.
+int slow_layers(const Plan& plan) {
+  int layers = plan.limits.offload.streamed;
+  for (const ModelPart& part : plan.parts)
+    layers += plan.parts.size() > 1 && !part.traits().own_memory ? part.layers.end - part.layers.first : 0;
+  return layers;
+}
+
+}  // namespace
+
+size_t weight_bytes_per_step(const Model& model) {
+  size_t bytes = model.head.source.bytes();
+  for (const Layer& layer : model.layers) {
+    for (const Linear* linear : {&layer.mixer_in, &layer.mixer_out, &layer.gate_up, &layer.down})
+      bytes += linear->source.bytes();
+    if (!layer.mixture) continue;
+    const Mixture& mixture = *layer.mixture;
+    const auto& [routing, experts] = mixture.experts.source;
+    bytes += mixture.router.source.bytes() + routing.used * experts.front().bytes() +
+             (routing.shared != SharedExpert::none ? experts.back().bytes() : 0);
+  }
+  return bytes;
+}
+
+int step_cost_in_tokens(const Model& model, const Plan& plan) {
+  const double slow_share = slow_layers(plan) / static_cast<double>(model.layers.size());
+  const double bus_bytes =
+      static_cast<double>(weight_bytes_per_step(model)) * (slow_share + (1 - slow_share) / kMemoryOverBus);
+  const double pools = bus_bytes / static_cast<double>(plan.memory.pool_bytes);
+  return static_cast<int>(std::min<double>(pools * plan.pool_tokens(), kMaxLiveTokens));
+}
+
+}  // namespace tidepool
