@@ -6,6 +6,7 @@ namespace tidepool {
 namespace {
 
 // How much quicker a step reads a GPU's memory than the bus. Quick cards sit on quick buses, so it varies little.
+// A pool on the CPU saves nothing and only stands in for a GPU's, so it is scheduled alike.
 constexpr double kMemoryOverBus = 32;
 
 // Layers that are streamed, or that the CPU computes beside a GPU, go at about the speed of the bus.
