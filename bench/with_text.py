@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Report what `tidepool bench -f` compares on a text: drafting against plain decoding, or compression against none.
 
-    with_text.py --model KIND speculation -- build/tidepool bench MODEL -f FILE -p TASK --draft lookup
+    with_text.py --model KIND speculation -- build/tidepool bench MODEL -f FILE --draft lookup
     with_text.py --model KIND compression-speed -- build/tidepool bench MODEL -f FILE --prefill-compression always
 """
 
@@ -21,6 +21,8 @@ def speculation(result: Any) -> list[Row]:
 
 
 def compression_speed(result: Any) -> list[Row]:
+    if result["compression"] is None:
+        raise SystemExit("nothing was compressed; give a longer text, and --prefill-compression always")
     prefill = f"Prefill of {result['prompt_tokens']:,} tokens"
     kept = result["compression"]["kept_tokens"] / result["compression"]["original_tokens"]
     return [
