@@ -135,6 +135,8 @@ struct LogitEdit {
   float bias;
 };
 
+inline constexpr int kMaxEditsPerRow = 4096;
+
 // In the order of transformers: edits, temperature, top-k, top-p, min-p. Tokens that tie at a cut all stay.
 struct SampleRow {
   float temperature;  // 0 takes the largest logit, and the lowest token among equals
@@ -169,7 +171,8 @@ struct SampleArgs {
   int vocabulary = 0;
   const SampleRow* settings = nullptr;  // [rows]
   const LogitEdit* edits = nullptr;
-  Token* out = nullptr;  // [rows]
+  Token* out = nullptr;           // [rows]
+  float* drawn_logits = nullptr;  // [rows], or null: each drawn token's logit as it was before the edits
 };
 
 // Turns the batch and the sampling of one reply row into those of the next, whose token is the one just sampled.

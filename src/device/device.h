@@ -66,6 +66,8 @@ class Device {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* to, uint8_t byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
+  // Whether that would wait.
+  virtual bool busy() { return false; }
   // The host can wait for the work before the latest mark, while later work goes on.
   virtual void mark() {}
   virtual void await_mark() {}

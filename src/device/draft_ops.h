@@ -3,7 +3,7 @@
 #include "device/attention_ops.h"
 #include "device/dense_ops.h"
 
-// Arguments of the ops that only speculation needs. Pointers are to device memory.
+// Arguments of the ops that speculation needs. Pointers are to device memory.
 namespace tidepool {
 
 // Moves the keys, values and index codes of a draft's accepted rows to where a chain would have stored them.
@@ -16,7 +16,7 @@ struct AcceptRowsArgs {
 struct AcceptDeltaArgs {
   struct Layer {
     const float* journal;  // [generated_rows][journal_floats]
-    float* state;  // [sequence][state_floats]
+    float* state;          // [sequence][state_floats]
   };
 
   DeltaShape shape;
@@ -35,19 +35,27 @@ struct ParentRowsArgs {
   float* out = nullptr;
 };
 
-inline constexpr int kTopTokens = 8;
+inline constexpr int kTopTokens = 8;  // that a drafter asks for
+inline constexpr int kMaxTopTokens = 32;
 
 struct DraftCandidate {
   Token token;
   float logprob;
 };
 
+// Among equals, the lower token counts as the likelier.
+constexpr bool is_likelier(const DraftCandidate& a, const DraftCandidate& b) {
+  return a.logprob != b.logprob ? a.logprob > b.logprob : a.token < b.token;
+}
+
 // Each row's likeliest tokens, in no order. They are distinct and within the vocabulary whatever the logits hold.
 struct TopTokensArgs {
-  const float* logits = nullptr;  // [rows][vocabulary], which is at least kTopTokens
+  const float* logits = nullptr;  // [rows][vocabulary]
   int rows = 0;
   int vocabulary = 0;
-  DraftCandidate* out = nullptr;  // [rows][kTopTokens]
+  DraftCandidate* out = nullptr;  // [rows][count]; a smaller vocabulary fills only the start of each row
+  int count = kTopTokens;         // a power of two, at most kMaxTopTokens
+  float* log_totals = nullptr;    // [rows], or null: the log-sum-exp, which a logit exceeds its log probability by
 };
 
 }  // namespace tidepool

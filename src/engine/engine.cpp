@@ -64,6 +64,9 @@ void check_request(const Model& model, const Plan& plan, const Request& request)
     if (index < 0 || index >= room) fail("a token is forced at {}, and the reply has room for {}", index, room);
     check_token(token);
   }
+  if (request.top_logprobs < 0 || request.top_logprobs > kMaxTopTokens)
+    fail("the request asks for the {} likeliest tokens, and at most {} can be had", request.top_logprobs,
+         kMaxTopTokens);
   const int dense_length = kv.partial() ? kv.first_partial_position() : 0;
   if (const int budget = request.budget.value_or(kv.budget());
       budget != kv.budget() && (budget < kMinBudget || budget > dense_length))
@@ -81,7 +84,7 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
       space_(runner_, cache_),
       scheduler_(schedule_limits(plan, runner_.model()), space_, [uptime = Stopwatch()] { return uptime.seconds(); }),
       jobs_(runner_, plan_, cache_, space_, scheduler_),
-      executor_(runner_, plan_, tokenizer_, cache_, scorer_.get()) {}
+      executor_(runner_, plan_, tokenizer_, cache_, scorer_.get(), wakeup_) {}
 
 std::optional<double> Engine::read_joules() const {
   return devices_.size() == 1 ? devices_.front()->read_joules() : std::nullopt;
@@ -132,6 +135,7 @@ bool Engine::step() {
   if (has_requests()) unpark();
   const uint64_t steps_before = jobs_.steps();
   jobs_.notice_cancellations();
+  for (Schedulable* job : scheduler_.jobs()) executor_.take_late_token(Job::of(*job));
   jobs_.retire_finished();
   const bool ran = run_step();
   const bool retires =

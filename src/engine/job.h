@@ -1,14 +1,17 @@
 #pragma once
 
 #include <exception>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/digest.h"
 #include "base/stopwatch.h"
 #include "device/attention_ops.h"
+#include "device/buffer.h"
 #include "engine/request.h"
 #include "engine/schedule/schedulable.h"
+#include "engine/step/mask.h"
 #include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
@@ -30,6 +33,9 @@ struct Job : Schedulable {
   std::optional<PagingStats> paging_at_start;  // set by its first step
   std::vector<bool> recomputed;  // under cacheblend, the prompt's tokens that are never taken as moved text
 
+  FutureMask mask;                            // of its next token, under a constraint
+  std::shared_ptr<const Buffer> held_logits;  // of that token, while the mask is late
+
   // Of its sequence, so a preemption resets them.
   Exactness exactness;
   int next_rescore = 0;  // a position
@@ -39,8 +45,6 @@ struct Job : Schedulable {
   int tokens_left() const { return max_tokens - generated; }
   // Whether a decode row there leaves pages out.
   bool is_partial(int position) const { return !recall.candidates(position, pinned_tokens).empty(); }
-  // Those of the reply's next token.
-  bool wants_logits() const { return request.on_logprobs || generated < request.logit_rows; }
   bool is_cancelled() const { return request.cancelled && request.cancelled(); }
 
   // A row is exact if it and all before it attend to everything. Rows that follow a preemption or the reply's end yield

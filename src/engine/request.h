@@ -16,7 +16,8 @@
 // What the engine is asked and what it answers, in tokens.
 namespace tidepool {
 
-// Limits what a reply may say. It serves one request.
+// Limits what a reply may say. It serves one request, and runs on threads other than the engine's. Only its const
+// methods may be called at the same time as one another.
 class Constraint {
  public:
   virtual ~Constraint() = default;
@@ -24,8 +25,13 @@ class Constraint {
   // Returns false if any token may come next. Otherwise sets bit t % 32 of word t / 32 for each token t that may, at
   // least one, and clears the others. The words cover the model's logits.
   virtual bool restrict(std::span<uint32_t> allowed) = 0;
-  // Every token that is chosen, except the one that ends the reply.
+  // Every token that another follows.
   virtual void accept(Token token) = 0;
+  // A copy that goes on by itself, to try a draft with. The reply may go on with the copy in place of this.
+  virtual std::unique_ptr<Constraint> fork() const = 0;
+  // The reply's next token was drawn under what this last allowed. It is called on the engine's thread, before
+  // on_token.
+  virtual void on_draw() const {}
 };
 
 enum class Finish : uint8_t { stop, length, context_length, cancelled, failed };
@@ -99,7 +105,7 @@ struct Request {
   bool exact_prefill = false;  // neither sparse nor in a window, whatever the settings allow
 
   int logit_rows = 0;    // how many of the reply's first tokens come with on_logits, which must then be set
-  int top_logprobs = 0;  // for on_logprobs
+  int top_logprobs = 0;  // for on_logprobs; at most kMaxTopTokens
 
   // Any of these may be empty.
   std::function<bool()> cancelled;                        // asked before each step

@@ -36,15 +36,11 @@ double log_sum_exp(std::span<const float> logits) {
   return peak + std::log(sum);
 }
 
-Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top) {
-  const auto total = static_cast<float>(log_sum_exp(logits));
-  Logprobs result{{chosen, logits[chosen] - total}};
-  for (Token token = 0; top > 0 && token < std::ssize(logits); ++token) {
-    const float value = logits[token] - total;
-    if (std::ssize(result.top) == top && !(value > result.top.back().value)) continue;
-    result.top.insert(std::ranges::upper_bound(result.top, value, std::greater(), &Logprob::value), {token, value});
-    if (std::ssize(result.top) > top) result.top.pop_back();
-  }
+Logprobs logprobs_of(Logprob chosen, std::span<const DraftCandidate> candidates, int top) {
+  std::vector<DraftCandidate> likeliest(std::min<size_t>(top, candidates.size()));
+  std::ranges::partial_sort_copy(candidates, likeliest, is_likelier);
+  Logprobs result{.chosen = chosen};
+  for (const auto& [token, logprob] : likeliest) result.top.push_back({token, logprob});
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/dense_ops.h"
+#include "device/draft_ops.h"
 #include "format/checkpoint.h"
 
 namespace tidepool {
@@ -43,7 +44,8 @@ struct Logprobs {
 };
 
 double log_sum_exp(std::span<const float> logits);
-Logprobs logprobs_of(std::span<const float> logits, Token chosen, int top);
+// With the `top` likeliest of `candidates`, which are in no order.
+Logprobs logprobs_of(Logprob chosen, std::span<const DraftCandidate> candidates, int top);
 
 // Keeps those of the tokens that lie within `vocabulary` from being drawn, unless a grammar leaves no others.
 void suppress(std::span<const Token> tokens, int vocabulary, Sampling& sampling);

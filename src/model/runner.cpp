@@ -20,6 +20,12 @@ Footprint plan_device(const Backend& backend, const Model& model, LayerRange ran
   return footprint;
 }
 
+StepInput input_drawing(std::span<const SampleRow> samples, std::span<const LogitEdit> edits, DrawTime time) {
+  StepInput input{.edits = edits};
+  (time == DrawTime::within_step ? input.samples : input.deferred_samples) = samples;
+  return input;
+}
+
 }  // namespace
 
 Runner::Runner(Model model, std::span<const Placement> placements, const StepLimits& limits, const Progress& progress,
@@ -68,15 +74,22 @@ void Runner::forward(std::span<const SequenceInput> sequences, std::span<const S
   run_step({.samples = samples, .edits = edits, .tap = tap}, sequences);
 }
 
-Token Runner::forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits) {
+void Runner::forward(std::span<const SequenceInput> sequences, std::span<const SampleRow> samples,
+                     std::span<const LogitEdit> edits, DrawTime time) {
+  run_step(input_drawing(samples, edits, time), sequences);
+}
+
+Token Runner::forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits, DrawTime time) {
   TIDEPOOL_ASSERT(stacks_.size() == 1 && rows_.size() == 1 && spans_.front().kind == SpanKind::reply);
   const Token any = 0;
   const SequenceInput row{.sequence = spans_.front().sequence,
                           .kind = SpanKind::reply,
                           .tokens = {&any, 1},
                           .pinned_tokens = spans_.front().pinned_tokens};
-  run_step({.samples = {&sample, 1}, .edits = edits, .takes_sample = true}, {&row, 1});
-  return stages_.front()->sampler().read_fed_back();
+  StepInput input = input_drawing({&sample, 1}, edits, time);
+  input.takes_sample = true;
+  run_step(std::move(input), {&row, 1});
+  return sampler().read_fed_back();
 }
 
 void Runner::run_step(StepInput input, std::span<const SequenceInput> sequences) {
@@ -96,10 +109,10 @@ void Runner::run_step(StepInput input, std::span<const SequenceInput> sequences)
   }
   for (const Row& row : input.batch.rows()) TIDEPOOL_ASSERT(row.token >= 0 && row.token < model_.vocabulary);
   outputs_ = static_cast<int>(input.output_rows.size());
-  TIDEPOOL_ASSERT(outputs_ <= limits_.output_rows && (input.samples.empty() || std::ssize(input.samples) == outputs_));
-  TIDEPOOL_ASSERT(input.edits.size() <= input.samples.size() * kMaxEditsPerRow);
+  const std::span<const SampleRow> samples = input.all_samples();
+  TIDEPOOL_ASSERT(outputs_ <= limits_.output_rows && (samples.empty() || std::ssize(samples) == outputs_));
+  TIDEPOOL_ASSERT(input.edits.size() <= samples.size() * kMaxEditsPerRow);
 
-  samples_ = outputs_;
   rows_ = input.batch.rows();
   spans_ = input.batch.spans();
   run_stages(input);
@@ -132,14 +145,10 @@ void Runner::keep(int sequence, int length) {
   kv_.allocator().keep(sequence, length);
 }
 
-void Runner::sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits,
-                    std::span<const RowMask> masks, int first_row) {
-  samples_ = static_cast<int>(samples.size());
-  TIDEPOOL_ASSERT(first_row + samples_ <= outputs_ && edits.size() <= samples.size() * kMaxEditsPerRow);
-  Stage& last = *stages_.back();
-  const StepInput input{.samples = samples, .edits = edits};
-  last.sampler().mask(masks, first_row);
-  last.sampler().sample(last.layers().upload(input), first_row);
+void Runner::prepare_draw(int row, const SampleRow& sample, std::span<const LogitEdit> edits) {
+  TIDEPOOL_ASSERT(row < limits_.output_rows && edits.size() <= kMaxEditsPerRow);
+  const StepInput input = input_drawing({&sample, 1}, edits, DrawTime::after_step);
+  sampler().defer(stages_.back()->layers().upload(input), row);
 }
 
 void Runner::relocate_keys(int sequence, std::span<const MovedToken> moved) {

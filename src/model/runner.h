@@ -29,6 +29,9 @@ struct Snapshot {
   std::vector<std::vector<std::byte>> states;  // per stage
 };
 
+// Whether a step draws its tokens itself, or leaves that to Sampler::draw, so that logits can be read or masked first.
+enum class DrawTime : uint8_t { within_step, after_step };
+
 // A model, loaded over one device or several, and the sequences that it holds.
 class Runner {
  public:
@@ -59,14 +62,16 @@ class Runner {
   // not. `samples` is empty or has an entry for each row that yields logits.
   void forward(std::span<const SequenceInput> sequences, std::span<const SampleRow> samples = {},
                std::span<const LogitEdit> edits = {}, const Tap* tap = nullptr);
+  void forward(std::span<const SequenceInput> sequences, std::span<const SampleRow> samples,
+               std::span<const LogitEdit> edits, DrawTime time);
   // After a step of one reply row, enqueues the next with the token that it samples, and only then waits for that
   // token. So the device never waits for the host. Of its sampling only the noise may differ. It needs a single
   // placement and no drafter.
-  Token forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits);
-  // Samples from the last step's logits, which could so be read or masked first. Samples and masks count from
-  // `first_row`.
-  void sample(std::span<const SampleRow> samples, std::span<const LogitEdit> edits, std::span<const RowMask> masks,
-              int first_row = 0);
+  Token forward_sample(const SampleRow& sample, std::span<const LogitEdit> edits,
+                       DrawTime time = DrawTime::within_step);
+  // Makes the next Sampler::draw one of this row of the logits alone.
+  void prepare_draw(int row, const SampleRow& sample, std::span<const LogitEdit> edits);
+  Sampler& sampler() { return stages_.back()->sampler(); }
   // Lengthens a sequence by a branch of its draft in the last step. Bit i of `rows` stands for the draft's row i.
   void accept(int sequence, uint64_t rows);
 
@@ -89,7 +94,7 @@ class Runner {
   // The last step's results, in the order of its rows. These wait for it.
   std::vector<float> read_logits() { return stages_.back()->logits().read(0, outputs_); }
   std::vector<float> read_logits(int row) { return stages_.back()->logits().read(row, 1); }
-  std::vector<Token> read_samples() { return stages_.back()->sampler().read(samples_); }
+  std::vector<Token> read_samples() { return sampler().read(outputs_); }
   void synchronize();
 
   // Gives the weights' memory back, and takes it again. No step may come between the two.
@@ -127,10 +132,9 @@ class Runner {
   std::vector<LayerStack*> stacks_;  // all that keep something for a sequence: the stages', then the drafter's
   KvGroup kv_;
   std::vector<int> lengths_;
-  std::vector<Row> rows_;  // of the last step, like the next three
+  std::vector<Row> rows_;  // of the last step, like the next two
   std::vector<Span> spans_;
   int outputs_ = 0;
-  int samples_ = 0;
 };
 
 }  // namespace tidepool

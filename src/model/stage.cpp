@@ -21,6 +21,7 @@ void Stage::forward(const StepInput& input, const Stage* previous, LayerObserver
   const BlockOps& ops = layers_.ops();
   if (previous != nullptr) receive(previous->layers_.ops(), input.batch.rows().size());
   const Step step = layers_.upload(input);
+  if (sampler_) sampler_->defer(step);
   if (input.takes_sample) sampler().feed_back(step);
   layers_.run(step, Pass::target, [&] {
     if (previous == nullptr) embed(ops, step.batch);

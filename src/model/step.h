@@ -12,8 +12,6 @@
 // A step is one ragged batch through the model: prefill, decode and draft rows alike.
 namespace tidepool {
 
-inline constexpr int kMaxEditsPerRow = 4096;
-
 // The largest step that a model is loaded for.
 struct StepLimits {
   KvConfig kv;
@@ -45,13 +43,16 @@ struct MovedToken {
 struct StepInput {
   BatchBuilder batch;
   std::vector<int32_t> output_rows;
-  std::span<const SampleRow> samples;  // one for each output row, or none
+  std::span<const SampleRow> samples;           // one for each output row, or none
+  std::span<const SampleRow> deferred_samples;  // in their place: uploaded with the step, but left to Sampler::draw
   std::span<const LogitEdit> edits;
   const Tap* tap = nullptr;  // only with prompt rows
   // Sums the attention that each token gets in these layers. Only with one prompt span, of at most kMaxWeighingRows.
   std::optional<LayerRange> weighed_layers;
   bool takes_sample = false;   // it is the last step one row on, with the token that that sampled
   bool bidirectional = false;  // the rows of its one span see one another, in the layers that allow it
+
+  std::span<const SampleRow> all_samples() const { return samples.empty() ? deferred_samples : samples; }
 };
 
 // The same on a device.

@@ -1,5 +1,7 @@
 #include "model/step_uploader.h"
 
+#include "base/arithmetic.h"
+
 namespace tidepool {
 namespace {
 
@@ -17,7 +19,7 @@ size_t StepUploader::bytes(const StepLimits& limits) {
   const size_t rows = limits.kv.step_rows + kMaxDraftRows;
   const size_t spans = limits.kv.sequences + (limits.moves_text ? limits.kv.step_rows : 0) + kMaxDraftRows;
   const size_t per_output = sizeof(int32_t) + sizeof(SampleRow) + kMaxEditsPerRow * sizeof(LogitEdit);
-  return rows * sizeof(Row) + spans * sizeof(Span) + limits.output_rows * per_output;
+  return rows * sizeof(Row) + spans * sizeof(Span) + limits.output_rows * per_output + alignof(SampleRow);
 }
 
 Step StepUploader::upload(const StepInput& input) {
@@ -29,13 +31,14 @@ Step StepUploader::upload(const StepInput& input) {
     return reinterpret_cast<const typename Values::value_type*>(address);
   };
   const BatchBuilder block = input.bidirectional ? as_seeing_one_another(input.batch.spans().front()) : BatchBuilder();
-  // The types that need 8-byte alignment go first. The edits, whose number varies between replays, go last.
+  // Deferred samples and the edits go last, since their numbers vary between replays.
   const Row* rows = pack(input.batch.rows());
   const Row* block_rows = pack(block.rows());
-  const SampleRow* samples = pack(input.samples);
   const Span* spans = pack(input.batch.spans());
   const Span* block_spans = pack(block.spans());
   const int32_t* output_rows = pack(input.output_rows);
+  packed_.resize(round_up(packed_.size(), alignof(SampleRow)));
+  const SampleRow* samples = pack(input.all_samples());
   const LogitEdit* edits = pack(input.edits);
   if (!input.takes_sample) device_.copy(buffer_.data(), packed_.data(), packed_.size());
 

@@ -36,7 +36,7 @@ ReplyConstraint::ReplyConstraint(Tokenizer tokenizer, ReplyParser::Start start, 
 }
 
 bool ReplyConstraint::restrict(std::span<uint32_t> allowed) {
-  if (phase_ == reasoning && thinking_left_ <= 0) {
+  if (closes_thinking()) {
     std::ranges::fill(allowed, 0);
     allow(closing_[closed_], allowed);
     return true;
@@ -57,7 +57,6 @@ void ReplyConstraint::accept(Token token) {
   recent_ += tokenizer_.piece(token);
   if (phase_ == reasoning) {
     const bool forced = thinking_left_-- <= 0;
-    cut_ = cut_ || forced;
     if (forced ? ++closed_ == closing_.size() : recent_.find(think_.close) != std::string::npos) phase_ = answer;
   } else if (phase_ == either && (token == think_token_ || after_blanks(recent_).starts_with(think_.open))) {
     phase_ = reasoning;
@@ -68,10 +67,15 @@ void ReplyConstraint::accept(Token token) {
   if (phase_ != either) recent_.erase(0, recent_.size() - std::min(recent_.size(), think_.close.size()));
 }
 
+void ReplyConstraint::on_draw() const {
+  if (closes_thinking()) outcome_->cut = true;
+  if (grammar_ && grammar_->stuck()) outcome_->stuck = true;
+}
+
 bool ReplyConstraint::kept(const Message& reply) const {
   std::vector<GrammarWalk::Call> calls;
   for (const ToolCall& call : reply.calls) calls.push_back({call.name, call.arguments});
-  return !grammar_ || grammar_->keeps(reply.content, calls);
+  return !grammar_ || (!outcome_->stuck && grammar_->keeps(reply.content, calls));
 }
 
 }  // namespace tidepool::service

@@ -149,6 +149,7 @@ TEST_P(Batching, AConstraintBindsItsOwnRowOnly) {
       return true;
     }
     void accept(Token token) override { next = token + 1; }
+    std::unique_ptr<Constraint> fork() const override { return std::make_unique<Counting>(*this); }
     Token next = 30;
   };
   Engine shared = engine();

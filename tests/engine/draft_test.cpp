@@ -26,6 +26,7 @@ class FewTokens final : public Constraint {
     return !is_free(generated_);
   }
   void accept(Token /*token*/) override { ++generated_; }
+  std::unique_ptr<Constraint> fork() const override { return std::make_unique<FewTokens>(*this); }
 
  private:
   static uint32_t mask(size_t place) { return place % 5 == 0 ? 0b0110 : 0b1011; }

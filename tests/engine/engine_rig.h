@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <vector>
 
@@ -54,8 +55,28 @@ struct Heard {
   std::vector<Mark> marks;
 };
 
+inline std::vector<float> log_softmax(std::vector<float> logits) {
+  const auto total = static_cast<float>(log_sum_exp(logits));
+  for (float& logit : logits) logit -= total;
+  return logits;
+}
+
+// What the device has reported, against the whole row.
+inline void expect_logprobs(const Logprobs& reported, std::vector<float> row) {
+  constexpr float kRounding = 1e-4F;
+  EXPECT_NEAR(reported.chosen.value, row[reported.chosen.token], kRounding);
+  for (const auto& [token, value] : reported.top) EXPECT_NEAR(value, row[token], kRounding);
+  const auto end = row.begin() + std::ssize(reported.top);
+  std::partial_sort(row.begin(), end, row.end(), std::greater());
+  for (size_t i = 0; i < reported.top.size(); ++i) EXPECT_NEAR(reported.top[i].value, row[i], kRounding);
+}
+
+inline void step_or_sleep(Engine& engine) {
+  if (!engine.step() && engine.has_requests()) engine.wakeup().wait();
+}
+
 inline void drain(Engine& engine) {
-  while (engine.has_requests()) engine.step();
+  while (engine.has_requests()) step_or_sleep(engine);
 }
 
 // Counts the calls of step() that the reply takes.
@@ -63,7 +84,7 @@ inline Reply generate(Engine& engine, Request asked, int* calls = nullptr) {
   Reply result;
   asked.on_finish = [&](const Reply& reply) { result = reply; };
   engine.submit(std::move(asked));
-  for (; engine.has_requests(); engine.step()) {
+  for (; engine.has_requests(); step_or_sleep(engine)) {
     if (calls != nullptr) ++*calls;
   }
   return result;
@@ -133,15 +154,17 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
 
   std::shared_ptr<Heard> submit(Engine& engine, Request asked) {
     auto heard = std::make_shared<Heard>(Heard{.marks = {{0, choices_.recorded()}}});
+    const auto latest = std::make_shared<std::vector<float>>();
     asked.logit_rows = 1;
-    asked.on_logits = [heard](std::span<const float> logits) {
-      heard->first_logits.assign(logits.begin(), logits.end());
+    asked.on_logits = [heard, latest](std::span<const float> logits) {
+      latest->assign(logits.begin(), logits.end());
+      if (heard->first_logits.empty()) heard->first_logits = *latest;
     };
     if (!GetParam().fused || asked.constraint) {
-      asked.top_logprobs = TinyModel::kVocabulary;
-      asked.on_logprobs = [heard](const Logprobs& each) {
-        std::vector<float>& row = heard->logprobs.emplace_back(each.top.size());
-        for (const auto& [token, value] : each.top) row[token] = value;
+      asked.logit_rows = std::numeric_limits<int>::max();
+      asked.top_logprobs = 3;
+      asked.on_logprobs = [heard, latest](const Logprobs& each) {
+        expect_logprobs(each, heard->logprobs.emplace_back(log_softmax(*latest)));
       };
     }
     asked.on_finish = [this, heard](const Reply& reply) {

@@ -21,6 +21,7 @@ class Teacher final : public Constraint {
     return true;
   }
   void accept(Token /*token*/) override { ++written_; }
+  std::unique_ptr<Constraint> fork() const override { return std::make_unique<Teacher>(*this); }
 
  private:
   std::vector<Token> reply_;

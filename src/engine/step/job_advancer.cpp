@@ -44,8 +44,7 @@ void JobAdvancer::add_token(Job& job, const Sampled& sampled) const {
   job.tokens.push_back(token);
   reply.tokens.push_back(token);
   ++job.generated;
-  if (request.constraint) request.constraint->accept(token);
-  if (request.on_logprobs) request.on_logprobs(logprobs_of(sampled.logits, token, request.top_logprobs));
+  if (request.on_logprobs) request.on_logprobs(sampled.logprobs.value());
   if (request.on_token) request.on_token(token);
   if (job.tokens_left() == 0) {
     job.finish = Finish::length;

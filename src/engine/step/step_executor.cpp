@@ -13,12 +13,13 @@ constexpr uint64_t kAnchorRow = 1;  // in a set of a draft's rows
 }  // namespace
 
 StepExecutor::StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache,
-                           Scorer* scorer)
+                           Scorer* scorer, const Wakeup& wakeup)
     : runner_(runner),
       plan_(plan),
       speculator_(runner, plan, cache.memory()),
       inputs_(runner, plan, tokenizer, cache.memory(), scorer),
-      advancer_(tokenizer, cache, plan.limits.kv.context, runner.stateful()) {}
+      advancer_(tokenizer, cache, plan.limits.kv.context, runner.stateful()),
+      masks_(tokenizer, runner.model().vocabulary, plan.limits.kv.sequences, wakeup) {}
 
 StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
   runner_.set_recall(Job::of(*step.front().job).recall);
@@ -28,7 +29,7 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
   const std::vector<Draft> drafts = speculator_.draft(step);
 
   Done done;
-  StepSampler sampler(runner_);
+  StepSampler sampler(runner_, masks_);
   std::vector<SequenceInput> batch;
   std::vector<std::optional<int>> outputs(step.size());  // of each job's next token, if the step reaches it
   for (size_t i = 0; i < step.size(); ++i) {
@@ -43,12 +44,12 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
     } else {
       batch.push_back(inputs_.decode(job, drafts[i]));
       if (!outputs[i]) sampler.add_unused_output();
-      for (int row = 1; row < drafts[i].rows(); ++row) sampler.add_draft_output(job, drafts[i].depth(row));
+      sampler.add_draft_outputs(drafts[i]);
     }
   }
 
   sampler.launch(batch);
-  if (batch.size() == 1 && batch.front().kind == SpanKind::reply && outputs.front() && sampler.fused())
+  if (batch.size() == 1 && batch.front().kind == SpanKind::reply && outputs.front())
     done.steps += run_ahead(Job::of(*step.front().job), sampler);
   sampler.wait();
 
@@ -61,11 +62,27 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
       advancer_.add_rows(job, std::popcount(accepted[i]));
     } else {
       advancer_.add_rows(job, step[i].rows);
-      if (outputs[i] && !job.finish) job.guarded([&] { advancer_.add_token(job, sampler.take(*outputs[i])); });
+      if (outputs[i]) take_token(job, *outputs[i], sampler);
     }
   }
   speculator_.learn(drafts, accepted);
   return done;
+}
+
+void StepExecutor::take_late_token(Job& job) {
+  if (!job.mask_is_late || job.finish || !is_ready(job.mask)) return;
+  StepSampler sampler(runner_, masks_);
+  sampler.draw_held(job);
+  sampler.wait();
+  take_token(job, 0, sampler);
+}
+
+void StepExecutor::take_token(Job& job, int output, StepSampler& sampler) {
+  if (job.finish || !sampler.is_drawn(output)) return;
+  job.guarded([&] {
+    advancer_.add_token(job, sampler.take(output));
+    sampler.ask_next_mask(output);
+  });
 }
 
 // Takes the target's token at each row, as plain decoding would, and goes on for as long as the draft holds it.
@@ -73,15 +90,17 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
 uint64_t StepExecutor::verify(Job& job, const Draft& draft, int first_output, StepSampler& sampler) {
   uint64_t passed = kAnchorRow;
   job.reply.drafted_tokens += draft.candidates();
-  if (job.finish) return passed;
+  if (job.finish || !sampler.is_drawn(first_output)) return passed;
   job.guarded([&] {
     advancer_.add_token(job, sampler.take(first_output));
-    for (int row = 0; !job.finish && (row = draft.child(row, job.tokens.back())) > 0 && !job.is_cancelled();) {
+    for (int row = 0; !job.finish && (row = draft.child(row, job.tokens.back())) > 0;) {
+      if (!sampler.is_drawn(first_output + row) || job.is_cancelled()) break;
       passed |= uint64_t{1} << row;
       job.count_decode_row(job.length() - 1);
       ++job.reply.accepted_tokens;
-      advancer_.add_token(job, sampler.redraw(job, first_output + row));
+      advancer_.add_token(job, sampler.take(first_output + row));
     }
+    sampler.ask_next_mask(first_output);
   });
   return passed;
 }
@@ -103,15 +122,17 @@ int StepExecutor::steps_ahead(const Job& job) const {
 // sequence hold the reply's last token too. Returns the steps that it launched.
 int StepExecutor::run_ahead(Job& job, StepSampler& sampler) {
   int steps = 0;
-  for (const int most = steps_ahead(job); steps < most && !job.finish; ++steps) {
-    const Token token = sampler.launch_next(job);
+  for (const int most = steps_ahead(job); steps < most && !job.finish && sampler.is_drawn(0); ++steps) {
+    const Token token = sampler.launch_next();
     advancer_.add_rows(job, 1);
     job.guarded([&] {
-      advancer_.add_token(job, {.token = token});
+      advancer_.add_token(job, sampler.result(0, token));
       if (!job.finish && job.is_cancelled()) job.finish = Finish::cancelled;
+      sampler.ask_next_mask(0);
     });
     if (job.finish == Finish::stop) job.tokens.push_back(token);
     job.count_decode_row(job.computed);
+    sampler.draw_next();
   }
   return steps;
 }

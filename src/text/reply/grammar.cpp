@@ -86,6 +86,8 @@ void GrammarWalk::accept(Token token) {
   if (state_->form) state_->form->accept(*state_->matcher, token);
 }
 
+bool GrammarWalk::stuck() const { return state_->stuck; }
+
 bool GrammarWalk::keeps(std::string_view answer, std::span<const Call> calls) const {
   return !state_->stuck && (!state_->form || state_->form->keeps(answer, calls));
 }

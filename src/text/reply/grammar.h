@@ -40,6 +40,8 @@ class GrammarWalk {
   // to where nothing can make it valid, those are the tokens that end it.
   void allowed(std::span<uint32_t> bits);
   void accept(Token token);
+  // Whether allowed() has found it so.
+  bool stuck() const;
 
   // Whether the reply that was parsed from these tokens is whole and valid. Any thread may ask.
   bool keeps(std::string_view answer, std::span<const Call> calls) const;

@@ -53,14 +53,18 @@ void top_tokens(Context& context, const TopTokensArgs& args) {
     const float largest = TIDEPOOL_KERNEL(context.isa, largest_value)(logits, args.vocabulary);
     const float total =
         largest + std::log(TIDEPOOL_KERNEL(context.isa, total_weight)(logits, args.vocabulary, largest, 1));
-    const std::span<DraftCandidate> best(args.out + row * kTopTokens, kTopTokens);
-    const auto guess = [&](Token token) { return DraftCandidate{token, std::fmax(logits[token] - total, -INFINITY)}; };
-    for (Token token = 0; token < kTopTokens; ++token) best[token] = guess(token);
-    auto worst = std::ranges::min_element(best, {}, &DraftCandidate::logprob);
-    for (Token token = kTopTokens; token < args.vocabulary; ++token) {
+    if (args.log_totals != nullptr) args.log_totals[row] = total;
+    const int count = std::min(args.count, args.vocabulary);
+    const std::span<DraftCandidate> best(args.out + static_cast<size_t>(row) * args.count, count);
+    const auto candidate = [&](Token token) {
+      return DraftCandidate{token, std::fmax(logits[token] - total, -INFINITY)};
+    };
+    for (Token token = 0; token < count; ++token) best[token] = candidate(token);
+    auto worst = std::ranges::max_element(best, is_likelier);
+    for (Token token = count; token < args.vocabulary; ++token) {
       if (!(logits[token] - total > worst->logprob)) continue;
-      *worst = guess(token);
-      worst = std::ranges::min_element(best, {}, &DraftCandidate::logprob);
+      *worst = candidate(token);
+      worst = std::ranges::max_element(best, is_likelier);
     }
   });
 }

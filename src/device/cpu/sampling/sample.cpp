@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -138,13 +139,18 @@ void sample(Context& context, const SampleArgs& args) {
     for (int row = task; row < args.rows; row += tasks) {
       const SampleRow& settings = args.settings[row];
       const std::span<float> logits(args.logits + row * vocabulary, vocabulary);
-      for (int i = 0; i < settings.edits; ++i) {
-        const LogitEdit& edit = args.edits[settings.first_edit + i];
-        float& logit = logits[edit.token];
-        logit = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.bias;
+      const std::span<const LogitEdit> edits(args.edits + settings.first_edit, settings.edits);
+      std::array<float, kMaxEditsPerRow> unedited;
+      for (size_t i = 0; i < edits.size(); ++i) {
+        float& logit = logits[edits[i].token];
+        unedited[i] = logit;
+        logit = (logit > 0 ? logit / edits[i].penalty : logit * edits[i].penalty) + edits[i].bias;
       }
-      args.out[row] =
+      const Token drawn = args.out[row] =
           Sampler(context.isa, settings, logits, context.workspace.data<float>() + task * vocabulary).choose();
+      if (args.drawn_logits == nullptr) continue;
+      const auto edit = std::ranges::find(edits, drawn, &LogitEdit::token);
+      args.drawn_logits[row] = edit != edits.end() ? unedited[edit - edits.begin()] : logits[drawn];
     }
   });
 }
