@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <future>
+#include <list>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -11,11 +12,24 @@
 #include "engine/engine.h"
 
 namespace tidepool {
+namespace {
+
+constexpr const char* kOutOfMemory = "out of host memory; lower --max-ctx or free some memory";
+
+}  // namespace
 
 struct EngineThread::Shared {
+  // All that it takes to end a request. The caller's thread allocates it, so no failure on the engine's can lose an
+  // end.
+  struct Submission {
+    Request request;
+    std::function<void(const Reply&)> on_finish;
+    Reply reply{.finish = Finish::failed, .failure = kOutOfMemory};
+  };
+
   // What other threads have asked for since the last step.
   struct Inbox {
-    std::vector<Request> requests;
+    std::list<Submission> submissions;
     std::vector<std::promise<void>> clearings;
     std::vector<std::packaged_task<void()>> errands;
     bool residency = false;
@@ -33,7 +47,7 @@ struct EngineThread::Shared {
 
   void sleep() const {
     constexpr std::chrono::microseconds kDiskPause{200};
-    if (!failure && engine->has_unwritten()) return std::this_thread::sleep_for(kDiskPause);
+    if (!broken && engine->has_unwritten()) return std::this_thread::sleep_for(kDiskPause);
     wakeup.wait();
   }
 
@@ -53,9 +67,66 @@ struct EngineThread::Shared {
     status = std::move(next);
   }
 
-  void break_down() {
-    const std::lock_guard lock(mutex);
-    if (!broken.exchange(true) && on_failure) on_failure();
+  // A request that cannot be taken in fails alone.
+  void take_in(std::list<Submission>& submissions) {
+    while (!submissions.empty()) {
+      const auto next = submissions.begin();
+      unanswered.splice(unanswered.end(), submissions, next);
+      if (broken) continue;
+      try {
+        next->request.on_finish = [this, next](const Reply& reply) {
+          ended.splice(ended.end(), unanswered, next);
+          next->reply = Reply(reply);
+        };
+        engine->submit(std::move(next->request));
+      } catch (const std::bad_alloc&) {
+        ended.splice(ended.end(), unanswered, next);
+      }
+    }
+  }
+
+  // Returns whether there may be more to do.
+  bool advance(const Inbox& work) {
+    bool busy = false;
+    if (work.stop) {
+      engine->abandon();
+    } else {
+      if (!work.clearings.empty()) engine->clear_cache();
+      busy = engine->step();
+    }
+    try {
+      publish(work.residency ? engine->status_with_residency() : engine->status());
+    } catch (const std::bad_alloc&) {
+      return true;  // to try again
+    }
+    return busy;
+  }
+
+  // A step that has thrown leaves sequences half advanced, so the engine takes no other.
+  void break_down(const std::exception& error) {
+    failure = dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? kOutOfMemory : error.what();
+    log(LogLevel::error, failure);
+    {
+      const std::lock_guard lock(mutex);
+      broken = true;
+      if (on_failure) on_failure();
+    }
+    engine->abandon(failure);
+    publish(engine->status());
+  }
+
+  void report_ends() {
+    if (broken) {
+      for (Submission& each : unanswered) each.reply.failure = failure;
+      ended.splice(ended.end(), unanswered);
+    }
+    for (const Submission& each : std::exchange(ended, {})) {
+      try {
+        if (each.on_finish) each.on_finish(each.reply);
+      } catch (const std::exception& error) {
+        log(LogLevel::error, error.what());
+      }
+    }
   }
 
   void serve() {
@@ -64,32 +135,14 @@ struct EngineThread::Shared {
       if (!std::exchange(busy, false)) sleep();
       work = take_inbox();
       for (std::packaged_task<void()>& errand : work.errands) errand();
+      take_in(work.submissions);
       try {
-        for (Request& request : work.requests) engine->submit(std::move(request));
-        if (failure || work.stop) {
-          engine->abandon(failure);
-        } else {
-          if (!work.clearings.empty()) engine->clear_cache();
-          busy = engine->step();
-        }
-        publish(work.residency && !failure ? engine->status_with_residency() : engine->status());
+        busy = !broken && advance(work);
       } catch (const std::exception& error) {
-        const bool no_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-        failure = no_memory ? "out of host memory; lower --max-ctx or free some memory" : error.what();
-        log(LogLevel::error, *failure);
-        break_down();
-        engine->abandon(failure);
-        publish(engine->status());
+        break_down(error);
       }
       for (std::promise<void>& clearing : work.clearings) clearing.set_value();
-      // Only now, so that whoever hears of an end finds it in the status.
-      for (const auto& [callback, reply] : std::exchange(ended, {})) {
-        try {
-          callback(reply);
-        } catch (const std::exception& error) {
-          log(LogLevel::error, error.what());
-        }
-      }
+      report_ends();  // only now, so that whoever hears of an end finds it in the status
     }
     engine.reset();
   }
@@ -98,9 +151,10 @@ struct EngineThread::Shared {
   Wakeup wakeup;  // the engine's
   Plan plan;
   std::string device_name;
-  std::optional<std::string> failure;
+  std::string failure;  // that broke it
   std::atomic<bool> broken = false;
-  std::vector<std::pair<std::function<void(const Reply&)>, Reply>> ended;
+  std::list<Submission> unanswered;
+  std::list<Submission> ended;
 
   std::mutex mutex;  // guards the next three
   Inbox inbox;
@@ -142,12 +196,10 @@ EngineThread::~EngineThread() {
 
 void EngineThread::submit(Request request) {
   check_request(model(), plan(), request);
-  if (request.on_finish) {
-    request.on_finish = [&ended = shared_->ended, callback = std::move(request.on_finish)](const Reply& reply) {
-      ended.emplace_back(callback, reply);
-    };
-  }
-  shared_->post([&](Shared::Inbox& inbox) { inbox.requests.push_back(std::move(request)); });
+  std::list<Shared::Submission> one(1);
+  one.front().on_finish = std::move(request.on_finish);
+  one.front().request = std::move(request);
+  shared_->post([&](Shared::Inbox& inbox) { inbox.submissions.splice(inbox.submissions.end(), one); });
 }
 
 Reply EngineThread::generate(Request request) {

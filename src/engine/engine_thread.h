@@ -11,7 +11,7 @@
 
 namespace tidepool {
 
-// An Engine that steps on a thread of its own. Any thread may call these. The requests' callbacks and constraints run
+// An Engine that steps on a thread of its own. Any thread may call these. The requests' callbacks run
 // on the engine's thread, so they must be quick; they may submit. One that throws fails its own request.
 class EngineThread {
  public:

@@ -46,7 +46,12 @@ void JobLifecycle::submit(Request request) {
   job.reply.compressed = request.compressed;
   job.request = std::move(request);
   Job& stored = jobs_[submitted_++] = std::move(job);
-  if (Schedulable* crowded_out = scheduler_.add(stored)) Job::of(*crowded_out).finish = Finish::cancelled;
+  try {
+    if (Schedulable* crowded_out = scheduler_.add(stored)) Job::of(*crowded_out).finish = Finish::cancelled;
+  } catch (const std::bad_alloc&) {
+    jobs_.erase(submitted_ - 1);
+    throw;
+  }
 }
 
 void JobLifecycle::start(std::span<const ScheduledRows> step) {

@@ -26,6 +26,7 @@ Service::Service(PreparedModel prepared, const Progress& progress)
       tokenizer_(std::move(prepared.tokenizer)),
       renderer_(std::move(prepared.renderer)),
       grammars_(tokenizer_, prepared.model.vocabulary),
+      sorting_(std::async(std::launch::async, [this] { grammars_.prepare(); })),
       engine_(std::move(prepared.model), tokenizer_, prepared.plan, progress) {
   if (prepared.plan.compresses()) compressor_.emplace(engine_);
 }
@@ -62,7 +63,14 @@ std::unique_ptr<EventSource> Service::start_valid(Query query) {
                        [this] { --unfinished_; });
   }
   take_places(query.choices);
-  for (Request& choice : choices) engine_.submit(std::move(choice));
+  for (int submitted = 0; submitted < query.choices; ++submitted) {
+    try {
+      engine_.submit(std::move(choices[submitted]));
+    } catch (...) {
+      unfinished_ -= query.choices - submitted;
+      throw;
+    }
+  }
   if (chat != nullptr && query.prefill_next_turn && query.choices == 1 && prompt_size >= kWorthPrefillingAhead &&
       !engine_.plan().reuse.reuse_replies)
     stream->on_complete_reply([this, query, system_tokens = request.system_tokens](Message reply) {

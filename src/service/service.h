@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <memory>
 #include <string>
 
@@ -57,6 +58,7 @@ class Service final : public CompletionBackend {
   Tokenizer tokenizer_;
   ChatRenderer renderer_;
   Grammars grammars_;
+  std::future<void> sorting_;  // of their vocabulary, while the weights load. If it fails, the first form does it.
   std::atomic<int> unfinished_ = 0;
   Notifier notifier_;
   std::optional<Compressor> compressor_;

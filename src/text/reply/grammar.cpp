@@ -92,7 +92,7 @@ bool GrammarWalk::keeps(std::string_view answer, std::span<const Call> calls) co
   return !state_->stuck && (!state_->form || state_->form->keeps(answer, calls));
 }
 
-// Sorting the vocabulary takes a moment, so it waits for the first form, or the first GBNF.
+// Sorting the vocabulary takes a moment, so it waits for prepare(), the first form, or the first GBNF.
 class Grammars::Compiler {
  public:
   Compiler(Tokenizer tokenizer, int logits) : tokenizer_(std::move(tokenizer)), logits_(logits) {
@@ -100,6 +100,12 @@ class Grammars::Compiler {
   }
 
   const std::vector<Token>& stops() const { return stops_; }
+
+  std::shared_ptr<const schema::Vocabulary> vocabulary() {
+    const std::lock_guard lock(mutex_);
+    if (!vocabulary_) vocabulary_ = std::make_shared<schema::Vocabulary>(pieces(), stops_);
+    return vocabulary_;
+  }
 
   xgrammar::GrammarMatcher compile_gbnf(const std::string& gbnf) {
     if (gbnf.size() > kMostFormBytes) fail("the grammar has over {} KiB; make it smaller", kMostFormBytes >> 10);
@@ -124,9 +130,8 @@ class Grammars::Compiler {
       forms_.splice(forms_.begin(), forms_, known);
       return known->second;
     }
-    if (!vocabulary_) vocabulary_ = std::make_shared<schema::Vocabulary>(pieces(), stops_);
     lock.unlock();
-    auto compiled = std::make_shared<CompiledForm>(form, vocabulary_);
+    auto compiled = std::make_shared<CompiledForm>(form, vocabulary());
     lock.lock();
     cached_bytes_ += forms_.emplace_front(std::move(key), compiled).first.size();
     for (; forms_.size() > kMostCachedForms || cached_bytes_ > kMostCachedFormBytes; forms_.pop_back())
@@ -161,6 +166,8 @@ class Grammars::Compiler {
 Grammars::Grammars(Tokenizer tokenizer, int logits)
     : compiler_(std::make_unique<Compiler>(std::move(tokenizer), logits)) {}
 Grammars::~Grammars() = default;
+
+void Grammars::prepare() { schema::Masker(*compiler_->vocabulary()).prepare(schema::kJsonQuoting); }
 
 std::optional<GrammarWalk> Grammars::walk(const AnswerForm& form) {
   if (form.grammar && form.schema) fail("an answer can follow a grammar or a schema, but not both");

@@ -61,6 +61,8 @@ class Grammars {
   Grammars(Tokenizer tokenizer, int logits);
   ~Grammars();
 
+  // Sorts the vocabulary, which the first schema would otherwise wait for.
+  void prepare();
   // Empty if the form allows anything. Throws Error if a schema or grammar cannot be used.
   std::optional<GrammarWalk> walk(const AnswerForm& form);
 

@@ -32,6 +32,8 @@ std::string special_bytes(const Quoting& quoting) {
 
 }  // namespace
 
+void Masker::prepare(const Quoting& quoting) const { vocabulary_.slices(special_bytes(quoting), {}); }
+
 void Masker::add_allowed(Matcher& matcher, std::span<uint32_t> allowed) {
   const std::vector<Thread> threads = matcher.threads();
   Matcher::Trial trial(matcher);
@@ -121,7 +123,7 @@ const TokenSet& Masker::matching(Matcher::Trial& trial, const TextRule& rule, in
   const std::tuple key(rule.automaton, state, rule.length.least, rule.length.most, &slices);
   if (const auto known = matching_.find(key); known != matching_.end()) return known->second;
   if (matching_.size() == kMostTokenSets) matching_.clear();
-  TokenSet& set = matching_[key] = TokenSet(slices.plain.size());
+  TokenSet set(slices.plain.size());
   std::vector<TextState> path(vocabulary_.longest() + 1, {.state = state});
   int64_t nodes = 0;
   vocabulary_.all().walk(
@@ -132,7 +134,7 @@ const TokenSet& Masker::matching(Matcher::Trial& trial, const TextRule& rule, in
       [&](size_t, Token token) { add_token(set, token); });
   trial.spend(nodes / kTrieNodesPerMove);
   for (size_t i = 0; i < set.size(); ++i) set[i] &= slices.plain[i];
-  return set;
+  return matching_.emplace(key, std::move(set)).first->second;
 }
 
 }  // namespace tidepool::schema

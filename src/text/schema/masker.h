@@ -16,6 +16,8 @@ class Masker {
   // The vocabulary must outlive this, and so must the shapes of the matchers.
   explicit Masker(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {}
 
+  // Does now what the first mask within such a string would have to.
+  void prepare(const Quoting& quoting) const;
   // Adds them to `allowed`.
   void add_allowed(Matcher& matcher, std::span<uint32_t> allowed);
 

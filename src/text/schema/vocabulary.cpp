@@ -41,9 +41,9 @@ Vocabulary::Vocabulary(std::vector<std::string> pieces, std::vector<Token> stops
 
 const Vocabulary::Slices& Vocabulary::slices(std::string_view bytes, std::string_view marker) const {
   const std::lock_guard lock(mutex_);
-  const auto [known, is_new] = slices_.try_emplace({std::string(bytes), std::string(marker)});
-  if (is_new) known->second = slice(bytes, marker);
-  return known->second;
+  std::pair<std::string, std::string> key(bytes, marker);
+  if (const auto known = slices_.find(key); known != slices_.end()) return known->second;
+  return slices_.emplace(std::move(key), slice(bytes, marker)).first->second;
 }
 
 Vocabulary::Slices Vocabulary::slice(std::string_view bytes, std::string_view marker) const {
