@@ -128,6 +128,27 @@ TEST_P(CudaTest, ACaptureThatThrowsLeavesNothingBehind) {
   EXPECT_EQ(download(device(), out.data<uint8_t>(), 1)[0], 9);
 }
 
+TEST_P(CudaTest, TheLeastRecentlyUsedGraphMakesRoom) {
+  const Buffer out = device().allocate(1);
+  const auto records = [&](uint64_t key) {
+    bool recorded = false;
+    device().replay(key, [&] {
+      recorded = true;
+      device().fill(out.data(), key, 1);
+    });
+    EXPECT_EQ(download(device(), out.data<uint8_t>(), 1)[0], key);
+    return recorded;
+  };
+  EXPECT_TRUE(records(0));
+  for (uint64_t key = 1; key < 200; ++key) {
+    EXPECT_TRUE(records(key));
+    EXPECT_FALSE(records(0));
+  }
+  EXPECT_FALSE(records(190));
+  EXPECT_TRUE(records(1));
+  EXPECT_FALSE(device().busy());
+}
+
 INSTANTIATE_TEST_SUITE_P(, CudaTest,
                          ::testing::Values(TestDevice{"cuda",
                                                       {.name = cuda_device(), .max_pinned_bytes = kMaxPinnedBytes}}),

@@ -61,6 +61,33 @@ TEST_P(DraftOps, TopTokensAreTheLikeliest) {
   }
 }
 
+TEST_P(DraftOps, AsManyTopTokensAsLogProbabilitiesNeedComeWithTheTotal) {
+  constexpr int kRows = 2;
+  for (const int vocabulary : {5, 261, 40'001}) {
+    const std::vector<float> logits = Noise(1).bells(kRows * vocabulary, 3, -2);
+    const Buffer in = upload(device(), logits);
+    const Buffer out = device().allocate(sizeof(DraftCandidate) * kRows * kMaxTopTokens);
+    const Buffer totals = device().allocate(sizeof(float) * kRows);
+    device().top_tokens(
+        {in.data<float>(), kRows, vocabulary, out.data<DraftCandidate>(), kMaxTopTokens, totals.data<float>()});
+    for (ptrdiff_t row = 0; row < kRows; ++row) {
+      const std::span<const float> own = std::span(logits).subspan(row * vocabulary, vocabulary);
+      double sum = 0;
+      for (const float logit : own) sum += std::exp(double{logit});
+      EXPECT_NEAR(download(device(), totals.data<float>(), kRows)[row], std::log(sum), 1e-4);
+      std::vector sorted(own.begin(), own.end());
+      std::ranges::sort(sorted, std::greater());
+      std::vector<DraftCandidate> top =
+          download(device(), out.data<DraftCandidate>() + row * kMaxTopTokens, std::min(vocabulary, kMaxTopTokens));
+      std::ranges::sort(top, std::greater(), [&](const DraftCandidate& each) { return own[each.token]; });
+      for (size_t i = 0; i < top.size(); ++i) {
+        EXPECT_EQ(own[top[i].token], sorted[i]);
+        EXPECT_NEAR(top[i].logprob, sorted[i] - std::log(sum), 1e-4);
+      }
+    }
+  }
+}
+
 TEST_P(DraftOps, TopTokensOfRubbishAreStillTokens) {
   for (const float value : {NAN, INFINITY, -INFINITY}) {
     std::set<Token> tokens;

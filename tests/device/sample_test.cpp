@@ -74,8 +74,9 @@ class SampleTest : public DeviceTest {
     const Buffer settings = upload(device(), rows);
     const Buffer changes = upload(device(), edits);
     const Buffer out = upload(device(), std::vector<Token>(count, -1));
+    drawn_logits_ = device().allocate(sizeof(float) * count);
     device().sample({logits_.data<float>(), count, vocabulary, settings.data<SampleRow>(), changes.data<LogitEdit>(),
-                     out.data<Token>()});
+                     out.data<Token>(), drawn_logits_.data<float>()});
     return download(device(), out.data<Token>(), count);
   }
 
@@ -88,9 +89,26 @@ class SampleTest : public DeviceTest {
     return download(device(), logits_.data<float>(), logits_.bytes() / sizeof(float));
   }
 
+  std::vector<float> drawn_logits() {
+    return download(device(), drawn_logits_.data<float>(), drawn_logits_.bytes() / sizeof(float));
+  }
+
  private:
   Buffer logits_;
+  Buffer drawn_logits_;
 };
+
+TEST_P(SampleTest, TheDrawnLogitIsReportedAsItWasBeforeTheEdits) {
+  std::vector<float> logits(5000, -1);
+  logits[3] = 2;
+  logits[4500] = 0.5F;
+  std::vector<LogitEdit> edits = {{3, 1, -9}};
+  for (Token token = 4200; token <= 4500; ++token) edits.push_back({token, 1, 2});
+  const std::vector<SampleRow> rows = {
+      {.top_p = 1}, {.top_p = 1, .first_edit = 0, .edits = 1}, {.top_p = 1, .first_edit = 1, .edits = 301}};
+  EXPECT_EQ(draw(logits, rows, edits), (std::vector<Token>{3, 4500, 4500}));
+  EXPECT_EQ(drawn_logits(), (std::vector<float>{2, 0.5F, 0.5F}));
+}
 
 TEST_P(SampleTest, GreedyTakesTheLowestOfTheLargest) {
   for (const int vocabulary : {5, 261, kLargeVocabulary}) {

@@ -112,6 +112,8 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "no error";
     case cudaErrorInvalidValue:
       return "a value is out of range";
+    case cudaErrorNotReady:
+      return "device not ready";
     case cudaErrorMemoryAllocation:
       return "the card's memory is full";
     case cudaErrorInvalidConfiguration:

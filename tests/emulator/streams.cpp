@@ -39,6 +39,7 @@ cudaError_t tidepool::emulator::enqueue(std::function<void()> work) {
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int /*flags*/) { return create(stream); }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return wait(); }
+cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) { return wait(); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t /*stream*/, cudaEvent_t /*event*/) { return cudaSuccess; }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) { return create(event); }

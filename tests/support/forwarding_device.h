@@ -27,6 +27,7 @@ class ForwardingDevice : public Device {
   void copy(void* to, const void* from, size_t bytes) override { inner_->copy(to, from, bytes); }
   void fill(void* to, uint8_t byte, size_t bytes) override { inner_->fill(to, byte, bytes); }
   void synchronize() override { inner_->synchronize(); }
+  bool busy() override { return inner_->busy(); }
   void mark() override { inner_->mark(); }
   void await_mark() override { inner_->await_mark(); }
   void prefetch(int lane, void* to, const void* from, size_t bytes) override {

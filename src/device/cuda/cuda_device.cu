@@ -22,6 +22,9 @@ namespace {
 
 using Graph = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
 
+// Each shape of step has a graph, which takes memory of the driver's, and a plan leaves a fixed amount for that.
+constexpr size_t kMaxGraphs = 96;
+
 // The capture is local to this thread, so others may go on pinning memory.
 Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
   TIDEPOOL_CUDA_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
@@ -81,6 +84,11 @@ class CudaDevice final : public Device {
     if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(to, byte, bytes, context().stream()));
   }
   void synchronize() override { TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context().stream())); }
+  bool busy() override {
+    const cudaError_t status = cudaStreamQuery(context().stream());
+    if (status != cudaErrorNotReady) check(status, "cudaStreamQuery");
+    return status == cudaErrorNotReady;
+  }
   void mark() override { mark_.record(context().stream()); }
   void await_mark() override { mark_.wait(); }
 
@@ -93,8 +101,12 @@ class CudaDevice final : public Device {
 
   void replay(uint64_t key, const std::function<void()>& enqueue) override {
     auto found = graphs_.find(key);
-    if (found == graphs_.end()) found = graphs_.emplace(key, record(enqueue)).first;
-    TIDEPOOL_CUDA_CHECK(cudaGraphLaunch(found->second.get(), context().stream()));
+    if (found == graphs_.end()) {
+      if (graphs_.size() == kMaxGraphs) evict_graph();
+      found = graphs_.emplace(key, KeptGraph{.graph = record(enqueue)}).first;
+    }
+    found->second.used_at = ++replays_;
+    TIDEPOOL_CUDA_CHECK(cudaGraphLaunch(found->second.graph.get(), context().stream()));
   }
   void forget_replays() override {
     synchronize();
@@ -143,6 +155,18 @@ class CudaDevice final : public Device {
   std::optional<double> read_joules() override { return cuda::read_joules(context()); }
 
  private:
+  struct KeptGraph {
+    Graph graph;
+    uint64_t used_at = 0;
+  };
+
+  // The least recently used. It may still be running.
+  void evict_graph() {
+    synchronize();
+    graphs_.erase(std::min_element(graphs_.begin(), graphs_.end(),
+                                   [](const auto& a, const auto& b) { return a.second.used_at < b.second.used_at; }));
+  }
+
   // Ops are held back for a persistent kernel only here, where it is known when the last has come.
   Graph record(const std::function<void()>& enqueue) {
     if (!uses_persistent_kernel_) return capture(context().stream(), enqueue);
@@ -183,7 +207,8 @@ class CudaDevice final : public Device {
   Buffer barrier_counters_ = PersistentKernel::make_counters(context_);
   std::optional<PersistentKernel> persistent_;
   std::optional<Attention> attention_;
-  std::unordered_map<uint64_t, Graph> graphs_;
+  std::unordered_map<uint64_t, KeptGraph> graphs_;
+  uint64_t replays_ = 0;
 };
 
 // A step of 4,096 rows is long enough that streaming the history hides behind attending to it.

@@ -18,6 +18,7 @@ enum cudaError_t {
   cudaErrorInvalidConfiguration,
   cudaErrorInsufficientDriver,
   cudaErrorStreamCaptureUnsupported,
+  cudaErrorNotReady,
 };
 
 const char* cudaGetErrorString(cudaError_t error);
@@ -58,6 +59,7 @@ enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeThrea
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);

@@ -1,6 +1,7 @@
 #include "device/cuda/runtime/context.cuh"
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/error.h"
 #include "device/cuda/runtime/warpgroup.cuh"
@@ -88,8 +89,11 @@ void Context::reserve_workspace(size_t bytes) {
 }
 
 cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid) const {
-  // Static and dynamic shared memory may together pass 48 KB only on request.
+  // Static and dynamic shared memory may together pass 48 KB only on request. That limit belongs to the kernel, which
+  // the scorer's thread launches too, and it must never fall.
   if (grid.shared_bytes > 0) {
+    static std::mutex limits_mutex;
+    const std::lock_guard lock(limits_mutex);
     cudaFuncAttributes attributes{};
     TIDEPOOL_CUDA_CHECK(cudaFuncGetAttributes(&attributes, kernel));
     const auto wanted = static_cast<int>(grid.shared_bytes);

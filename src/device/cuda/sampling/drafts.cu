@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kSelectThreads) norm_parents(const ParentRowsA
 __global__ void __launch_bounds__(kSelectThreads) find_top_tokens(const TopTokensArgs args) {
   constexpr int kLoads = 16;
   constexpr float kLowest = -1e30F;
-  __shared__ int best_threads[kTopTokens];
+  __shared__ int best_threads[kMaxTopTokens];
   begin_kernel();
   const float* logits = args.logits + static_cast<size_t>(blockIdx.x) * args.vocabulary;
   const auto logit = [&](int token) { return token < args.vocabulary ? fmaxf(logits[token], kLowest) : -INFINITY; };
@@ -65,18 +65,19 @@ __global__ void __launch_bounds__(kSelectThreads) find_top_tokens(const TopToken
   }
   const float largest = block_max<kSelectThreads>(peak);
   const float total = largest + __logf(block_sum<kSelectThreads>(sum * __expf(peak - largest)));
+  if (threadIdx.x == 0 && args.log_totals != nullptr) args.log_totals[blockIdx.x] = total;
 
   keep_largest(
-      kTopTokens, UINT32_MAX, [&](uint32_t /*least*/, const auto& visit) { visit(threadIdx.x, ordered_key(peak)); },
+      args.count, UINT32_MAX, [&](uint32_t /*least*/, const auto& visit) { visit(threadIdx.x, ordered_key(peak)); },
       [&](int at, int thread) { best_threads[at] = thread; });
   __syncthreads();
   const auto for_each_candidate = [&](uint32_t /*least*/, const auto& visit) {
-    const int first = best_threads[threadIdx.x % kTopTokens] + threadIdx.x / kTopTokens * kSelectThreads;
-    for (int token = first; token < args.vocabulary; token += kSelectThreads / kTopTokens * kSelectThreads)
+    const int first = best_threads[threadIdx.x % args.count] + threadIdx.x / args.count * kSelectThreads;
+    for (int token = first; token < args.vocabulary; token += kSelectThreads / args.count * kSelectThreads)
       visit(token, ordered_key(logit(token)));
   };
-  keep_largest(kTopTokens, UINT32_MAX, for_each_candidate, [&](int at, int token) {
-    args.out[blockIdx.x * kTopTokens + at] = {token, fmaxf(logit(token) - total, -INFINITY)};
+  keep_largest(min(args.count, args.vocabulary), UINT32_MAX, for_each_candidate, [&](int at, int token) {
+    args.out[blockIdx.x * args.count + at] = {token, fmaxf(logit(token) - total, -INFINITY)};
   });
 }
 

@@ -47,6 +47,7 @@ struct Scratch {
     slice_bests = arena.take<Wide>(static_cast<size_t>(rows) * slices);
     warp_bests = arena.take<uint32_t>(static_cast<size_t>(rows) * slices * kWarps);
     lists = arena.take<uint32_t>(static_cast<size_t>(rows) * kListSize);
+    unedited = arena.take<float>(static_cast<size_t>(rows) * kMaxEditsPerRow);
     bytes = arena.bytes();
   }
 
@@ -55,6 +56,7 @@ struct Scratch {
   Wide* slice_bests;     // [row][slice]
   uint32_t* warp_bests;  // [row][slice][warp]: keys
   uint32_t* lists;       // [row][kListSize]: keys
+  float* unedited;       // [row][kMaxEditsPerRow]: the logits that the edits found
   size_t bytes;
 };
 
@@ -126,6 +128,7 @@ __global__ void __launch_bounds__(kThreads) survey_kernel(SampleArgs args, Scrat
     const LogitEdit edit = args.edits[settings.first_edit + i];
     if (edit.token / kSliceTokens != blockIdx.y) continue;
     float& logit = row_logits(args)[edit.token];
+    scratch.unedited[blockIdx.x * kMaxEditsPerRow + i] = logit;
     logit = __fadd_rn(logit > 0 ? logit / edit.penalty : logit * edit.penalty, edit.bias);
   }
   __syncthreads();
@@ -305,6 +308,20 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(SampleArgs args, Scratch
   }
 }
 
+// Grid: (rows).
+__global__ void __launch_bounds__(kThreads) report_kernel(SampleArgs args, Scratch scratch) {
+  begin_kernel();
+  const SampleRow settings = args.settings[blockIdx.x];
+  const Token drawn = args.out[blockIdx.x];
+  bool edited = false;
+  for (int i = threadIdx.x; i < settings.edits; i += kThreads) {
+    if (args.edits[settings.first_edit + i].token != drawn) continue;
+    args.drawn_logits[blockIdx.x] = scratch.unedited[blockIdx.x * kMaxEditsPerRow + i];
+    edited = true;
+  }
+  if (!__syncthreads_or(edited) && threadIdx.x == 0) args.drawn_logits[blockIdx.x] = row_logits(args)[drawn];
+}
+
 }  // namespace
 
 size_t sample_workspace_bytes(const OpLimits& limits) {
@@ -323,6 +340,7 @@ void sample(const Context& context, const SampleArgs& args) {
       context.launch(refine_kernel, grid, args, scratch, cut, shift);
   }
   context.launch(draw_kernel, grid, args, scratch);
+  if (args.drawn_logits != nullptr) context.launch(report_kernel, {dim3(args.rows), kThreads}, args, scratch);
 }
 
 }  // namespace tidepool::cuda
