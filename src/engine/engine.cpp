@@ -80,7 +80,7 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
       runner_(load_runner(std::move(model), devices_, plan, progress, open)),
       scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
                                                         : nullptr),
-      cache_(runner_, plan_),
+      cache_(runner_, plan_, wakeup_),
       space_(runner_, cache_),
       scheduler_(schedule_limits(plan, runner_.model()), space_, [uptime = Stopwatch()] { return uptime.seconds(); }),
       jobs_(runner_, plan_, cache_, space_, scheduler_),
@@ -128,12 +128,9 @@ void Engine::submit(Request request) {
   jobs_.submit(std::move(request));
 }
 
-// An entry costs about as much as a decode step, so while requests run the disk gets one only now and then.
 bool Engine::step() {
-  constexpr uint64_t kStepsPerEntry = 16;
   constexpr double kProfileSeconds = 60;
   if (has_requests()) unpark();
-  const uint64_t steps_before = jobs_.steps();
   jobs_.notice_cancellations();
   for (Schedulable* job : scheduler_.jobs()) executor_.take_late_token(Job::of(*job));
   jobs_.retire_finished();
@@ -142,11 +139,11 @@ bool Engine::step() {
       std::ranges::any_of(scheduler_.jobs(), [](auto* job) { return Job::of(*job).finish.has_value(); });
   jobs_.retire_finished();
   if (!has_requests()) release_idle_drafter();
-  const bool due = jobs_.steps() / kStepsPerEntry > steps_before / kStepsPerEntry;
   DiskCache* disk = cache_.disk();
-  const bool wrote = disk != nullptr && (!ran || due || !has_requests()) && disk->write_next();
+  const bool copied = disk != nullptr && !retires &&  // a reply that has ended is delivered first
+                      disk->advance(ran ? DiskCache::Pace::beside_steps : DiskCache::Pace::alone);
   if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
-  return ran || retires || wrote;
+  return ran || retires || copied;
 }
 
 bool Engine::run_step() {
@@ -171,6 +168,9 @@ void Engine::abandon(const std::optional<std::string>& failure) {
   jobs_.abandon(failure);
 }
 
-void Engine::clear_cache() { cache_.memory().clear(); }
+void Engine::clear_cache() {
+  if (DiskCache* disk = cache_.disk()) disk->flush();
+  cache_.memory().clear();
+}
 
 }  // namespace tidepool

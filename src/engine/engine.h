@@ -48,7 +48,6 @@ class Engine {
   // Whatever works for the engine on another thread signals this when it has a result.
   const Wakeup& wakeup() const { return wakeup_; }
   bool has_requests() const { return !jobs_.empty(); }
-  bool has_unwritten() const { return cache_.disk() != nullptr && cache_.disk()->has_work(); }
   // Ends all requests: as cancelled, or as failed after step() has thrown, which leaves the engine unusable.
   void abandon(const std::optional<std::string>& failure = {});
 

@@ -1,6 +1,5 @@
 #include "engine/engine_thread.h"
 
-#include <chrono>
 #include <future>
 #include <list>
 #include <mutex>
@@ -43,12 +42,6 @@ struct EngineThread::Shared {
       change(inbox);
     }
     wakeup.signal();
-  }
-
-  void sleep() const {
-    constexpr std::chrono::microseconds kDiskPause{200};
-    if (!broken && engine->has_unwritten()) return std::this_thread::sleep_for(kDiskPause);
-    wakeup.wait();
   }
 
   Inbox take_inbox() {
@@ -132,7 +125,7 @@ struct EngineThread::Shared {
   void serve() {
     bool busy = false;
     for (Inbox work; !work.stop;) {
-      if (!std::exchange(busy, false)) sleep();
+      if (!std::exchange(busy, false)) wakeup.wait();
       work = take_inbox();
       for (std::packaged_task<void()>& errand : work.errands) errand();
       take_in(work.submissions);

@@ -11,6 +11,15 @@ ChunkAllocator::ChunkAllocator(int chunks, int sequences) : holds_(chunks), tabl
   for (int chunk = 0; chunk < chunks; ++chunk) free_.insert(free_.end(), chunk);
 }
 
+int ChunkAllocator::reserve(int count) {
+  count = std::min(count, free_chunks());
+  if (count == 0) return 0;
+  const int wanted = *std::next(free_.begin(), count - 1) + 1;
+  int reserved = wanted;
+  for (ChunkStorage* storage : storages_) reserved = std::min(reserved, storage->reserve(wanted));
+  return reserved == wanted ? 0 : static_cast<int>(std::distance(free_.lower_bound(reserved), free_.end()));
+}
+
 void ChunkAllocator::open(const Span& span) {
   const std::vector<int32_t>& held = tables_[span.sequence].chunks;
   if (const int first = span.start / kChunkTokens; first < std::ssize(held)) make_writable(span.sequence, first);

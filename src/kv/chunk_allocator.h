@@ -17,6 +17,8 @@ class ChunkStorage {
  public:
   virtual ~ChunkStorage() = default;
 
+  // Tries to get the memory for so many leading ids. Returns how many have theirs, which may be more or fewer.
+  virtual int reserve(int chunks) { return chunks; }
   // A sequence's new chunk is open: it is about to be written. The cache's is sealed from the start.
   virtual void create(int chunk, Holder holder) = 0;
   virtual void destroy(int chunk) = 0;
@@ -35,6 +37,10 @@ class ChunkAllocator {
   ChunkAllocator(int chunks, int sequences);
 
   void add_storage(ChunkStorage& storage) { storages_.push_back(&storage); }
+
+  // Tries to get the memory for the next `count` chunks to be created. Returns zero, or else how many free chunks lack
+  // theirs. Those are the last to be given out.
+  int reserve(int count);
 
   // Gives a span's sequence open chunks for its rows. One that others hold too is copied first.
   void open(const Span& span);

@@ -22,6 +22,7 @@ class KvCache final : public ChunkStorage {
 
   static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
+  int reserve(int chunks) override { return store_.reserve(chunks); }
   void create(int chunk, Holder holder) override;
   void destroy(int chunk) override;
   void copy(int from, int to) override;

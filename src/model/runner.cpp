@@ -243,6 +243,10 @@ void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, s
   for (LayerStack* stack : stacks_) stack->state().restore(sequence, stack->state().slot(*slot));
 }
 
+bool Runner::reserve_slot(int slot) {
+  return std::ranges::all_of(stacks_, [slot](LayerStack* stack) { return stack->state().reserve_slot(slot); });
+}
+
 void Runner::save_state(int sequence, int slot) {
   for (LayerStack* stack : stacks_) stack->state().save(sequence, stack->state().slot(slot));
 }

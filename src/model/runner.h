@@ -109,6 +109,8 @@ class Runner {
   // The prefix cache's way of doing so. A sequence takes up chunks that it retains and, in a stateful model, the state
   // that was saved in a slot.
   void resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot);
+  // False if its host memory cannot be had.
+  bool reserve_slot(int slot);
   void save_state(int sequence, int slot);
   // A slot's parts in host memory. This waits for the devices.
   std::vector<std::span<std::byte>> slot_parts(int slot);

@@ -30,7 +30,8 @@ class SequenceState {
   void save(int sequence, std::span<std::byte> bytes);
   void restore(int sequence, std::span<const std::byte> bytes);
 
-  // One of the planned places for a saved state.
+  // One of the planned places for a saved state. The first is false if its memory cannot be had.
+  bool reserve_slot(int index) { return !slots_ || slots_->reserve(index + 1) > index; }
   std::span<std::byte> slot(int index);
 
  private:

@@ -95,6 +95,34 @@ TEST_P(Caching, ANewProcessResumesFromTheDisk) {
   }
 }
 
+// The text has more chunks than are read ahead, so the mishap comes in the middle of the load.
+TEST_P(Caching, ALoadMayBeCancelledOrLoseItsChunksOrItsFiles) {
+  enum class Mishap : uint8_t { cancelled, evicted, unreadable };
+  use_disk();
+  const std::filesystem::path files = *settings.cache.folder + "/tidepool-kv";
+  for (const Mishap mishap : {Mishap::cancelled, Mishap::evicted, Mishap::unreadable}) {
+    {
+      Engine first = engine();
+      ask(first, conversation(5, 0));
+    }
+    Engine restarted = engine();
+    bool cancelled = false;
+    Request asked = conversation(5, 3);
+    asked.cancelled = [&] { return cancelled; };
+    const auto heard = submit(restarted, asked);
+    while (restarted.has_requests() && restarted.status().cache.cached_tokens == 0) restarted.step();
+    ASSERT_EQ(restarted.status().requests.at(0).phase, Phase::loading);
+    cancelled = mishap == Mishap::cancelled;
+    if (mishap == Mishap::evicted) restarted.clear_cache();
+    if (mishap == Mishap::unreadable) std::filesystem::remove_all(files);
+    drain(restarted);
+    EXPECT_EQ(heard->reply->finish, cancelled ? Finish::cancelled : Finish::length);
+    expect_as_if_cold(cancelled ? ask(restarted, conversation(5, 3)) : *heard, conversation(5, 3));
+    restarted.clear_cache();
+    EXPECT_EQ(restarted.status().cache.host_bytes, 0U);
+  }
+}
+
 // Memory holds three of the texts, and the engine is never idle.
 TEST_P(Caching, TextReachesTheDiskBeforeMemoryLetsItGo) {
   constexpr int kTexts = 24;

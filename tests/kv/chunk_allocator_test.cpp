@@ -15,6 +15,7 @@ using ::testing::IsEmpty;
 // Notes what it is told.
 class StorageLog final : public ChunkStorage {
  public:
+  int reserve(int /*chunks*/) override { return with_memory; }
   void create(int chunk, Holder /*holder*/) override { note("create", chunk); }
   void destroy(int chunk) override { note("destroy", chunk); }
   void copy(int from, int to) override { note("copy " + std::to_string(from) + " to", to); }
@@ -23,6 +24,8 @@ class StorageLog final : public ChunkStorage {
   void map(int /*sequence*/, int index, int chunk) override { note("map " + std::to_string(index) + " to", chunk); }
 
   std::vector<std::string> take() { return std::exchange(lines_, {}); }
+
+  int with_memory = 8;
 
  private:
   void note(const std::string& what, int chunk) { lines_.push_back(what + " " + std::to_string(chunk)); }
@@ -44,6 +47,15 @@ class Allocator : public ::testing::Test {
   StorageLog log_;
   ChunkAllocator chunks_{8, 2};
 };
+
+TEST_F(Allocator, SaysHowManyFreeChunksLackMemoryOnceOneOfThemIsNeeded) {
+  log_.with_memory = 5;
+  write(0, 0, 3 * kChunkTokens);
+  EXPECT_EQ(chunks_.reserve(2), 0);
+  EXPECT_EQ(chunks_.reserve(3), 3);
+  log_.with_memory = 8;
+  EXPECT_EQ(chunks_.reserve(3), 0);
+}
 
 TEST_F(Allocator, SealsAChunkOnceWhenItIsFull) {
   write(0, 0, kChunkTokens + 5);

@@ -1,14 +1,33 @@
 #include "kv/disk/disk_tier.h"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
 
-#include <array>
+#include <atomic>
 #include <fstream>
 #include <optional>
 
 #include "kv/disk/entry_file.h"
 #include "kv/disk/folder.h"
 #include "kv/prefix/prefix_tree.h"
+
+namespace {
+
+std::atomic<int> files_that_fit = 0;  // in the folder; none for a disk without a limit
+
+}  // namespace
+
+// Stands in for the C library's in this program, so that a disk can be full.
+extern "C" int rename(const char* from, const char* to) noexcept {
+  if (files_that_fit > 0) {
+    const std::filesystem::recursive_directory_iterator all(std::filesystem::path(from).parent_path());
+    if (std::count_if(begin(all), end(all), [](const auto& each) { return each.is_regular_file(); }) > files_that_fit) {
+      errno = ENOSPC;
+      return -1;
+    }
+  }
+  return renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
 
 namespace tidepool {
 namespace {
@@ -32,6 +51,7 @@ class DiskTierTest : public ::testing::Test {
 
   void TearDown() override {
     tier.reset();
+    files_that_fit = 0;
     fs::remove_all(folder);
   }
 
@@ -62,7 +82,7 @@ class DiskTierTest : public ::testing::Test {
   }
 
   void store(const Keys& keys) {
-    for (const DiskKey& key : keys) tier->write(key, std::make_shared<Payload>(payload_of(key)));
+    for (const DiskKey& key : keys) tier->write(key, payload_of(key));
     tier->flush();
   }
 
@@ -71,13 +91,15 @@ class DiskTierTest : public ::testing::Test {
     std::string marks;
     for (const DiskKey& key : keys) {
       Payload bytes(kPayloadBytes);
-      const std::array<std::span<std::byte>, 2> parts = {std::span(bytes).first(300), std::span(bytes).subspan(300)};
-      const bool intact = tier->read(key, parts);
+      const bool intact =
+          tier->read_into(key, {.parts = {std::span(bytes).first(300), std::span(bytes).subspan(300)}}).get();
       EXPECT_TRUE(!intact || bytes == payload_of(key));
       marks += intact ? '+' : '-';
     }
     return marks;
   }
+
+  bool lacks(const DiskKey& key) { return !tier->touch({key}).get().empty(); }
 
   fs::path path_of(const DiskKey& key) const { return disk::Folder(folder).path_of(key); }
 
@@ -95,15 +117,13 @@ TEST_F(DiskTierTest, WhatWasQueuedIsThereAfterARestart) {
   Keys keys = prefix(1, 3);
   keys.push_back(state_after(keys.back()));
   for (const DiskKey& key : keys) {
-    EXPECT_TRUE(tier->lacks(key));
-    tier->write(key, std::make_shared<Payload>(payload_of(key)));
-    EXPECT_FALSE(tier->lacks(key));
+    EXPECT_TRUE(lacks(key));
+    tier->write(key, payload_of(key));
+    EXPECT_FALSE(lacks(key));
   }
   restart();
   EXPECT_EQ(readable(keys), "++++");
   EXPECT_EQ(readable(prefix(2, 1)), "-");
-  EXPECT_EQ(tier->list(keys[0].name), Keys{keys[1]});
-  EXPECT_EQ(tier->list(keys[1].name).size(), 2U);
   tier->flush();
   EXPECT_EQ(tier->stored_bytes(), 4 * kEntryBytes);
 }
@@ -112,8 +132,8 @@ TEST_F(DiskTierTest, TwoTiersShareAFolder) {
   DiskTier other(folder, 100 * kEntryBytes);
   const Keys keys = prefix(1, 2);
   store(keys);
-  EXPECT_EQ(other.list(keys[0].name), Keys{keys[1]});
-  other.write(keys[1], std::make_shared<Payload>(kPayloadBytes));  // is there, and so stays as it is
+  EXPECT_EQ(other.search({.tokens = std::vector<Token>(200, 1)}).get().chunks, keys);
+  other.write(keys[1], Payload(kPayloadBytes));  // is there, and so stays as it is
   other.flush();
   EXPECT_EQ(readable(keys), "++");
 }
@@ -139,6 +159,63 @@ TEST_F(DiskTierTest, ATextBeyondTheBudgetKeepsItsBeginningAndItsLastState) {
   EXPECT_EQ(readable({state_after(chunks[1])}), "+");
 }
 
+TEST_F(DiskTierTest, ADiskSmallerThanTheBudgetEvicts) {
+  files_that_fit = 6;
+  for (Token token = 1; token <= 5; ++token) store(prefix(token, 3));
+  EXPECT_EQ(readable(prefix(3, 3)) + readable(prefix(4, 3)) + readable(prefix(5, 3)), "---++++++");
+  files_that_fit = 0;
+  store(prefix(6, 3));
+  EXPECT_EQ(tier->stored_bytes(), 9 * kEntryBytes);
+}
+
+TEST_F(DiskTierTest, ASearchFindsTheLastPlaceToResumeAmongAnyNumberOfTexts) {
+  restart(1000);
+  const std::vector<Token> tokens(300, 1);
+  const Keys chunks = prefix(1, 3);
+  const DiskKey early{.name = chunk_name({}, std::span(tokens).first(20)), .end = 20};
+  const DiskKey tail{
+      .parent = chunks[2].name, .name = chunk_name(chunks[2].name, std::span(tokens).first(8)), .end = 200};
+  store(chunks);
+  store({early, state_after(early), state_after(chunks[1]), tail});
+  for (const int others : {0, 300}) {
+    for (Token token = 2; token < others; ++token) tier->write(prefix(token, 1)[0], Payload(1));
+    tier->flush();
+    EXPECT_EQ(tier->search({.tokens = tokens, .in_memory = 128, .resumable = 130}).get().chunks,
+              (Keys{chunks[2], tail}));
+    EXPECT_EQ(tier->search({.tokens = tokens, .in_memory = 192, .resumable = 200}).get().chunks, Keys());
+    DiskTier::Found found = tier->search({.tokens = tokens, .in_memory = 64, .stateful = true}).get();
+    EXPECT_EQ(found.chunks, Keys{chunks[1]});
+    EXPECT_EQ(found.state, state_after(chunks[1]));
+    found = tier->search({.tokens = std::vector<Token>(100, 1), .stateful = true}).get();
+    EXPECT_EQ(found.chunks, Keys{early});
+    EXPECT_EQ(found.state, state_after(early));
+  }
+}
+
+TEST(Inventory, StatesOfShortTextsGoBeforeAnOlderOneOfALongText) {
+  const disk::Time now(std::chrono::hours(1));
+  disk::Inventory inventory;
+  const auto add_text = [&](uint8_t name, int tokens, std::chrono::minutes age) {
+    for (const auto& [part, bytes] : {std::pair(DiskKey::Part::chunk, 1U), {DiskKey::Part::state, 100U}}) {
+      inventory.add({.path = disk::file_name(0, {name}, tokens, part),
+                     .name = {name},
+                     .end = tokens,
+                     .part = part,
+                     .bytes = bytes,
+                     .used = now - age});
+    }
+  };
+  add_text(1, 10'000, std::chrono::minutes(30));
+  add_text(2, 300, std::chrono::minutes(5));
+  add_text(3, 300, std::chrono::minutes(1));
+  std::vector<int> order;
+  while (const std::optional<disk::Entry> victim = inventory.take_victim({}, now)) {
+    if (victim->part == DiskKey::Part::state) order.push_back(victim->name[0]);
+  }
+  EXPECT_EQ(order, (std::vector{2, 1, 3}));
+  EXPECT_EQ(inventory.bytes(), 0U);
+}
+
 TEST_F(DiskTierTest, ASmallerBudgetTrimsTheFolder) {
   const Keys chunks = prefix(1, 4);
   store(chunks);
@@ -156,13 +233,13 @@ TEST_F(DiskTierTest, ADamagedEntryIsAMissAndIsRemoved) {
     ASSERT_EQ(readable(keys), "+");
     flip_bits(keys[0], offset, 1);
     EXPECT_EQ(readable(keys), "-") << offset;
-    EXPECT_TRUE(tier->lacks(keys[0])) << offset;
+    EXPECT_TRUE(lacks(keys[0])) << offset;
   }
   for (const size_t size : {size_t{0}, disk::kHeaderBytes, kEntryBytes - 1, kEntryBytes + 1}) {
     store(keys);
     fs::resize_file(path_of(keys[0]), size);
     EXPECT_EQ(readable(keys), "-") << size;
-    EXPECT_TRUE(tier->lacks(keys[0])) << size;
+    EXPECT_TRUE(lacks(keys[0])) << size;
   }
 }
 
@@ -186,7 +263,7 @@ TEST_F(DiskTierTest, AnEntryOfANewerVersionOrOfAnotherLengthIsSkippedAndLeftAlon
   constexpr size_t kVersionOffset = 8;
   const Keys keys = prefix(1, 2);
   store({keys[0]});
-  tier->write(keys[1], std::make_shared<Payload>(kPayloadBytes + 1));
+  tier->write(keys[1], Payload(kPayloadBytes + 1));
   tier->flush();
   flip_bits(keys[0], kVersionOffset, 2);
   EXPECT_EQ(readable(keys), "--");

@@ -52,7 +52,7 @@ class PrefixTreeTest : public ::testing::Test {
 
   void save_state(const Text& text, int slot) {
     const auto length = static_cast<int>(text.size());
-    find(text).path.back()->states.push_back({.length = length, .slot = slot, .used_at = tree.now()});
+    tree.add_state(*find(text).path.back(), {.length = length, .slot = slot, .used_at = tree.now()});
   }
 
   PrefixTree::Match find(const Text& text) { return tree.find(kRoot, text, /*exact_only=*/false); }
@@ -125,14 +125,14 @@ TEST_F(PrefixTreeTest, AMatchIsCutToItsLatestStateThoughASiblingKeepsIt) {
   enter(branch);
   for (const auto& [length, cut, slot] : {std::tuple{160, 90, 2}, {89, 30, 1}}) {
     PrefixTree::Match match = find(Text(branch.begin(), branch.begin() + length));
-    const SavedState* state = PrefixTree::cut_to_state(match);
+    const SavedState* state = tree.cut_to_state(match);
     ASSERT_NE(state, nullptr);
     EXPECT_EQ(state->slot, slot);
     EXPECT_EQ(match.length, cut);
     EXPECT_EQ(chunks_of(match), counting(0, ceil_div(cut, kChunkTokens)));
   }
   PrefixTree::Match early = find(counting(0, 29));
-  EXPECT_EQ(PrefixTree::cut_to_state(early), nullptr);
+  EXPECT_EQ(tree.cut_to_state(early), nullptr);
   EXPECT_EQ(early.length, 0);
 }
 
@@ -152,20 +152,22 @@ TEST_F(PrefixTreeTest, ALongTextOutlastsSomeNewerShortOnes) {
   EXPECT_EQ(evict_all(), (Numbers{4, 5, 6, 7, 8, 9, 10, 3, 2, 1, 0, 11, 12}));
 }
 
-TEST_F(PrefixTreeTest, TheStateThatSavesLeastForItsAgeGoesFirst) {
-  EXPECT_FALSE(tree.worst_state());
-  enter(counting(0, 1000));
+TEST_F(PrefixTreeTest, TheStateThatATextNeedsNextOutranksItsOlderOnes) {
+  const PrefixNode* other = enter(counting(9000, 10)).path.back();
+  const auto ranked = [&](const PrefixNode* owner, int length) {
+    Numbers slots;
+    for (const auto& each : tree.replaceable_states({owner, {.length = length}})) slots.push_back(each.state->slot);
+    return slots;
+  };
+  EXPECT_EQ(ranked(other, 10), Numbers());
+  const PrefixNode* last = enter(counting(0, 1000)).path.back();
   save_state(counting(0, 900), 0);
   save_state(counting(0, 950), 1);
-  save_state(counting(0, 960), 2);  // the last of a text stands for all of it
-  EXPECT_EQ(tree.worst_state()->state->slot, 1);
-
-  enter(counting(5000, 10));
-  save_state(counting(5000, 10), 3);
-  EXPECT_EQ(tree.worst_state()->state->slot, 3);
-  for (int i = 0; i < 10; ++i) tree.tick();
-  tree.worst_state()->state->used_at = tree.now();
-  EXPECT_EQ(tree.worst_state()->state->slot, 1);
+  save_state(counting(0, 960), 2);
+  enter(counting(5000, 100));
+  save_state(counting(5000, 100), 3);
+  EXPECT_EQ(ranked(other, 10), (Numbers{1, 0, 3, 2}));
+  EXPECT_EQ(ranked(last, 1000), (Numbers{2, 1, 0, 3}));  // the newcomer takes over from the last
 }
 
 // The tree's owner takes a reference for each chunk added, and drops one for each freed.

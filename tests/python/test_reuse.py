@@ -68,6 +68,12 @@ def test_a_hybrid_model_resumes_after_a_turn_an_edit_and_a_restart(tidepool, hyb
         assert tidepool.on_gpu or content(again) == content(reply)
 
 
+def test_tiny_hybrid_chats_leave_no_states_on_the_disk(on_cpu, hybrid, tmp_path):
+    with Server(on_cpu, hybrid, *PAGED, "--kv-cache-dir", tmp_path) as server:
+        server.chat([user("Hello there")], max_tokens=1)
+    assert list(tmp_path.rglob("*.chunk")) and not list(tmp_path.rglob("*.state"))
+
+
 def test_a_hybrid_model_resumes_after_each_file(on_cpu, hybrid, tmp_path):
     for name in "abc":
         (tmp_path / name).write_text(f"File {name}. " * 40)

@@ -30,6 +30,7 @@ void CachedKvSpace::attach(Schedulable& job) {
 
 void CachedKvSpace::detach(Schedulable& job) {
   Job& own = Job::of(job);
+  cache_.end_load(own);
   cache_.enter_all(own);
   runner_.rewind(own.sequence, {});
   own.computed = own.next_rescore = 0;

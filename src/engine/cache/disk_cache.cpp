@@ -1,12 +1,24 @@
 #include "engine/cache/disk_cache.h"
 
 #include <algorithm>
-#include <future>
+#include <utility>
+
+#include "engine/cache/save_points.h"
 
 namespace tidepool {
 namespace {
 
-constexpr size_t kReadsAhead = 8;
+// Beside steps, loads take this share of the engine's time. No job waits for a write, so writes take half of it.
+constexpr double kShareOfTime = 0.08;
+constexpr double kWritesSlowerBy = 2;
+constexpr double kMostSeconds = 0.02;    // between two steps
+constexpr double kSecondsAlone = 0.002;  // before the engine looks for new requests
+
+// Queued copies are host memory that no plan accounts for. Most of it is kept for what memory is about to give up.
+constexpr size_t kUsualQueueBytes = size_t{64} << 20;
+constexpr size_t kMaxQueueBytes = size_t{512} << 20;
+// Such a state is treated like a chunk: it is copied for the writer, and stored however short its text is.
+constexpr size_t kSmallStateBytes = size_t{2} << 20;
 
 // Of the node's tokens up to position `end`.
 DiskKey key_of(const PrefixNode& node, int end, DiskKey::Part part) {
@@ -15,148 +27,102 @@ DiskKey key_of(const PrefixNode& node, int end, DiskKey::Part part) {
           end, part};
 }
 
-bool is_unwritten(const PrefixNode& owner, const SavedState& state) {
-  return !state.on_disk && state.length <= owner.exactness.tokens;
+bool unwritten_chunk(const PrefixNode& node) { return !node.on_disk && node.exactness.tokens > node.begin; }
+
+}  // namespace
+
+DiskCache::DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan, const Wakeup& wakeup)
+    : runner_(runner), memory_(memory), tier_(plan.folder, plan.budget_bytes, [wakeup] { wakeup.signal(); }) {
+  memory.set_lower_tier(this);
 }
 
-SavedState* unwritten_state(PrefixNode& node) {
+void DiskCache::begin_load(uint64_t job, const Digest& root, std::span<const Token> tokens, int resumable) {
+  try {
+    loads_.try_emplace(job, runner_, memory_, tier_, root, tokens, resumable);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the job misses
+  }
+}
+
+bool DiskCache::is_loading(uint64_t job) const {
+  const auto found = loads_.find(job);
+  return found != loads_.end() && !found->second.done();
+}
+
+bool DiskCache::advance(Pace pace) {
+  seconds_allowed_ = pace == Pace::alone
+                         ? kSecondsAlone
+                         : std::min(kMostSeconds, seconds_allowed_ + kShareOfTime * since_advance_.seconds());
+  bool progressed = notice_losses();
+  for (auto& [job, load] : loads_) {
+    const Stopwatch watch;
+    progressed |= load.advance(seconds_allowed_);
+    seconds_allowed_ -= watch.seconds();
+  }
+  for (Stopwatch watch; seconds_allowed_ > 0 && write_next(); watch = {}) {
+    progressed = true;
+    seconds_allowed_ -= kWritesSlowerBy * watch.seconds();
+  }
+  since_advance_ = {};
+  return progressed || seconds_allowed_ <= 0;
+}
+
+void DiskCache::remember(const PrefixTree::Match& text) {
+  Check check;
+  const auto expect = [&](const PrefixNode& node, int end, DiskKey::Part part) {
+    check.chunks.push_back(node.chunk);
+    check.keys.push_back(key_of(node, end, part));
+  };
+  for (PrefixNode* node : text.path) {
+    if (node->on_disk) expect(*node, node->exactness.tokens, DiskKey::Part::chunk);
+    for (const SavedState& state : node->states) {
+      if (state.on_disk && state.used_at == memory_.tree().now()) expect(*node, state.length, DiskKey::Part::state);
+    }
+    if (unwritten_chunk(*node) || unwritten_state(*node) != nullptr) queue(*node);
+  }
+  if (check.keys.empty()) return;
+  check.missing = tier_.touch(check.keys);
+  checks_.push_back(std::move(check));
+}
+
+// The folder may have evicted an entry, or been cleared. A chunk's id may have gone to another text since the check.
+bool DiskCache::notice_losses() {
+  bool any = false;
+  for (; !checks_.empty() && disk::is_ready(checks_.front().missing); checks_.pop_front()) {
+    Check& check = checks_.front();
+    for (const size_t index : disk::result_or_empty(check.missing)) {
+      const DiskKey& key = check.keys[index];
+      PrefixNode* node = memory_.tree().node_of(check.chunks[index]);
+      if (node == nullptr || node->parent->name != key.parent) continue;
+      if (key.part == DiskKey::Part::chunk) {
+        node->on_disk = false;
+      } else if (SavedState* state = node->state_at(key.end)) {
+        state->on_disk = false;
+      }
+      queue(*node);
+      any = true;
+    }
+  }
+  return any;
+}
+
+void DiskCache::queue(const PrefixNode& node) {
+  if (queued_.insert(node.chunk).second) unwritten_.push_back(node.chunk);
+}
+
+bool DiskCache::is_unwritten(const PrefixNode& owner, const SavedState& state) const {
+  const bool worth_its_bytes = state.length >= kWorthSaving || runner_.state_bytes() <= kSmallStateBytes;
+  return !state.on_disk && state.length <= owner.exactness.tokens && worth_its_bytes;
+}
+
+SavedState* DiskCache::unwritten_state(PrefixNode& node) const {
   const auto found =
       std::ranges::find_if(node.states, [&](const SavedState& each) { return is_unwritten(node, each); });
   return found == node.states.end() ? nullptr : &*found;
 }
 
-bool unwritten_chunk(const PrefixNode& node) { return !node.on_disk && node.exactness.tokens > node.begin; }
-
-}  // namespace
-
-DiskCache::DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan)
-    : runner_(runner), memory_(memory), tier_(plan.folder, plan.budget_bytes) {
-  memory.set_lower_tier(this);
-}
-
-void DiskCache::load(const Digest& root, std::span<const Token> tokens, int resumable) {
-  PrefixTree::Match known = memory_.tree().find(root, tokens, true);
-  known.path.resize(known.length / kChunkTokens);
-  const int in_memory = static_cast<int>(known.path.size()) * kChunkTokens;
-  const Found found = search(root, tokens, in_memory, resumable);
-  if (found.chunks.empty() && !found.state) return;
-  if (!memory_.make_room(static_cast<int>(found.chunks.size()), known.path.empty() ? nullptr : known.path.back()))
-    return;
-
-  const std::vector<int32_t> loaded = read_chunks(found.chunks);
-  std::vector<int32_t> chunks;
-  for (const PrefixNode* node : known.path) chunks.push_back(node->chunk);
-  chunks.insert(chunks.end(), loaded.begin(), loaded.end());
-  const int length = loaded.empty() ? in_memory : found.chunks[loaded.size() - 1].end;
-  const PrefixTree::Match text = memory_.insert(root, tokens.first(length), chunks, {length});
-  for (const int32_t chunk : loaded) {
-    if (PrefixNode* node = memory_.tree().node_of(chunk)) node->on_disk = true;
-    runner_.allocator().release(chunk);
-  }
-  if (found.state && found.state->end <= text.length)
-    read_state(*found.state, *text.path[(found.state->end - 1) / kChunkTokens]);
-}
-
-// Names are all that the folder knows, so each entry is tried by hashing as many of our tokens as it has.
-DiskCache::Found DiskCache::search(const Digest& root, std::span<const Token> tokens, int in_memory, int resumable) {
-  const bool stateful = runner_.stateful();
-  std::vector<DiskKey> chain;
-  Found best;
-  size_t best_full_chunks = 0;
-  Digest parent = root;
-  for (int begin = 0; begin < std::ssize(tokens); begin += kChunkTokens) {
-    const int end = std::min(begin + kChunkTokens, static_cast<int>(tokens.size()));
-    std::vector<DiskKey> keys = end > std::min(in_memory, resumable) ? tier_.list(parent) : std::vector<DiskKey>();
-    std::erase_if(keys, [&](const DiskKey& key) {
-      return key.end <= begin || key.end > end ||
-             key.name != chunk_name(parent, tokens.subspan(begin, key.end - begin));
-    });
-    const auto chunk_to = [&](int length) {
-      const auto found = std::ranges::find_if(
-          keys, [&](const DiskKey& key) { return key.part == DiskKey::Part::chunk && key.end >= length; });
-      return found == keys.end() ? std::vector<DiskKey>() : std::vector{*found};
-    };
-    for (const DiskKey& key : keys) {
-      if (key.end <= resumable || stateful != (key.part == DiskKey::Part::state)) continue;
-      std::vector<DiskKey> last = begin < in_memory ? std::vector<DiskKey>() : chunk_to(key.end);
-      if (begin >= in_memory && last.empty()) continue;
-      best = {std::move(last), stateful ? std::optional(key) : std::nullopt};
-      best_full_chunks = chain.size();
-      resumable = key.end;
-    }
-    if (begin >= in_memory) {
-      const std::vector<DiskKey> full = chunk_to(begin + kChunkTokens);
-      if (full.empty()) break;
-      chain.push_back(full.front());
-    }
-    parent = chunk_name(parent, tokens.subspan(begin, end - begin));
-  }
-  best.chunks.insert(best.chunks.begin(), chain.begin(), chain.begin() + static_cast<ptrdiff_t>(best_full_chunks));
-  return best;
-}
-
-// Returns the chunks up to the first that fails.
-std::vector<int32_t> DiskCache::read_chunks(std::span<const DiskKey> keys) {
-  std::vector buffers(std::min(kReadsAhead, keys.size()), std::vector<std::byte>(runner_.kv().packed_bytes()));
-  std::deque<std::future<bool>> reads;
-  std::vector<int32_t> chunks;
-  for (size_t asked = 0; chunks.size() < keys.size();) {
-    for (; asked < keys.size() && reads.size() < buffers.size(); ++asked) {
-      const std::span<std::byte> buffer = buffers[asked % buffers.size()];
-      reads.push_back(std::async(std::launch::async, [this, buffer, key = keys[asked]] {
-        return tier_.read(key, {&buffer, 1});
-      }));
-    }
-    if (!reads.front().get()) break;
-    reads.pop_front();
-    chunks.push_back(runner_.kv().unpack(buffers[chunks.size() % buffers.size()]));
-  }
-  return chunks;
-}
-
-void DiskCache::read_state(const DiskKey& key, PrefixNode& owner) {
-  const std::optional<int> slot = memory_.take_slot();
-  if (!slot) return;
-  if (tier_.read(key, runner_.slot_parts(*slot))) {
-    owner.states.push_back({key.end, *slot, memory_.tree().now(), true});
-  } else {
-    memory_.give_back(*slot);
-  }
-}
-
-// The folder loses a text from its end, so the last chunk that is still there vouches for those before it; unless the
-// first is gone, as after `cache clear`.
-void DiskCache::notice_losses(const PrefixTree::Match& text) {
-  const auto lost = [&](const PrefixNode& node) {
-    return node.on_disk && tier_.lacks(key_of(node, node.exactness.tokens, DiskKey::Part::chunk));
-  };
-  const bool cleared = !text.path.empty() && lost(*text.path.front());
-  for (size_t i = text.path.size(); i-- > 0;) {
-    PrefixNode& node = *text.path[i];
-    for (SavedState& state : node.states)
-      state.on_disk = state.on_disk && !tier_.lacks(key_of(node, state.length, DiskKey::Part::state));
-    node.on_disk = node.on_disk && !lost(node);
-    if (node.on_disk && !cleared) return;
-  }
-}
-
-void DiskCache::remember(const PrefixTree::Match& text) {
-  notice_losses(text);
-  std::vector<DiskKey> used;
-  for (PrefixNode* node : text.path) {
-    if (node->on_disk) used.push_back(key_of(*node, node->exactness.tokens, DiskKey::Part::chunk));
-    for (const SavedState& state : node->states) {
-      if (state.on_disk && state.used_at == memory_.tree().now())
-        used.push_back(key_of(*node, state.length, DiskKey::Part::state));
-    }
-    if ((unwritten_chunk(*node) || unwritten_state(*node) != nullptr) && queued_.insert(node->chunk).second)
-      unwritten_.push_back(node->chunk);
-  }
-  tier_.touch(std::move(used));
-}
-
+// False if nothing is queued, or the writer is behind.
 bool DiskCache::write_next() {
-  for (; !unwritten_.empty() && tier_.ready_to_write(); unwritten_.pop_front()) {
+  for (; !unwritten_.empty() && tier_.queued_bytes() < kUsualQueueBytes; unwritten_.pop_front()) {
     if (PrefixNode* node = memory_.tree().node_of(unwritten_.front())) {
       if (unwritten_chunk(*node)) return save_chunk(*node), true;
       if (SavedState* state = unwritten_state(*node)) return save(*node, *state), true;
@@ -164,6 +130,15 @@ bool DiskCache::write_next() {
     queued_.erase(unwritten_.front());
   }
   return false;
+}
+
+// An entry that is left out counts as written, until the next use of its text finds it missing.
+template <typename Copy>
+void DiskCache::write_copy(const DiskKey& key, const Copy& copy) {
+  try {
+    if (tier_.queued_bytes() < kMaxQueueBytes) tier_.write(key, copy());
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+  }
 }
 
 void DiskCache::save(PrefixNode& node) {
@@ -177,10 +152,17 @@ void DiskCache::save(PrefixNode& owner, SavedState& state) {
   // partial one before that is written.
   if (state.length < owner.exactness.tokens) write_chunk(owner, state.length);
   if (state.length == owner.exactness.tokens) save_chunk(owner);
-  auto bytes = std::make_shared<std::vector<std::byte>>();
-  for (const std::span<std::byte> part : runner_.slot_parts(state.slot))
-    bytes->insert(bytes->end(), part.begin(), part.end());
-  tier_.write(key_of(owner, state.length, DiskKey::Part::state), std::move(bytes));
+  const DiskKey key = key_of(owner, state.length, DiskKey::Part::state);
+  const std::vector<std::span<std::byte>> parts = runner_.slot_parts(state.slot);
+  if (runner_.state_bytes() > kSmallStateBytes) {
+    tier_.write_from(key, {.parts = parts, .loan = memory_.lend(state.slot)});
+  } else {
+    write_copy(key, [&] {
+      std::vector<std::byte> bytes;
+      for (const std::span<std::byte> part : parts) bytes.insert(bytes.end(), part.begin(), part.end());
+      return bytes;
+    });
+  }
   state.on_disk = true;
 }
 
@@ -191,8 +173,7 @@ void DiskCache::save_chunk(PrefixNode& node) {
 }
 
 void DiskCache::write_chunk(const PrefixNode& node, int end) {
-  tier_.write(key_of(node, end, DiskKey::Part::chunk),
-              std::make_shared<std::vector<std::byte>>(runner_.kv().pack(node.chunk)));
+  write_copy(key_of(node, end, DiskKey::Part::chunk), [&] { return runner_.kv().pack(node.chunk); });
 }
 
 void DiskCache::flush() {
@@ -200,7 +181,8 @@ void DiskCache::flush() {
     while (write_next()) {
     }
     tier_.flush();
-  } while (has_work());
+    notice_losses();
+  } while (!unwritten_.empty());
 }
 
 }  // namespace tidepool

@@ -1,56 +1,76 @@
 #pragma once
 
 #include <deque>
+#include <future>
+#include <map>
 #include <span>
 #include <unordered_set>
 #include <vector>
 
+#include "base/stopwatch.h"
+#include "engine/cache/disk_load.h"
 #include "engine/cache/memory_cache.h"
+#include "engine/wakeup.h"
 #include "kv/disk/disk_tier.h"
 #include "plan/plan.h"
 
 namespace tidepool {
 
 // Moves exact chunks and states between the memory cache and a folder. They are written when the engine has time, and
-// at the latest when memory gives them up.
+// at the latest when memory gives them up. Only flush() waits for the disk.
 class DiskCache final : public LowerTier {
  public:
-  DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan);
+  enum class Pace : uint8_t { beside_steps, alone };
 
-  // Brings into memory whatever lets a sequence resume further into `tokens` than `resumable`.
-  void load(const Digest& root, std::span<const Token> tokens, int resumable);
+  DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan, const Wakeup& wakeup);
+
+  // A job's DiskLoad. Until it is ended, what it has loaded is the last to be evicted.
+  void begin_load(uint64_t job, const Digest& root, std::span<const Token> tokens, int resumable);
+  bool is_loading(uint64_t job) const;
+  void end_load(uint64_t job) { loads_.erase(job); }
 
   // Notes that this text is in use, and queues what the folder lacks of it.
   void remember(const PrefixTree::Match& text);
-  // Hands the next queued entry to the writing thread. False if there is none, or the writer is behind.
-  bool write_next();
+
+  // Makes some of the copies that loads and writes need: beside steps, only for a small share of the time. False if
+  // there is nothing to do until the wakeup is signalled.
+  bool advance(Pace pace);
+  // Writes all that is queued.
   void flush();
 
-  // These wait while the writer is behind.
+  // If the writer is far behind, these leave the entry out.
   void save(PrefixNode& node) override;
   void save(PrefixNode& owner, SavedState& state) override;
 
-  bool has_work() const { return !unwritten_.empty(); }
   size_t stored_bytes() const { return tier_.stored_bytes(); }
 
  private:
-  struct Found {
-    std::vector<DiskKey> chunks;  // one after the other, from the end of what is in memory
-    std::optional<DiskKey> state;
+  // Entries that were thought to be in the folder, and which of them turn out not to be.
+  struct Check {
+    std::vector<int> chunks;  // of the node that has each
+    std::vector<DiskKey> keys;
+    std::future<std::vector<size_t>> missing;
   };
 
-  Found search(const Digest& root, std::span<const Token> tokens, int in_memory, int resumable);
-  std::vector<int32_t> read_chunks(std::span<const DiskKey> keys);
-  void read_state(const DiskKey& key, PrefixNode& owner);
-  void notice_losses(const PrefixTree::Match& text);
+  bool notice_losses();
+  void queue(const PrefixNode& node);
+  bool is_unwritten(const PrefixNode& owner, const SavedState& state) const;
+  SavedState* unwritten_state(PrefixNode& node) const;
+  bool write_next();
   void save_chunk(PrefixNode& node);
+  template <typename Copy>
+  void write_copy(const DiskKey& key, const Copy& copy);
   void write_chunk(const PrefixNode& node, int end);
 
   Runner& runner_;
   MemoryCache& memory_;
   DiskTier tier_;
+  std::map<uint64_t, DiskLoad> loads_;  // by job number
+  std::deque<Check> checks_;
   std::deque<int> unwritten_;       // chunks, which may have left the cache since
   std::unordered_set<int> queued_;  // the same
+  Stopwatch since_advance_;
+  double seconds_allowed_ = 0;  // below zero after a copy that overran
 };
 
 }  // namespace tidepool

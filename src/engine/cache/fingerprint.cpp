@@ -15,7 +15,6 @@ namespace {
 constexpr int kLayoutVersion = 1;
 
 // Gathers what the parts of a model describe. The names in disk caches rest on the order of both lists.
-// Gathers what the parts of a model describe. The names in disk caches rest on the order of both lists.
 class Description {
  public:
   void weights(const auto&... each) { (add_weight(each), ...); }
@@ -103,10 +102,12 @@ class Description {
 Digest fingerprint(const Model& model, const Plan& plan, size_t state_bytes) {
   Description all;
   const KvConfig& kv = plan.limits.kv;
-  all.settings(kLayoutVersion, plan.device.backend().traits().id, kv.ranking == Ranking::index, kv.ranking == Ranking::summaries, model.epsilon, model.embedding_scale);
+  all.settings(kLayoutVersion, plan.device.backend().traits().id, kv.ranking == Ranking::index,
+               kv.ranking == Ranking::summaries, model.epsilon, model.embedding_scale);
   if (kv.prefill.mode == Prefill::sparse) all.settings(kv.prefill.mode);  // for its section
   if (model.rings) all.settings(state_bytes);                             // a short context length shortens them
-  for (const ModelPart& part : std::span(plan.parts).subspan(1)) all.settings(part.device.backend().traits().id, part.layers.first);
+  for (const ModelPart& part : std::span(plan.parts).subspan(1))
+    all.settings(part.device.backend().traits().id, part.layers.first);
   all.add_model(model, kv);
   if (const Model* drafter = model.drafter.get()) {
     all.settings(drafter->epsilon, drafter->embedding_scale);

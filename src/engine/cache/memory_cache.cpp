@@ -2,7 +2,7 @@
 
 namespace tidepool {
 
-MemoryCache::MemoryCache(Runner& runner) : runner_(runner) {
+MemoryCache::MemoryCache(Runner& runner) : runner_(runner), loans_(runner.limits().saved_states) {
   for (int slot = 0; slot < runner.limits().saved_states; ++slot) free_slots_.insert(slot);
 }
 
@@ -20,11 +20,13 @@ PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token>
   return match;
 }
 
-bool MemoryCache::make_room(int chunks, const PrefixNode* spared) {
-  const ChunkAllocator& allocator = runner_.allocator();
-  while (allocator.free_chunks() < chunks) {
+template <typename Test>
+bool MemoryCache::evict_until_free(int chunks, const Test& may_go) {
+  ChunkAllocator& allocator = runner_.allocator();
+  const int without_memory = allocator.reserve(chunks);
+  while (allocator.free_chunks() - without_memory < chunks) {
     PrefixNode* leaf =
-        tree_.worst_leaf([&](const PrefixNode& node) { return &node != spared && !allocator.in_use(node.chunk); });
+        tree_.worst_leaf([&](const PrefixNode& node) { return !allocator.in_use(node.chunk) && may_go(node.chunk); });
     if (leaf == nullptr) return false;
     evict(*leaf);
     ++evictions_;
@@ -32,25 +34,44 @@ bool MemoryCache::make_room(int chunks, const PrefixNode* spared) {
   return true;
 }
 
+bool MemoryCache::make_room_around_loads(int chunks) {
+  return evict_until_free(chunks, [&](int chunk) { return !spared_.contains(chunk); });
+}
+
+bool MemoryCache::make_room(int chunks) {
+  return make_room_around_loads(chunks) ||
+         (!spared_.empty() && evict_until_free(chunks, [](int /*chunk*/) { return true; }));
+}
+
+// A whole context fits in the planned chunks, so only a shortage of host memory can leave nothing to evict.
 void MemoryCache::evict_any() {
-  if (PrefixNode* leaf = tree_.worst_leaf()) {
-    evict(*leaf);
-    ++evictions_;
-  }
+  PrefixNode* leaf = tree_.worst_leaf();
+  if (leaf == nullptr) throw std::bad_alloc();
+  evict(*leaf);
+  ++evictions_;
 }
 
 void MemoryCache::clear() {
   while (PrefixNode* leaf = tree_.worst_leaf()) evict(*leaf);
 }
 
-std::optional<int> MemoryCache::take_slot() {
-  if (!free_slots_.empty()) return free_slots_.extract(free_slots_.begin()).value();
-  const std::optional<PrefixTree::OwnedState> worst = tree_.worst_state();
-  if (!worst) return {};
-  if (lower_tier_ != nullptr) lower_tier_->save(*worst->owner, *worst->state);
-  const int slot = worst->state->slot;
-  std::erase_if(worst->owner->states, [slot](const SavedState& state) { return state.slot == slot; });
-  return slot;
+// A state that the lower tier is still reading stays, and the next in line goes.
+std::optional<int> MemoryCache::take_slot(const PrefixTree::Newcomer& newcomer) {
+  const auto free = std::ranges::find_if(free_slots_, [&](int slot) { return loans_[slot] == 0; });
+  if (free != free_slots_.end() && runner_.reserve_slot(*free)) return free_slots_.extract(free).value();
+  for (const auto& [owner, state] : tree_.replaceable_states(newcomer)) {
+    if (lower_tier_ != nullptr) lower_tier_->save(*owner, *state);
+    const int slot = state->slot;
+    if (loans_[slot] > 0) continue;
+    tree_.erase_state(*owner, slot);
+    return slot;
+  }
+  return {};
+}
+
+std::shared_ptr<void> MemoryCache::lend(int slot) {
+  ++loans_[slot];
+  return {nullptr, [&loans = loans_[slot]](void* /*nothing*/) { --loans; }};
 }
 
 void MemoryCache::evict(PrefixNode& leaf) {

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
+#include <vector>
 
 #include "kv/prefix/prefix_tree.h"
 #include "kv/prefix/text_finder.h"
@@ -35,20 +38,29 @@ class MemoryCache {
   PrefixTree::Match insert(const Digest& root, std::span<const Token> tokens, std::span<const int32_t> chunks,
                            Exactness exactness);
 
-  // Evicts until so many chunks are free, if it can. It spares `spared`, and what sequences use.
-  bool make_room(int chunks, const PrefixNode* spared = nullptr);
-  // Evicts the chunk that is least worth keeping, even if a sequence uses it.
+  // Evicts until so many chunks are free and have their memory, if it can. It spares what sequences use. The first
+  // evicts what is being loaded as a last resort, and the second never.
+  bool make_room(int chunks);
+  bool make_room_around_loads(int chunks);
+  // Marks the chunk at which a text that is being loaded ends.
+  void spare(int chunk) { spared_.insert(chunk); }
+  void stop_sparing(int chunk) { spared_.erase(spared_.find(chunk)); }
+  // Evicts the chunk that is least worth keeping, even if a sequence uses it. Throws std::bad_alloc if there is none.
   void evict_any();
   void clear();
 
   // A slot for a state, perhaps at the cost of another. It must be entered in a node, or given back.
-  std::optional<int> take_slot();
+  std::optional<int> take_slot(const PrefixTree::Newcomer& newcomer);
   void give_back(int slot) { free_slots_.insert(slot); }
+  // The slot is not given out again until all copies of this are gone. Any thread may drop them.
+  std::shared_ptr<void> lend(int slot);
 
   int saved_states() const { return runner_.limits().saved_states - static_cast<int>(free_slots_.size()); }
   uint64_t evictions() const { return evictions_; }
 
  private:
+  template <typename Test>
+  bool evict_until_free(int chunks, const Test& may_go);
   void evict(PrefixNode& leaf);
   void release(const PrefixTree::Freed& freed);
 
@@ -56,7 +68,9 @@ class MemoryCache {
   LowerTier* lower_tier_ = nullptr;
   PrefixTree tree_;
   TextFinder finder_;
-  std::set<int> free_slots_;  // the lowest are taken first, since their memory is pinned on first use
+  std::set<int> free_slots_;             // the lowest are taken first, since their memory is pinned on first use
+  std::vector<std::atomic<int>> loans_;  // per slot
+  std::multiset<int> spared_;
   uint64_t evictions_ = 0;
 };
 

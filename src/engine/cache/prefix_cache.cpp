@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/cache/fingerprint.h"
 #include "engine/cache/save_points.h"
@@ -20,10 +21,10 @@ int save_interval(Runner& runner) {
 
 }  // namespace
 
-PrefixCache::PrefixCache(Runner& runner, const Plan& plan)
+PrefixCache::PrefixCache(Runner& runner, const Plan& plan, const Wakeup& wakeup)
     : runner_(runner), plan_(plan), memory_(runner), save_interval_(save_interval(runner)) {
   if (!plan.disk) return;
-  disk_.emplace(runner, memory_, *plan.disk);
+  disk_.emplace(runner, memory_, *plan.disk, wakeup);
   fingerprint_ = fingerprint(runner.model(), plan, runner.state_bytes());
 }
 
@@ -50,17 +51,32 @@ PrefixTree::Match PrefixCache::find(const Job& job) {
   return memory_.tree().find(job.root, wanted(job), job.request.exact_only || plan_.limits.moves_text);
 }
 
-SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) const {
-  return runner_.stateful() ? PrefixTree::cut_to_state(match) : nullptr;
+SavedState* PrefixCache::cut_to_resume_point(PrefixTree::Match& match) {
+  return runner_.stateful() ? memory_.tree().cut_to_state(match) : nullptr;
 }
 
+// Only what clients ask for passes the cache's time.
 void PrefixCache::attach(Job& job) {
-  memory_.tree().tick();
+  if (!job.background && !job.started()) {
+    memory_.tree().tick();
+    memory_.tree().note_arrival(job.root, wanted(job));
+  }
   if (disk_) {
     PrefixTree::Match in_memory = find(job);
     cut_to_resume_point(in_memory);
-    disk_->load(job.root, wanted(job), in_memory.length);
+    if (in_memory.length < std::ssize(wanted(job)))
+      disk_->begin_load(job.number, job.root, wanted(job), in_memory.length);
+    job.loading = disk_->is_loading(job.number);
   }
+  if (!job.loading) start(job);
+}
+
+void PrefixCache::end_load(Job& job) {
+  if (std::exchange(job.loading, false)) disk_->end_load(job.number);
+}
+
+void PrefixCache::start(Job& job) {
+  end_load(job);
   const PrefixTree::Match match = find(job);
   resume(job, match);
   if (runner_.stateful() && job.request.write_cache)
@@ -68,6 +84,10 @@ void PrefixCache::attach(Job& job) {
 }
 
 void PrefixCache::catch_up(Job& job) {
+  if (job.loading) {
+    if (!disk_->is_loading(job.number)) start(job);
+    return;
+  }
   resume(job, find(job));
   std::erase_if(job.save_points, [&](int point) { return point <= job.computed; });
 }
@@ -77,7 +97,10 @@ void PrefixCache::resume(Job& job, PrefixTree::Match match) {
   if (match.length <= job.computed) return;
   std::vector<int32_t> chunks;
   for (const PrefixNode* node : match.path) chunks.push_back(node->chunk);
-  if (state != nullptr) state->used_at = memory_.tree().now();
+  if (state != nullptr) {
+    state->used_at = memory_.tree().now();
+    state->tentative &= job.background;
+  }
   runner_.resume(job.sequence, chunks, match.length, state != nullptr ? std::optional(state->slot) : std::nullopt);
   memory_.tree().touch(match);
 
@@ -125,16 +148,23 @@ void PrefixCache::enter_all(const Job& job) {
   if (!job.request.write_cache) return;
   if (DraftModel* drafter = runner_.drafter()) drafter->catch_up(job.sequence);
   const PrefixTree::Match text = enter(job, reusable_tokens(job));
-  if (runner_.stateful() && text.length == job.computed && job.computed > 0) {
-    std::vector<SavedState>& states = text.path.back()->states;
-    if (std::ranges::count(states, job.computed, &SavedState::length) == 0) {
-      if (const std::optional<int> slot = memory_.take_slot()) {
-        runner_.save_state(job.sequence, *slot);
-        states.push_back({job.computed, *slot, memory_.tree().now()});
-      }
-    }
-  }
+  if (runner_.stateful() && text.length == job.computed && job.computed > 0) save_state(job, *text.path.back());
   if (disk_) disk_->remember(text);
+}
+
+// A background job guesses how a reply will be sent back. A preempted one is sure to resume where it stopped.
+void PrefixCache::save_state(const Job& job, PrefixNode& owner) {
+  SavedState state{.length = job.computed,
+                   .used_at = memory_.tree().now(),
+                   .tentative = job.background || (job.finish && job.generated > 0)};
+  if (SavedState* known = owner.state_at(state.length)) {
+    known->used_at = state.used_at;
+    known->tentative &= state.tentative;
+  } else if (const std::optional<int> slot = memory_.take_slot({.owner = &owner, .state = state})) {
+    state.slot = *slot;
+    runner_.save_state(job.sequence, state.slot);
+    memory_.tree().add_state(owner, state);
+  }
 }
 
 void PrefixCache::describe(CacheStatus& status) {

@@ -13,14 +13,17 @@ namespace tidepool {
 // Lets a job start where earlier ones, in this process or another, have been.
 class PrefixCache {
  public:
-  PrefixCache(Runner& runner, const Plan& plan);
+  PrefixCache(Runner& runner, const Plan& plan, const Wakeup& wakeup);
 
   Digest root_for(const Request& request) const;
 
-  // Starts a job's empty sequence from what memory or the disk has of its tokens, and chooses its save points.
+  // Starts a job's empty sequence from what is cached of its tokens, and chooses its save points. If the disk may have
+  // more of them than memory, it only marks the job as loading.
   void attach(Job& job);
-  // Moves a running job ahead, if memory has more of its tokens than it has computed.
+  // Starts a loading job if its load is done. Moves another ahead, if memory has more of its tokens than it has
+  // computed.
   void catch_up(Job& job);
+  void end_load(Job& job);
   // Of the chunks that it would take over, how many other sequences hold already.
   int shared_chunks(const Job& job);
   // Those in memory that a waiting job would start from.
@@ -39,10 +42,12 @@ class PrefixCache {
   std::span<const Token> wanted(const Job& job) const;
   PrefixTree::Match find(const Job& job);
   // Cuts the match down to where a sequence can resume.
-  SavedState* cut_to_resume_point(PrefixTree::Match& match) const;
+  SavedState* cut_to_resume_point(PrefixTree::Match& match);
+  void start(Job& job);
   void resume(Job& job, PrefixTree::Match match);
   int reusable_tokens(const Job& job) const;
   PrefixTree::Match enter(const Job& job, int length);
+  void save_state(const Job& job, PrefixNode& owner);
 
   Runner& runner_;
   const Plan& plan_;

@@ -7,7 +7,6 @@ namespace tidepool {
 namespace {
 
 constexpr int kFewBorders = 8;
-constexpr int kWorthSaving = 256;  // tokens; fewer are prefilled again as quickly as a step is taken
 
 }  // namespace
 

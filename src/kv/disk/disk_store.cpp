@@ -1,12 +1,13 @@
 #include "kv/disk/disk_store.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/descriptor.h"
 #include "base/log.h"
 #include "base/memory_size.h"
 #include "base/printable.h"
-#include "kv/disk/entry_file.h"
+#include "kv/prefix/prefix_tree.h"
 
 namespace tidepool::disk {
 namespace {
@@ -16,6 +17,8 @@ constexpr size_t kStocksPerBudget = 16;
 constexpr size_t kMaxMissing = size_t{1} << 16;
 
 Time now() { return std::chrono::system_clock::now(); }
+
+bool disk_is_full() { return errno == ENOSPC || errno == EDQUOT; }
 
 }  // namespace
 
@@ -33,11 +36,24 @@ DiskStore::DiskStore(const std::filesystem::path& folder, size_t budget_bytes)
   }
 }
 
-std::vector<DiskKey> DiskStore::list(const Digest& parent) const {
-  return trusted_ ? folder_.children(parent) : std::vector<DiskKey>();
+// Names are all that the folder knows, so an entry is recognised by hashing as many of our tokens as it has. Where a
+// parent has too many children to list, each name that one of ours could have is tried.
+std::vector<DiskKey> DiskStore::entries_within(const Digest& parent, int begin, std::span<const Token> tokens) const {
+  std::vector<DiskKey> keys;
+  if (!trusted_) return keys;
+  const std::optional<std::vector<DiskKey>> listed = folder_.children(parent);
+  for (auto length = static_cast<int>(tokens.size()); length > 0; --length) {
+    if (listed && std::ranges::count(*listed, begin + length, &DiskKey::end) == 0) continue;
+    const Digest name = chunk_name(parent, tokens.first(length));
+    for (const DiskKey::Part part : {DiskKey::Part::chunk, DiskKey::Part::state}) {
+      const DiskKey key{.parent = parent, .name = name, .end = begin + length, .part = part};
+      if (listed ? std::ranges::count(*listed, key) > 0 : contains(key)) keys.push_back(key);
+    }
+  }
+  return keys;
 }
 
-bool DiskStore::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
+bool DiskStore::read(const DiskKey& key, Parts into) {
   if (!trusted_) return false;
   const std::filesystem::path path = folder_.path_of(key);
   switch (read_entry(path, key, into)) {
@@ -66,12 +82,12 @@ bool DiskStore::read(const DiskKey& key, std::span<const std::span<std::byte>> i
   return false;
 }
 
-void DiskStore::write(const DiskKey& key, std::span<const std::byte> payload) {
+void DiskStore::write(const DiskKey& key, Parts payload) {
   if (!trusted_) return;
   const bool is_chunk = key.part == DiskKey::Part::chunk;
   const ShortName name = shorten(key.name);
   const bool reachable = !missing_.contains(shorten(key.parent)) && (is_chunk || !missing_.contains(name));
-  const bool stored = is_stored(key, kHeaderBytes + payload.size()) || (reachable && store(key, payload));
+  const bool stored = is_stored(key, kHeaderBytes + total_bytes(payload)) || (reachable && store(key, payload));
   if (!is_chunk) return;
   if (missing_.size() >= kMaxMissing) missing_.clear();
   if (stored) {
@@ -81,13 +97,13 @@ void DiskStore::write(const DiskKey& key, std::span<const std::byte> payload) {
   }
 }
 
-void DiskStore::touch(std::span<const DiskKey> keys) const {
-  if (!trusted_) return;
-  Time when = now();
-  for (const DiskKey& key : keys) {
-    folder_.mark_used(key, when);
-    when -= std::chrono::microseconds(1);
+std::vector<size_t> DiskStore::touch(std::span<const DiskKey> keys) const {
+  std::vector<size_t> missing;
+  const Time first = now();
+  for (size_t i = 0; trusted_ && i < keys.size(); ++i) {
+    if (!folder_.mark_used(keys[i], first - std::chrono::microseconds(static_cast<int64_t>(i)))) missing.push_back(i);
   }
+  return missing;
 }
 
 void DiskStore::take_stock() {
@@ -96,11 +112,12 @@ void DiskStore::take_stock() {
   inventory_ = Inventory(folder_.entries());
   stored_bytes_ = inventory_.bytes();
   bytes_since_stock_ = 0;
+  room_bytes_ = budget_bytes_;
 }
 
 void DiskStore::settle() {
   if (bytes_since_stock_ > 0) take_stock();
-  make_room(0, std::nullopt);
+  evict_to(budget_bytes_, std::nullopt);
 }
 
 void DiskStore::warn_unwritable() {
@@ -118,17 +135,18 @@ bool DiskStore::is_stored(const DiskKey& key, size_t file_bytes) {
   return false;
 }
 
-bool DiskStore::store(const DiskKey& key, std::span<const std::byte> payload) {
-  const size_t file_bytes = kHeaderBytes + payload.size();
-  if (bytes_since_stock_ > budget_bytes_ / kStocksPerBudget) take_stock();
-  if (file_bytes > budget_bytes_ || !make_room(file_bytes, key)) {
+bool DiskStore::store(const DiskKey& key, Parts payload) {
+  const size_t file_bytes = kHeaderBytes + total_bytes(payload);
+  if (bytes_since_stock_ > room_bytes_ / kStocksPerBudget) take_stock();
+  if (file_bytes > budget_bytes_ || !evict_to(budget_bytes_ - file_bytes, key)) {
     if (first_time(Trouble::over_budget)) {
       log_warning("the disk cache's {} do not hold the whole of this text; raise --kv-cache-budget",
                   format_memory_size(budget_bytes_));
     }
     return false;
   }
-  if (!folder_.store(key, payload)) {
+  evict_to(room_bytes_ - std::min(room_bytes_, file_bytes), key);
+  if (!folder_.store(key, payload) && !store_on_full_disk(key, payload)) {
     warn_unwritable();
     return false;
   }
@@ -139,9 +157,21 @@ bool DiskStore::store(const DiskKey& key, std::span<const std::byte> payload) {
   return true;
 }
 
-bool DiskStore::make_room(size_t file_bytes, const std::optional<DiskKey>& incoming) {
-  while (inventory_.bytes() + file_bytes > budget_bytes_) {
-    const std::optional<Entry> victim = inventory_.take_victim(incoming);
+// The disk may be smaller than the budget. Files take whole blocks, so more than the entry's size may have to go.
+bool DiskStore::store_on_full_disk(const DiskKey& key, Parts payload) {
+  constexpr int kTries = 3;
+  const size_t file_bytes = kHeaderBytes + total_bytes(payload);
+  for (int tries = 0; tries < kTries && disk_is_full() && inventory_.bytes() >= file_bytes; ++tries) {
+    room_bytes_ = inventory_.bytes();
+    evict_to(room_bytes_ - file_bytes, key);
+    if (folder_.store(key, payload)) return true;
+  }
+  return false;
+}
+
+bool DiskStore::evict_to(size_t bytes, const std::optional<DiskKey>& incoming) {
+  while (inventory_.bytes() > bytes) {
+    const std::optional<Entry> victim = inventory_.take_victim(incoming, now());
     if (!victim) break;
     std::optional<Entry> present = find_entry(victim->path);
     if (present && present->used != victim->used) {
@@ -151,7 +181,7 @@ bool DiskStore::make_room(size_t file_bytes, const std::optional<DiskKey>& incom
     }
   }
   stored_bytes_ = inventory_.bytes();
-  return inventory_.bytes() + file_bytes <= budget_bytes_;
+  return inventory_.bytes() <= bytes;
 }
 
 }  // namespace tidepool::disk

@@ -1,141 +1,98 @@
 #include "kv/disk/disk_tier.h"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <condition_variable>
-#include <csignal>
-#include <deque>
-#include <functional>
-#include <mutex>
-#include <optional>
-#include <thread>
 #include <utility>
 
-#include "base/log.h"
-#include "kv/disk/disk_store.h"
+#include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
 namespace {
 
-// Queued payloads are host memory that no plan accounts for.
-constexpr size_t kShortQueueBytes = size_t{256} << 20;
+using Part = DiskKey::Part;
+
+constexpr size_t kReaders = 4;
+
+// It follows the text's full chunks as far as they go, and then steps back to the last place to resume from.
+DiskTier::Found search_in(const disk::DiskStore& store, const DiskTier::Query& query) {
+  const std::span<const Token> tokens = query.tokens;
+  std::vector<DiskKey> chain;
+  const auto parent = [&] { return chain.empty() ? query.root : chain.back().name; };
+  for (int end = kChunkTokens; end <= std::ssize(tokens); end += kChunkTokens) {
+    const Digest name = chunk_name(parent(), tokens.subspan(end - kChunkTokens, kChunkTokens));
+    const DiskKey key{.parent = parent(), .name = name, .end = end};
+    if (end > query.in_memory && !store.contains(key)) break;
+    chain.push_back(key);
+  }
+
+  for (int begin = static_cast<int>(chain.size()) * kChunkTokens; begin + kChunkTokens > query.resumable;) {
+    const auto rest = tokens.subspan(begin);
+    const std::vector<DiskKey> keys =
+        store.entries_within(parent(), begin, rest.first(std::min<size_t>(kChunkTokens, rest.size())));
+    std::optional<DiskKey> chunk;  // the shortest that reaches as far as `key`
+    for (const DiskKey& key : keys) {
+      if (key.part == Part::chunk) chunk = key;
+      const bool has_chunk = chunk || begin < query.in_memory;
+      if (key.end <= query.resumable || query.stateful != (key.part == Part::state) || !has_chunk) continue;
+      if (begin >= query.in_memory) chain.push_back(*chunk);
+      const auto known = std::min<ptrdiff_t>(query.in_memory / kChunkTokens, std::ssize(chain));
+      return {.chunks = {chain.begin() + known, chain.end()},
+              .state = query.stateful ? std::optional(key) : std::nullopt};
+    }
+    if (chain.empty()) break;
+    chain.pop_back();
+    begin -= kChunkTokens;
+  }
+  return {};
+}
 
 }  // namespace
 
-// The thread that makes every change to the folder, in the order asked.
-class DiskTier::Writer {
- public:
-  Writer(const std::filesystem::path& folder, size_t budget_bytes)
-      : store(folder, budget_bytes), thread_([this] { work(); }) {}
-
-  ~Writer() {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-    }
-    changed_.notify_all();
-    thread_.join();
-  }
-
-  void enqueue(std::function<void()> run, size_t bytes = 0, std::optional<DiskKey> written = {}) {
-    {
-      const std::lock_guard lock(mutex_);
-      jobs_.push_back({std::move(run), bytes, written});
-      queued_bytes += bytes;
-    }
-    changed_.notify_all();
-  }
-
-  void wait_until_idle() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return jobs_.empty(); });
-  }
-
-  void wait_until_short() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return queued_bytes < kShortQueueBytes; });
-  }
-
-  bool will_write(const DiskKey& key) {
-    const std::lock_guard lock(mutex_);
-    return std::ranges::any_of(jobs_, [&](const Job& job) { return job.written == key; });
-  }
-
-  disk::DiskStore store;
-  std::atomic<size_t> queued_bytes = 0;
-
- private:
-  struct Job {
-    std::function<void()> run;
-    size_t bytes = 0;
-    std::optional<DiskKey> written;
-  };
-
-  void work() {
-    // Under `ulimit -f` a write then fails, as on a full disk, instead of ending the process.
-    sigset_t signals;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGXFSZ);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-
-    std::unique_lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
-      if (jobs_.empty()) return;
-      Job& job = jobs_.front();  // stays queued until it is done
-      lock.unlock();
-      try {
-        std::exchange(job.run, nullptr)();
-      } catch (const std::exception& error) {
-        log_warning("the disk cache skips a change: {}", error.what());
-      }
-      lock.lock();
-      queued_bytes -= job.bytes;
-      jobs_.pop_front();
-      changed_.notify_all();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Job> jobs_;
-  bool stopping_ = false;
-  std::thread thread_;
-};
-
-DiskTier::DiskTier(const std::filesystem::path& folder, size_t budget_bytes)
-    : writer_(std::make_unique<Writer>(folder, budget_bytes)) {
-  writer_->enqueue([this] { writer_->store.take_stock(); });
+DiskTier::DiskTier(const std::filesystem::path& folder, size_t budget_bytes, const std::function<void()>& on_done)
+    : store_(folder, budget_bytes), writer_(1, on_done), readers_(kReaders, on_done) {
+  writer_.submit([this] { store_.take_stock(); });
 }
 
-DiskTier::~DiskTier() { flush(); }
-
-std::vector<DiskKey> DiskTier::list(const Digest& parent) { return writer_->store.list(parent); }
-
-bool DiskTier::lacks(const DiskKey& key) const { return !writer_->will_write(key) && writer_->store.lacks(key); }
-
-bool DiskTier::read(const DiskKey& key, std::span<const std::span<std::byte>> into) {
-  return writer_->store.read(key, into);
+DiskTier::~DiskTier() {
+  try {
+    flush();
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next process trims the folder
+  }
 }
 
-void DiskTier::write(const DiskKey& key, Bytes bytes) {
-  const size_t size = bytes->size();
-  writer_->wait_until_short();
-  writer_->enqueue([this, key, payload = std::move(bytes)] { writer_->store.write(key, *payload); }, size, key);
+std::future<DiskTier::Found> DiskTier::search(Query query) {
+  return readers_.submit([this, asked = std::move(query)] { return search_in(store_, asked); });
 }
 
-bool DiskTier::ready_to_write() const { return writer_->queued_bytes < kShortQueueBytes; }
+std::future<std::vector<std::byte>> DiskTier::read(const DiskKey& key, size_t bytes) {
+  return readers_.submit([this, key, bytes] {
+    std::vector<std::byte> payload(bytes);
+    const std::span<std::byte> whole = payload;
+    if (!store_.read(key, {&whole, 1})) payload.clear();
+    return payload;
+  });
+}
+
+std::future<bool> DiskTier::read_into(const DiskKey& key, Borrowed place) {
+  return readers_.submit([this, key, into = std::move(place)] { return store_.read(key, into.parts); });
+}
+
+void DiskTier::write(const DiskKey& key, std::vector<std::byte> bytes) {
+  const std::span<std::byte> whole = bytes;
+  queued_bytes_ += whole.size();
+  std::shared_ptr<void> loan(nullptr, [this, owned = std::move(bytes)](void*) { queued_bytes_ -= owned.size(); });
+  write_from(key, {.parts = {whole}, .loan = std::move(loan)});
+}
+
+void DiskTier::write_from(const DiskKey& key, Borrowed payload) {
+  writer_.submit([this, key, from = std::move(payload)] { store_.write(key, from.parts); });
+}
 
 void DiskTier::flush() {
-  writer_->enqueue([this] { writer_->store.settle(); });
-  writer_->wait_until_idle();
+  writer_.submit([this] { store_.settle(); }).wait();
 }
 
-void DiskTier::touch(std::vector<DiskKey> keys) {
-  writer_->enqueue([this, used = std::move(keys)] { writer_->store.touch(used); });
+std::future<std::vector<size_t>> DiskTier::touch(std::vector<DiskKey> keys) {
+  return writer_.submit([this, used = std::move(keys)] { return store_.touch(used); });
 }
-
-size_t DiskTier::stored_bytes() const { return writer_->store.stored_bytes(); }
 
 }  // namespace tidepool

@@ -1,53 +1,77 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
-#include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <future>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "kv/disk/disk_key.h"
+#include "base/token.h"
+#include "kv/disk/disk_store.h"
+#include "kv/disk/task_queue.h"
 
 namespace tidepool {
 
-// A folder of checksummed files that several processes may share. Trouble with it never throws: the entry is skipped,
-// with one warning for each kind of trouble.
+// A folder of checksummed files that several processes may share. Threads of its own do the work, and no call waits for
+// the disk unless it says so. Trouble with the folder never throws: the entry is skipped, with one warning for each
+// kind of trouble.
 class DiskTier {
  public:
-  using Bytes = std::shared_ptr<const std::vector<std::byte>>;
+  // The parts of an entry, and what keeps them in place until the disk is done with them.
+  struct Borrowed {
+    std::vector<std::span<std::byte>> parts;
+    std::shared_ptr<void> loan;
+  };
 
-  DiskTier(const std::filesystem::path& folder, size_t budget_bytes);
+  // What a reader has of a text, and wants.
+  struct Query {
+    Digest root{};
+    std::vector<Token> tokens;
+    int in_memory = 0;  // the leading tokens whose full chunks it has
+    int resumable = 0;  // how far it gets without the disk
+    bool stateful = false;
+  };
+
+  // What takes it furthest.
+  struct Found {
+    std::vector<DiskKey> chunks;  // one after the other, from the end of what is in memory
+    std::optional<DiskKey> state;
+  };
+
+  // `on_done` is called on one of its threads whenever a future has become ready or a write has ended.
+  DiskTier(const std::filesystem::path& folder, size_t budget_bytes, const std::function<void()>& on_done = {});
   // Finishes the writes that are queued.
   ~DiskTier();
 
-  // What is on the disk under this parent, whoever wrote it.
-  std::vector<DiskKey> list(const Digest& parent);
+  std::future<Found> search(Query query);
+  // Empty, or false, unless the entry is intact and exactly that long.
+  std::future<std::vector<std::byte>> read(const DiskKey& key, size_t bytes);
+  std::future<bool> read_into(const DiskKey& key, Borrowed place);
 
-  // Whether the entry is neither there nor queued.
-  bool lacks(const DiskKey& key) const;
-
-  // Fills the parts in turn. False unless the entry is intact and exactly that long. Any thread may call it.
-  bool read(const DiskKey& key, std::span<const std::span<std::byte>> into);
-
-  // Queues a write, which does nothing if the entry is there. Old entries make room for it. It first waits
-  // until the queue is short.
-  void write(const DiskKey& key, Bytes bytes);
-  // Whether the queue is short. It does not wait.
-  bool ready_to_write() const;
-  // Waits for the queue to empty.
+  // A write does nothing if the entry is there. Old entries make room for it.
+  void write(const DiskKey& key, std::vector<std::byte> bytes);
+  void write_from(const DiskKey& key, Borrowed payload);
+  // What write() holds for now.
+  size_t queued_bytes() const { return queued_bytes_; }
+  // Waits for all writes.
   void flush();
 
   // Marks entries, a prefix from its start, as just used. Of those used together the last go first, since a chunk is
-  // worth nothing without the ones before it. It does not wait.
-  void touch(std::vector<DiskKey> keys);
+  // worth nothing without the ones before it. Yields the indices of those that are missing once earlier writes are
+  // done.
+  std::future<std::vector<size_t>> touch(std::vector<DiskKey> keys);
 
-  size_t stored_bytes() const;
+  size_t stored_bytes() const { return store_.stored_bytes(); }
 
  private:
-  class Writer;
-
-  std::unique_ptr<Writer> writer_;
+  disk::DiskStore store_;
+  std::atomic<size_t> queued_bytes_ = 0;
+  disk::TaskQueue writer_;  // makes every change to the folder, in the order asked
+  disk::TaskQueue readers_;
 };
 
 }  // namespace tidepool

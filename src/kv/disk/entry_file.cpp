@@ -11,7 +11,6 @@
 #include <type_traits>
 #include <vector>
 
-#include "base/assert.h"
 #include "base/descriptor.h"
 
 namespace tidepool::disk {
@@ -41,7 +40,8 @@ static_assert(std::endian::native == std::endian::little);
 class Checksum {
  public:
   explicit Checksum(const Header& header) {
-    TIDEPOOL_ASSERT(state_ && XXH3_64bits_reset(state_.get()) == XXH_OK);
+    if (!state_) throw std::bad_alloc();
+    XXH3_64bits_reset(state_.get());
     add(std::as_bytes(std::span(&header, 1)).first(offsetof(Header, checksum)));
   }
 
@@ -119,27 +119,32 @@ class Reader {
 
 }  // namespace
 
-bool write_entry(int descriptor, const DiskKey& key, std::span<const std::byte> payload) {
+size_t total_bytes(Parts parts) {
+  size_t bytes = 0;
+  for (const std::span part : parts) bytes += part.size();
+  return bytes;
+}
+
+bool write_entry(int descriptor, const DiskKey& key, Parts payload) {
   Header header{.magic = kMagic,
                 .version = kFormatVersion,
                 .part = static_cast<uint32_t>(key.part),
                 .parent = key.parent,
                 .name = key.name,
                 .end = static_cast<uint64_t>(key.end),
-                .payload_bytes = payload.size()};
+                .payload_bytes = total_bytes(payload)};
   Checksum checksum(header);
-  checksum.add(payload);
+  for (const std::span part : payload) checksum.add(part);
   header.checksum = checksum.value();
-  return write_all(descriptor, std::as_bytes(std::span(&header, 1))) && write_all(descriptor, payload);
+  return write_all(descriptor, std::as_bytes(std::span(&header, 1))) &&
+         std::ranges::all_of(payload, [&](std::span<std::byte> part) { return write_all(descriptor, part); });
 }
 
-Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, std::span<const std::span<std::byte>> into) {
+Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, Parts into) {
   Reader reader(path);
   if (!reader.good()) return reader.verdict_so_far();
   if (reader.header().key() != key) return Verdict::damaged;
-  size_t wanted = 0;
-  for (const std::span part : into) wanted += part.size();
-  if (wanted != reader.header().payload_bytes) return Verdict::other_length;
+  if (total_bytes(into) != reader.header().payload_bytes) return Verdict::other_length;
 
   reader.read_ahead();
   for (const std::span part : into) reader.read_payload(part);

@@ -22,11 +22,15 @@ enum class Verdict : uint8_t {
   other_length,  // than the reader expects
 };
 
+// A payload that lies in several places, one after the other.
+using Parts = std::span<const std::span<std::byte>>;
+size_t total_bytes(Parts parts);
+
 // Returns false with errno set.
-bool write_entry(int descriptor, const DiskKey& key, std::span<const std::byte> payload);
+bool write_entry(int descriptor, const DiskKey& key, Parts payload);
 
 // Unless the entry is intact, the parts may hold anything afterwards.
-Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, std::span<const std::span<std::byte>> into);
+Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, Parts into);
 
 // Reads all of it, and checks that it is filed under its own name.
 Verdict verify_entry(const std::filesystem::path& path);

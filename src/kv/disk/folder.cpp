@@ -13,7 +13,6 @@
 #include <string_view>
 
 #include "base/descriptor.h"
-#include "kv/disk/entry_file.h"
 
 namespace tidepool::disk {
 namespace {
@@ -22,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kRootName = "tidepool-kv";
 constexpr std::string_view kUnfinished = "unfinished-XXXXXX";  // as mkostemp takes it
+constexpr size_t kFewNames = 256;
 constexpr size_t kParentDigits = 2 * sizeof(ShortName);
 constexpr size_t kNameDigits = 2 * sizeof(Digest);
 
@@ -41,16 +41,15 @@ std::optional<Entry> parse_name(std::string_view text) {
   return entry;
 }
 
-// Those that begin as given. None if the folder cannot be read, or is a link.
-std::vector<std::string> names_in(const fs::path& folder, std::string_view beginning = {}) {
+// At most so many. None if the folder cannot be read, or is a link.
+std::vector<std::string> names_in(const fs::path& folder, size_t most = SIZE_MAX) {
   std::vector<std::string> names;
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (descriptor < 0) return names;
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(fdopendir(descriptor), closedir);
   if (!listing) close(descriptor);
-  while (const dirent* item = listing ? readdir(listing.get()) : nullptr) {
-    if (std::string_view(item->d_name).starts_with(beginning)) names.emplace_back(item->d_name);
-  }
+  while (const dirent* item = listing && names.size() < most ? readdir(listing.get()) : nullptr)
+    names.emplace_back(item->d_name);
   return names;
 }
 
@@ -106,10 +105,13 @@ bool Folder::belongs_to_another_user() const {
   return lstat(root_.c_str(), &status) == 0 && status.st_uid != geteuid();
 }
 
-std::vector<DiskKey> Folder::children(const Digest& parent) const {
+std::optional<std::vector<DiskKey>> Folder::children(const Digest& parent) const {
+  const std::vector<std::string> names = names_in(bucket_of(parent), kFewNames + 1);
+  if (names.size() > kFewNames) return {};
+  const std::string beginning = fmt::format("{:016x}", shorten(parent));
   std::vector<DiskKey> keys;
-  for (const std::string& name : names_in(bucket_of(parent), fmt::format("{:016x}", shorten(parent)))) {
-    if (const std::optional<Entry> entry = parse_name(name))
+  for (const std::string& name : names) {
+    if (const std::optional<Entry> entry = name.starts_with(beginning) ? parse_name(name) : std::nullopt)
       keys.push_back({parent, entry->name, entry->end, entry->part});
   }
   return keys;
@@ -125,13 +127,13 @@ std::vector<Entry> Folder::entries() const {
   return found;
 }
 
-bool Folder::store(const DiskKey& key, std::span<const std::byte> payload) const {
+bool Folder::store(const DiskKey& key, Parts payload) const {
   // Another process may sweep the file before it is locked, or clear the folder under it.
   return try_to_store(key, payload) || (errno == ENOENT && try_to_store(key, payload));
 }
 
 // No fsync: a killed process loses nothing that it renamed, and the checksum tells what a power cut has torn.
-bool Folder::try_to_store(const DiskKey& key, std::span<const std::byte> payload) const {
+bool Folder::try_to_store(const DiskKey& key, Parts payload) const {
   if (!claim() || !make_private_folder(bucket_of(key.parent))) return false;
   std::string unfinished = root_ / kUnfinished;
   const Descriptor file(mkostemp(unfinished.data(), O_CLOEXEC));
@@ -144,16 +146,16 @@ bool Folder::try_to_store(const DiskKey& key, std::span<const std::byte> payload
   return false;
 }
 
-void Folder::mark_used(const DiskKey& key, Time when) const {
+bool Folder::mark_used(const DiskKey& key, Time when) const {
   const int64_t nanoseconds = when.time_since_epoch().count();
   const timespec time{.tv_sec = nanoseconds / std::nano::den, .tv_nsec = nanoseconds % std::nano::den};
   const std::array times = {time, time};
-  utimensat(AT_FDCWD, path_of(key).c_str(), times.data(), AT_SYMLINK_NOFOLLOW);
+  return utimensat(AT_FDCWD, path_of(key).c_str(), times.data(), AT_SYMLINK_NOFOLLOW) == 0 || errno != ENOENT;
 }
 
 void Folder::sweep() const {
-  for (const std::string& name : names_in(root_, kUnfinished.substr(0, kUnfinished.find('X')))) {
-    if (name.size() != kUnfinished.size()) continue;
+  for (const std::string& name : names_in(root_)) {
+    if (name.size() != kUnfinished.size() || !name.starts_with(kUnfinished.substr(0, kUnfinished.find('X')))) continue;
     const fs::path path = root_ / name;
     const Descriptor file(open(path.c_str(), O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
     if (file.is_open() && flock(file.get(), LOCK_EX | LOCK_NB) == 0) unlink(path.c_str());

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kv/disk/disk_key.h"
+#include "kv/disk/entry_file.h"
 
 // Where entries lie. There is no index to fall out of step: names and modification times say everything, and each
 // change is one rename or unlink, so processes share a folder without waiting for each other.
@@ -44,12 +44,14 @@ class Folder {
   // If so, what it holds cannot be trusted.
   bool belongs_to_another_user() const;
 
-  std::vector<DiskKey> children(const Digest& parent) const;
+  // Empty if that would mean reading more than a few hundred names.
+  std::optional<std::vector<DiskKey>> children(const Digest& parent) const;
   std::vector<Entry> entries() const;
 
   // The entry appears whole or not at all. Returns false with errno set.
-  bool store(const DiskKey& key, std::span<const std::byte> payload) const;
-  void mark_used(const DiskKey& key, Time when) const;
+  bool store(const DiskKey& key, Parts payload) const;
+  // False if the entry is not there.
+  bool mark_used(const DiskKey& key, Time when) const;
 
   // Removes what killed writers left unfinished.
   void sweep() const;
@@ -58,7 +60,7 @@ class Folder {
  private:
   std::filesystem::path bucket_of(const Digest& parent) const;
   std::vector<std::filesystem::path> buckets() const;
-  bool try_to_store(const DiskKey& key, std::span<const std::byte> payload) const;
+  bool try_to_store(const DiskKey& key, Parts payload) const;
 
   std::filesystem::path root_;
 };

@@ -1,82 +1,122 @@
 #include "kv/disk/inventory.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 #include <utility>
+
+#include "device/page_format.h"
 
 namespace tidepool::disk {
 
 using Part = DiskKey::Part;
 
-bool Inventory::Older::operator()(const Entry& a, const Entry& b) const {
-  return std::tie(a.used, a.path.native()) < std::tie(b.used, b.path.native());
+bool Inventory::Older::operator()(const Item* a, const Item* b) const {
+  return std::tie(a->entry.used, a->entry.path.native()) < std::tie(b->entry.used, b->entry.path.native());
 }
 
+const Entry* Inventory::Node::find(Part part) const {
+  const auto found = std::ranges::find(items, part, [](const Item* item) { return item->entry.part; });
+  return found == items.end() ? nullptr : &(*found)->entry;
+}
+
+// Chunks come first, since a state's cost is measured by its chunk.
 Inventory::Inventory(std::vector<Entry> entries) {
+  std::ranges::partition(entries, [](const Entry& entry) { return entry.part == Part::chunk; });
   for (Entry& entry : entries) add(std::move(entry));
 }
 
 void Inventory::add(Entry entry) {
-  if (const auto known = by_path_.find(entry.path.native()); known != by_path_.end()) take(known->second);
-  const auto added = entries_.insert(std::move(entry)).first;
-  by_path_.emplace(added->path.native(), added);
-  bytes_ += added->bytes;
-  link(*added, 1);
+  if (const auto known = items_.find(entry.path.native()); known != items_.end()) take(known->second);
+  Item& item = items_[entry.path.native()];
+  item.cost = cost_of(entry);
+  item.entry = std::move(entry);
+  bytes_ += item.entry.bytes;
+  nodes_[shorten(item.entry.name)].items.push_back(&item);
+  link(item.entry, 1);
 }
 
-std::optional<Entry> Inventory::take_victim(const std::optional<DiskKey>& incoming) {
-  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) { return !is_needed(entry, incoming); });
-  return found == entries_.end() ? std::nullopt : std::optional(take(found));
+// A state stands for the whole prefix, with its chunks.
+size_t Inventory::cost_of(const Entry& entry) const {
+  const size_t tokens = std::max(1, entry.end);
+  size_t cost = std::max<size_t>(1, kChunkTokens / tokens);
+  if (const auto node = nodes_.find(shorten(entry.name)); entry.part == Part::state && node != nodes_.end()) {
+    if (const Entry* chunk = node->second.find(Part::chunk))
+      cost += entry.bytes * kChunkTokens / std::max<size_t>(1, chunk->bytes * tokens);
+  }
+  return std::bit_floor(cost);
+}
+
+std::optional<Entry> Inventory::take_victim(const std::optional<DiskKey>& incoming, Time now) {
+  const auto weighted_age = [&](const Item& item) {
+    return std::chrono::duration<double>(now - item.entry.used).count() * static_cast<double>(item.cost);
+  };
+  const Item* victim = nullptr;
+  for (const auto& [cost, items] : unneeded_) {
+    const auto oldest = std::ranges::find_if(
+        items, [&](const Item* item) { return !incoming || !is_continued_by(item->entry, *incoming); });
+    if (oldest != items.end() && (victim == nullptr || weighted_age(**oldest) > weighted_age(*victim)))
+      victim = *oldest;
+  }
+  return victim == nullptr ? std::nullopt : std::optional(take(*victim));
 }
 
 std::vector<Entry> Inventory::prefix_ends() const {
   std::vector<Entry> ends;
-  std::copy_if(entries_.rbegin(), entries_.rend(), std::back_inserter(ends), [&](const Entry& entry) {
-    return entry.part == Part::chunk && nodes_.at(shorten(entry.name)).chunks_after == 0;
-  });
+  for (const auto& [name, node] : nodes_) {
+    if (const Entry* chunk = node.find(Part::chunk); chunk != nullptr && node.chunks_after == 0) ends.push_back(*chunk);
+  }
+  std::ranges::sort(ends, std::greater(), [](const Entry& entry) { return std::tie(entry.used, entry.path); });
   return ends;
 }
 
-Entry Inventory::take(Entries::const_iterator position) {
-  Entry entry = std::move(entries_.extract(position).value());
-  by_path_.erase(entry.path.native());
+Entry Inventory::take(const Item& item) {
+  unneeded_[item.cost].erase(&item);
+  std::erase(nodes_.at(shorten(item.entry.name)).items, &item);
+  Entry entry = std::move(items_.extract(item.entry.path.native()).mapped().entry);
   bytes_ -= entry.bytes;
   link(entry, -1);
   return entry;
 }
 
 void Inventory::link(const Entry& entry, int change) {
-  Node& own = nodes_[shorten(entry.name)];
   Node& parent = nodes_[entry.parent];
-  if (entry.part == Part::chunk) {
-    own.parent = change > 0 ? std::optional(entry.parent) : std::nullopt;
-    parent.chunks_after += change;
-  } else {
-    own.has_state = change > 0;
-    own.states_needing += change;
-    parent.states_needing += change;
+  (entry.part == Part::chunk ? parent.chunks_after : parent.states_after) += change;
+  review(entry.parent);
+  review(shorten(entry.name));
+}
+
+// Brings `unneeded_` up to date with a node, and drops the node if nothing is left of it.
+void Inventory::review(ShortName name) {
+  const Node& node = nodes_[name];
+  const bool chunk_is_needed = node.chunks_after + node.states_after > 0 || node.find(Part::state) != nullptr;
+  for (const Item* item : node.items) {
+    if (item->entry.part == Part::chunk && chunk_is_needed) {
+      unneeded_[item->cost].erase(item);
+    } else {
+      unneeded_[item->cost].insert(item);
+    }
   }
+  if (node.items.empty() && !chunk_is_needed) nodes_.erase(name);
 }
 
 std::optional<ShortName> Inventory::last_state_before(const DiskKey& key) const {
-  std::optional<ShortName> name = shorten(key.parent);
-  for (size_t steps = 0; name && steps <= nodes_.size(); ++steps) {  // bounded, as names are not proof against a loop
-    const auto node = nodes_.find(*name);
+  ShortName name = shorten(key.parent);
+  for (size_t steps = 0; steps < nodes_.size(); ++steps) {  // bounded, as names are not proof against a loop
+    const auto node = nodes_.find(name);
     if (node == nodes_.end()) break;
-    if (node->second.has_state) return name;
-    name = node->second.parent;
+    if (node->second.find(Part::state) != nullptr) return name;
+    const Entry* chunk = node->second.find(Part::chunk);
+    if (chunk == nullptr) break;
+    name = chunk->parent;
   }
   return {};
 }
 
-bool Inventory::is_needed(const Entry& entry, const std::optional<DiskKey>& incoming) const {
-  const ShortName name = shorten(entry.name);
-  // A stateful model resumes only from a state, so a prefix must not trade its last one for more chunks.
-  if (entry.part == Part::state)
-    return incoming && incoming->part == Part::chunk && last_state_before(*incoming) == name;
-  if (incoming && (entry.name == incoming->parent || entry.name == incoming->name)) return true;
-  const Node& node = nodes_.at(name);
-  return node.chunks_after > 0 || node.states_needing > 0;
+// A stateful model resumes only from a state, so a prefix must not trade its last one for more chunks.
+bool Inventory::is_continued_by(const Entry& entry, const DiskKey& incoming) const {
+  if (entry.part == Part::chunk) return entry.name == incoming.parent || entry.name == incoming.name;
+  return incoming.part == Part::chunk && last_state_before(incoming) == shorten(entry.name);
 }
 
 }  // namespace tidepool::disk

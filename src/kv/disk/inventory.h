@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -11,8 +12,9 @@
 
 namespace tidepool::disk {
 
-// A picture of a folder, which decides what leaves it: of the entries that no other one needs, the least recently
-// used. A chunk needs the chunk before it, and a state the chunks up to it. It touches no file.
+// A picture of a folder, which decides what leaves it: of the entries that no other one needs, the oldest, where an
+// entry ages as much faster as it takes more bytes for each token that it spares. A chunk needs the chunk before it,
+// and a state the chunks up to it. It touches no file.
 class Inventory {
  public:
   explicit Inventory(std::vector<Entry> entries = {});
@@ -22,34 +24,40 @@ class Inventory {
   // Replaces what is known of the same file.
   void add(Entry entry);
   // Removes and returns the next to go. If the room is for `incoming`, spares the prefix that it continues.
-  std::optional<Entry> take_victim(const std::optional<DiskKey>& incoming);
+  std::optional<Entry> take_victim(const std::optional<DiskKey>& incoming, Time now);
 
   // The last chunk of each prefix, the most recently used first.
   std::vector<Entry> prefix_ends() const;
 
  private:
+  struct Item {
+    Entry entry;
+    size_t cost = 1;  // its bytes for each token, against a full chunk's; a power of two
+  };
+
   struct Older {
-    bool operator()(const Entry& a, const Entry& b) const;
+    bool operator()(const Item* a, const Item* b) const;
   };
 
   // All that goes by one name.
   struct Node {
-    std::optional<ShortName> parent;  // set while its chunk is here
+    std::vector<const Item*> items;
     int chunks_after = 0;
-    int states_needing = 0;
-    bool has_state = false;
+    int states_after = 0;
+
+    const Entry* find(DiskKey::Part part) const;
   };
 
-  using Entries = std::set<Entry, Older>;
-
-  Entry take(Entries::const_iterator position);
+  size_t cost_of(const Entry& entry) const;
+  Entry take(const Item& item);
   void link(const Entry& entry, int change);
+  void review(ShortName name);
   std::optional<ShortName> last_state_before(const DiskKey& key) const;
-  bool is_needed(const Entry& entry, const std::optional<DiskKey>& incoming) const;
+  bool is_continued_by(const Entry& entry, const DiskKey& incoming) const;
 
-  Entries entries_;
-  std::unordered_map<std::string, Entries::const_iterator> by_path_;
+  std::unordered_map<std::string, Item> items_;  // by path
   std::unordered_map<ShortName, Node> nodes_;
+  std::map<size_t, std::set<const Item*, Older>> unneeded_;  // by cost
   size_t bytes_ = 0;
 };
 

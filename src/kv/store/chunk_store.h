@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <cstddef>
 #include <optional>
 #include <set>
@@ -17,6 +18,9 @@ class ChunkStore {
   ChunkStore(Device& device, const KvConfig& config, size_t chunk_bytes);
 
   static int device_chunks(const KvConfig& config) { return config.paged() ? config.open_chunks() : config.chunks(); }
+
+  // Tries to get host memory for so many leading chunks. Returns how many have their place.
+  int reserve(int chunks) { return host_ ? host_->reserve(chunks) : INT_MAX; }
 
   // Both give a new chunk its place, with undefined contents. The second is where it would lie once it is full.
   void place_on_device(int chunk);

@@ -20,18 +20,38 @@ HostTier::HostTier(Device& device, int chunks, size_t chunk_bytes)
   expect(0);
 }
 
+Buffer HostTier::allocate(size_t slab) const {
+  return device_.allocate_host(chunk_bytes_ *
+                               std::min(chunks_per_slab_, chunks_ - static_cast<int>(slab) * chunks_per_slab_));
+}
+
+// Without a thread, the slab is taken when it is waited for.
 void HostTier::expect(int chunk) {
-  const int last_wanted = std::min(chunk + chunks_per_slab_, chunks_ - 1) / chunks_per_slab_;
-  for (auto slab = static_cast<int>(slabs_.size()); slab <= last_wanted; ++slab) {
-    const size_t bytes = chunk_bytes_ * std::min(chunks_per_slab_, chunks_ - slab * chunks_per_slab_);
-    slabs_.emplace_back(
-        std::async(std::launch::async, [&device = device_, bytes] { return device.allocate_host(bytes); }));
+  const size_t last_wanted = std::min(chunk + chunks_per_slab_, chunks_ - 1) / chunks_per_slab_;
+  for (size_t slab = slabs_.size() + coming_.size(); slab <= last_wanted; ++slab)
+    coming_.push_back(std::async(std::launch::async | std::launch::deferred, &HostTier::allocate, this, slab));
+}
+
+int HostTier::reserve(int chunks) {
+  const auto ready = [&] { return std::min(chunks_, static_cast<int>(slabs_.size()) * chunks_per_slab_); };
+  // A failure in the background may lie far back, so it gets a second try.
+  for (int failures = 0; ready() < chunks && failures < 2;) {
+    try {
+      expect(chunks - 1);
+      slabs_.push_back(coming_.front().get());
+      coming_.pop_front();
+    } catch (const std::exception&) {
+      coming_.clear();
+      ++failures;
+    }
   }
+  return ready();
 }
 
 ChunkBacking HostTier::backing(int chunk) {
+  if (reserve(chunk + 1) <= chunk) throw std::bad_alloc();
   expect(chunk);
-  const Buffer& slab = slabs_[chunk / chunks_per_slab_].get();
+  const Buffer& slab = slabs_[chunk / chunks_per_slab_];
   if (slab.location() == Location::pageable && !std::exchange(any_pageable_, true)) {
     log_warning("host memory cannot be pinned; pages will be staged from pageable memory, which is slower");
   }

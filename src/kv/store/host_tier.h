@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <future>
 #include <vector>
 
@@ -9,24 +10,31 @@
 namespace tidepool {
 
 // A place in host memory for every chunk id, or for every slot of saved state. Pinning takes about a second per
-// gigabyte, so memory comes in slabs, taken in the background ahead of need.
+// gigabyte, so memory comes in slabs, taken in the background ahead of need. A slab that cannot be had is asked
+// for again when it is next needed.
 class HostTier {
  public:
   HostTier(Device& device, int chunks, size_t chunk_bytes);
 
   // Says that the chunk will be stored soon.
   void expect(int chunk);
+  // Tries to get the memory of so many leading chunks. Returns how many have theirs, which may be more or fewer.
+  int reserve(int chunks);
+  // Throws std::bad_alloc if its memory cannot be had.
   ChunkBacking backing(int chunk);
 
   bool any_pageable() const { return any_pageable_; }
 
  private:
+  Buffer allocate(size_t slab) const;
+
   Device& device_;
   int chunks_;
   size_t chunk_bytes_;
   int chunks_per_slab_;
-  std::vector<std::shared_future<Buffer>> slabs_;
+  std::vector<Buffer> slabs_;
   bool any_pageable_ = false;
+  std::deque<std::future<Buffer>> coming_;  // the slabs after those
 };
 
 }  // namespace tidepool
