@@ -64,21 +64,19 @@ uint64_t pair_key(Token left, Token right) { return static_cast<uint64_t>(left) 
 
 }  // namespace
 
-// A linked list of tokens, with a queue of the merges that neighbours allow. Reused from word to word.
+// A word's tokens, with a queue of the merges that neighbours allow. Reused from word to word.
+//
+// A word can be a whole text, so a symbol takes no more room than the units that it began as: its first slot holds its
+// token, and if it has more, the second and the last hold minus its length.
 class Bpe::Word {
  public:
   explicit Word(const Bpe& bpe) : merges_(bpe.merges_) {}
 
-  void push(Token token) {
-    const auto index = static_cast<int32_t>(symbols_.size());
-    symbols_.push_back({token, index - 1, index + 1});
-  }
+  void push(Token token) { slots_.push_back(token); }
 
   void merge_into(std::vector<Token>& out) {
-    if (symbols_.empty()) return;
-    symbols_.back().next = kEnd;
-    reached_rank_ = symbols_.size() > kLongWord ? -INFINITY : INFINITY;
-    for (int32_t left = 0; left < std::ssize(symbols_); ++left) propose(left);
+    reached_rank_ = slots_.size() > kLongWord ? -INFINITY : INFINITY;
+    for (int32_t left = 0; left < std::ssize(slots_); ++left) propose(left);
     merge_queued(nullptr);
     while (!waiting_.empty()) {
       auto next = waiting_.extract(waiting_.begin());
@@ -92,21 +90,14 @@ class Bpe::Word {
       }
       merge_queued(nullptr);
     }
-    for (int32_t at = 0; at != kEnd; at = symbols_[at].next) out.push_back(symbols_[at].token);
-    symbols_.clear();
+    for (int32_t at = 0; at < std::ssize(slots_); at = after(at)) out.push_back(slots_[at]);
+    slots_.clear();
   }
 
  private:
-  static constexpr int32_t kEnd = -1;
   // A longer word's queue would outgrow the caches, so its candidates wait by rank and are taken from left to right.
   static constexpr size_t kLongWord = 256;
   static constexpr uint64_t kNoPair = UINT64_MAX;
-
-  struct Symbol {
-    Token token;
-    int32_t previous;
-    int32_t next;
-  };
 
   struct Candidate {
     Merge merge;
@@ -119,9 +110,15 @@ class Bpe::Word {
     }
   };
 
+  int32_t after(int32_t at) const {
+    return at + 1 < std::ssize(slots_) && slots_[at + 1] < 0 ? at - slots_[at + 1] : at + 1;
+  }
+  int32_t before(int32_t at) const { return slots_[at - 1] < 0 ? at + slots_[at - 1] : at - 1; }
+
   uint64_t pair_at(int32_t left) const {
-    if (left == kEnd || symbols_[left].next == kEnd) return kNoPair;
-    return pair_key(symbols_[left].token, symbols_[symbols_[left].next].token);
+    if (slots_[left] < 0) return kNoPair;
+    const int32_t right = after(left);
+    return right < std::ssize(slots_) ? pair_key(slots_[left], slots_[right]) : kNoPair;
   }
 
   void propose(int32_t left) {
@@ -142,16 +139,17 @@ class Bpe::Word {
 
   void apply(const Candidate& candidate) {
     if (pair_at(candidate.left) != candidate.pair) return;
-    Symbol& left = symbols_[candidate.left];
-    left.token = candidate.merge.result;
-    left.next = std::exchange(symbols_[left.next].next, kEnd);
-    if (left.next != kEnd) symbols_[left.next].previous = candidate.left;
-    propose(left.previous);
-    propose(candidate.left);
+    const int32_t left = candidate.left;
+    const int32_t right = after(left);
+    const int32_t end = after(right);
+    slots_[left] = candidate.merge.result;
+    slots_[left + 1] = slots_[right] = slots_[end - 1] = left - end;
+    if (left > 0) propose(before(left));
+    propose(left);
   }
 
   const std::unordered_map<uint64_t, Merge>& merges_;
-  std::vector<Symbol> symbols_;
+  std::vector<int32_t> slots_;
   std::priority_queue<Candidate> queue_;           // up to the rank that has been reached
   std::map<float, std::vector<int32_t>> waiting_;  // the left symbols of those beyond it
   float reached_rank_ = 0;

@@ -7,12 +7,15 @@
 #include <array>
 #include <new>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
 #include "base/printable.h"
 
 namespace tidepool {
 namespace {
+
+constexpr size_t kBatchWords = 1 << 18;
 
 // PCRE2's \s takes in U+180E, which is not white space to Unicode or Oniguruma, so the class is spelled out.
 std::string to_pcre2(std::string_view pattern) {
@@ -60,13 +63,19 @@ SplitPattern::SplitPattern(std::string_view pattern) {
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);  // where this fails, pcre2_match() interprets
 }
 
-std::vector<std::string_view> SplitPattern::split(const std::vector<std::string_view>& texts) const {
+void SplitPattern::split(Texts texts, const std::function<void(Texts)>& take) const {
   const std::shared_ptr<pcre2_match_data> match(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const std::shared_ptr<pcre2_match_context> limits(pcre2_match_context_create(nullptr), pcre2_match_context_free);
   if (!match || !limits) throw std::bad_alloc();
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
 
   std::vector<std::string_view> words;
+  const auto add = [&](std::string_view word) {
+    words.push_back(word);
+    if (words.size() < kBatchWords) return;
+    take(words);
+    words.clear();
+  };
   for (const std::string_view text : texts) {
     pcre2_set_match_limit(limits.get(), match_limit(text.size()));
     size_t done = 0;
@@ -78,15 +87,16 @@ std::vector<std::string_view> SplitPattern::split(const std::vector<std::string_
       int result = search(0);
       if (result == PCRE2_ERROR_JIT_STACKLIMIT) result = search(PCRE2_NO_JIT);  // which backtracks on the heap
       if (result == PCRE2_ERROR_NOMATCH) break;
+      if (result == PCRE2_ERROR_NOMEMORY) throw std::bad_alloc();
       if (result < 0)
         fail("the tokenizer's split pattern fails on this text ({}); use another model", describe(result));
-      if (bounds[0] > done) words.push_back(text.substr(done, bounds[0] - done));
-      words.push_back(text.substr(bounds[0], bounds[1] - bounds[0]));
+      if (bounds[0] > done) add(text.substr(done, bounds[0] - done));
+      add(text.substr(bounds[0], bounds[1] - bounds[0]));
       done = bounds[1];
     }
-    if (done < text.size()) words.push_back(text.substr(done));
+    if (done < text.size()) add(text.substr(done));
   }
-  return words;
+  take(words);
 }
 
 }  // namespace tidepool

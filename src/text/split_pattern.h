@@ -1,8 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <span>
 #include <string_view>
-#include <vector>
 
 struct pcre2_real_code_8;
 
@@ -14,8 +15,11 @@ class SplitPattern {
   // In Oniguruma's dialect, as tokenizer.json has it.
   explicit SplitPattern(std::string_view pattern);
 
-  // Takes valid UTF-8. The words point into the same memory.
-  std::vector<std::string_view> split(const std::vector<std::string_view>& texts) const;
+  using Texts = std::span<const std::string_view>;
+
+  // Takes valid UTF-8. The words point into the same memory, and come in batches, since a list of all would be several
+  // times as large as the text.
+  void split(Texts texts, const std::function<void(Texts words)>& take) const;
 
  private:
   std::shared_ptr<pcre2_real_code_8> code_;

@@ -79,9 +79,12 @@ class Tokenizer::Pipeline {
   void encode_stretch(std::string_view stretch, bool is_first, std::vector<Token>& out) const {
     if (stretch.empty()) return;
     const std::string text = normalize(stretch, is_first);
-    std::vector<std::string_view> words = {text};
-    for (const SplitPattern& pattern : splits_) words = pattern.split(words);
-    bpe_.encode(words, out);
+    encode_split(std::array{std::string_view(text)}, splits_, out);
+  }
+
+  void encode_split(SplitPattern::Texts texts, std::span<const SplitPattern> patterns, std::vector<Token>& out) const {
+    if (patterns.empty()) return bpe_.encode(texts, out);
+    patterns.front().split(texts, [&](SplitPattern::Texts words) { encode_split(words, patterns.subspan(1), out); });
   }
 
   std::string normalize(std::string_view stretch, bool is_first) const {
