@@ -3,8 +3,7 @@
 #include <openssl/evp.h>
 
 #include <memory>
-
-#include "base/assert.h"
+#include <new>
 
 namespace tidepool {
 
@@ -14,7 +13,7 @@ Digest sha256(std::initializer_list<std::span<const std::byte>> parts) {
   for (const auto part : parts) good = good && EVP_DigestUpdate(context.get(), part.data(), part.size()) == 1;
   Digest digest{};
   good = good && EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) == 1;
-  TIDEPOOL_ASSERT(good);
+  if (!good) throw std::bad_alloc();  // nothing else makes a hash fail
   return digest;
 }
 

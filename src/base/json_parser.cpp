@@ -18,7 +18,7 @@ class BoundedBuilder final : public nlohmann::json_sax<Json> {
   bool number_integer(int64_t value) override { return add_scalar(value); }
   bool number_unsigned(uint64_t value) override { return add_scalar(value); }
   bool number_float(double value, const std::string& /*spelling*/) override { return add_scalar(value); }
-  bool string(std::string& value) override { return add_scalar(value); }
+  bool string(std::string& value) override { return add_scalar(std::move(value)); }
   bool binary(typename Json::binary_t& value) override { return add_scalar(value); }
 
   bool start_object(size_t /*size*/) override { return open(Json::value_t::object); }
@@ -52,15 +52,15 @@ class BoundedBuilder final : public nlohmann::json_sax<Json> {
   }
 
   template <typename Value>
-  Json& add(const Value& value) {
-    if (levels_.empty() || levels_.back().container->is_object()) return *next_ = Json(value);
-    return levels_.back().container->template get_ref<typename Json::array_t&>().emplace_back(value);
+  Json& add(Value value) {
+    if (levels_.empty() || levels_.back().container->is_object()) return *next_ = Json(std::move(value));
+    return levels_.back().container->template get_ref<typename Json::array_t&>().emplace_back(std::move(value));
   }
 
   template <typename Value>
-  bool add_scalar(const Value& value) {
+  bool add_scalar(Value value) {
     if (++scalars_ > limits_.scalars) refuse("has more than {} values", limits_.scalars);
-    add(value);
+    add(std::move(value));
     return true;
   }
 

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <climits>
@@ -43,8 +44,12 @@ void write_standard_error(std::string_view text) {
   static std::mutex mutex;
   static size_t dropped = 0;
   const std::lock_guard lock(mutex);
-  if (dropped > 0 && write_within(0, fmt::format("warning: {} lines were dropped while nothing read them\n", dropped)))
-    dropped = 0;
+  if (dropped > 0) {
+    std::array<char, 96> notice{};
+    const char* end =
+        fmt::format_to(notice.data(), "warning: {} lines were dropped while nothing read them\n", dropped);
+    if (write_within(0, {notice.data(), end})) dropped = 0;
+  }
   if (dropped > 0 || !write_within(may_wait ? -1 : kPatienceMilliseconds, text)) ++dropped;
 }
 

@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <fstream>
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/control_group.h"
@@ -68,6 +70,8 @@ struct ThreadPool::Shared {
   int tasks = 0;
   const void* body = nullptr;
   void (*call)(const void*, int, int) = nullptr;
+  std::atomic_flag failed;
+  std::exception_ptr failure;  // the first of this loop
   std::vector<std::jthread> workers;
 
   ~Shared() {
@@ -79,7 +83,11 @@ struct ThreadPool::Shared {
     int left = unclaimed.load(std::memory_order_relaxed);
     while (left > 0) {
       if (!unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
-      call(body, tasks - left, thread);
+      try {
+        call(body, tasks - left, thread);
+      } catch (...) {
+        if (!failed.test_and_set()) failure = std::current_exception();
+      }
       if (unfinished.fetch_sub(1) == 1) unfinished.notify_one();
       left = unclaimed.load(std::memory_order_relaxed);
     }
@@ -118,6 +126,9 @@ void ThreadPool::run(int tasks, const void* body, void (*call)(const void*, int,
   shared_->unclaimed.notify_all();
   shared_->work(0);
   await(shared_->unfinished, [](int left) { return left == 0; });
+  if (!shared_->failure) return;
+  shared_->failed.clear();
+  std::rethrow_exception(std::exchange(shared_->failure, nullptr));
 }
 
 }  // namespace tidepool

@@ -14,7 +14,8 @@ class ThreadPool {
   static int resolve_size(int threads);
   int size() const;
 
-  // Calls body(task, thread) for each task in [0, tasks), in any order, and returns when all are done.
+  // Calls body(task, thread) for each task in [0, tasks), in any order, and returns when all are done. If a task
+  // throws, so does this, once no task is running.
   template <typename Body>
   void for_each(int tasks, const Body& body) {
     run(tasks, &body,

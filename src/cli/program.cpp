@@ -4,9 +4,9 @@
 
 #include <cstdio>
 #include <exception>
-#include <new>
 
 #include "base/error.h"
+#include "base/last_resort.h"
 #include "base/log.h"
 #include "base/standard_streams.h"
 #include "cli/commands.h"
@@ -42,6 +42,7 @@ int dispatch(const Arguments& arguments) {
 
 int run_program(std::vector<std::string> words) {
   fill_closed_standard_streams();
+  exit_on_uncaught_exception();
   std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
   try {
@@ -56,10 +57,8 @@ int run_program(std::vector<std::string> words) {
     if (!serves(command) && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0))
       fail("cannot write the result; check where standard output goes");
     return status;
-  } catch (const std::bad_alloc&) {
-    log(LogLevel::error, "out of host memory; lower --max-ctx or free some memory");
-  } catch (const std::exception& error) {
-    log(LogLevel::error, error.what());
+  } catch (const std::exception&) {
+    log_current_exception();
   }
   return 1;
 }

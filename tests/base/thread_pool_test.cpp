@@ -35,5 +35,19 @@ TEST(ThreadPoolTest, ConcurrentTasksHaveDistinctThreadNumbers) {
   for (const auto& count : uses) EXPECT_EQ(count, 1);
 }
 
+TEST(ThreadPoolTest, ATaskThatThrowsFailsItsOwnLoopOnly) {
+  constexpr int kThreads = 3;
+  ThreadPool pool(kThreads);
+  for (int thrower = 0; thrower < kThreads; ++thrower) {
+    std::latch all_running(kThreads);
+    const auto body = [&](int /*task*/, int thread) {
+      all_running.arrive_and_wait();
+      if (thread == thrower) throw std::bad_alloc();
+    };
+    EXPECT_THROW(pool.for_each(kThreads, body), std::bad_alloc);
+    EXPECT_NO_THROW(pool.for_each(kThreads, [](int /*task*/, int /*thread*/) {}));
+  }
+}
+
 }  // namespace
 }  // namespace tidepool
