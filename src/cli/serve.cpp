@@ -56,7 +56,7 @@ void serve_model(const Arguments& arguments) {
   server::HttpServer http(arguments.serving.http);
   const std::unique_ptr<service::Service> service = service::load(arguments, progress_for(arguments));
   // An engine that has failed stays so, and only an end lets a supervisor start another.
-  service->engine().on_failure([&http] { http.stop(); });
+  service->engine().on_failure([&http] { http.stop_soon(); });
   answer_until_stopped(arguments, http, *service, server::model_routes(*service, arguments.serving.heartbeat()));
   if (!service->engine().healthy()) fail("the server has stopped because of the error above; start it again");
 }

@@ -13,7 +13,7 @@ namespace {
 
 using service::Refusal;
 
-constexpr JsonLimits kBodyLimits{.keys = kMostOrderedKeys, .containers = 1 << 18, .scalars = 1 << 21};
+constexpr JsonLimits kBodyLimits{.keys = kMostOrderedKeys, .containers = kMostContainers, .scalars = 1 << 21};
 
 [[noreturn]] void refuse_body(const std::string& complaint) { throw Refusal::because("the body " + complaint, ""); }
 
@@ -112,10 +112,18 @@ std::vector<Field> Field::items(size_t most) const {
   if (present() && !is_list()) refuse("must be a list");
   if (present() && value_->size() > most) refuse(fmt::format("may have at most {} items", most));
   std::vector<Field> result;
-  for (size_t i = 0; present() && i < value_->size(); ++i)
-    result.push_back({&(*value_)[i], fmt::format("{}[{}]", path_, i)});
+  for (size_t i = 0; present() && i < value_->size(); ++i) result.push_back(item(i));
   return result;
 }
+
+std::vector<int> Field::integers(int low, int high) const {
+  if (!required().is_list()) refuse("must be a list");
+  std::vector<int> result(value_->size());
+  for (size_t i = 0; i < result.size(); ++i) result[i] = *item(i).required().integer(low, high);
+  return result;
+}
+
+Field Field::item(size_t index) const { return {&(*value_)[index], fmt::format("{}[{}]", path_, index)}; }
 
 std::vector<std::string> Field::keys() const {
   if (!present()) return {};

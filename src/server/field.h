@@ -13,6 +13,8 @@ namespace tidepool::server {
 
 using Json = nlohmann::ordered_json;
 
+inline constexpr int kMostContainers = 1 << 18;  // objects and lists in a body
+
 // A request's body, which must be an object of modest depth and breadth. Throws Refusal.
 Json parse_body(std::string body);
 
@@ -39,6 +41,7 @@ class Field {
   const std::string& text() const;
   const Field& required() const;
   const Json& json() const { return *required().value_; }
+  std::vector<int> integers(int low, int high) const;  // a list, which may be far longer than items() takes
 
   // These may be absent.
   std::string text_or(std::string_view fallback) const { return present() ? text() : std::string(fallback); }
@@ -47,7 +50,7 @@ class Field {
   std::optional<uint64_t> bits() const;  // any whole number
   std::optional<float> number(float low, float high) const;
   std::optional<std::string> object_text() const;
-  std::vector<Field> items(size_t most = SIZE_MAX) const;
+  std::vector<Field> items(size_t most = kMostContainers) const;
   std::vector<std::string> keys() const;
 
   // As "messages[0].role must be ...". The complaint is logged, so any of the client's text belongs in `quoted`.
@@ -55,6 +58,8 @@ class Field {
 
  private:
   Field(const Json* value, std::string path) : value_(value), path_(std::move(path)) {}
+
+  Field item(size_t index) const;
 
   const Json* value_;
   std::string path_;

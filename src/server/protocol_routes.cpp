@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include "server/protocols/reply_writer.h"
 #include "server/routes.h"
 
@@ -6,20 +8,35 @@ namespace {
 
 using namespace service;
 
+constexpr size_t kTokensInAPart = 1 << 14;
+constexpr size_t kMostDetokenizedBytes = size_t{32} << 20;
+
+// The answer goes out in parts: as one JSON value it would take sixteen bytes a token, and its text seven more.
 void tokenize(const Service& service, const Call& call) {
   const Field& body = call.body;
   const Specials specials = body["parse_special"].flag() == true ? Specials::parse : Specials::as_text;
   const std::vector<Token> tokens =
       body["messages"].present() ? service.prompt_tokens(read_openai_chat(body))
                                  : service.tokenizer().encode((body["prompt"] | body["content"]).text(), specials);
-  call.answer({{"tokens", tokens}, {"count", tokens.size()}, {"max_model_len", service.context_length()}});
+  if (tokens.size() <= kTokensInAPart)
+    return call.answer({{"tokens", tokens}, {"count", tokens.size()}, {"max_model_len", service.context_length()}});
+  call.exchange.begin_parts("application/json");
+  for (size_t at = 0; at < tokens.size() && !call.exchange.client_gone(); at += kTokensInAPart) {
+    const std::span part = std::span(tokens).subspan(at, std::min(kTokensInAPart, tokens.size() - at));
+    call.exchange.send_part(fmt::format("{}{}", at == 0 ? R"({"tokens":[)" : ",", fmt::join(part, ",")));
+  }
+  call.exchange.send_part(fmt::format(R"(],"count":{},"max_model_len":{}}})", tokens.size(), service.context_length()));
 }
 
 void detokenize(const Service& service, const Call& call) {
   const Tokenizer& tokenizer = service.tokenizer();
+  const Field tokens = call.body["tokens"];
   std::string text;
-  for (const Field& token : call.body["tokens"].required().items())
-    text += tokenizer.piece(*token.required().integer(0, tokenizer.size() - 1));
+  for (const Token token : tokens.integers(0, tokenizer.size() - 1)) {
+    text += tokenizer.piece(token);
+    if (text.size() > kMostDetokenizedBytes)
+      tokens.refuse(fmt::format("spell more than {} MiB; send fewer at a time", kMostDetokenizedBytes >> 20));
+  }
   if (tokenizer.adds_leading_space() && text.starts_with(' ')) text.erase(0, 1);
   call.answer({{"content", text}, {"prompt", text}});
 }
@@ -48,20 +65,19 @@ class WarmWriter final : public ReplyWriter {
 void warm(const Service& service, const Call& call) {
   const Field& body = call.body;
   WarmWriter writer(call);
-  const std::vector<Prompt> prompts = body["messages"].present() ? std::vector<Prompt>{read_openai_chat(body)}
-                                      : body["prompt"].present() ? std::vector<Prompt>{RawText{body["prompt"].text()}}
-                                                                 : service.ways_to_warm(body["text"].text());
-  std::vector<Query> queries;
-  for (const Prompt& prompt : prompts)
-    queries.emplace_back(warming(prompt)).cache_salt = body["cache_salt"].text_or("");
-  writer.relay(std::move(queries));
+  std::vector<Prompt> prompts = body["messages"].present() ? std::vector<Prompt>{read_openai_chat(body)}
+                                : body["prompt"].present() ? std::vector<Prompt>{RawText{body["prompt"].text()}}
+                                                           : service.ways_to_warm(body["text"].text());
+  Query query = warming({});
+  query.cache_salt = body["cache_salt"].text_or("");
+  writer.relay(std::move(query), std::move(prompts));
 }
 
 Route json_route(CompletionBackend& service, std::chrono::milliseconds heartbeat, const char* path, Dialect dialect,
                  std::function<void(const Call&)> handle) {
   return {"POST", path, dialect, [=, &service, answer = std::move(handle)](Exchange& exchange) {
             try {
-              const Json body = parse_body(exchange.body());
+              const Json body = parse_body(exchange.take_body());
               answer({service, exchange, Field(body), heartbeat});
             } catch (const Refusal& refusal) {
               exchange.note(reason_for_log(refusal));

@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "base/json_members.h"
 #include "base/json_parser.h"
 #include "service/messages.h"
 #include "text/reply/markers.h"
@@ -151,7 +152,7 @@ MarkedText chat_text(const ChatTemplate& chat_template, const TemplateTraits& tr
   variables["add_generation_prompt"] = tail == Tail::open_reply;
   if (traits.needs_tool_list) variables["tools"] = Json::array();
   if (traits.shows_tools) {
-    for (const Tool* tool : listed_tools(chat)) variables["tools"].push_back(tool_json(*tool));
+    for (const Tool* tool : listed_tools(chat)) list_member(variables, "tools").push_back(tool_json(*tool));
   }
   write_in(traits, chat, messages);
   const TurnRules& rules = chat.tools.empty() ? traits.turns : traits.turns_with_tools;

@@ -25,6 +25,8 @@ class EventSource {
   virtual int prompt_tokens() const = 0;
   // Empty if nothing came in that time, or if it has ended.
   virtual std::optional<Event> next(std::chrono::milliseconds wait) = 0;
+  // Any thread may call it. A next() that waits, or else the next one that would, returns at once.
+  virtual void interrupt() = 0;
   // Whether every choice's last event has been taken.
   virtual bool ended() const = 0;
 };

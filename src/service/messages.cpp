@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/json_members.h"
+
 namespace tidepool::service {
 namespace {
 
@@ -55,8 +57,8 @@ nlohmann::ordered_json message_json(const Message& message) {
   if (!message.reasoning.empty()) result["reasoning_content"] = message.reasoning;
   if (message.role == Role::tool) result["tool_call_id"] = message.call_id;
   for (const auto& [id, name, arguments] : message.calls)
-    result["tool_calls"].push_back(
-        {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
+    list_member(result, "tool_calls")
+        .push_back({{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
   return result;
 }
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/json_members.h"
 
 namespace tidepool::service {
 namespace {
@@ -85,7 +86,7 @@ Json props_json(Service& service) {
   const KvConfig& kv = plan.limits.kv;
   const Options& options = service.options();
   const Sampling& sampling = options.sampling;
-  Json tiers;
+  Json tiers = Json::object();
   for (size_t i = 0; i < kEffortNames.size(); ++i) tiers[std::string(kEffortNames[i])] = *options.effort_tokens[i];
   return {
       {"model", service.model_name()},
@@ -141,7 +142,7 @@ Json stats_json(const EngineStatus& status) {
                                {"tokens_per_step", request.tokens_per_step},
                                {"residency", map_of(request.residency)}});
   }
-  for (const Figure& figure : figures_of(status)) all[figure.group][figure.name] = figure.value;
+  for (const Figure& figure : figures_of(status)) object_member(all, figure.group)[figure.name] = figure.value;
   return all;
 }
 

@@ -20,9 +20,19 @@ struct Stream::Mailbox {
     items.push_back(std::move(item));
   }
 
+  void raise(bool& flag) {
+    {
+      const std::lock_guard lock(mutex);
+      flag = true;
+    }
+    arrived.notify_one();
+  }
+
   std::mutex mutex;
   std::condition_variable arrived;
   std::vector<Posted> items;
+  bool interrupted = false;
+  bool lost_an_end = false;  // for lack of memory
 };
 
 struct Stream::Choice {
@@ -84,16 +94,23 @@ void Stream::add_choice(Request& request, const Query& query, ReplyParser::Optio
   }
   request.logit_rows = query.first_logits ? 1 : 0;
   request.on_logits = [post](std::span<const float> logits) { post(std::vector(logits.begin(), logits.end())); };
-  request.on_finish = [post, ended = std::move(on_end)](const Reply& reply) {
+  request.on_finish = [post, mailbox = mailbox_, ended = std::move(on_end)](const Reply& reply) {
     ended();
-    post(reply);
+    try {
+      post(reply);
+    } catch (const std::bad_alloc&) {
+      mailbox->raise(mailbox->lost_an_end);
+    }
   };
 }
 
 std::optional<Event> Stream::next(std::chrono::milliseconds wait) {
   if (events_.empty() && !ended()) {
     std::unique_lock lock(mailbox_->mutex);
-    mailbox_->arrived.wait_for(lock, wait, [&] { return !mailbox_->items.empty(); });
+    mailbox_->arrived.wait_for(lock, wait, [&] {
+      return !mailbox_->items.empty() || mailbox_->lost_an_end || std::exchange(mailbox_->interrupted, false);
+    });
+    if (mailbox_->lost_an_end) throw std::bad_alloc();
     std::vector<Posted> items = std::exchange(mailbox_->items, {});
     lock.unlock();
     for (auto& [index, what] : items) {
@@ -110,6 +127,8 @@ std::optional<Event> Stream::next(std::chrono::milliseconds wait) {
   events_.pop_front();
   return event;
 }
+
+void Stream::interrupt() { mailbox_->raise(mailbox_->interrupted); }
 
 void Stream::take_token(int index, Token token, const std::optional<Logprobs>& logprobs) {
   Choice& choice = *choices_[index];

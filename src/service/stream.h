@@ -30,6 +30,7 @@ class Stream final : public EventSource {
 
   int prompt_tokens() const override { return prompt_tokens_; }
   std::optional<Event> next(std::chrono::milliseconds wait) override;
+  void interrupt() override;
   bool ended() const override { return events_.empty() && finished_ == choices_.size(); }
 
  private:

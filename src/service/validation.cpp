@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kMostStops = 64;
 constexpr size_t kLongestStop = 1024;
 constexpr size_t kLongestToolName = 200;
+constexpr size_t kLongestSalt = 64 << 10;  // each choice keeps a copy
 
 [[noreturn]] void refuse(const char* field, std::string_view complaint, std::string_view quoted = {}) {
   throw Refusal::because(fmt::format("{} {}", field, complaint), field, printable(quoted));
@@ -66,6 +67,8 @@ void validate(const Query& query) {
   validate(query.prompt);
   validate_sampling(query.sampling);
   validate_stops(query.stops);
+  if (query.cache_salt.size() > kLongestSalt)
+    refuse("cache_salt", fmt::format("may have at most {} KiB", kLongestSalt >> 10));
   expect_within("max_tokens", query.max_tokens, kCountRange);
   expect_within("n", query.choices, kChoicesRange);
   expect_within("top_logprobs", query.top_logprobs, kTopLogprobsRange);

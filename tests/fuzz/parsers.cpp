@@ -81,6 +81,7 @@ class FixedReplies final : public EventSource {
   explicit FixedReplies(int choices) : left_(choices * kEvents.size()) {}
 
   int prompt_tokens() const override { return 1; }
+  void interrupt() override {}
   bool ended() const override { return left_ == 0; }
   std::optional<Event> next(std::chrono::milliseconds /*wait*/) override {
     --left_;
@@ -119,15 +120,18 @@ class OneRequest final : public server::Exchange {
   explicit OneRequest(std::string_view body) : body_(body) {}
 
   const std::map<std::string, std::string>& query() const override { return query_; }
-  const std::string& body() const override { return body_; }
+  std::string take_body() override { return std::move(body_); }
+  void end_preparation() override {}
   void send(int status, std::string_view /*type*/, std::string_view body) override {
     TIDEPOOL_ASSERT(status < 500 && server::Json::accept(body));
   }
-  void begin_events() override {}
-  void send_event(std::string_view /*name*/, std::string_view data) override {
-    TIDEPOOL_ASSERT(data.find('\n') == std::string_view::npos);
+  void begin_parts(std::string_view /*type*/) override {}
+  // An event has one line of data.
+  void send_part(std::string_view part) override {
+    TIDEPOOL_ASSERT(part.find('\n', part.find("data: ")) == part.size() - 2);
   }
   bool client_gone() override { return false; }
+  std::stop_token client_left() const override { return {}; }
   void note(std::string_view /*remark*/) override {}
 
  private:

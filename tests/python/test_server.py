@@ -1,8 +1,11 @@
 """What surrounds the protocols: guards, limits, bad clients, and stopping."""
 
 import contextlib
+import functools
 import itertools
 import json
+import resource
+import select
 import signal
 import socket
 
@@ -127,17 +130,66 @@ def test_a_stalled_client_is_told_so_while_others_are_served(hello):
         stalled.sendall(b"POST /v1/messages HTTP/1.1\r\nContent-Length: 50\r\n\r\n{")
         assert content(hello.chat()) == HELLO_TEXT
         answer = stalled.makefile("rb").read()
+    assert raw(hello, b"POST /v1/mess").startswith(b"HTTP/1.1 408")
     assert answer.startswith(b"HTTP/1.1 408") and b'{"type":"error"' in answer
 
 
-def test_a_connection_too_many_hears_why_though_it_is_still_sending(scripted_server):
+def connect(server, sending=b""):
+    client = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    client.sendall(sending)
+    return client
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /tokenize HT", b"GET /health HTTP/1.1\r\n\r\n"], ids=str)
+def test_idle_connections_keep_nobody_out_and_stay_usable(scripted_server, sent):
     server = scripted_server(HELLO, "--client-timeout", 120)
-    with contextlib.ExitStack() as idle:
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(connect(server, sent)) for _ in range(600)]
+        if sent.endswith(b"\n"):
+            assert all(client.recv(4096).startswith(b"HTTP/1.1 200") for client in idle)
+        assert server.call("/health")[0] == 200 and content(server.chat()) == HELLO_TEXT
+        request = b'POST /tokenize HTTP/1.1\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
+        idle[0].sendall(request.removeprefix(sent))
+        assert idle[0].recv(4096).startswith(b"HTTP/1.1 200")
+
+
+def test_the_longest_idle_connections_make_room_when_descriptors_are_few(on_cpu, scripted_model):
+    few = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    with Server(on_cpu, scripted_model(*HELLO), preexec_fn=few) as server, contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(connect(server)) for _ in range(100)]
+        assert content(server.chat()) == HELLO_TEXT
+        assert idle[0].recv(1) == b""
+
+
+def test_a_request_too_many_hears_why_though_it_is_still_sending(scripted_server):
+    server = scripted_server(HELLO, "--client-timeout", 120)
+    head = b"POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n"
+    with contextlib.ExitStack() as stack:
         for _ in range(512):
-            idle.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
+            assert b" 100 " in stack.enter_context(connect(server, head)).recv(4096)
         status, error = server.call(CHAT, {"messages": [user("x" * (16 << 20))]})
-    assert status == 503 and "512 connections" in error["error"]["message"]
-    eventually(lambda: server.call("/health")[0] == 200)
+        assert status == 503 and "512 requests" in error["error"]["message"]
+        assert server.call("/health")[0] == 200
+    eventually(lambda: server.call(CHAT, {"messages": HI})[0] == 200)
+
+
+def test_large_bodies_wait_for_memory_and_small_ones_pass_them(scripted_server):
+    server = scripted_server(HELLO, "--client-timeout", 120)
+    head = b"POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % (32 << 20)
+    with contextlib.ExitStack() as stack:
+        let_in = [stack.enter_context(connect(server, head)) for _ in range(7)]
+        assert all(b" 100 " in client.recv(4096) for client in let_in)
+        waiting = stack.enter_context(connect(server, head))
+        assert content(server.chat()) == HELLO_TEXT
+        assert not select.select([waiting], [], [], 0)[0]
+        let_in[0].close()
+        assert b" 100 " in waiting.recv(4096)
+
+
+def test_a_long_list_of_tokens_comes_whole(hello):
+    text = "a b " * 150_000  # several parts of the answer, and two batches of words
+    reply = hello.json("/tokenize", {"prompt": text})
+    assert reply == hello.json("/tokenize", {"prompt": ""}) | {"tokens": list(text.encode()), "count": len(text)}
 
 
 def test_foreign_hosts_and_origins_need_leave(hello, on_cpu, scripted_model):

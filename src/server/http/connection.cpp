@@ -9,6 +9,7 @@
 #include <boost/beast/http/write.hpp>
 #include <sstream>
 
+#include "base/last_resort.h"
 #include "base/log.h"
 #include "base/memory_size.h"
 #include "base/printable.h"
@@ -24,7 +25,14 @@ using Response = http::response<http::empty_body>;  // its body is sent beside i
 
 constexpr unsigned kHttp11 = 11;
 constexpr uint32_t kMaxHeaderBytes = 32 << 10;
-constexpr std::chrono::seconds kIdleTime{120};
+// The budgets, in bodies of the largest size. One of those is prepared at a time.
+constexpr size_t kHeldBodies = 8;
+constexpr size_t kPreparedBodies = 2;
+constexpr std::chrono::minutes kLongestWaitForMemory{2};
+
+size_t largest_body(const HttpOptions& options) {
+  return std::clamp(options.max_body_bytes, HttpOptions().max_body_bytes, SIZE_MAX / kHeldBodies);
+}
 
 template <typename View>
 std::string_view view_of(View text) {
@@ -39,6 +47,7 @@ std::string_view without_version(std::string_view path) {
 
 std::string serialized(const Response& response) {
   std::ostringstream bytes;
+  bytes.exceptions(std::ios::badbit);  // or it would answer a lack of memory with part of the text
   bytes << response.base();
   return bytes.str();
 }
@@ -53,12 +62,17 @@ struct Rejection {
 // One request and its answer.
 class HttpExchange final : public Exchange {
  public:
-  HttpExchange(Socket& socket, const Site& site, std::string& unread)
-      : socket_(socket),
+  // Without a thread of its own, it never waits for the client.
+  HttpExchange(Connection& connection, Site& site, Load load, std::stop_token client_left)
+      : socket_(connection.socket),
+        unread_(connection.unread),
+        header_deadline_(load == Load::no_thread ? Clock::now() : connection.deadline),
         site_(site),
-        unread_(unread),
-        patience_(
-            std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(site.options.timeout_seconds))) {
+        load_(load),
+        client_left_(std::move(client_left)),
+        patience_(load == Load::no_thread ? Clock::duration::zero() : site.options.patience()),
+        held_(site.held),
+        in_preparation_(site.in_preparation) {
     parser_.header_limit(kMaxHeaderBytes);
     parser_.body_limit(site.options.max_body_bytes);
   }
@@ -84,39 +98,39 @@ class HttpExchange final : public Exchange {
     return keep_alive_ && status_ && !socket_.gone();
   }
 
+  const std::map<std::string, std::string>& query() const override { return query_; }
+  std::string take_body() override { return std::move(parser_.get().body()); }
+  void end_preparation() override { in_preparation_.shrink_to(0); }
+  bool client_gone() override { return client_left_.stop_requested() || socket_.gone(); }
+  std::stop_token client_left() const override { return client_left_; }
+  void note(std::string_view remark) override { notes_.append("; ").append(remark); }
+
+  void send(int status, std::string_view content_type, std::string_view body) override {
+    response_.content_length(body.size());
+    send_head(status, content_type, parser_.get().method() == http::verb::head ? std::string_view() : body);
+  }
+
+  void begin_parts(std::string_view content_type) override {
+    const bool chunked = parser_.get().version() >= kHttp11;
+    keep_alive_ &= chunked;
+    response_.chunked(chunked);
+    response_.set("X-Accel-Buffering", "no");
+    send_head(200, content_type, {});
+    chunked_ = chunked;
+  }
+
+  void send_part(std::string_view part) override {
+    if (!chunked_) return socket_.send(part, patience_);
+    socket_.send(buffers_to_string(http::make_chunk(boost::asio::buffer(part.data(), part.size()))), patience_);
+  }
+
+ private:
   void reject(const Rejection& rejection) {
     const Dialect dialect = route_ != nullptr ? route_->dialect : Dialect::openai;
     note(rejection.message);
     send(rejection.status, "application/json", error_body(dialect, rejection.status, rejection.message));
   }
 
-  const std::map<std::string, std::string>& query() const override { return query_; }
-  const std::string& body() const override { return parser_.get().body(); }
-  bool client_gone() override { return site_.aborted || socket_.gone(); }
-  void note(std::string_view remark) override { notes_.append("; ").append(remark); }
-
-  void send(int status, std::string_view content_type, std::string_view body) override {
-    response_.content_length(body.size());
-    std::string bytes = begin_response(status, content_type);
-    if (parser_.get().method() != http::verb::head) bytes += body;
-    socket_.send(bytes, patience_);
-  }
-
-  void begin_events() override {
-    chunked_ = parser_.get().version() >= kHttp11;
-    keep_alive_ &= chunked_;
-    response_.chunked(chunked_);
-    response_.set("X-Accel-Buffering", "no");
-    socket_.send(begin_response(200, "text/event-stream"), patience_);
-  }
-
-  void send_event(std::string_view name, std::string_view data) override {
-    const std::string event =
-        name.empty() ? fmt::format("data: {}\n\n", data) : fmt::format("event: {}\ndata: {}\n\n", name, data);
-    socket_.send(chunked_ ? buffers_to_string(http::make_chunk(boost::asio::buffer(event))) : event, patience_);
-  }
-
- private:
   std::string_view header(const char* name) const { return view_of(parser_.get()[name]); }
 
   // Without the query, which may hold a key.
@@ -126,8 +140,11 @@ class HttpExchange final : public Exchange {
 
   // Nothing is read of a body until its sender has been let in.
   void respond() {
-    read_through(Part::header);
+    read_through(Part::header, header_deadline_);
     const bool known_path = find_route();
+    if (load_ == Load::no_thread) throw Rejection{503, "the server has no thread for this request; try again soon"};
+    if (load_ == Load::full && method() != "GET")
+      throw Rejection{503, fmt::format("{} requests are under way; try again soon", site_.options.max_requests)};
     const Access& access = site_.options.access;
     const Credentials credentials{header("Host"), header("Origin"), header("Authorization"), header("x-api-key")};
     if (!allows_host(access, credentials.host))
@@ -149,14 +166,22 @@ class HttpExchange final : public Exchange {
     if (!known_path) throw Rejection{404, fmt::format("there is no route {}", path_for_log())};
     if (route_->method != method()) throw Rejection{405, fmt::format("{} takes {}", route_->path, route_->method)};
 
+    const size_t announced = parser_.chunked() ? site_.options.max_body_bytes : parser_.content_length().value_or(0);
+    wait_for_memory(held_, announced);
     if (!header("Expect").empty()) socket_.send(serialized(Response(http::status::continue_, kHttp11)), patience_);
-    read_through(Part::body);
+    read_through(Part::body, Clock::now() + patience_);
+    held_.shrink_to(parser_.get().body().size());
+    wait_for_memory(in_preparation_, parser_.get().body().size());
     keep_alive_ = parser_.get().keep_alive();
     route_->handle(*this);
   }
 
-  void read_through(Part part) {
-    const Clock::time_point deadline = Clock::now() + patience_;
+  void wait_for_memory(ByteBudget::Share& share, size_t bytes) const {
+    if (!share.take(bytes, Clock::now() + kLongestWaitForMemory, client_left_))
+      throw Rejection{503, "other large requests take all the memory for bodies; try again soon"};
+  }
+
+  void read_through(Part part, Clock::time_point deadline) {
     while (!(part == Part::body ? parser_.is_done() : parser_.is_header_done())) {
       boost::beast::error_code error = http::error::need_more;
       if (!unread_.empty()) unread_.erase(0, parser_.put(boost::asio::buffer(unread_), error = {}));
@@ -199,9 +224,8 @@ class HttpExchange final : public Exchange {
     return route_ != nullptr;
   }
 
-  // The status line and the headers.
-  std::string begin_response(int status, std::string_view content_type) {
-    status_ = status;
+  // The status line and the headers, and in the same packet what there is of the body.
+  void send_head(int status, std::string_view content_type, std::string_view body) {
     response_.result(status);
     response_.keep_alive(keep_alive_);
     response_.set(http::field::content_type, std::string(content_type));
@@ -209,13 +233,19 @@ class HttpExchange final : public Exchange {
     response_.set(http::field::x_frame_options, "DENY");
     response_.set("X-Content-Type-Options", "nosniff");
     if (status == 429 || status == 503) response_.set(http::field::retry_after, "1");
-    return serialized(response_);
+    socket_.send(serialized(response_).append(body), patience_);
+    status_ = status;
   }
 
   Socket& socket_;
-  const Site& site_;
   std::string& unread_;
+  Clock::time_point header_deadline_;
+  const Site& site_;
+  Load load_;
+  std::stop_token client_left_;
   Clock::duration patience_;
+  ByteBudget::Share held_;
+  ByteBudget::Share in_preparation_;
   http::request_parser<http::string_body> parser_;
   const Route* route_ = nullptr;
   std::string path_;
@@ -229,19 +259,29 @@ class HttpExchange final : public Exchange {
 
 }  // namespace
 
-void serve_connection(Socket& socket, const Site& site) {
-  std::string unread;
-  Clock::time_point deadline =
-      Clock::now() + std::chrono::milliseconds(static_cast<int>(1000 * site.options.timeout_seconds));
-  for (; !unread.empty() || socket.receive(unread, deadline, site.stopping); deadline = Clock::now() + kIdleTime) {
-    if (!HttpExchange(socket, site, unread).run()) return socket.finish();
-  }
+Site::Site(const HttpOptions& http_options, std::span<const Route> all_routes)
+    : options(http_options),
+      routes(all_routes),
+      held(kHeldBodies * largest_body(options)),
+      in_preparation(kPreparedBodies * largest_body(options)) {}
+
+// The parser refuses an empty line that ends in a bare line feed, and a first byte that begins no method.
+bool Connection::has_headers() const {
+  return unread.size() > kMaxHeaderBytes || unread.find("\n\r\n") != std::string::npos ||
+         unread.find("\n\n") != std::string::npos || (!unread.empty() && (unread[0] < 'A' || unread[0] > 'Z'));
 }
 
-void refuse_connection(Socket& socket, const Site& site) {
-  std::string unread;
-  HttpExchange(socket, site, unread)
-      .reject({503, fmt::format("all {} connections are in use; try again soon", site.options.max_connections)});
+bool Connection::answer(Site& site, Load load, std::stop_token client_left) noexcept {
+  try {
+    if (HttpExchange(*this, site, load, std::move(client_left)).run()) {
+      unread.shrink_to_fit();
+      return true;
+    }
+    if (load != Load::no_thread) socket.finish();
+  } catch (const std::exception&) {
+    log_current_exception();
+  }
+  return false;
 }
 
 }  // namespace tidepool::server

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <atomic>
 #include <span>
+#include <stop_token>
 
 #include "server/exchange.h"
+#include "server/http/byte_budget.h"
 #include "server/http/guard.h"
 #include "server/http/socket.h"
 
@@ -15,19 +16,43 @@ struct HttpOptions {
   Access access;
   size_t max_body_bytes = size_t{32} << 20;
   double timeout_seconds = 30;  // for the headers, for the body, and for a client to take some of its answer
-  int max_connections = 512;
+  int max_requests = 512;       // under way at once
+
+  Clock::duration patience() const {
+    return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(timeout_seconds));
+  }
 };
 
 // What all connections of a server have in common.
 struct Site {
+  Site(const HttpOptions& http_options, std::span<const Route> all_routes);
+
   const HttpOptions& options;
   std::span<const Route> routes;
-  int stopping;                      // a descriptor that becomes readable when the server stops
-  const std::atomic<bool>& aborted;  // every client then counts as gone
+  // Both count bytes of bodies. Parsing, rendering and tokenizing one takes many times its size, but not for long.
+  ByteBudget held;
+  ByteBudget in_preparation;
 };
 
-// Answers requests until the client leaves or errs, or the server stops.
-void serve_connection(Socket& socket, const Site& site);
-void refuse_connection(Socket& socket, const Site& site);
+// Whether a server has room for a request.
+enum class Load : uint8_t {
+  normal,
+  full,       // it answers only GET, which costs next to nothing
+  no_thread,  // it refuses at once
+};
+
+// A client, and what it has sent beyond the requests that have been answered.
+struct Connection {
+  explicit Connection(int descriptor) : socket(descriptor) {}
+
+  // Whether a request can be answered or refused without waiting for more of its headers.
+  bool has_headers() const;
+  // Answers one request, and returns whether the connection can take another.
+  bool answer(Site& site, Load load, std::stop_token client_left) noexcept;
+
+  Socket socket;
+  std::string unread;
+  Clock::time_point deadline;  // for the next request's headers
+};
 
 }  // namespace tidepool::server

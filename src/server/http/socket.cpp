@@ -11,7 +11,6 @@
 #include <cerrno>
 #include <cstring>
 #include <memory>
-#include <thread>
 
 #include "base/error.h"
 #include "base/printable.h"
@@ -20,10 +19,6 @@ namespace tidepool::server {
 namespace {
 
 using namespace std::chrono_literals;
-
-// To poll().
-constexpr int kNoDescriptor = -1;
-constexpr int kForever = -1;
 
 void switch_on(int descriptor, int level, int option) {
   const int on = 1;
@@ -34,27 +29,30 @@ void switch_on(int descriptor, int level, int option) {
 
 Socket::Socket(int descriptor) : descriptor_(descriptor) { switch_on(descriptor, IPPROTO_TCP, TCP_NODELAY); }
 
-bool Socket::wait(short events, Clock::time_point deadline, std::optional<int> wake) {
-  std::array<pollfd, 2> watched = {{{descriptor_.get(), events, 0}, {wake.value_or(kNoDescriptor), POLLIN, 0}}};
+bool Socket::wait(short events, Clock::time_point deadline) {
+  pollfd watched{.fd = descriptor_.get(), .events = events};
   int ready = 0;
   do {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    ready = poll(watched.data(), watched.size(), static_cast<int>(std::max<int64_t>(0, left.count())));
+    ready = poll(&watched, 1, static_cast<int>(std::max<int64_t>(0, left.count())));
   } while (ready < 0 && errno == EINTR);
-  return watched[0].revents != 0;
+  return watched.revents != 0;
 }
 
-bool Socket::receive(std::string& bytes, Clock::time_point deadline, std::optional<int> wake) {
+bool Socket::receive_now(std::string& bytes) {
   std::array<char, 1 << 16> block;
-  while (!gone_ && Clock::now() < deadline && wait(POLLIN, deadline, wake)) {
-    const ssize_t count = recv(descriptor_.get(), block.data(), block.size(), MSG_DONTWAIT);
-    if (count > 0) {
-      bytes.append(block.data(), count);
-      return true;
-    }
-    gone_ = count == 0 || (errno != EAGAIN && errno != EINTR);
+  const ssize_t count = recv(descriptor_.get(), block.data(), block.size(), MSG_DONTWAIT);
+  if (count > 0) bytes.append(block.data(), count);
+  gone_ |= count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
+  return !gone_;
+}
+
+bool Socket::receive(std::string& bytes, Clock::time_point deadline) {
+  const size_t before = bytes.size();
+  while (bytes.size() == before) {
+    if (gone_ || Clock::now() >= deadline || !wait(POLLIN, deadline) || !receive_now(bytes)) return false;
   }
-  return false;
+  return true;
 }
 
 void Socket::send(std::string_view bytes, Clock::duration patience) {
@@ -99,14 +97,9 @@ Listener::Listener(const std::string& host, int port) {
                                       : fmt::format("http://{}:{}", digits, service.data());
 }
 
-std::optional<int> Listener::accept(int wake) {
-  while (true) {
-    std::array<pollfd, 2> watched = {{{descriptor_->get(), POLLIN, 0}, {wake, POLLIN, 0}}};
-    poll(watched.data(), watched.size(), kForever);
-    if (watched[1].revents != 0) return {};
-    if (const int client = accept4(descriptor_->get(), nullptr, nullptr, SOCK_CLOEXEC); client >= 0) return client;
-    if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(50ms);
-  }
+std::optional<int> Listener::accept() const {
+  const int client = accept4(descriptor_->get(), nullptr, nullptr, SOCK_CLOEXEC);
+  return client >= 0 ? std::optional(client) : std::nullopt;
 }
 
 }  // namespace tidepool::server

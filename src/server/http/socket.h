@@ -16,8 +16,12 @@ class Socket {
  public:
   explicit Socket(int descriptor);
 
-  // Appends what has come. False if nothing does by the deadline, if `wake` becomes readable, or at the end.
-  bool receive(std::string& bytes, Clock::time_point deadline, std::optional<int> wake = {});
+  int descriptor() const { return descriptor_.get(); }
+
+  // Appends what has come, if anything has. False at the end.
+  bool receive_now(std::string& bytes);
+  // Waits for something to come, and appends it. False if nothing does by the deadline, or at the end.
+  bool receive(std::string& bytes, Clock::time_point deadline);
   // Gives the client up if it takes nothing for that long.
   void send(std::string_view bytes, Clock::duration patience);
   bool gone();
@@ -25,7 +29,7 @@ class Socket {
   void finish();
 
  private:
-  bool wait(short events, Clock::time_point deadline, std::optional<int> wake = {});
+  bool wait(short events, Clock::time_point deadline);
 
   Descriptor descriptor_;
   bool gone_ = false;
@@ -36,8 +40,9 @@ class Listener {
   // Port 0 takes any. Throws Error.
   Listener(const std::string& host, int port);
 
-  // Empty if `wake` has become readable.
-  std::optional<int> accept(int wake);
+  int descriptor() const { return descriptor_->get(); }
+  // It does not wait. If it is empty, errno says why.
+  std::optional<int> accept() const;
   void close() { descriptor_.reset(); }
 
   const std::string& url() const { return url_; }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/json_members.h"
 #include "server/protocols/content.h"
 #include "server/protocols/reply_writer.h"
 #include "server/protocols/tool_set.h"
@@ -49,15 +50,13 @@ Message read_message(const Field& item, Attachments attachments) {
 std::vector<Prompt> read_prompts(const Field& prompt) {
   const auto one = [](const Field& field) -> Prompt {
     if (!field.is_list()) return RawText{field.text()};
-    std::vector<Token> tokens;
-    for (const Field& token : field.items()) tokens.push_back(*token.required().integer(0, INT32_MAX));
-    return tokens;
+    return field.integers(0, INT32_MAX);
   };
-  const std::vector<Field> items = prompt.is_list() ? prompt.items() : std::vector<Field>();
-  if (items.empty() || !(items.front().is_text() || items.front().is_list())) return {one(prompt)};
-  if (items.size() > kMostPrompts) prompt.refuse(fmt::format("may list at most {} prompts", kMostPrompts));
+  const auto is_prompt = [](const Json& item) { return item.is_string() || item.is_array(); };
+  if (!prompt.is_list() || prompt.json().empty() || !is_prompt(prompt.json().front())) return {one(prompt)};
+  if (prompt.json().size() > kMostPrompts) prompt.refuse(fmt::format("may list at most {} prompts", kMostPrompts));
   std::vector<Prompt> prompts;
-  std::ranges::transform(items, std::back_inserter(prompts), one);
+  std::ranges::transform(prompt.items(), std::back_inserter(prompts), one);
   return prompts;
 }
 
@@ -126,7 +125,7 @@ class CompletionWriter final : public ReplyWriter {
       add_delta(choice["logprobs"], logprobs);
       send_delta(index, chat_ ? Json{{"content", answer->text}} : Json(answer->text), logprobs);
     } else if (const auto* started = std::get_if<CallStarted>(&event.what)) {
-      Json& calls = choice["message"]["tool_calls"];
+      Json& calls = list_member(choice["message"], "tool_calls");
       calls.push_back(
           {{"id", started->id}, {"type", "function"}, {"function", {{"name", started->name}, {"arguments", ""}}}});
       send_call(index, calls.back());
@@ -147,7 +146,7 @@ class CompletionWriter final : public ReplyWriter {
     completion_tokens_ += finished.completion_tokens;
     reasoning_tokens_ += finished.reasoning_tokens;
     if (index % choices_each_ == 0) cached_tokens_ += finished.reply.cached_tokens;
-    if (figures_.is_null() || !finished.reply.exact()) add_figures(finished.reply, figures_);
+    if (figures_.empty() || !finished.reply.exact()) add_figures(finished.reply, figures_);
 
     Json last = chunk(index, nothing());
     last["choices"][0]["finish_reason"] = choice["finish_reason"];
@@ -206,7 +205,7 @@ class CompletionWriter final : public ReplyWriter {
   }
 
   Json logprobs_json(const std::vector<TokenLogprobs>& tokens, size_t offset) const {
-    Json all;
+    Json all = tokens.empty() ? Json() : Json::object();
     for (const auto& [chosen, top] : tokens) {
       Json others = chat_ ? Json::array() : Json::object();
       for (const PieceLogprob& other : top) {
@@ -217,14 +216,14 @@ class CompletionWriter final : public ReplyWriter {
         }
       }
       if (chat_) {
-        all["content"].push_back(logprob_json(chosen));
+        list_member(all, "content").push_back(logprob_json(chosen));
         all["content"].back()["top_logprobs"] = others;
         continue;
       }
-      all["tokens"].push_back(chosen.bytes);
-      all["token_logprobs"].push_back(std::max(chosen.value, kLeastLogprob));
-      all["top_logprobs"].push_back(others);
-      all["text_offset"].push_back(offset);
+      list_member(all, "tokens").push_back(chosen.bytes);
+      list_member(all, "token_logprobs").push_back(std::max(chosen.value, kLeastLogprob));
+      list_member(all, "top_logprobs").push_back(others);
+      list_member(all, "text_offset").push_back(offset);
       offset += chosen.bytes.size();
     }
     return all;
@@ -237,7 +236,7 @@ class CompletionWriter final : public ReplyWriter {
   std::string id_;
   int64_t created_ = unix_time();
   std::vector<Json> choices_;
-  Json figures_;
+  Json figures_ = Json::object();
   int completion_tokens_ = 0;
   int reasoning_tokens_ = 0;
   int cached_tokens_ = 0;
@@ -276,7 +275,7 @@ void chat_completions(const Call& call) {
   query.prompt = read_openai_chat(call.body);
   if (call.body["logprobs"].flag() == true) query.top_logprobs = read_integer(call.body["top_logprobs"]).value_or(0);
   CompletionWriter writer(call, {.chat = true, .choices_each = query.choices});
-  writer.relay({std::move(query)});
+  writer.relay(std::move(query));
 }
 
 void completions(const Call& call) {
@@ -290,9 +289,7 @@ void completions(const Call& call) {
   std::vector<Prompt> prompts = read_prompts(body["prompt"]);
   CompletionWriter writer(call,
                           {.chat = false, .prompts = static_cast<int>(prompts.size()), .choices_each = query.choices});
-  std::vector<Query> queries;
-  for (Prompt& prompt : prompts) queries.emplace_back(query).prompt = std::move(prompt);
-  writer.relay(std::move(queries));
+  writer.relay(std::move(query), std::move(prompts));
 }
 
 }  // namespace tidepool::server

@@ -132,7 +132,7 @@ void messages(const Call& call) {
   query.stops = read_stops(call.body["stop_sequences"]);
   query.schema = std::get<Chat>(query.prompt).answer_schema;
   MessageWriter writer(call);
-  writer.relay({std::move(query)});
+  writer.relay(std::move(query));
 }
 
 void count_tokens(const Call& call) {

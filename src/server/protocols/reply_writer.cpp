@@ -5,8 +5,6 @@
 namespace tidepool::server {
 namespace {
 
-constexpr std::chrono::milliseconds kWatchInterval{5};  // for a closed connection, while no token comes
-
 std::string summary_of(const service::Finished& finished) {
   const Reply& reply = finished.reply;
   return fmt::format("{} prompt tokens, {} cached; {} decoded at {:.1f} tok/s{}", reply.prompt_tokens,
@@ -16,16 +14,23 @@ std::string summary_of(const service::Finished& finished) {
 
 }  // namespace
 
-void ReplyWriter::relay(std::vector<service::Query> queries) {
+void ReplyWriter::relay(service::Query query) {
+  std::vector<service::Prompt> prompts;
+  prompts.push_back(std::exchange(query.prompt, {}));
+  relay(std::move(query), std::move(prompts));
+}
+
+void ReplyWriter::relay(service::Query query, std::vector<service::Prompt> prompts) {
   try {
-    const int choices_each = queries.front().choices;
+    query.while_starting = [this] { watch_client(); };
+    query.streamed = streams_;
     std::vector<std::unique_ptr<service::EventSource>> sources;
-    for (service::Query& query : queries) {
-      query.while_starting = [this] { watch_client(); };
-      query.streamed = streams_;
-      sources.push_back(call_.service.start(std::move(query)));
+    for (service::Prompt& prompt : prompts) {
+      service::Query one = query;
+      one.prompt = std::move(prompt);
+      sources.push_back(call_.service.start(std::move(one)));
     }
-    relay_events(sources, choices_each);
+    relay_events(sources, query.choices);
   } catch (const ClientLeft&) {
     call_.exchange.note("the client left");
   } catch (const service::Refusal& refusal) {
@@ -37,11 +42,16 @@ void ReplyWriter::relay(std::vector<service::Query> queries) {
 }
 
 void ReplyWriter::relay_events(std::span<const std::unique_ptr<service::EventSource>> sources, int choices_each) {
+  const std::stop_callback wake(call_.exchange.client_left(), [sources] {
+    for (const auto& source : sources) source->interrupt();
+  });
   open();
   for (size_t i = 0; i < sources.size(); ++i) {
     while (!sources[i]->ended()) {
       watch_client();
-      std::optional<service::Event> event = sources[i]->next(kWatchInterval);
+      const auto to_heartbeat = last_sign_of_life_ + call_.heartbeat - std::chrono::steady_clock::now();
+      std::optional<service::Event> event =
+          sources[i]->next(std::chrono::ceil<std::chrono::milliseconds>(to_heartbeat));
       if (!event) continue;
       if (const auto* failed = std::get_if<service::Failed>(&event->what)) throw service::Refusal(failed->why);
       prompt_tokens_ = 0;
@@ -58,6 +68,7 @@ void ReplyWriter::relay_events(std::span<const std::unique_ptr<service::EventSou
 
 void ReplyWriter::open() {
   if (std::exchange(opened_, true)) return;
+  call_.exchange.end_preparation();
   if (streams_) call_.exchange.begin_events();
   begin();
 }

@@ -14,9 +14,10 @@ class ReplyWriter {
   explicit ReplyWriter(const Call& call) : call_(call), streams_(call.body["stream"].flag().value_or(false)) {}
   virtual ~ReplyWriter() = default;
 
-  // Answers the call from these queries, whose choices are numbered on from each other. A Refusal is thrown on unless
-  // the stream has begun.
-  void relay(std::vector<service::Query> queries);
+  // Answers the call. A Refusal is thrown on unless the stream has begun.
+  void relay(service::Query query);
+  // The same for each of these prompts, whose choices are numbered on from each other.
+  void relay(service::Query query, std::vector<service::Prompt> prompts);
 
  protected:
   virtual void begin() = 0;

@@ -190,7 +190,7 @@ void responses(const Call& call) {
   if (call.body["background"].flag() == true)
     call.body["background"].refuse("needs stored replies, and this server keeps none");
   ResponseWriter writer(call, std::move(origins));
-  writer.relay({std::move(query)});
+  writer.relay(std::move(query));
 }
 
 }  // namespace tidepool::server

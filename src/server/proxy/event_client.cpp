@@ -2,6 +2,9 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include <utility>
 
 #include "base/assert.h"
@@ -58,11 +61,15 @@ EventClient::EventClient(const Upstream& upstream, std::string_view path, const 
 
 EventClient::~EventClient() = default;
 
+void EventClient::interrupt() { curl_multi_wakeup(curl_->multi); }
+
 void EventClient::poll(std::chrono::milliseconds wait) {
   if (closed_) return;
   const size_t before = unread_.size();
   int count = 0;
-  curl_multi_poll(curl_->multi, nullptr, 0, static_cast<int>(wait.count()), nullptr);
+  const double seconds =
+      std::clamp(timeout_seconds_ - silence_.seconds(), 0.0, std::chrono::duration<double>(wait).count());
+  curl_multi_poll(curl_->multi, nullptr, 0, static_cast<int>(std::ceil(1000 * seconds)), nullptr);
   curl_multi_perform(curl_->multi, &count);
   if (unread_.size() > before) silence_ = {};
   const CURLMsg* end = curl_multi_info_read(curl_->multi, &count);

@@ -22,6 +22,8 @@ class EventClient {
 
   // Waits at most so long for more. Throws Refusal if the connection fails, or has been silent for too long.
   void poll(std::chrono::milliseconds wait);
+  // Cuts that wait short, from any thread.
+  void interrupt();
 
   // Whether the answer has begun, and is a stream of events.
   bool streaming() const;

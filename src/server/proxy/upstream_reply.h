@@ -18,6 +18,7 @@ class UpstreamReply final : public service::EventSource {
 
   int prompt_tokens() const override { return prompt_tokens_; }
   std::optional<service::Event> next(std::chrono::milliseconds wait) override;
+  void interrupt() override { client_.interrupt(); }
   bool ended() const override { return finished_ && events_.empty(); }
 
  private:

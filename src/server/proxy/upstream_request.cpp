@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/json_members.h"
 #include "service/messages.h"
 
 namespace tidepool::server {
@@ -22,7 +23,7 @@ void add_tools(const Chat& chat, Json& body) {
   // Few servers know allowed_tools, so the others are left out.
   const std::vector<Tool> tools = chat.tool_choice == ToolChoice::named ? chat.tools : callable_tools(chat);
   for (const Tool& tool : tools) {
-    Json& entry = body["tools"].emplace_back(tool_json(tool));
+    Json& entry = list_member(body, "tools").emplace_back(tool_json(tool));
     if (tool.strict) entry["function"]["strict"] = true;
   }
   if (tools.empty()) return;
@@ -39,7 +40,7 @@ void add_chat(const Chat& chat, Json& body) {
   add_tools(chat, body);
   const Thinking& thinking = chat.thinking;
   if (!chat.template_variables.empty()) body["chat_template_kwargs"] = Json::parse(chat.template_variables);
-  if (thinking.enabled) body["chat_template_kwargs"]["enable_thinking"] = *thinking.enabled;
+  if (thinking.enabled) object_member(body, "chat_template_kwargs")["enable_thinking"] = *thinking.enabled;
   if (thinking.effort)
     body["reasoning_effort"] = kEffortNames[static_cast<size_t>(std::min(*thinking.effort, Effort::high))];
   if (thinking.budget_tokens) body["thinking"] = {{"type", "enabled"}, {"budget_tokens", *thinking.budget_tokens}};
@@ -54,7 +55,7 @@ void add_sampling(const Sampling& sampling, Json& body) {
   put(body, "repetition_penalty", sampling.repetition_penalty);
   put(body, "presence_penalty", unless_zero(sampling.presence_penalty));
   put(body, "frequency_penalty", unless_zero(sampling.frequency_penalty));
-  for (const auto& [token, bias] : sampling.logit_bias) body["logit_bias"][std::to_string(token)] = bias;
+  for (const auto& [token, bias] : sampling.logit_bias) object_member(body, "logit_bias")[std::to_string(token)] = bias;
 }
 
 }  // namespace
