@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure what ten times the input costs a server, and how soon it refuses what is past its limits.
+"""Measure what ten times the input costs a server, what large ones cost at once, and how soon it refuses too much.
 
     scaling.py build/tidepool MODEL
 
@@ -14,6 +14,7 @@ import json
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,12 @@ GROWING: dict[str, tuple[str, int, Callable[[int], Json]]] = {
     "10,000 messages": (COUNT, 1_000, lambda n: {"messages": turns(n)}),
     "1,000 tools": (COUNT, 100, lambda n: {"messages": turns(1), "tools": tools(n)}),
     "a schema of 2,000 properties": (CHAT, 200, held_to),
+}
+AT_ONCE: dict[str, tuple[str, Callable[[], Json]]] = {
+    "30 MB of prose to `/tokenize`": ("/tokenize", lambda: {"prompt": "The tide came in. " * 1_700_000}),
+    "one word of 30 MB to `/tokenize`": ("/tokenize", lambda: {"prompt": "tide" * 7_500_000}),
+    "30 MB of prose to `count_tokens`": (COUNT, lambda: {"messages": [says("The tide came in. " * 1_700_000)]}),
+    "two million tokens to `/detokenize`": ("/detokenize", lambda: {"tokens": [100] * 2_000_000}),
 }
 TOO_MUCH: dict[str, tuple[str, Callable[[], Json | bytes]]] = {
     "body": (CHAT, lambda: {"messages": [says("a" * (33 << 20))]}),
@@ -100,7 +107,7 @@ class Cost:
         return {"Input": name, "Status": self.status, "Seconds": self.seconds, "Peak memory, MiB": round(self.peak_mib)}
 
 
-def measure(program: str, model: str, route: str, body: Json | bytes, runs: int) -> Cost:
+def measure(program: str, model: str, route: str, body: Json | bytes, runs: int, clients: int = 1) -> Cost:
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     with serving(program, model) as (process, port):
         post(port, CHAT, json.dumps(held_to(10)).encode())
@@ -110,7 +117,8 @@ def measure(program: str, model: str, route: str, body: Json | bytes, runs: int)
             return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
         before = peak()
-        seconds, status = min(post(port, route, data) for _ in range(runs))
+        with ThreadPoolExecutor(clients) as pool:
+            seconds, status = min(max(pool.map(lambda _: post(port, route, data), range(clients))) for _ in range(runs))
         return Cost(seconds=seconds, peak_mib=peak() - before, status=status)
 
 
@@ -128,6 +136,11 @@ def main() -> None:
         small, large = (measure(args.program, args.model, route, body(n), runs) for n in (size, 10 * size))
         growth.append(large.row(name) | {"Times a tenth's time": large.seconds / small.seconds})
     report.publish(args, "input-growth", growth, **setting)
+    at_once = [
+        measure(args.program, args.model, route, body(), 1, clients=4).row(f"four times {name}")
+        for name, (route, body) in AT_ONCE.items()
+    ]
+    report.publish(args, "input-at-once", at_once, **setting)
     refusals = [
         measure(args.program, args.model, route, body(), 1).row(name) for name, (route, body) in TOO_MUCH.items()
     ]

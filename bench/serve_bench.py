@@ -23,7 +23,7 @@ import string
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +33,7 @@ import report
 from report import Row
 
 Json = dict[str, Any]
+DEFAULT_TEXT = Path("/usr/share/common-licenses/GPL-3")
 
 
 @dataclass
@@ -41,13 +42,23 @@ class Timed:
     times: list[float] = field(default_factory=list)  # of each piece of text
     text: str = ""
     usage: Json = field(default_factory=dict)
+    exact: bool = True
 
     @property
     def wait(self) -> float:
         return self.times[0] - self.began
 
+    @property
+    def speed(self) -> float:
+        times = self.times.copy()  # it may still be growing
+        return (len(times) - 1) / (times[-1] - times[0])
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(self.usage["prompt_tokens_details"]["cached_tokens"])
+
     def row(self, name: str) -> Row:
-        prompt, cached = self.usage["prompt_tokens"], self.usage["prompt_tokens_details"]["cached_tokens"]
+        prompt, cached = self.usage["prompt_tokens"], self.cached_tokens
         return {"Request": name, "First token, s": self.wait, "Prompt tokens": prompt, "Cached tokens": cached}
 
 
@@ -92,20 +103,25 @@ class Server:
 
     def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> Timed:
         result = Timed(time.perf_counter())
-        body = {
-            "messages": messages,
-            "max_tokens": max_tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        for line in self.open("/v1/chat/completions", body | fields):
-            chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
-            result.usage = chunk.get("usage") or result.usage
-            for choice in chunk.get("choices", []):
-                if piece := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
-                    result.times.append(time.perf_counter())
-                    result.text += piece
+        for _ in self.pieces(result, messages, max_tokens, fields):
+            pass
         return result
+
+    def pieces(self, result: Timed, messages: list[Json], max_tokens: int | None, fields: Json) -> Iterator[str]:
+        """Fills in the result as they come. Dropping the iterator hangs up."""
+        body = {"messages": messages, "max_tokens": max_tokens, "stream": True}
+        with self.open("/v1/chat/completions", body | {"stream_options": {"include_usage": True}} | fields) as lines:
+            for line in lines:
+                chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+                if "error" in chunk:
+                    raise RuntimeError(chunk["error"])
+                result.usage = chunk.get("usage") or result.usage
+                result.exact &= chunk.get("kv", {}).get("exact", True)
+                for choice in chunk.get("choices", []):
+                    if piece := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
+                        result.times.append(time.perf_counter())
+                        result.text += piece
+                        yield piece
 
     def words_of(self, count: int) -> str:
         first = self.dice.randrange(len(self.words))
@@ -249,8 +265,7 @@ def delegation(server: Server, args: argparse.Namespace) -> list[Row]:
         with ThreadPoolExecutor(len(chats)) as pool:
             replies = list(pool.map(lambda chat: server.chat(chat, args.reply, **server.babble), chats))
         for number, (chat, reply) in enumerate(zip(chats, replies, strict=True), 1):
-            speed = (len(reply.times) - 1) / (reply.times[-1] - reply.times[0])
-            rows.append(reply.row(f"turn {turn} of conversation {number}") | {"Decode, tok/s": speed})
+            rows.append(reply.row(f"turn {turn} of conversation {number}") | {"Decode, tok/s": reply.speed})
             chat += [assistant(reply.text), user(server.text(180))]
     return rows
 
@@ -318,9 +333,7 @@ def main() -> None:
     parser.add_argument("--temperatures", type=float, nargs="+", default=[1], help="higher ones vary the queries more")
     parser.add_argument("--reply", type=int, default=256, help="tokens that each stream generates")
     parser.add_argument("--pause", type=float, default=2, help="seconds between the turns of a conversation")
-    parser.add_argument(
-        "--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"), help="to draw prompts from"
-    )
+    parser.add_argument("--text", type=Path, default=DEFAULT_TEXT, help="to draw prompts from")
     parser.add_argument("--hardware", default=report.processor(), help="for --save: what the server runs on")
     parser.add_argument("--model", default="as the command names", help="for --save: the model and its kind")
     report.add_flags(parser)
