@@ -52,3 +52,7 @@ else()
   target_compile_options(fuzz_parsers PRIVATE -O0)
 endif()
 target_link_libraries(fuzz_parsers PRIVATE tidepool_server)
+
+# Preloaded into a server, it makes chosen calls fail. See tools/faults.py.
+add_library(inject_faults MODULE faults/inject.cpp)
+target_link_libraries(inject_faults PRIVATE ${CMAKE_DL_LIBS})
