@@ -147,7 +147,17 @@ bool Engine::step() {
 }
 
 bool Engine::run_step() {
-  const std::vector<ScheduledRows> step = scheduler_.schedule();
+  std::vector<ScheduledRows> step;
+  try {
+    step = scheduler_.schedule();
+  } catch (const OutOfChunks&) {  // by then, all jobs but one have been preempted
+    for (Schedulable* each : scheduler_.jobs()) {
+      if (!each->running) continue;
+      Job& job = Job::of(*each);
+      job.finish = Finish::failed;
+      job.reply.failure = "out of host memory for this context; shorten it or free some memory";
+    }
+  }
   if (step.empty()) return false;
   jobs_.start(step);
   const Stopwatch watch;

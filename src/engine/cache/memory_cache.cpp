@@ -46,7 +46,7 @@ bool MemoryCache::make_room(int chunks) {
 // A whole context fits in the planned chunks, so only a shortage of host memory can leave nothing to evict.
 void MemoryCache::evict_any() {
   PrefixNode* leaf = tree_.worst_leaf();
-  if (leaf == nullptr) throw std::bad_alloc();
+  if (leaf == nullptr) throw OutOfChunks();
   evict(*leaf);
   ++evictions_;
 }

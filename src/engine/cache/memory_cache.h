@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <new>
 #include <optional>
 #include <set>
 #include <span>
@@ -12,6 +13,9 @@
 #include "model/runner.h"
 
 namespace tidepool {
+
+// Host memory for chunks cannot be had, and there is nothing left to evict. Nothing has been changed.
+struct OutOfChunks : std::bad_alloc {};
 
 // Where the memory cache leaves what it is about to give up.
 class LowerTier {
@@ -45,7 +49,7 @@ class MemoryCache {
   // Marks the chunk at which a text that is being loaded ends.
   void spare(int chunk) { spared_.insert(chunk); }
   void stop_sparing(int chunk) { spared_.erase(spared_.find(chunk)); }
-  // Evicts the chunk that is least worth keeping, even if a sequence uses it. Throws std::bad_alloc if there is none.
+  // Evicts the chunk that is least worth keeping, even if a sequence uses it. Throws OutOfChunks if there is none.
   void evict_any();
   void clear();
 
