@@ -128,6 +128,14 @@ TEST_F(DiskTierTest, WhatWasQueuedIsThereAfterARestart) {
   EXPECT_EQ(tier->stored_bytes(), 4 * kEntryBytes);
 }
 
+TEST_F(DiskTierTest, AWriterMayWaitForRoomInTheQueue) {
+  const Keys keys = prefix(1, 50);
+  for (const DiskKey& key : keys) tier->write(key, payload_of(key));
+  tier->await_queue_below(1);
+  EXPECT_EQ(tier->queued_bytes(), 0U);
+  EXPECT_TRUE(fs::exists(path_of(keys.back())));
+}
+
 TEST_F(DiskTierTest, TwoTiersShareAFolder) {
   DiskTier other(folder, 100 * kEntryBytes);
   const Keys keys = prefix(1, 2);

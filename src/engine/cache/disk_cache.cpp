@@ -132,11 +132,13 @@ bool DiskCache::write_next() {
   return false;
 }
 
-// An entry that is left out counts as written, until the next use of its text finds it missing.
+// Only what memory is about to give up can find the queue full, and it is worth the wait. An entry that gets no memory
+// counts as written, until the next use of its text finds it missing.
 template <typename Copy>
 void DiskCache::write_copy(const DiskKey& key, const Copy& copy) {
+  tier_.await_queue_below(kMaxQueueBytes);
   try {
-    if (tier_.queued_bytes() < kMaxQueueBytes) tier_.write(key, copy());
+    tier_.write(key, copy());
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
   }
 }

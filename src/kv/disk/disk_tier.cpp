@@ -79,12 +79,19 @@ std::future<bool> DiskTier::read_into(const DiskKey& key, Borrowed place) {
 void DiskTier::write(const DiskKey& key, std::vector<std::byte> bytes) {
   const std::span<std::byte> whole = bytes;
   queued_bytes_ += whole.size();
-  std::shared_ptr<void> loan(nullptr, [this, owned = std::move(bytes)](void*) { queued_bytes_ -= owned.size(); });
+  std::shared_ptr<void> loan(nullptr, [this, owned = std::move(bytes)](void*) {
+    queued_bytes_ -= owned.size();
+    queued_bytes_.notify_all();
+  });
   write_from(key, {.parts = {whole}, .loan = std::move(loan)});
 }
 
 void DiskTier::write_from(const DiskKey& key, Borrowed payload) {
   writer_.submit([this, key, from = std::move(payload)] { store_.write(key, from.parts); });
+}
+
+void DiskTier::await_queue_below(size_t bytes) const {
+  for (size_t queued = queued_bytes_; queued >= bytes; queued = queued_bytes_) queued_bytes_.wait(queued);
 }
 
 void DiskTier::flush() {

@@ -57,6 +57,7 @@ class DiskTier {
   void write_from(const DiskKey& key, Borrowed payload);
   // What write() holds for now.
   size_t queued_bytes() const { return queued_bytes_; }
+  void await_queue_below(size_t bytes) const;
   // Waits for all writes.
   void flush();
 
