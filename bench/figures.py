@@ -29,7 +29,7 @@ def source(report: Report) -> str:
 
 def results(reports: list[Report]) -> str:
     table = markdown_table(side_by_side(row for report in reports for row in report.rows))
-    return "\n".join([table, "", *map(source, reports)])
+    return "\n".join([table, "", *dict.fromkeys(map(source, reports))])
 
 
 def headline(reports: Reports) -> str:
@@ -47,14 +47,12 @@ def headline(reports: Reports) -> str:
 
     full_attention = long_context("Decode at 256K with full attention, tok/s", "`--kvflash off`")
     share = f"1/{256 * 1024 // int(cell('long-context-pool', '`--gpu-memory 22G`', 'Budget, tokens'))}"
-    next_turn = cell("serve-turns", "a turn of 200 new tokens", "First token, s")
     table = markdown_table(
         [
             short_context("Decode at a short context, tok/s", "Decode"),
             short_context("Prefill of 4,096 tokens, tok/s", "Prefill"),
             full_attention | {"llama.cpp": cell("long-context-peer", "256K", "llama.cpp, f16")},
             long_context(f"Decode at 256K within 22 GiB, attending to {share} of it, tok/s", "`--gpu-memory 22G`"),
-            {"Measure": "First token of the next turn after 128K, s", "Tidepool": next_turn},
         ]
     )
     ours, theirs = (reports[name].hardware for name in ("long-context", "long-context-peer"))
