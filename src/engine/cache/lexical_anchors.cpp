@@ -29,14 +29,14 @@ std::vector<bool> anchored_passages(std::span<const Token> text, std::span<const
     if (const auto found = places.find(gram); found != places.end() && found->second.size() <= kRare)
       found->second.push_back(at);
   });
-  std::vector<std::pair<size_t, size_t>> cues;  // how common, and where
+  std::vector<std::pair<size_t, size_t>> anchors;  // how common, and where
   for (const auto& [gram, found] : places) {
-    for (const size_t at : found) cues.emplace_back(found.size(), at);
+    for (const size_t at : found) anchors.emplace_back(found.size(), at);
   }
-  std::ranges::sort(cues);
+  std::ranges::sort(anchors);
   std::vector<bool> anchored(text.size());
   size_t marked = 0;
-  for (const auto& [count, at] : cues) {
+  for (const auto& [count, at] : anchors) {
     if (count > kRare || marked >= most) break;
     for (size_t i = at - std::min(at, kTokensBefore); i < std::min(text.size(), at + kTokensAfter); ++i) {
       marked += anchored[i] ? 0 : 1;

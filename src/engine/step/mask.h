@@ -13,7 +13,7 @@ namespace tidepool {
 // What may come next in a reply, and the constraint that says so, which has accepted the tokens before it.
 struct Mask {
   std::shared_ptr<Constraint> constraint;
-  std::vector<uint32_t> allowed;  // as Constraint::restrict sets it, or empty if any token may come
+  std::vector<uint32_t> allowed;  // a bit for each token, or empty if any token may come
 
   bool allows(Token token) const { return allowed.empty() || (allowed[token / 32] >> token % 32 & 1) != 0; }
 };
