@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Report what `tidepool bench -f` compares on a text: drafting against plain decoding, or compression against none.
 
-    with_text.py --model KIND speculation -- build/tidepool bench MODEL -f FILE --draft lookup
-    with_text.py --model KIND compression-speed -- build/tidepool bench MODEL -f FILE --prefill-compression always
+with_text.py --model KIND speculation -- build/tidepool bench MODEL -f FILE --draft lookup
+with_text.py --model KIND compression-speed -- build/tidepool bench MODEL -f FILE --prefill-compression always
 """
 
 import argparse

@@ -67,7 +67,8 @@ const Backend& DeviceOptions::backend() const { return Backend::named(name.backe
 std::optional<DeviceName> DeviceName::parse(std::string_view text) {
   if (text == DeviceName().backend) return DeviceName();
   const std::string_view name = text.substr(0, text.find(':'));
-  const bool known = find_backend(name) != nullptr || std::ranges::count(kOptionalBackends, name, &OptionalBackend::name) > 0;
+  const bool known =
+      find_backend(name) != nullptr || std::ranges::count(kOptionalBackends, name, &OptionalBackend::name) > 0;
   if (!known || name == DeviceName().backend) return {};
   uint8_t ordinal = 0;
   if (name != text) {

@@ -22,9 +22,7 @@ class KvCacheTest : public DeviceTest {
     return tables.backings[tables.ids[chunk]];
   }
 
-  static void open(KvGroup& kv, int start, int rows) {
-    kv.open(std::array{Span{0, 0, rows, start, SpanKind::prompt}});
-  }
+  static void open(KvGroup& kv, int start, int rows) { kv.open(std::array{Span{0, 0, rows, start, SpanKind::prompt}}); }
 
   std::vector<std::byte> read(KvCache& cache, int chunk) {
     return download(device(), backing(cache, chunk).data, kChunkBytes);

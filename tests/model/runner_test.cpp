@@ -65,7 +65,14 @@ class Session {
     std::vector<Runner::Placement> placements;
     if (options.two_devices) placements.push_back({open(), 2});
     placements.push_back({open(), static_cast<int>(model.layers.size())});
-    const KvConfig kv{.context = kContext, .sequences = options.sequences, .step_rows = kStep, .generated_rows = 16, .pool_tokens = options.pool, .recall = options.recall, .pins = options.pins, .ranking = options.recall.ranked_pages > 0 ? Ranking::index : Ranking::none};
+    const KvConfig kv{.context = kContext,
+                      .sequences = options.sequences,
+                      .step_rows = kStep,
+                      .generated_rows = 16,
+                      .pool_tokens = options.pool,
+                      .recall = options.recall,
+                      .pins = options.pins,
+                      .ranking = options.recall.ranked_pages > 0 ? Ranking::index : Ranking::none};
     runner_.emplace(std::move(model), placements,
                     StepLimits{.kv = kv, .output_rows = kStep, .offload = options.offload});
   }

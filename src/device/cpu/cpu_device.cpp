@@ -117,17 +117,23 @@ class CpuDevice final : public Device {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() : Backend({.name = "cpu", .noun = "CPU", .id = 0, .own_memory = false, .asynchronous = false, .prefill_rows = 256}) {}
+  CpuBackend()
+      : Backend(
+            {.name = "cpu", .noun = "CPU", .id = 0, .own_memory = false, .asynchronous = false, .prefill_rows = 256}) {}
 
   int device_count() const override { return 1; }
-  DeviceMemory read_memory(int /*ordinal*/) const override { return {.free_bytes = available_host_memory(), .context_bytes = 0}; }
-  std::unique_ptr<Device> open(const DeviceOptions& options) const override { return std::make_unique<CpuDevice>(*this, options); }
+  DeviceMemory read_memory(int /*ordinal*/) const override {
+    return {.free_bytes = available_host_memory(), .context_bytes = 0};
+  }
+  std::unique_ptr<Device> open(const DeviceOptions& options) const override {
+    return std::make_unique<CpuDevice>(*this, options);
+  }
 
   size_t matrix_bytes(const MatrixSource& source) const override { return cpu::matrix_bytes(source); }
   size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits) const override {
     const int threads = ThreadPool::resolve_size(options.threads);
     return std::max(dense_workspace_bytes(limits, threads) + experts_workspace_bytes(limits),
-                  attention_workspace_bytes(limits, threads));
+                    attention_workspace_bytes(limits, threads));
   }
 };
 

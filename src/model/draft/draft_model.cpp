@@ -24,7 +24,8 @@ std::unique_ptr<DraftModel> DraftModel::create(const Setup& setup) {
   });
 }
 
-void DraftModel::plan(const Backend& backend, const Model& model, const StepLimits& target_limits, Footprint& footprint) {
+void DraftModel::plan(const Backend& backend, const Model& model, const StepLimits& target_limits,
+                      Footprint& footprint) {
   with_type_for(model,
                 [&]<typename Kind>(std::type_identity<Kind>) { Kind::plan(backend, model, target_limits, footprint); });
 }
@@ -56,7 +57,8 @@ StepLimits DraftModel::limits_beside(const StepLimits& target, const Rows& rows)
           .computed_rows = rows.computed};
 }
 
-void DraftModel::plan_layers(const Backend& backend, const Model& model, const StepLimits& limits, Footprint& footprint) {
+void DraftModel::plan_layers(const Backend& backend, const Model& model, const StepLimits& limits,
+                             Footprint& footprint) {
   LayerStack::plan(backend, model, all_layers(model), limits, footprint);
   footprint.memory.scratch_bytes += Logits::bytes(model, limits);
 }
