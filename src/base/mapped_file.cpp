@@ -47,7 +47,8 @@ class MappedFile::Mapping {
   void check_unchanged() const {
     struct stat now {};
     const auto look = [&] { return fstat(file_.get(), &now) == 0; };
-    const bool readable = look() || look();  // a passing fault is no reason to end a server
+    bool readable = look();
+    if (!readable) readable = look();  // a passing fault is no reason to end a server
     if (readable && (now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
                      now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec))
       fail("{} was changed while in use; start again, and next time put a new file in its place with mv", name_);

@@ -18,6 +18,7 @@ std::atomic<int> files_that_fit = 0;  // in the folder; none for a disk without 
 }  // namespace
 
 // Stands in for the C library's in this program, so that a disk can be full.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's names are reserved
 extern "C" int rename(const char* from, const char* to) noexcept {
   if (files_that_fit > 0) {
     const std::filesystem::recursive_directory_iterator all(std::filesystem::path(from).parent_path());

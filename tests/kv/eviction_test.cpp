@@ -164,7 +164,7 @@ class Eviction : public ::testing::TestWithParam<Case> {
 
 TEST_P(Eviction, ReuseFallsByDegreesWhenMoreChatsTakeTurnsThanFit) {
   for (const auto& [count, least] : {std::pair{19, 0.99}, {24, 0.7}, {30, 0.55}, {40, 0.4}}) {
-    const auto in_turn = [count](Simulation& simulation) {
+    const auto in_turn = [count = count](Simulation& simulation) {
       auto chats = simulation.chats(count, kChatTokens);
       simulation.take_turns(chats, 1);
       simulation.take_reuse();

@@ -22,7 +22,7 @@ const Entry* Inventory::Node::find(Part part) const {
 
 // Chunks come first, since a state's cost is measured by its chunk.
 Inventory::Inventory(std::vector<Entry> entries) {
-  std::ranges::partition(entries, [](const Entry& entry) { return entry.part == Part::chunk; });
+  std::partition(entries.begin(), entries.end(), [](const Entry& entry) { return entry.part == Part::chunk; });
   for (Entry& entry : entries) add(std::move(entry));
 }
 
