@@ -17,7 +17,8 @@ class Teacher final : public Constraint {
 
   bool restrict(std::span<uint32_t> allowed) override {
     std::ranges::fill(allowed, 0);
-    allowed[reply_.at(written_) / 32] = 1U << reply_[written_] % 32;
+    const Token next = reply_.at(written_);
+    allowed[next / 32] = 1U << next % 32;
     return true;
   }
   void accept(Token /*token*/) override { ++written_; }
