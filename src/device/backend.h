@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "device/device.h"
+#include "device/precision.h"
 
 // A back end is one implementation of the op interface. It says what its devices can do, and what they would take,
 // without opening one. Nothing above this layer asks which back end it has.
@@ -35,6 +36,7 @@ struct DeviceOptions {
   CpuIsa max_isa = CpuIsa::amx;  // the best that the processor has, up to this, is used
   // Host memory beyond this stays pageable.
   size_t max_pinned_bytes = std::numeric_limits<size_t>::max();
+  Precision precision = Precision::int8;
   int sm_count = 0;  // 0 for the card's own. More shows what happens when others hold some of them.
   std::optional<bool> persistent_kernel;  // whether a GPU joins ops in one; by default, where that is quicker
 

@@ -26,6 +26,9 @@ inline constexpr std::array<std::string_view, kKvTypes> kKvTypeNames = {"f16",  
 constexpr std::string_view name_of(Policy policy) { return kPolicyNames[static_cast<size_t>(policy)]; }
 constexpr std::string_view name_of(KvType type) { return kKvTypeNames[static_cast<size_t>(type)]; }
 
+inline constexpr std::array<std::string_view, 2> kPrecisionNames = {"int8", "f16"};
+constexpr std::string_view name_of(Precision precision) { return kPrecisionNames[static_cast<size_t>(precision)]; }
+
 inline constexpr std::array<std::string_view, 3> kPrefillNames = {"exact", "sparse", "window"};
 constexpr std::string_view name_of(Prefill prefill) { return kPrefillNames[static_cast<size_t>(prefill)]; }
 
@@ -123,6 +126,7 @@ struct Settings {
   std::optional<size_t> gpu_memory;
   std::optional<size_t> host_memory;  // for keys and values
   std::optional<size_t> pinned_memory;
+  Precision precision = Precision::int8;
   // Layers that stay on a GPU while all others are streamed.
   std::optional<int> keep_first;
   std::optional<int> keep_last;

@@ -47,7 +47,7 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(const Backend& backend, const DeviceOptions& options)
       : backend_(backend),
-        context_(options.name.ordinal, options.sm_count),
+        context_(options.name.ordinal, options.sm_count, options.precision),
         host_memory_(options.name.ordinal, options.max_pinned_bytes),
         uses_persistent_kernel_(options.persistent_kernel.value_or(!context_.starts_kernels_early())) {}
   ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }
@@ -72,7 +72,7 @@ class CudaDevice final : public Device {
   void reserve(const OpLimits& limits) override {
     forget_replays();
     attention_.reset();
-    context_.reserve_workspace(backend_.workspace_bytes({}, limits));
+    context_.reserve_workspace(backend_.workspace_bytes({.precision = context_.precision()}, limits));
     matmul_.reserve(limits);
     if (!limits.attention.empty()) attention_.emplace(context_, limits);
   }

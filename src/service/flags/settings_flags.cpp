@@ -35,6 +35,8 @@ void add_settings_flags(FlagTable& table, Settings& settings) {
               "Cap on keys and values in host RAM (default: half of what is free)");
   memory.size("--pinned-memory", settings.pinned_memory,
               "Cap on pinned host RAM; keys and values beyond it are slower");
+  memory.choice("--gpu-precision", settings.precision, kPrecisionNames,
+                "What a GPU rounds to in products of several rows; f16 is closer, and slower");
   memory.number("--keep-first-k", settings.keep_first, Range{0, 4096},
                 "Keep so many first layers on the GPU, and stream those after them (default: the plan streams only "
                 "what it must)");

@@ -51,7 +51,7 @@ int device_attribute(cudaDeviceAttr attribute, int ordinal) {
   return value;
 }
 
-Context::Context(int ordinal, int sm_count) : ordinal_(ordinal) {
+Context::Context(int ordinal, int sm_count, Precision precision) : ordinal_(ordinal), precision_(precision) {
   select_card(ordinal);
   const cudaFuncAttributes code = running_code(ordinal);
   capability_ = code.ptxVersion;

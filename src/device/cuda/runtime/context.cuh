@@ -8,6 +8,7 @@
 
 #include "device/arena.h"
 #include "device/buffer.h"
+#include "device/precision.h"
 
 // Throws Error, naming the call, if it fails.
 #define TIDEPOOL_CUDA_CHECK(call) ::tidepool::cuda::check((call), #call)
@@ -26,7 +27,8 @@ struct Grid {
 // keeps that architecture's limits on a newer card, which is how its paths are tested.
 class Context {
  public:
-  explicit Context(int ordinal, int sm_count = 0);  // 0 for the card's own count
+  // An `sm_count` of 0 takes the card's own.
+  explicit Context(int ordinal, int sm_count = 0, Precision precision = Precision::int8);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -34,6 +36,7 @@ class Context {
   int ordinal() const { return ordinal_; }
   cudaStream_t stream() const { return stream_; }
   int sm_count() const { return sm_count_; }
+  Precision precision() const { return precision_; }
   bool has_warpgroups() const { return has_warpgroups_; }
   bool starts_kernels_early() const { return capability_ >= 90; }
   size_t max_shared_bytes() const { return shared_bytes_; }  // per block
@@ -58,6 +61,7 @@ class Context {
   cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid) const;
 
   int ordinal_;
+  Precision precision_;
   cudaStream_t stream_ = nullptr;
   int sm_count_ = 0;
   int capability_ = 0;
