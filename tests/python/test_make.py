@@ -57,3 +57,25 @@ def test_a_leading_tilde_is_the_home_folder(make_run):
 def test_without_a_file_there_is_only_the_prompt_or_a_chat(make_run):
     assert make_run("MODEL=m", "FILE=", "PROMPT=hi") == ["run", "m", "-p", "hi"]
     assert make_run("MODEL=m", "FILE=") == ["run", "m"]
+
+
+def test_a_build_takes_the_newest_nvcc_and_notices_a_newer_one(tmp_path):
+    found = subprocess.run([ROOT / "scripts/find-nvcc.sh"], capture_output=True, text=True).stdout.strip()
+    if not found:
+        pytest.skip("there is no nvcc")
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
+    (tmp_path / "CMakeLists.txt").write_text(
+        f"cmake_minimum_required(VERSION 3.22)\nproject(probe CXX)\ninclude({ROOT}/cmake/cuda.cmake)\n"
+        'file(WRITE ${PROJECT_BINARY_DIR}/chosen "${TIDEPOOL_CUDA} ${CMAKE_CUDA_COMPILER}")\n'
+    )
+    nvcc = tmp_path / "nvcc"
+
+    def configure_beside(release):
+        nvcc.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec echo "release {release},"\nexec {found} "$@"\n')
+        nvcc.chmod(0o755)
+        command = ["cmake", "-B", "build", "-DTIDEPOOL_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=86-real"]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=True)
+        return (tmp_path / "build/chosen").read_text()
+
+    assert configure_beside("11.8") == f"ON {found}"
+    assert configure_beside("100.1") == f"ON {nvcc}"
