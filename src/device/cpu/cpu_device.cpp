@@ -2,6 +2,9 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -16,9 +19,15 @@ namespace tidepool {
 
 bool cpu_has(CpuIsa isa) {
 #if defined(__x86_64__)
-  if (isa == CpuIsa::avx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (isa == CpuIsa::avx2) {
+    // A virtual machine may hide F16C alone, and not every compiler can ask for it by name.
+    unsigned features = 0;
+    unsigned unused = 0;
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C) != 0;
+  }
   if (isa == CpuIsa::avx512) {
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+    return cpu_has(CpuIsa::avx2) && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   }
   if (isa == CpuIsa::amx) {
