@@ -25,7 +25,7 @@ void check_quantization(const std::filesystem::path& config_path, const nlohmann
 // Puts a tensor NAME.weight in the place of each NAME.qweight, NAME.qzeros and NAME.scales.
 void join_awq_tensors(const std::filesystem::path& folder, Weights& weights);
 
-// The tensor with its blocks in memory: as it is, or made in `storage`, by so many threads or one for each core.
-TensorView in_blocks(const TensorView& tensor, std::vector<std::byte>& storage, int threads = 0);
+// The tensor with its blocks in memory: as it is, or made in `storage`, by so many threads; 0 for one per core.
+TensorView in_blocks(const TensorView& tensor, std::vector<std::byte>& storage, int threads);
 
 }  // namespace tidepool

@@ -171,7 +171,7 @@ void dequantize(TensorType type, const std::byte* blocks, std::span<float> out) 
 std::vector<float> dequantize(const TensorView& tensor) {
   std::vector<float> values(static_cast<size_t>(tensor.rows) * tensor.columns);
   std::vector<std::byte> storage;
-  dequantize(tensor.type, in_blocks(tensor, storage).data, values);
+  dequantize(tensor.type, in_blocks(tensor, storage, /*threads=*/1).data, values);
   return values;
 }
 

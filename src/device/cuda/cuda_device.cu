@@ -47,7 +47,7 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(const Backend& backend, const DeviceOptions& options)
       : backend_(backend),
-        context_(options.name.ordinal, options.sm_count, options.precision),
+        context_(options.name.ordinal, options.sm_count, options.precision, options.threads),
         host_memory_(options.name.ordinal, options.max_pinned_bytes),
         uses_persistent_kernel_(options.persistent_kernel.value_or(!context_.starts_kernels_early())) {}
   ~CudaDevice() override { cudaStreamSynchronize(context_.stream()); }

@@ -226,7 +226,7 @@ Packer::Packer(const Context& context) : context_(context), largest_(context.all
 
 void Packer::pack(const TensorView& tensor, std::byte* out) const {
   std::vector<std::byte> storage;
-  const TensorView part = in_blocks(tensor, storage);
+  const TensorView part = in_blocks(tensor, storage, context_.host_threads());
   const int batch = std::max(static_cast<int>(kUploadBytes / part.row_bytes()) / kTileRows, 1) * kTileRows;
   const Buffer staging = context_.allocate(std::min(batch, part.rows) * part.row_bytes());
   for (int row = 0; row < part.rows; row += batch) {

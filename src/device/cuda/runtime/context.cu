@@ -51,7 +51,8 @@ int device_attribute(cudaDeviceAttr attribute, int ordinal) {
   return value;
 }
 
-Context::Context(int ordinal, int sm_count, Precision precision) : ordinal_(ordinal), precision_(precision) {
+Context::Context(int ordinal, int sm_count, Precision precision, int host_threads)
+    : ordinal_(ordinal), precision_(precision), host_threads_(host_threads) {
   select_card(ordinal);
   const cudaFuncAttributes code = running_code(ordinal);
   capability_ = code.ptxVersion;

@@ -27,8 +27,8 @@ struct Grid {
 // keeps that architecture's limits on a newer card, which is how its paths are tested.
 class Context {
  public:
-  // An `sm_count` of 0 takes the card's own.
-  explicit Context(int ordinal, int sm_count = 0, Precision precision = Precision::int8);
+  // An `sm_count` of 0 takes the card's own, and as `host_threads` one for each core.
+  explicit Context(int ordinal, int sm_count = 0, Precision precision = Precision::int8, int host_threads = 0);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -37,6 +37,7 @@ class Context {
   cudaStream_t stream() const { return stream_; }
   int sm_count() const { return sm_count_; }
   Precision precision() const { return precision_; }
+  int host_threads() const { return host_threads_; }  // that help to load weights
   bool has_warpgroups() const { return has_warpgroups_; }
   bool starts_kernels_early() const { return capability_ >= 90; }
   size_t max_shared_bytes() const { return shared_bytes_; }  // per block
@@ -62,6 +63,7 @@ class Context {
 
   int ordinal_;
   Precision precision_;
+  int host_threads_;
   cudaStream_t stream_ = nullptr;
   int sm_count_ = 0;
   int capability_ = 0;
