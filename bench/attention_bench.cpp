@@ -14,8 +14,8 @@
 
 #include "base/error.h"
 #include "device/backend.h"
+#include "device/testing/attention_rig.h"
 #include "plan/settings.h"
-#include "support/attention_rig.h"
 
 namespace tidepool {
 namespace {

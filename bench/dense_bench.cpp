@@ -13,9 +13,9 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "device/backend.h"
+#include "device/testing/random_tensor.h"
+#include "device/testing/uploaded_batch.h"
 #include "device/transfer.h"
-#include "support/random_tensor.h"
-#include "support/uploaded_batch.h"
 
 namespace tidepool {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/stopwatch.h"
+#include "device/testing/random_tensor.h"
 #include "kv/prefix/text_finder.h"
-#include "support/random_tensor.h"
 #include "text/reply/reply_parser.h"
 
 namespace tidepool {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "support/attention_rig.h"
+#include "device/testing/attention_rig.h"
 
 // The attention ops written plainly, in doubles, over what a rig holds after a step.
 namespace tidepool::testing {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "base/error.h"
+#include "device/testing/random_tensor.h"
 #include "device/transfer.h"
 #include "support/devices.h"
-#include "support/random_tensor.h"
 
 // What only the CUDA device does, and sizes that only it runs quickly.
 namespace tidepool::testing {

@@ -6,10 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "device/testing/random_tensor.h"
+#include "device/testing/uploaded_batch.h"
 #include "device/transfer.h"
 #include "support/devices.h"
-#include "support/random_tensor.h"
-#include "support/uploaded_batch.h"
 
 namespace tidepool::testing {
 namespace {

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "device/attention_reference.h"
+#include "device/testing/uploaded_batch.h"
 #include "support/devices.h"
-#include "support/uploaded_batch.h"
 
 namespace tidepool::testing {
 namespace {

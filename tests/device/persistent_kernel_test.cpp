@@ -2,10 +2,10 @@
 #include <deque>
 #include <vector>
 
+#include "device/testing/random_tensor.h"
+#include "device/testing/uploaded_batch.h"
 #include "device/transfer.h"
 #include "support/devices.h"
-#include "support/random_tensor.h"
-#include "support/uploaded_batch.h"
 
 // A replayed step of one row may run as a persistent kernel. It must give the bits of the same ops launched one by one.
 namespace tidepool::testing {

@@ -5,9 +5,9 @@
 #include <set>
 #include <vector>
 
+#include "device/testing/random_tensor.h"
 #include "device/transfer.h"
 #include "support/devices.h"
-#include "support/random_tensor.h"
 
 namespace tidepool::testing {
 namespace {

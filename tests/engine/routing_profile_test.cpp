@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "support/random_tensor.h"
+#include "device/testing/random_tensor.h"
 
 namespace tidepool::testing {
 namespace {

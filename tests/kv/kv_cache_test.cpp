@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "device/testing/random_tensor.h"
 #include "device/transfer.h"
 #include "support/devices.h"
-#include "support/random_tensor.h"
 
 namespace tidepool::testing {
 namespace {

@@ -5,8 +5,8 @@
 #include <numbers>
 #include <vector>
 
+#include "device/testing/random_tensor.h"
 #include "model/model.h"
-#include "support/random_tensor.h"
 
 namespace tidepool::testing {
 

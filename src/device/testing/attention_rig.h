@@ -10,8 +10,8 @@
 
 #include "base/arithmetic.h"
 #include "device/batch_builder.h"
+#include "device/testing/random_tensor.h"
 #include "device/transfer.h"
-#include "support/random_tensor.h"
 
 namespace tidepool::testing {
 
