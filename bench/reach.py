@@ -24,6 +24,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,26 @@ def measured(name: str, value: float, target: str = "") -> Row:
     return {"Measure": name, "Result": value, "Target": target}
 
 
+def cached_percent(replies: list[Timed]) -> float:
+    return 100 * sum(each.cached_tokens for each in replies) / sum(int(each.usage["prompt_tokens"]) for each in replies)
+
+
 def longest_gap(moments: list[float]) -> float:
     return max(later - earlier for earlier, later in itertools.pairwise(moments))
+
+
+@dataclass
+class Disturbed:
+    """How a stream fared beside something else."""
+
+    speed: float  # against its own just before
+    gap: float  # the longest, in seconds
+
+    def rows(self, beside: str) -> list[Row]:
+        return [
+            measured(f"A stream beside {beside}: against one alone", self.speed, "0.9"),
+            measured(f"A stream beside {beside}: its longest gap, ms", 1000 * self.gap, "100"),
+        ]
 
 
 @contextlib.contextmanager
@@ -84,8 +103,7 @@ def features(server: Server, args: Arguments) -> list[Row]:
     ]
 
 
-def stream_beside(server: Server, args: Arguments, name: str, disturb: Callable[[], object]) -> list[Row]:
-    """A stream's speed while `disturb` runs, against its speed just before."""
+def stream_beside(server: Server, args: Arguments, disturb: Callable[[], object]) -> Disturbed:
     stream, warm, done = Timed(time.perf_counter()), threading.Event(), threading.Event()
 
     def listen() -> None:
@@ -110,21 +128,20 @@ def stream_beside(server: Server, args: Arguments, name: str, disturb: Callable[
         listening.result()
     server.settle()
     beside = Timed(stream.began, stream.times[first:])
-    return [
-        measured(f"A stream beside {name}: its speed", beside.speed / alone, "0.9"),
-        measured(f"A stream beside {name}: its longest gap, ms", 1000 * longest_gap(beside.times), "100"),
-    ]
+    return Disturbed(speed=beside.speed / alone, gap=longest_gap(beside.times))
 
 
 def bystander(server: Server, args: Arguments) -> list[Row]:
-    def beside(name: str, fields: Json) -> list[Row]:
-        return stream_beside(server, args, name, lambda: server.chat(HELLO, args.reply // 2, **server.babble, **fields))
+    def beside(fields: Json) -> Disturbed:
+        return stream_beside(server, args, lambda: server.chat(HELLO, args.reply // 2, **server.babble, **fields))
 
-    return [
-        *beside("a plain one", {}),
-        *beside("a hard schema", HARD_SCHEMA),
-        *beside("`top_logprobs: 20`", TOP_LOGPROBS),
-    ]
+    plain = beside({})
+    rows = plain.rows("a plain one")
+    for name, fields in {"a hard schema": HARD_SCHEMA, "`top_logprobs: 20`": TOP_LOGPROBS}.items():
+        stream = beside(fields)
+        rows += stream.rows(name)
+        rows.append(measured(f"A stream beside {name}: against one beside a plain one", stream.speed / plain.speed))
+    return rows
 
 
 def queue(server: Server, args: Arguments) -> list[Row]:
@@ -138,10 +155,16 @@ def queue(server: Server, args: Arguments) -> list[Row]:
         for each in long:
             each.result()
     after = server.call("/v1/stats")["totals"]
-    step = (after["read_seconds"] - before["read_seconds"]) / (after["steps"] - before["steps"])
+    seconds, tokens = (after[key] - before[key] for key in ("read_seconds", "read_tokens"))
+    step_tokens = server.call("/props")["prefill"]["step_tokens"]
+    step = seconds / tokens * step_tokens
     server.settle()
     name = f"The slowest of three short requests behind five of {args.long:,}"
-    return [measured(f"{name}, s", wait), measured(f"{name}, in prefill steps", wait / step, "2")]
+    return [
+        measured(f"{name}, s", wait),
+        measured(f"A prefill step of {step_tokens:,} tokens, s", step),
+        measured(f"{name}, in such steps", wait / step, "2"),
+    ]
 
 
 def conversations(server: Server, args: Arguments) -> list[Row]:
@@ -156,6 +179,7 @@ def conversations(server: Server, args: Arguments) -> list[Row]:
         together = Timed(replies[0].began, sorted(moment for reply in replies for moment in reply.times))
         name = f"{count} of {args.tokens:,}, {'exact' if all(reply.exact for reply in replies) else 'approximate'}"
         rows.append(measured(f"{name}: decode in all, tok/s", together.speed))
+        rows.append(measured(f"{name}: cached, %", cached_percent(replies)))
         if count == 1:
             alone = together.speed
             continue
@@ -166,17 +190,18 @@ def conversations(server: Server, args: Arguments) -> list[Row]:
 
 
 def disk(args: Arguments) -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
+    loads: list[Timed] = []
+    with contextlib.nullcontext(args.cache_dir) if args.cache_dir else tempfile.TemporaryDirectory() as folder:
+        if not args.cache_dir:
+            with serving(args, "--kv-cache-dir", folder) as server:
+                server.chat([user(server.text(args.stored))], 1, **server.babble)
         with serving(args, "--kv-cache-dir", folder) as server:
-            chat = [user(server.text(args.stored))]
-            server.chat(chat, 1, **server.babble)
-        with serving(args, "--kv-cache-dir", folder) as server:
-            name, loads = f"a disk load of {args.stored:,}", []
-            rows = stream_beside(server, args, name, lambda: loads.append(server.chat(chat, 1, **server.babble)))
+            chat = [user(server.text(args.stored))]  # every server's first text is the same
+            stream = stream_beside(server, args, lambda: loads.append(server.chat(chat, 1, **server.babble)))
     return [
-        *rows,
+        *stream.rows(f"a disk load of {args.stored:,}"),
         measured("That load: its first token, s", loads[0].wait),
-        measured("That load: cached, %", 100 * loads[0].cached_tokens / loads[0].usage["prompt_tokens"]),
+        measured("That load: cached, %", cached_percent(loads)),
     ]
 
 
@@ -200,8 +225,7 @@ def reuse(args: Arguments) -> list[Row]:
         while len(chats) < 1.2 * fit:
             add_chat()
         replies = [turn(chat) for _ in range(3) for chat in chats]
-    share = sum(reply.cached_tokens for reply in replies) / sum(reply.usage["prompt_tokens"] for reply in replies)
-    return [measured(f"Reuse with {len(chats)} chats where {fit} fit, %", 100 * share, "70")]
+    return [measured(f"Reuse with {len(chats)} chats where {fit} fit, %", cached_percent(replies), "70")]
 
 
 ON_ONE_SERVER = {part.__name__: part for part in (features, bystander, queue, conversations)}
@@ -228,6 +252,7 @@ def main() -> None:
     parser.add_argument("--reply", type=int, default=256, help="tokens of each reply that is timed")
     parser.add_argument("--long", type=int, default=10_000, help="tokens of each request ahead in the queue")
     parser.add_argument("--stored", type=int, default=128 << 10, help="tokens of the prompt on the disk")
+    parser.add_argument("--cache-dir", help="that `serve_bench.py turns` filled at that length; saves its prefill")
     parser.add_argument("--chat", type=int, default=1500, help="tokens of each chat that takes turns")
     parser.add_argument("--layers", type=int, default=0, help="of a shape; fewer make a quick check")
     parser.add_argument("--name", default="reach", help="for --save: each part is written to NAME-PART.json")

@@ -209,18 +209,21 @@ def turns(server: Server, args: argparse.Namespace) -> list[Row]:
     def turn(reply_tokens: int = 4) -> Timed:
         reply = server.chat(messages, reply_tokens, **server.babble)
         messages.extend([assistant(reply.text), user(server.text(180))])
+        print(f"a turn took {time.perf_counter() - reply.began:.1f} s", file=sys.stderr)
         return reply
 
-    def turn_after(pause: float) -> Timed:
-        time.sleep(pause)
+    def turn_when_idle() -> Timed:
+        server.settle()
         return turn()
 
     rows = [turn().row("the first, with nothing cached")]
-    _, median, _ = sorted((turn_after(2) for _ in range(3)), key=lambda reply: reply.wait)
+    _, median, _ = sorted((turn_when_idle() for _ in range(3)), key=lambda reply: reply.wait)
     rows.append(median.row("a turn of 200 new tokens"))
-    for pause in (2, 0):
-        turn(reply_tokens=2000)
-        rows.append(turn_after(pause).row(f"a turn {pause} s after a reply of 2,000 tokens"))
+    ended = turn(args.long_reply).times[-1]
+    reply = turn_when_idle()
+    rows.append(reply.row(f"a turn {reply.began - ended:.1f} s after a reply of {args.long_reply:,} tokens"))
+    turn(args.long_reply)
+    rows.append(turn().row(f"a turn at once after a reply of {args.long_reply:,} tokens"))
     if "--kv-cache-dir" in server.command:
         server.stop()
         folder = Path(server.command[server.command.index("--kv-cache-dir") + 1])
@@ -332,6 +335,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1])
     parser.add_argument("--temperatures", type=float, nargs="+", default=[1], help="higher ones vary the queries more")
     parser.add_argument("--reply", type=int, default=256, help="tokens that each stream generates")
+    parser.add_argument("--long-reply", type=int, default=2000, help="tokens of the long replies in `turns`")
     parser.add_argument("--pause", type=float, default=2, help="seconds between the turns of a conversation")
     parser.add_argument("--text", type=Path, default=DEFAULT_TEXT, help="to draw prompts from")
     parser.add_argument("--hardware", default=report.processor(), help="for --save: what the server runs on")

@@ -31,10 +31,11 @@ class SequenceState {
   void restore(int sequence, std::span<const std::byte> bytes);
 
   // One of the planned places for a saved state. The first is false if its memory cannot be had.
-  bool reserve_slot(int index) { return !slots_ || slots_->reserve(index + 1) > index; }
+  bool reserve_slot(int index);
   std::span<std::byte> slot(int index);
 
  private:
+  void pin_ahead_of(int index);
   std::span<std::byte> part_of(const Buffer& all, int sequence) const;
 
   Device& device_;

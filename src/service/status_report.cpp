@@ -106,6 +106,7 @@ Json props_json(Service& service) {
         {"value_type", name_of(plan.format.values)}}},
       {"prefill",
        {{"attention", name_of(kv.prefill.mode)},
+        {"step_tokens", kv.step_rows},
         {"compression", name_of(plan.compression.mode)},
         {"may_compress", plan.compresses()},
         {"threshold_tokens", plan.compression.threshold},

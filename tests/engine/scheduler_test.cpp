@@ -129,9 +129,9 @@ TEST_F(SchedulerTest, AStepEndsAtASavePointAndWhereSparsePrefillDoes) {
 }
 
 TEST_F(SchedulerTest, DecodeRowsComeFirstAndShortenThePrefillBesideThem) {
-  add(100, 1);
+  add(30, 1);
   add(10, 50);
-  EXPECT_EQ(step(), (Rows{{1, 10}, {0, 100}}));
+  EXPECT_EQ(step(), (Rows{{1, 10}, {0, 30}}));
   add(100, 1);
   EXPECT_EQ(step(), (Rows{{1, 1}, {2, 32}}));
 }
@@ -152,8 +152,14 @@ TEST_F(SchedulerTest, ShortPromptsPassALongOneButNotForEver) {
     EXPECT_EQ(step(), (Rows{{number, 20}}));
   }
   add(20, 1);
-  EXPECT_EQ(step(), (Rows{{0, 128}}));
+  EXPECT_EQ(step(), (Rows{{0, 80}}));
   EXPECT_EQ(step(), (Rows{{9, 20}}));
+}
+
+TEST_F(SchedulerTest, PrefillsShareAStepOnlyWithThoseOfAboutTheirLength) {
+  for (const int prompt_tokens : {5, 20, 50, 70}) add(prompt_tokens, 1);
+  EXPECT_EQ(step(), (Rows{{0, 5}, {1, 20}}));
+  EXPECT_EQ(step(), (Rows{{2, 50}, {3, 70}}));
 }
 
 TEST_F(SchedulerTest, AJobThatIsNotReadySitsStepsOut) {
@@ -210,14 +216,18 @@ TEST_F(SchedulerTest, AJobThatNeedsAllChunksEndsThoughShortOnesKeepComing) {
   }
 }
 
-TEST_F(SchedulerTest, AShortJobBehindFiveLongOnesWaitsForOneStepAtMostHoweverLongTheyHaveWaited) {
+// With the step that it arrives in, that is under two full ones. Its save point makes it take two steps of its own.
+TEST_F(SchedulerTest, AShortJobBehindFiveLongOnesWaitsForFewerRowsThanAStepHas) {
   limits.chunks = 2048;
-  for (int i = 0; i < 5; ++i) add(4000, 1);
-  for (int pause = 1; pause < 16; ++pause) {
+  for (int i = 0; i < 5; ++i) add(1000 + 37 * i, 1);
+  for (int pause = 0; !scheduler().jobs().empty(); pause = (pause + 1) % 3) {
     for (int i = 0; i < pause; ++i) step(1);
-    const Schedulable& quick = add(5, 1);
-    for (int i = 0; i < 2; ++i) step(1);
-    ASSERT_EQ(quick.generated, 1) << pause;
+    const Schedulable& quick = add({.prompt_tokens = 9, .max_tokens = 1, .save_points = {5}});
+    int rows = 0;
+    while (quick.generated == 0) {
+      for (const auto& [number, own] : step(1)) rows += own;
+    }
+    ASSERT_LT(rows, limits.step_rows);
   }
 }
 
@@ -289,7 +299,8 @@ TEST_F(SchedulerTest, AJobWaitsForAnotherToPrefillTheirCommonPrefix) {
   EXPECT_EQ(step(), (Rows{{0, 128}}));
   EXPECT_EQ(leader.save_points, std::vector{200});
   EXPECT_EQ(step(), (Rows{{0, 72}}));
-  EXPECT_EQ(step(), (Rows{{1, 10}, {0, 100}}));
+  EXPECT_EQ(step(), (Rows{{1, 10}}));
+  EXPECT_EQ(step(), (Rows{{0, 100}}));
 }
 
 TEST_F(SchedulerTest, LessThanAChunkInCommonIsNotWorthWaitingFor) {

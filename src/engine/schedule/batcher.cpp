@@ -9,6 +9,8 @@ namespace {
 constexpr int kMostStepsPassedOver = 8;
 // While anyone waits for tokens, or may arrive to find a background job running, steps are so much shorter.
 constexpr int kShortStepDivisor = 4;
+// Beyond a short step, other prefills make a step at most so many times as long as the shortest needs.
+constexpr int kMostSlowdown = 4;
 // After a step of a long prefill, decoding gets this share of its time in steps of its own.
 constexpr double kDecodeShare = 0.5;
 
@@ -40,9 +42,17 @@ std::vector<ScheduledRows> Batcher::choose_rows(std::span<Schedulable* const> ru
   const auto decode_rows = static_cast<int>(step.size());
   if (decode_rows == 0) seconds_owed_to_decode_ = 0;
   const bool is_short = decode_rows > 0 || running.front()->background;
-  const int most_rows = is_short ? std::max(1, limits_.step_rows / kShortStepDivisor) : limits_.step_rows;
+  const int most_rows = is_short ? short_step_rows() : rows_worth_sharing(prefills);
   add_prefills(std::move(prefills), std::min(most_rows, limits_.step_rows - decode_rows), step);
   return step;
+}
+
+int Batcher::short_step_rows() const { return std::max(1, limits_.step_rows / kShortStepDivisor); }
+
+int Batcher::rows_worth_sharing(std::span<Schedulable* const> prefills) const {
+  int shortest = limits_.step_rows;
+  for (const Schedulable* job : prefills) shortest = std::min(shortest, job->left_to_prefill());
+  return std::max(short_step_rows(), kMostSlowdown * shortest);
 }
 
 // Whether an earlier job is about to prefill a chunk or more of this one's prompt, which it can then take from the
@@ -69,14 +79,15 @@ void Batcher::sort_prefills(std::vector<Schedulable*>& prefills) const {
   std::rotate(prefills.begin(), neglected, std::next(neglected));
 }
 
-// A long prefill joins no other, since that would hold the other up.
-void Batcher::add_prefills(std::vector<Schedulable*> prefills, int free_rows, std::vector<ScheduledRows>& step) {
+// A prefill that is longer than the whole step joins no other, since that would only hold the other up.
+void Batcher::add_prefills(std::vector<Schedulable*> prefills, int most_rows, std::vector<ScheduledRows>& step) {
   sort_prefills(prefills);
+  int free_rows = most_rows;
   const size_t decode_rows = step.size();
   last_had_long_prefill_ = false;
   for (Schedulable* job : prefills) {
     if (is_long(*job) && seconds_owed_to_decode_ > 0) continue;
-    if (free_rows == 0 || (is_long(*job) && step.size() > decode_rows)) {
+    if (free_rows == 0 || (job->left_to_prefill() > most_rows && step.size() > decode_rows)) {
       ++job->steps_passed_over;
       continue;
     }

@@ -25,9 +25,11 @@ class Batcher {
   bool is_long(const Schedulable& job) const { return job.left_to_prefill() > limits_.step_rows; }
 
  private:
+  int short_step_rows() const;
+  int rows_worth_sharing(std::span<Schedulable* const> prefills) const;
   bool waits_for_shared_prefix(const Schedulable& job, std::span<Schedulable* const> running);
   void sort_prefills(std::vector<Schedulable*>& prefills) const;
-  void add_prefills(std::vector<Schedulable*> prefills, int free_rows, std::vector<ScheduledRows>& step);
+  void add_prefills(std::vector<Schedulable*> prefills, int most_rows, std::vector<ScheduledRows>& step);
 
   ScheduleLimits limits_;
   const KvSpace& space_;
