@@ -30,6 +30,7 @@ struct Arguments : service::Config {
   BenchmarkRequest benchmark;
   eval::Options evaluation;
   std::optional<std::string> plot;
+  std::vector<std::string> code_files;
   std::vector<std::string> comparisons;
   Serving serving;
   std::string cache_action;

@@ -27,7 +27,9 @@ void write_plot(const std::string& path, std::string_view contents, std::ios::op
 }  // namespace
 
 int evaluate(const Arguments& arguments) {
-  const std::string text = read_input({arguments.input.files.empty() ? default_texts() : arguments.input.files});
+  const eval::Texts texts{
+      .prose = read_input({arguments.input.files.empty() ? default_texts() : arguments.input.files}),
+      .code = arguments.code_files.empty() ? "" : read_input({arguments.code_files})};
   const Progress progress = progress_for(arguments);
   service::Config config = arguments;
   const Checkpoint checkpoint = Checkpoint::open(config.model, progress);
@@ -43,7 +45,7 @@ int evaluate(const Arguments& arguments) {
   options = eval::with_defaults(options, prepared);
   service::announce(prepared);
 
-  const eval::Result result = eval::evaluate(std::move(prepared), options, text, progress);
+  const eval::Result result = eval::evaluate(std::move(prepared), options, texts, progress);
   print(arguments.json ? Lines{evaluation_json(result)} : describe_evaluation(result));
   if (arguments.plot) write_plot(*arguments.plot, plot_evaluation(result), std::ios::trunc);
   return 0;

@@ -99,6 +99,14 @@ Json trial_json(const eval::Result& result, const eval::Trial& trial) {
           {"decode_tok_s", trial.decode_tokens_per_second()}};
 }
 
+// The plan's own budget stands at the top level as well.
+Json trials_json(const eval::Result& result, const Plan& plan, const std::vector<eval::Trial>& trials) {
+  Json all = trial_json(result, trials.front());
+  all["memory"] = memory_json(plan.memory);
+  for (const eval::Trial& trial : trials) all["budgets"].push_back(trial_json(result, trial));
+  return all;
+}
+
 }  // namespace
 
 std::string inspect_json(const Model& model, const Plan& plan) {
@@ -188,18 +196,16 @@ std::string compression_json(const Request& request, std::string_view prompt) {
                {"compression", compressed_json(request.compressed)}});
 }
 
-// The user's own budget stands at the top level as well.
 std::string evaluation_json(const eval::Result& result) {
-  Json all = trial_json(result, result.trials.front());
+  Json all = trials_json(result, result.plan, result.trials);
+  all["device"] = result.device;
   all["lengths"] = result.options.lengths;
   all["text_tokens"] = result.text_tokens;
   all["seed"] = result.options.seed;
-  all["memory"] = memory_json(result.plan.memory);
-  for (const eval::Trial& trial : result.trials) all["budgets"].push_back(trial_json(result, trial));
+  if (result.noise) all["noise"] = trial_json(result, result.noise->trials.front());
   for (const eval::Comparison& comparison : result.comparisons) {
-    Json other = trial_json(result, comparison.trial);
+    Json other = trials_json(result, comparison.plan, comparison.trials);
     other["flags"] = comparison.name;
-    other["memory"] = memory_json(comparison.plan.memory);
     all["comparisons"].push_back(other);
   }
   return dump(all);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "base/memory_size.h"
 #include "cli/report.h"
@@ -156,20 +157,27 @@ std::string describe_compression(const Compressed& compressed) {
 }
 
 Lines describe_evaluation(const eval::Result& result) {
-  constexpr std::string_view kTaskRow = "{:<14} {:>6} {:>15} {:>14}  {}";
-  const eval::Trial& own = result.trials.front();
-  Lines lines = {fmt::format(kTaskRow, "task", "cases", "full attention", "your settings", "share")};
-  const auto add = [&](std::string_view name, const eval::Tally& tally) {
+  constexpr std::string_view kTaskRow = "{:<14} {:>6} {:>15} {:>14} {:>14}  {}";
+  Lines lines = {fmt::format(kTaskRow, "task", "cases", "full attention", "after rounding", "your settings", "share")};
+  const auto add = [&](std::string_view name, const auto& tally_of) {
+    const eval::Tally own = tally_of(result.trials.front());
+    const std::string rounded = result.noise ? std::to_string(tally_of(result.noise->trials.front()).solved) : "-";
     lines.push_back(
-        fmt::format(kTaskRow, name, tally.cases, tally.solved_in_full, tally.solved, describe_share(tally.score())));
+        fmt::format(kTaskRow, name, own.cases, own.solved_in_full, rounded, own.solved, describe_share(own.score())));
   };
-  for (const eval::Task task : result.options.tasks) add(name_of(task), result.tally(own, task));
-  add("all retrieval", result.retrieval(own));
+  for (const eval::Task task : result.options.tasks)
+    add(name_of(task), [&](const eval::Trial& trial) { return result.tally(trial, task); });
+  add("all retrieval", [&](const eval::Trial& trial) { return result.retrieval(trial); });
 
   constexpr std::string_view kBudgetRow = "{:>6}  {:<25} {:<27} {:<23} {:>12} {:>14} {:>6}  {}";
   lines.insert(lines.end(), {"", fmt::format(kBudgetRow, "budget", "retrieval", "KL divergence", "top-1 agreement",
                                              "pages missed", "pool and index", "tok/s", "")});
   const auto add_trial = [&](const Plan& plan, const eval::Trial& trial, std::string flags) {
+    for (const eval::Task task : result.options.tasks | std::views::reverse) {
+      const eval::Tally tally = result.tally(trial, task);
+      if (!eval::is_retrieval(task) && tally.solved_in_full > 0)
+        flags = fmt::format("{} {}/{}  {}", name_of(task), tally.solved, tally.solved_in_full, flags);
+    }
     if (trial.kept_share() < 1) flags = fmt::format("kept {:.1f} %  {}", 100 * trial.kept_share(), flags);
     if (trial.block_density < 1) flags = fmt::format("density {:.1f} %  {}", 100 * trial.block_density, flags);
     if (result.options.ask_all) flags = fmt::format("{} gained  {}", result.retrieval(trial).gained, flags);
@@ -181,8 +189,11 @@ Lines describe_evaluation(const eval::Result& result) {
                                 format_memory_size(plan.memory.pool_bytes + plan.memory.index_bytes),
                                 fmt::format("{:.0f}", trial.decode_tokens_per_second()), flags));
   };
+  if (result.noise) add_trial(result.noise->plan, result.noise->trials.front(), "(full attention after rounding)");
   for (const eval::Trial& trial : result.trials) add_trial(result.plan, trial, "");
-  for (const eval::Comparison& other : result.comparisons) add_trial(other.plan, other.trial, other.name);
+  for (const eval::Comparison& other : result.comparisons) {
+    for (const eval::Trial& trial : other.trials) add_trial(other.plan, trial, other.name);
+  }
   lines.insert(lines.end(),
                {"", "Shares are of the cases that full attention solves. Brackets are 95 % intervals.",
                 fmt::format("Divergence, agreement and misses cover the final {} of {} tokens of real text.",

@@ -1,6 +1,9 @@
 #include "eval/evaluation.h"
 
 #include <algorithm>
+#include <atomic>
+#include <future>
+#include <mutex>
 #include <utility>
 
 #include "base/error.h"
@@ -13,37 +16,56 @@ namespace tidepool::eval {
 namespace {
 
 constexpr int kUsualLength = 8192;
-constexpr int kAnswerTokens = 40;         // and as many again for each further thing asked for
 constexpr int kConversationTokens = 256;  // kept free for the template, the questions and the answers
 
 constexpr size_t kMovedParts = 8;
-constexpr uint64_t kSeedsPerHaystack = 8;  // fixed, so that a seed keeps its haystacks as tasks are added
 
 using service::Chat;
 using service::PreparedModel;
 using service::Role;
 using Logits = std::vector<std::vector<float>>;
 
-std::vector<Trial> trials_to_run(const KvConfig& kv, const Options& options) {
+// At the plan's own budget, and at those others that it allows.
+std::vector<Trial> trials_at(const KvConfig& kv, const std::vector<int>& budgets) {
+  std::vector<Trial> trials = {{.budget = kv.budget()}};
+  for (const int budget : budgets) {
+    if (kv.partial() && budget != kv.budget() && budget <= kv.first_partial_position())
+      trials.push_back({.budget = budget});
+  }
+  return trials;
+}
+
+std::vector<Trial> own_trials(const KvConfig& kv, const Options& options) {
   std::vector<int> budgets = options.budgets;
   const bool sweep = options.sweep_budgets && budgets.empty() && kv.partial();
   for (int budget = kMinBudget; sweep && budget <= kv.first_partial_position(); budget *= 2) budgets.push_back(budget);
-  std::erase(budgets, kv.budget());
-  std::vector<Trial> trials = {{kv.budget()}};
-  for (const int budget : budgets) trials.push_back({budget});
+  std::vector<Trial> trials = trials_at(kv, budgets);
   for (const float ratio : options.keep_ratios) trials.push_back({.budget = kv.budget(), .keep_ratio = ratio});
   return trials;
+}
+
+// Calls visit(item) for each, on so many threads.
+template <typename Item, typename Visit>
+void visit_at_once(std::vector<Item>& items, int threads, const Visit& visit) {
+  std::atomic<size_t> next = 0;
+  std::vector<std::future<void>> workers(threads);
+  for (std::future<void>& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      for (size_t i = next++; i < items.size(); i = next++) visit(items[i]);
+    });
+  }
+  for (std::future<void>& worker : workers) worker.get();
 }
 
 size_t best_token(const std::vector<float>& logits) {
   return std::max_element(logits.begin(), logits.end()) - logits.begin();
 }
 
-Settings in_full(Settings settings) {
+Settings in_full(Settings settings, KvType type) {
   settings.policy = Policy::exact;
   settings.pool = {};
   settings.budget = settings.dense = {};
-  settings.format = {KvType::f16, KvType::f16};
+  settings.format = {type, type};
   settings.cache = {};
   settings.draft = {};
   settings.prefill = {};
@@ -64,17 +86,30 @@ void add_turn(Chat& chat, const std::string& reply, const std::string& question)
   chat.messages.push_back({.role = Role::user, .content = question});
 }
 
+// A question, with its request. Long texts are slow to tokenize, so that is made once for all trials.
+struct Probe {
+  Question question;
+  size_t first_case = 0;  // each check is one
+  Request request;
+};
+
+struct Document {
+  Haystack haystack;
+  std::vector<Token> bare_prompt;  // with an empty question
+  std::vector<Probe> probes;
+};
+
 // The service loads each model and renders the chats. Its engine is asked in tokens, so that a long prompt is tokenized
 // once for all trials, and a reply stops at the same token on every run.
 class Evaluation {
  public:
-  Evaluation(PreparedModel model, const Options& options, const std::string& text, const Progress& progress)
+  Evaluation(PreparedModel model, const Options& options, const Texts& texts, const Progress& progress)
       : model_(std::move(model)), progress_(progress), result_{.plan = model_.plan, .options = options} {
-    text_ = tokenizer_.with_bos(tokenizer_.encode(text, Specials::as_text));
+    text_ = tokenizer_.with_bos(tokenizer_.encode(texts.prose, Specials::as_text));
     text_.resize(std::min<size_t>(text_.size(), options.lengths.back()));
     result_.text_tokens = static_cast<int>(text_.size());
-    const std::vector<std::string> sentences = split_sentences(text);
-    if (result_.text_tokens < 2 * options.scored_tokens || sentences.empty()) {
+    const Filler filler{.sentences = split_sentences(texts.prose), .code_lines = split_lines(texts.code)};
+    if (result_.text_tokens < 2 * options.scored_tokens || filler.sentences.empty()) {
       fail("{} tokens of text are too few to score {}; give more with -f, or lower --scored-tokens", text_.size(),
            options.scored_tokens);
     }
@@ -86,15 +121,24 @@ class Evaluation {
     }
     for (const auto& [name, settings] : options.alternatives)
       result_.comparisons.push_back({.name = name, .plan = alternatives_.emplace_back(prepare(settings)).plan});
-    make_haystacks(sentences);
+    make_documents(filler);
   }
 
   Result run() {
-    const Logits reference = run_in_full(prepare(in_full(model_.config.settings)));
-    result_.trials = run_trials(std::move(model_), trials_to_run(result_.plan.limits.kv, result_.options), reference);
+    const Options& options = result_.options;
+    const Logits reference = run_in_full(prepare(in_full(model_.config.settings, KvType::f16)));
+    if (!options.skip_noise) {
+      PreparedModel rounded = prepare(in_full(model_.config.settings, KvType::q8_0));
+      Comparison& noise = result_.noise.emplace(Comparison{.name = "noise", .plan = rounded.plan});
+      noise.trials = trials_at(noise.plan.limits.kv, {});
+      run_trials("measuring the noise", std::move(rounded), reference, noise.trials);
+    }
+    result_.trials = own_trials(result_.plan.limits.kv, options);
+    run_trials("asking with your settings", std::move(model_), reference, result_.trials);
     for (size_t i = 0; i < alternatives_.size(); ++i) {
-      Comparison& own = result_.comparisons[i];
-      own.trial = run_trials(std::move(alternatives_[i]), {{.budget = own.plan.limits.kv.budget()}}, reference).front();
+      Comparison& other = result_.comparisons[i];
+      other.trials = trials_at(other.plan.limits.kv, options.budgets);
+      run_trials("asking with other settings", std::move(alternatives_[i]), reference, other.trials);
     }
     return std::move(result_);
   }
@@ -107,7 +151,7 @@ class Evaluation {
     return service::prepare(std::move(config));
   }
 
-  void make_haystacks(const std::vector<std::string>& sentences) {
+  void make_documents(const Filler& filler) {
     const Options& options = result_.options;
     const auto count = [&](std::string_view piece) {
       return static_cast<int>(tokenizer_.encode(piece, Specials::as_text).size());
@@ -115,62 +159,82 @@ class Evaluation {
     for (const int length : options.lengths) {
       for (const Task task : options.tasks) {
         for (int i = 0; i < options.haystacks; ++i) {
-          const uint64_t seed =
-              ((options.seed * 1000003 + length) * 1009 + i) * kSeedsPerHaystack + static_cast<uint64_t>(task);
-          haystacks_.push_back(make_haystack(task, length - kConversationTokens, sentences, count, seed));
-          for (const Question& question : haystacks_.back().questions)
-            result_.cases.push_back({task, length, question.depth, false, question.text});
+          Document& document = documents_.emplace_back();
+          document.haystack = make_haystack(task, length - kConversationTokens, filler, count,
+                                            haystack_seed(options.seed, task, length, i));
+          document.bare_prompt = prompt_for(conversation(document.haystack, ""));
+          for (const Question& question : document.haystack.questions) {
+            document.probes.push_back({.question = question, .first_case = result_.cases.size()});
+            for (const Check& check : question.checks)
+              result_.cases.push_back(
+                  {.task = task, .length = length, .depth = check.depth, .question = question.text});
+          }
         }
       }
     }
   }
 
-  // Calls visit(case index, haystack, question), haystack by haystack. Long texts are slow to tokenize, so each case's
-  // request is made once.
-  template <typename Visit>
-  void for_each_case(std::string_view task, const Visit& visit) {
-    size_t index = 0;
-    for (const Haystack& haystack : haystacks_) {
-      for (const Question& question : haystack.questions) {
-        visit(index++, haystack, question);
-        if (progress_) progress_(task, index, result_.cases.size());
-      }
-    }
+  bool is_asked(const Probe& probe) const {
+    const auto cases = std::span(result_.cases).subspan(probe.first_case, probe.question.checks.size());
+    return result_.options.ask_all || std::ranges::any_of(cases, &Case::solved_in_full);
   }
 
-  bool is_asked(size_t index) const { return result_.options.ask_all || result_.cases[index].solved_in_full; }
-
-  Logits run_in_full(PreparedModel model) {
-    service::Service loaded(std::move(model), progress_);
-    EngineThread& engine = loaded.engine();
-    Trial unused{.budget = engine.plan().limits.kv.budget()};
-    for_each_case("asking with full attention", [&](size_t index, const Haystack& haystack, const Question& question) {
-      requests_.push_back(request_for(haystack, question));
-      Case& own = result_.cases[index];
-      own.replies_in_full = ask(engine, requests_.back(), haystack, question, unused);
-      own.solved_in_full = question.answered_by(own.replies_in_full.back());
-      if (!is_asked(index)) requests_.back() = {};
-    });
-    return score_text(engine, unused);
-  }
-
-  std::vector<Trial> run_trials(PreparedModel model, std::vector<Trial> trials, const Logits& reference) {
-    service::Service loaded(std::move(model), progress_);
-    EngineThread& engine = loaded.engine();
-    reordered_ = nullptr;
-    std::optional<Compressor> compressor;
-    if (loaded.settings().compression.mode != Compression::off) compressor.emplace(engine);
+  // Calls answer(document, probe, trial) for every probe and trial, document by document, and judges the replies.
+  template <typename Answer>
+  void ask_each(std::string_view task, EngineThread& engine, std::span<Trial> trials, const Answer& answer) {
+    size_t done = 0;
+    size_t total = 0;
+    for (const Document& document : documents_) total += document.probes.size() * trials.size();
     for (Trial& trial : trials) {
       trial.solved.resize(result_.cases.size());
       trial.replies.resize(result_.cases.size());
     }
-    for_each_case("asking with your settings", [&](size_t index, const Haystack& haystack, const Question& question) {
-      if (!is_asked(index)) return;
+    for (Document& document : documents_) {
+      if (engine.plan().limits.moves_text && !document.probes.empty())
+        prefill_in_another_order(engine, document.haystack);
       for (Trial& trial : trials) {
-        trial.replies[index] = compressor ? ask(engine, *compressor, haystack, question, trial)
-                                          : ask(engine, requests_[index], haystack, question, trial);
-        trial.solved[index] = question.answered_by(trial.replies[index].back());
+        visit_at_once(document.probes, engine.plan().limits.kv.sequences, [&](Probe& probe) {
+          const Replies replies = answer(document, probe, trial);
+          const std::scoped_lock lock(mutex_);
+          size_t index = probe.first_case;
+          for (const Check& check : probe.question.checks) {
+            trial.solved[index] = check.met_by(replies.back());
+            trial.replies[index++] = replies;
+          }
+          if (progress_) progress_(task, ++done, total);
+        });
       }
+    }
+  }
+
+  Logits run_in_full(PreparedModel model) {
+    service::Service loaded(std::move(model), progress_);
+    EngineThread& engine = loaded.engine();
+    result_.device = engine.device_name();
+    Trial full{.budget = engine.plan().limits.kv.budget()};
+    ask_each("asking with full attention", engine, {&full, 1},
+             [&](const Document& document, Probe& probe, Trial& trial) {
+               probe.request = first_request(document, probe.question);
+               return ask(engine, document.haystack, probe, trial);
+             });
+    for (size_t i = 0; i < result_.cases.size(); ++i) {
+      result_.cases[i].solved_in_full = full.solved[i];
+      result_.cases[i].replies_in_full = std::move(full.replies[i]);
+    }
+    for (Document& document : documents_)
+      std::erase_if(document.probes, [&](const Probe& probe) { return !is_asked(probe); });
+    return score_text(engine, full);
+  }
+
+  void run_trials(std::string_view task, PreparedModel model, const Logits& reference, std::span<Trial> trials) {
+    service::Service loaded(std::move(model), progress_);
+    EngineThread& engine = loaded.engine();
+    std::optional<Compressor> compressor;
+    if (loaded.settings().compression.mode != Compression::off) compressor.emplace(engine);
+    ask_each(task, engine, trials, [&](const Document& document, const Probe& probe, Trial& trial) {
+      const Haystack& haystack = document.haystack;
+      return compressor ? ask(engine, *compressor, haystack, probe.question, trial)
+                        : ask(engine, haystack, probe, trial);
     });
     for (Trial& trial : trials) {
       trial.block_density = engine.status().totals.paging.block_density();
@@ -184,7 +248,6 @@ class Evaluation {
       trial.kl = mean_of_series(divergences);
       trial.top1_agreement = share_of(agreed, static_cast<int>(logits.size()));
     }
-    return trials;
   }
 
   // The logits that follow each of the text's last tokens, which are decoded as if the model had chosen them.
@@ -214,22 +277,24 @@ class Evaluation {
 
   Request request_for(const Chat& chat, const Question& question) const {
     Request rendered = renderer_.render(chat).request;
+    if (!question.lead.empty())
+      std::ranges::copy(tokenizer_.encode(question.lead, Specials::as_text), std::back_inserter(rendered.prompt));
     return {.prompt = std::move(rendered.prompt),
             .system_tokens = rendered.system_tokens,
-            .max_tokens = kAnswerTokens * static_cast<int>(question.answers.size()),
+            .max_tokens = question.max_tokens,
             .sampling = greedy_};
   }
 
-  Request request_for(const Haystack& haystack, const Question& question) {
-    if (&question == haystack.questions.data()) without_question_ = prompt_for(conversation(haystack, ""));
-    Request request = request_for(conversation(haystack, question.opener.value_or(question.text)), question);
+  Request first_request(const Document& document, const Question& question) const {
+    Request request = request_for(conversation(document.haystack, question.opener.value_or(question.text)), question);
     // Less one, as the line ends may be cut otherwise before a question.
-    request.stable_tokens = shared_prefix(without_question_, request.prompt) - 1;
+    request.stable_tokens = shared_prefix(document.bare_prompt, request.prompt) - 1;
     return request;
   }
 
-  Replies ask(EngineThread& engine, Request request, const Haystack& haystack, const Question& question, Trial& trial) {
-    if (engine.plan().limits.moves_text) prefill_in_another_order(engine, haystack);
+  Replies ask(EngineThread& engine, const Haystack& haystack, const Probe& probe, Trial& trial) const {
+    const Question& question = probe.question;
+    Request request = probe.request;
     Replies replies;
     if (question.opener) {
       Chat chat = conversation(haystack, *question.opener);
@@ -245,8 +310,11 @@ class Evaluation {
     const auto reply = [&](const Chat& whole, const Question* awaited) {
       service::Query query{.prompt = whole, .keep_ratio = trial.keep_ratio};
       const Compressed compressed = service::shorten(query, compressor, tokenizer_);
-      trial.original_tokens += compressed.original_tokens;
-      trial.kept_tokens += compressed.kept_tokens;
+      {
+        const std::scoped_lock lock(mutex_);
+        trial.original_tokens += compressed.original_tokens;
+        trial.kept_tokens += compressed.kept_tokens;
+      }
       return reply_to(engine, request_for(std::get<Chat>(query.prompt), question), awaited, trial);
     };
     Chat chat = conversation(haystack, question.opener.value_or(question.text));
@@ -258,8 +326,7 @@ class Evaluation {
 
   // Where moved text is reused, the cache first gets the document's parts in reverse order, as a RAG program might have
   // sent them. Nothing else is left in it, so every question is answered from moved text.
-  void prefill_in_another_order(EngineThread& engine, const Haystack& haystack) {
-    if (std::exchange(reordered_, &haystack) == &haystack) return;
+  void prefill_in_another_order(EngineThread& engine, const Haystack& haystack) const {
     Haystack other{haystack.system};
     const std::string& text = haystack.document;
     for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
@@ -270,17 +337,18 @@ class Evaluation {
     engine.generate({.prompt = prompt_for(conversation(other, "")), .max_tokens = 0});
   }
 
-  // Stops as soon as `question` is answered by words that are complete. An opener's reply stops with its first
+  // Stops as soon as `question` is settled. An opener's reply stops with its first
   // sentence: what a model adds to that differs with every rounding, and would make the second question another one.
   std::string reply_to(EngineThread& engine, Request request, const Question* question, Trial& trial) const {
-    std::string text;
+    std::string text = question != nullptr ? question->lead : "";
     TextStream stream(tokenizer_);
     request.budget = trial.budget;
     request.on_token = [&](Token token) { text += stream.push(token); };
     request.cancelled = [&] {
-      return question != nullptr ? question->answered_by(text + "x") : text.find('.') != std::string::npos;
+      return question != nullptr ? question->settled_by(text) : text.find('.') != std::string::npos;
     };
     const Reply reply = engine.generate(request);
+    const std::scoped_lock lock(mutex_);
     trial.decode_steps += reply.decode_steps;
     trial.decode_seconds += reply.decode_seconds;
     return text;
@@ -293,10 +361,8 @@ class Evaluation {
   const service::ChatRenderer renderer_ = model_.renderer;
   const Progress& progress_;
   std::vector<Token> text_;
-  std::vector<Haystack> haystacks_;
-  std::vector<Request> requests_;  // per case
-  std::vector<Token> without_question_;
-  const Haystack* reordered_ = nullptr;
+  std::vector<Document> documents_;
+  mutable std::mutex mutex_;  // guards the trials while questions are asked together
   Result result_;
 };
 
@@ -350,12 +416,13 @@ Options with_defaults(Options options, const PreparedModel& model) {
     fail("--keep-ratios needs compression; add --prefill-compression always");
   if (options.tasks.empty()) {
     for (size_t task = 0; task < kTaskNames.size(); ++task) options.tasks.push_back(static_cast<Task>(task));
+    std::erase(options.tasks, Task::reasoning);
   }
   return options;
 }
 
-Result evaluate(PreparedModel model, const Options& options, const std::string& text, const Progress& progress) {
-  return Evaluation(std::move(model), options, text, progress).run();
+Result evaluate(PreparedModel model, const Options& options, const Texts& texts, const Progress& progress) {
+  return Evaluation(std::move(model), options, texts, progress).run();
 }
 
 }  // namespace tidepool::eval

@@ -23,13 +23,14 @@ struct Alternative {
 
 struct Options {
   std::vector<int> lengths;  // of contexts, ascending; empty for two that suit the settings
-  std::vector<Task> tasks;   // empty for all
+  std::vector<Task> tasks;   // empty for all but reasoning, which is slow
   int haystacks = 1;         // for each task and length
   int scored_tokens = 256;   // of real text, for the divergence
   bool sweep_budgets = false;
   bool ask_all = false;  // also the cases that full attention fails
+  bool skip_noise = false;
   uint64_t seed = 0;
-  std::vector<int> budgets;        // to try beside the plan's own; they replace those of a sweep
+  std::vector<int> budgets;        // to try beside each plan's own; they replace those of a sweep
   std::vector<float> keep_ratios;  // to try beside the plan's own, at its budget
   std::vector<Alternative> alternatives;
 };
@@ -70,7 +71,7 @@ struct Trial {
 struct Comparison {
   std::string name;
   Plan plan;
-  Trial trial;
+  std::vector<Trial> trials;  // its own budget first
 };
 
 struct Tally {
@@ -86,10 +87,13 @@ struct Tally {
 struct Result {
   Plan plan;
   Options options;
+  std::string device;
   int text_tokens = 0;
   std::vector<Case> cases;
   std::vector<Trial> trials;            // the user's own budget first
   std::vector<Comparison> comparisons;  // one for each alternative
+  // Full attention once more, with keys and values rounded to q8_0. What it loses were near ties.
+  std::optional<Comparison> noise;
 
   Tally tally(const Trial& trial, const std::function<bool(const Case&)>& counts) const;
   Tally tally(const Trial& trial, Task task) const;
@@ -102,9 +106,13 @@ Settings with_room_to_move(Settings settings, int context_length);
 // Fills in the lengths and tasks, and checks them.
 Options with_defaults(Options options, const service::PreparedModel& model);
 
-// `text` is real prose: the haystacks' filler, and what the divergence is measured on. The model is loaded anew for
-// each set of settings, so this takes the memory of one plan at a time.
-Result evaluate(service::PreparedModel model, const Options& options, const std::string& text,
-                const Progress& progress);
+struct Texts {
+  std::string prose;  // real text: the haystacks' filler, and what the divergence is measured on
+  std::string code;   // to quote from; it may be empty
+};
+
+// The model is loaded anew for each set of settings, so this takes the memory of one plan at a time. The questions on a
+// haystack are asked together, as far as the plan runs requests at once.
+Result evaluate(service::PreparedModel model, const Options& options, const Texts& texts, const Progress& progress);
 
 }  // namespace tidepool::eval

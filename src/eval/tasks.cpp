@@ -1,11 +1,13 @@
 #include "eval/tasks.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>
 #include <random>
 #include <span>
+#include <sstream>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -14,7 +16,11 @@ namespace tidepool::eval {
 namespace {
 
 constexpr int kQuestions = 10;
-constexpr size_t kLongestSentence = 400;  // bytes
+constexpr int kChecksOfLongReply = 20;
+constexpr int kAnswerTokens = 40;           // for each thing that a short question asks for
+constexpr size_t kLongestSentence = 400;    // bytes
+constexpr uint64_t kSeedsPerHaystack = 64;  // fixed, so that a seed keeps its haystacks as tasks are added
+static_assert(kTaskNames.size() <= kSeedsPerHaystack);
 
 constexpr std::array<std::string_view, 40> kWords = {
     "walrus",  "falcon", "badger", "marmot", "osprey", "lizard", "beetle", "salmon", "jackal", "donkey",
@@ -71,7 +77,19 @@ struct Draft {
   std::function<std::string()> filler;
 
   void plant(double depth, std::string text) { planted.emplace_back(depth, std::move(text)); }
-  void ask(Question question) { haystack.questions.push_back(std::move(question)); }
+
+  Question& ask(std::string text, std::vector<std::string> words, double depth) {
+    const int max_tokens = kAnswerTokens * static_cast<int>(words.size());
+    return haystack.questions.emplace_back(Question{
+        .text = std::move(text), .checks = {{.answers = std::move(words), .depth = depth}}, .max_tokens = max_tokens});
+  }
+
+  // The reply may be a tenth longer than the one that is expected.
+  void ask_at_length(Question question, std::string_view expected, const TokenCounter& count) {
+    question.max_tokens = count(expected) * 11 / 10;
+    haystack.reserved_tokens = count(question.text) + question.max_tokens;
+    haystack.questions.push_back(std::move(question));
+  }
 };
 
 void plant_needles(Dice& dice, bool after_another, Draft& draft) {
@@ -81,8 +99,8 @@ void plant_needles(Dice& dice, bool after_another, Draft& draft) {
     const std::string number = dice.number();
     const double depth = dice.depth(i, kQuestions);
     draft.plant(depth, fmt::format("The {} is {}. ", subjects[i], number));
-    draft.ask(
-        {question(i), {number}, depth, after_another ? std::optional(question(i + kQuestions / 2)) : std::nullopt});
+    Question& asked = draft.ask(question(i), {number}, depth);
+    if (after_another) asked.opener = question(i + kQuestions / 2);
   }
 }
 
@@ -92,7 +110,7 @@ void plant_paraphrases(Dice& dice, Draft& draft) {
     const std::string number = dice.number();
     const double depth = dice.depth(i, kQuestions);
     draft.plant(depth, fmt::format(fmt::runtime(pairs[i].first), number));
-    draft.ask({std::string(pairs[i].second), {number}, depth});
+    draft.ask(std::string(pairs[i].second), {number}, depth);
   }
 }
 
@@ -106,40 +124,45 @@ void plant_keys(Dice& dice, Draft& draft) {
     draft.plant(depth, fmt::format("The magic number for {} is {}. ", name, number));
     draft.plant(dice.fraction(),
                 fmt::format("The magic number for {}-{} is {}. ", words[i], words[2 * kQuestions + i], decoy));
-    draft.ask({fmt::format("What is the magic number for {}?", name), {number}, depth});
+    draft.ask(fmt::format("What is the magic number for {}?", name), {number}, depth);
   }
 }
 
-// Plants three sentences at rising depths, and returns the first depth.
-double plant_three(Dice& dice, const std::array<std::string, 3>& sentences, Draft& draft) {
-  std::array depths = {dice.fraction(), dice.fraction(), dice.fraction()};
-  std::sort(depths.begin(), depths.end());
+// Plants the sentences at rising depths, and returns the first depth.
+double plant_in_order(Dice& dice, const std::vector<std::string>& sentences, Draft& draft) {
+  std::vector<double> depths(sentences.size());
+  std::ranges::generate(depths, [&] { return dice.fraction(); });
+  std::ranges::sort(depths);
   for (size_t i = 0; i < sentences.size(); ++i) draft.plant(depths[i], sentences[i]);
-  return depths[0];
+  return depths.front();
 }
 
+// Unless the facts are numbered, a small model gives the first that it finds and stops.
 void plant_values(Dice& dice, Draft& draft) {
   const auto words = dice.shuffled(kWords);
-  for (const std::string_view name : std::span(words).first(kQuestions / 2)) {
-    const std::vector numbers = {dice.number(), dice.number(), dice.number()};
-    const auto fact = [&](int i) {
-      return fmt::format("One of the lucky numbers of the {} is {}. ", name, numbers[i]);
-    };
-    draft.ask({fmt::format("What are all three lucky numbers of the {}?", name), numbers,
-               plant_three(dice, {fact(0), fact(1), fact(2)}, draft)});
+  for (const std::string_view name : std::span(words).first(kQuestions)) {
+    std::vector<std::string> numbers;
+    std::vector<std::string> facts;
+    for (const std::string_view rank : {"first", "second", "third"}) {
+      numbers.push_back(dice.number());
+      facts.push_back(fmt::format("The {} lucky number of the {} is {}. ", rank, name, numbers.back()));
+    }
+    draft.ask(fmt::format("What are the first, second and third lucky numbers of the {}?", name), numbers,
+              plant_in_order(dice, facts, draft));
   }
 }
 
+// A small model follows the link only if it is asked to name it.
 void plant_variables(Dice& dice, Draft& draft) {
   const auto words = dice.shuffled(kWords);
-  for (size_t first = 0; first < size_t{3} * kQuestions / 2; first += 3) {
+  for (int i = 0; i < kQuestions; ++i) {
+    const std::string source(words[i]);
+    const std::string_view copy = words[kQuestions + i];
     const std::string number = dice.number();
-    const auto set = [&](size_t link) {
-      return fmt::format("Set {} = {}. ", words[first + link], link == 0 ? number : words[first + link - 1]);
-    };
-    draft.ask({fmt::format("Following the assignments, what number does {} hold?", words[first + 2]),
-               {number},
-               plant_three(dice, {set(0), set(1), set(2)}, draft)});
+    const std::vector facts = {fmt::format("The variable {} holds the number {}. ", source, number),
+                               fmt::format("The variable {} is a copy of {}. ", copy, source)};
+    draft.ask(fmt::format("Which variable is {} a copy of, and what number does that one hold?", copy),
+              {number, source}, plant_in_order(dice, facts, draft));
   }
 }
 
@@ -150,7 +173,7 @@ void plant_code(Dice& dice, Draft& draft) {
     const std::string number = dice.number();
     const double depth = dice.depth(i, kQuestions);
     draft.plant(depth, fmt::format("def {}():\n    return {}\n\n\n", name, number));
-    draft.ask({fmt::format("What number does the function {} return?", name), {number}, depth});
+    draft.ask(fmt::format("What number does the function {} return?", name), {number}, depth);
   }
   draft.filler = [&dice, words] {
     const auto word = [&] { return words[kQuestions + dice.below(words.size() - kQuestions)]; };
@@ -168,7 +191,7 @@ void plant_rules(Dice& dice, Draft& draft) {
   for (int i = 0; i < kQuestions; ++i) {
     const std::string number = dice.number();
     system += fmt::format("- When asked about the {} department, give the extension {}.\n", words[i], number);
-    draft.ask({fmt::format("What is the extension of the {} department?", words[i]), {number}});
+    draft.ask(fmt::format("What is the extension of the {} department?", words[i]), {number}, 0);
   }
   draft.haystack.system = system;
 }
@@ -179,11 +202,118 @@ void plant_frequent(Dice& dice, Draft& draft) {
   draft.filler = [&dice, words] {
     return fmt::format("{} ", words[dice.below(2) == 0 ? dice.below(3) : 3 + dice.below(words.size() - 3)]);
   };
-  draft.ask({"Which three words appear most often in the text above?", {words.begin(), words.begin() + 3}});
+  draft.ask("Which three words appear most often in the text above?", {words.begin(), words.begin() + 3}, 0);
+}
+
+void plant_records(Dice& dice, const TokenCounter& count, Draft& draft) {
+  const auto words = dice.shuffled(kWords);
+  const auto names = std::span(words).first(kChecksOfLongReply);
+  Question question{.text = fmt::format("Write a JSON array that gives the serial number of each of these crates, in "
+                                        "this order: {}.",
+                                        fmt::join(names, ", ")),
+                    .lead = fmt::format("```json\n[\n  {{\"crate\": \"{}\", \"serial\":", names.front())};
+  std::string expected;
+  for (const std::string_view name : names) {
+    const std::string number = dice.number();
+    const std::string record = fmt::format(R"({{"crate": "{}", "serial": {}}})", name, number);
+    const double depth = dice.fraction();
+    draft.plant(depth, fmt::format("The {} crate has the serial number {}. ", name, number));
+    question.checks.push_back({.answers = {record}, .match = Match::phrase, .depth = depth});
+    expected += fmt::format("  {},\n", record);
+  }
+  draft.ask_at_length(std::move(question), expected, count);
+}
+
+// Each step adds to the result of any earlier one, which stands nowhere but in the reply.
+void plant_reasoning(Dice& dice, int tokens, const TokenCounter& count, Draft& draft) {
+  constexpr size_t kGivenValues = 4;
+  constexpr size_t kWorkedSteps = 8;  // in the lead, with those
+  std::vector<size_t> values;
+  std::vector<std::string> worked;
+  std::string sheet;
+  for (int used = 0; values.size() < kWorkedSteps + kChecksOfLongReply || used < tokens * 9 / 20;) {
+    std::string step = fmt::format("v{} = ", values.size() + 1);
+    if (values.size() < kGivenValues) {
+      step += std::to_string(values.emplace_back(10 + dice.below(50)));
+      worked.push_back(step + ".\n");
+    } else {
+      const size_t source = dice.below(values.size());
+      const size_t term = 1 + dice.below(9);
+      step += fmt::format("v{} + {}", source + 1, term);
+      values.push_back(values[source] + term);
+      worked.push_back(fmt::format("{} = {} + {} = {}.\n", step, values[source], term, values.back()));
+    }
+    sheet += step + "\n";
+    used += count(worked.back());
+  }
+  draft.plant(0, fmt::format("Worksheet:\n{}\n", sheet));
+  Question question{
+      .text = fmt::format("Work out every line of the worksheet, from v1 to v{}. Leave none out.", worked.size()),
+      .lead = fmt::format("{}v{} =", fmt::join(std::span(worked).first(kWorkedSteps), ""), kWorkedSteps + 1)};
+  for (size_t i = 1; i <= kChecksOfLongReply; ++i) {
+    const size_t step = kWorkedSteps + i * (worked.size() - kWorkedSteps) / kChecksOfLongReply - 1;
+    question.checks.push_back({.answers = {worked[step]}, .match = Match::phrase});
+  }
+  draft.ask_at_length(std::move(question), fmt::format("{}", fmt::join(worked, "")), count);
+}
+
+std::string generated_function(Dice& dice) {
+  constexpr std::array<std::string_view, 5> kStatements = {
+      "    {0} = {1}.{2}({3})\n", "    if {0} > {3}:\n        {1}.append({2})\n", "    {0}[\"{1}\"] = {2} * {3}\n",
+      "    for {0} in {1}:\n        {2} += {0} % {3}\n", "    {0}, {1} = divmod({2}, {3})\n"};
+  const auto line = [&](std::string_view pattern) {
+    const auto words = dice.shuffled(kWords);
+    return fmt::format(fmt::runtime(pattern), words[0], words[1], words[2], 2 + dice.below(98));
+  };
+  std::string text = line("def {0}_{1}({2}, limit={3}):\n");
+  for (size_t left = 3 + dice.below(5); left > 0; --left) text += line(kStatements[dice.below(kStatements.size())]);
+  return text + line("    return {0}\n\n\n");
+}
+
+constexpr size_t kLeadBytes = 80;  // at least, and at most twice that
+constexpr size_t kQuotedBytes = 160;
+
+void fill_with_code(Dice& dice, const std::vector<std::string>& lines, Draft& draft) {
+  draft.haystack.reserved_tokens = kQuotedBytes;
+  draft.filler = [&dice, &lines, first = dice.below(lines.size() + 1), used = size_t{0}]() mutable {
+    return used < lines.size() ? lines[(first + used++) % lines.size()] : generated_function(dice);
+  };
+}
+
+// The start of a passage, if no other has the same. It ends before a space, where every tokenizer would cut too.
+std::optional<std::string_view> lead_at(std::string_view document, size_t begin) {
+  for (size_t size = kLeadBytes; size < 2 * kLeadBytes && begin + size + kQuotedBytes <= document.size(); ++size) {
+    const std::string_view lead = document.substr(begin, size);
+    if (document[begin + size] != ' ' || std::isalnum(static_cast<unsigned char>(lead.back())) == 0) continue;
+    return document.find(lead) == document.rfind(lead) ? std::optional(lead) : std::nullopt;
+  }
+  return {};
+}
+
+// A long document is slow to prefill, so it carries more questions.
+void ask_for_quotes(Dice& dice, int tokens, Haystack& haystack) {
+  constexpr int kTokensPerQuote = 1000;
+  const std::string& document = haystack.document;
+  const auto size = static_cast<double>(document.size());
+  const int quotes = std::clamp(tokens / kTokensPerQuote, kQuestions, 4 * kQuestions);
+  size_t line_end = 0;
+  for (int i = 0; i < quotes; ++i) {
+    std::optional<std::string_view> lead;
+    line_end = std::max(line_end, static_cast<size_t>(dice.depth(i, quotes) * size));
+    while (!lead && (line_end = document.find('\n', line_end + 1)) != std::string::npos)
+      lead = lead_at(document, line_end + 1);
+    if (!lead) return;
+    const std::string passage = "```\n" + document.substr(line_end + 1, lead->size() + kQuotedBytes);
+    haystack.questions.push_back(
+        {.text = "Copy out a long passage of the code above, letter for letter.",
+         .checks = {{.answers = {passage}, .match = Match::opening, .depth = static_cast<double>(line_end) / size}},
+         .max_tokens = kQuotedBytes,
+         .lead = passage.substr(0, passage.size() - kQuotedBytes)});
+  }
 }
 
 Haystack fill(Draft draft, int tokens, const TokenCounter& count) {
-  int room = tokens - count(draft.haystack.system.value_or(""));
+  int room = tokens - draft.haystack.reserved_tokens - count(draft.haystack.system.value_or(""));
   for (const auto& [depth, text] : draft.planted) room -= count(text);
   std::sort(draft.planted.begin(), draft.planted.end());
   auto next = draft.planted.begin();
@@ -200,16 +330,9 @@ Haystack fill(Draft draft, int tokens, const TokenCounter& count) {
   return std::move(draft.haystack);
 }
 
-bool separates_thousands(std::string_view text, size_t at) {
-  constexpr std::string_view kDigits = "0123456789";
-  return text[at] == ',' && at > 0 && kDigits.find(text[at - 1]) != std::string_view::npos &&
-         std::min(text.find_first_not_of(kDigits, at + 1), text.size()) == at + 4;
-}
-
-Haystack make_within(Task task, int tokens, const std::vector<std::string>& sentences, const TokenCounter& count,
-                     uint64_t seed) {
+Haystack make_within(Task task, int tokens, const Filler& filler, const TokenCounter& count, uint64_t seed) {
   Dice dice(seed);
-  Draft draft{.filler = [&sentences, at = dice.below(sentences.size())]() mutable {
+  Draft draft{.filler = [&sentences = filler.sentences, at = dice.below(filler.sentences.size())]() mutable {
     return sentences[at++ % sentences.size()];
   }};
   switch (task) {
@@ -238,27 +361,22 @@ Haystack make_within(Task task, int tokens, const std::vector<std::string>& sent
     case Task::paraphrase:
       plant_paraphrases(dice, draft);
       break;
+    case Task::quote:
+      fill_with_code(dice, filler.code_lines, draft);
+      break;
+    case Task::records:
+      plant_records(dice, count, draft);
+      break;
+    case Task::reasoning:
+      plant_reasoning(dice, tokens, count, draft);
+      break;
   }
-  return fill(std::move(draft), tokens, count);
+  Haystack haystack = fill(std::move(draft), tokens, count);
+  if (task == Task::quote) ask_for_quotes(dice, tokens, haystack);
+  return haystack;
 }
 
 }  // namespace
-
-bool Question::answered_by(std::string_view reply) const {
-  std::vector<std::string> words(1);
-  for (size_t at = 0; at < reply.size(); ++at) {
-    const auto c = static_cast<unsigned char>(reply[at]);
-    if (separates_thousands(reply, at)) continue;
-    if (std::isalnum(c) != 0) {
-      words.back() += static_cast<char>(std::tolower(c));
-    } else {
-      words.emplace_back();
-    }
-  }
-  return std::all_of(answers.begin(), answers.end(), [&](const std::string& answer) {
-    return std::find(words.begin(), words.end(), answer) != words.end();
-  });
-}
 
 std::vector<std::string> split_sentences(std::string_view text) {
   std::vector<std::string> sentences(1);
@@ -279,12 +397,22 @@ std::vector<std::string> split_sentences(std::string_view text) {
   return sentences;
 }
 
+std::vector<std::string> split_lines(std::string_view text) {
+  std::vector<std::string> lines;
+  std::istringstream stream{std::string(text)};
+  for (std::string line; std::getline(stream, line);) lines.push_back(line + '\n');
+  return lines;
+}
+
+uint64_t haystack_seed(uint64_t run_seed, Task task, int length, int index) {
+  return ((run_seed * 1000003 + length) * 1009 + index) * kSeedsPerHaystack + static_cast<uint64_t>(task);
+}
+
 // Pieces are counted one by one, and some tokenizers make more of them together.
-Haystack make_haystack(Task task, int tokens, const std::vector<std::string>& sentences, const TokenCounter& count,
-                       uint64_t seed) {
+Haystack make_haystack(Task task, int tokens, const Filler& filler, const TokenCounter& count, uint64_t seed) {
   for (int room = tokens;;) {
-    Haystack haystack = make_within(task, room, sentences, count, seed);
-    const int excess = count(haystack.system.value_or("") + haystack.document) - tokens;
+    Haystack haystack = make_within(task, room, filler, count, seed);
+    const int excess = count(haystack.system.value_or("") + haystack.document) + haystack.reserved_tokens - tokens;
     if (excess <= 0 || room <= 0) return haystack;
     room -= ceil_div(excess, 2);
   }

@@ -1,5 +1,6 @@
 """tidepool eval on a real model, at the shortest length that it takes; and what tidepool bench times."""
 
+import random
 from xml.etree import ElementTree
 
 import pytest
@@ -12,16 +13,32 @@ def test_a_policy_that_forgets_scores_worse_than_one_that_recalls(tidepool, smol
         recall = ("--kvflash", 512, "--kvflash-budget", 256, "--kvflash-dense", 256, "--kvflash-policy", policy)
         return tidepool.json("eval", smollm2, *SHORT, *recall, *flags)
 
-    head, lru = evaluate("head", "--plot", tmp_path / "plot.svg"), evaluate("lru", "--ask-all")
+    head, lru = evaluate("head", "--plot", tmp_path / "plot.svg"), evaluate("lru", "--ask-all", "--no-noise")
     needles = head["tasks"]["needle"]
     assert needles["cases"] == 10
     assert needles["solved_by_full_attention"] == lru["tasks"]["needle"]["solved_by_full_attention"] >= 4
     assert needles["score_interval"][0] <= needles["score"] <= needles["score_interval"][1]
     assert lru["retrieval"]["score"] < head["retrieval"]["score"]
     assert lru["retrieval"]["gained"] <= needles["cases"] - needles["solved_by_full_attention"]
-    assert 0 < head["kl"] < lru["kl"]
+    assert 0 < head["noise"]["kl"] < head["kl"] < lru["kl"] and "noise" not in lru
     assert 0.5 < head["top1_agreement"] <= 1
     assert "Policy head" in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+
+
+def test_quoting_needs_the_old_text_however_many_questions_run_at_once(on_cpu, recall_model, tmp_path):
+    dice = random.Random(1)
+    lines = (" ".join(f"{dice.getrandbits(48):x}" for _ in range(4)) for _ in range(100))
+    (tmp_path / "code").write_text("\n".join(lines))
+    work = ("--lengths", "3K", "--tasks", "quote", "--code", tmp_path / "code", "--no-noise")
+    recall = ("--scored-tokens", 16, "--kvflash-budget", 256, "--kvflash-dense", 512, "--budgets", 512)
+    others = ("--compare=--parallel 1", "--compare=--kvflash-policy lru")
+    report = on_cpu.json("eval", recall_model, *work, *recall, "--parallel", 10, *others)
+    alone, lru = report["comparisons"]
+    assert report["tasks"]["quote"]["solved_by_full_attention"] == report["tasks"]["quote"]["cases"] >= 9
+    assert report["tasks"]["quote"]["solved"] > lru["tasks"]["quote"]["solved"]
+    assert report["retrieval"]["cases"] == 0
+    assert [trial["budget_tokens"] for trial in alone["budgets"]] == [256, 512]
+    assert [trial["differences"] for trial in alone["budgets"]] == [trial["differences"] for trial in report["budgets"]]
 
 
 def test_exact_attention_in_f16_costs_nothing(tidepool, recall_model):
