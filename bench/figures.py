@@ -42,17 +42,18 @@ def headline(reports: Reports) -> str:
         theirs = cell("short-context-peer", "qwen3.6-27b", f"llama.cpp {phase.lower()}, tok/s")
         return {"Measure": measure, "Tidepool": ours, "llama.cpp": theirs}
 
-    def long_context(measure: str, heading: str) -> Row:
-        return {"Measure": measure, "Tidepool": cell("long-context", "256K", heading)}
+    def long_context(context: str, manner: str, heading: str) -> Row:
+        return {"Measure": f"Decode at {context} {manner}, tok/s", "Tidepool": cell("long-context", context, heading)}
 
-    full_attention = long_context("Decode at 256K with full attention, tok/s", "`--kvflash off`")
+    deepest = reports["long-context-peer"].rows[-1]
+    full_attention = long_context(str(deepest["Context"]), "with full attention", "`--kvflash off`")
     share = f"1/{256 * 1024 // int(cell('long-context-pool', '`--gpu-memory 22G`', 'Budget, tokens'))}"
     table = markdown_table(
         [
             short_context("Decode at a short context, tok/s", "Decode"),
             short_context("Prefill of 4,096 tokens, tok/s", "Prefill"),
-            full_attention | {"llama.cpp": cell("long-context-peer", "256K", "llama.cpp, f16")},
-            long_context(f"Decode at 256K within 22 GiB, attending to {share} of it, tok/s", "`--gpu-memory 22G`"),
+            full_attention | {"llama.cpp": deepest["llama.cpp, f16"]},
+            long_context("256K", f"within 22 GiB, attending to {share} of it", "`--gpu-memory 22G`"),
         ]
     )
     ours, theirs = (reports[name].hardware for name in ("long-context", "long-context-peer"))

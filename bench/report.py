@@ -86,12 +86,21 @@ def processor() -> str:
     return named[1] if named else "an unnamed processor"
 
 
-def run_json(*command: object) -> Any:
+def hardware(device: str) -> str:
+    """Tidepool's name for a device, with the processor's in place of CPU."""
+    return device.replace("CPU", processor()) if device.startswith("CPU") else device
+
+
+def run(*command: object, timeout: float | None = None) -> str:
     words = [str(word) for word in command]
     try:
-        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout)
     except OSError as error:
         sys.exit(f"cannot run {words[0]}: {error.strerror}")
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed: {done.stderr.strip().splitlines()[-1:]}")
-    return json.loads(done.stdout)
+    return done.stdout
+
+
+def run_json(*command: object, timeout: float | None = None) -> Any:
+    return json.loads(run(*command, timeout=timeout))

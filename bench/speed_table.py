@@ -7,20 +7,18 @@
   long   decode of the first shape at growing contexts: within --gpu-memory, from a small pool, and with full attention
 
 Each model is a real shape with random weights, which tools/synth_gguf.py writes to a temporary folder: 22 GB at most.
-With --peer, llama.cpp runs on the same files.
+With --peer, llama.cpp runs on the same files. It fills each depth from empty, which takes minutes at 256K, so
+--peer-depths and --peer-types can spare it some.
 """
 
 import argparse
-import contextlib
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import figures
 import report
+import shapes
+from peer import Peer
 from report import ROOT, Row, run_json
 
 TYPES = {
@@ -31,33 +29,18 @@ TYPES = {
     "qwen3.5-0.8b": "bf16",
 }
 DEFAULT_SHAPES = ["qwen3.6-27b", "qwen3.6-35b-a3b", "llama3.1-8b"]
-SHARPNESS = 2.6  # of attention, at which a random model misses about as many pages as a real one
 QUICK_FILL = ("--kvflash-prefill", "window")  # where only decode is timed
 MIB = 1 << 20
 
 
-@contextlib.contextmanager
-def synthetic(args: argparse.Namespace, shape: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        flags = ["--type", TYPES[shape], "--sharpness", str(SHARPNESS), "--layers", str(args.layers)]
-        subprocess.run([sys.executable, ROOT / "tools/synth_gguf.py", shape, path, *flags], stdout=2, check=True)
-        yield path
-
-
-def kind_of_model(shapes: list[str]) -> str:
-    types = " or ".join(dict.fromkeys(TYPES[shape].upper() for shape in shapes))
-    return f"{', '.join(shapes)} in {types}, with random weights"
+def kind_of_model(names: list[str]) -> str:
+    types = " or ".join(dict.fromkeys(TYPES[shape].upper() for shape in names))
+    return f"{', '.join(names)} in {types}, with random weights"
 
 
 def ours(args: argparse.Namespace, model: Path, *flags: object) -> Any:
     sizes = ("--decode", args.decode, "--repetitions", args.repetitions)
     return run_json(args.tidepool, "bench", model, *sizes, *flags, "--json")
-
-
-def theirs(args: argparse.Namespace, model: Path, kv_type: str, *flags: object) -> Any:
-    settings = ("-fa", 1, "-ub", 2048, "-ctk", kv_type, "-ctv", kv_type, "-n", args.decode)
-    return run_json(args.peer, "-m", model, *settings, *flags, "-o", "json")
 
 
 def in_k(tokens: int) -> str:
@@ -74,9 +57,12 @@ def short_row(shape: str, result: Any) -> Row:
     return row | ({"Tokens a joule": result["decode_tok_j"]} if "decode_tok_j" in result else {})
 
 
-def short_peer_row(shape: str, tests: Any) -> Row:
-    speeds = {"prefill" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
-    return {"Shape": shape} | {f"llama.cpp {phase}, tok/s": speeds[phase] for phase in ("decode", "prefill")}
+def short_peer_row(args: argparse.Namespace, shape: str, model: Path) -> tuple[Row, str]:
+    """And the hardware's name."""
+    peer = Peer(llama_bench=args.peer, model=model)
+    speeds = peer.speeds(prompts=[args.prompt], decode=args.decode, repetitions=args.peer_repetitions)
+    decode, prefill = speeds.decode[0], speeds.prefill[args.prompt]
+    return {"Shape": shape, "llama.cpp decode, tok/s": decode, "llama.cpp prefill, tok/s": prefill}, speeds.hardware
 
 
 def pool_row(flags: str, result: Any) -> Row:
@@ -88,8 +74,12 @@ def pool_row(flags: str, result: Any) -> Row:
     return row | ({"Exact prefill, s": result["fill_s"]} if kv["prefill"] == "exact" else {})
 
 
-def long_context(args: argparse.Namespace, shape: str, model: Path) -> None:
-    depths = ",".join(str(args.context * quarters // 4) for quarters in (0, 1, 2, 4))
+def depths_of(args: argparse.Namespace) -> list[int]:
+    return [args.context * quarters // 4 for quarters in (0, 1, 2, 4)]
+
+
+def long_context(args: argparse.Namespace, shape: str, model: Path) -> list[Row]:
+    depths = ",".join(map(str, depths_of(args)))
     fills = {f"--gpu-memory {args.gpu_memory}": (), f"--kvflash {args.pool}": QUICK_FILL, "--kvflash off": QUICK_FILL}
     results = {
         flags: ours(args, model, "--depth", depths, "--prompt", 0, *flags.split(), *fill)
@@ -103,16 +93,18 @@ def long_context(args: argparse.Namespace, shape: str, model: Path) -> None:
     )
     report.publish(args, "long-context", speeds, **setting)
     report.publish(args, "long-context-pool", [pool_row(*each) for each in results.items()], **setting)
-    if args.peer:
-        peer = report.side_by_side(
-            {"Context": in_k(test["n_depth"]), f"llama.cpp, {kv_type}": test["avg_ts"]}
-            for kv_type in ("q8_0", "f16")
-            for test in theirs(args, model, kv_type, "-d", depths, "-p", 0, "-r", 1)
-        )
-        report.publish(args, "long-context-peer", peer, **setting)
-        speeds = report.side_by_side([*speeds, *peer])
-    if args.plot:
-        figures.draw(f"{shape} with random weights: {setting['hardware']}", speeds, args.plot)
+    return speeds
+
+
+def long_context_of_peer(args: argparse.Namespace, shape: str, model: Path) -> list[Row]:
+    depths, rows = args.peer_depths or depths_of(args), list[Row]()
+    for kv_type in args.peer_types:
+        peer = Peer(llama_bench=args.peer, model=model, kv_type=kv_type)
+        speeds = peer.speeds(depths=depths, decode=args.decode, repetitions=1)
+        rows += [{"Context": in_k(depth), f"llama.cpp, {kv_type}": speed} for depth, speed in speeds.decode.items()]
+    rows = report.side_by_side(rows)
+    report.publish(args, "long-context-peer", rows, hardware=speeds.hardware, model=kind_of_model([shape]))
+    return rows
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -121,6 +113,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--shapes", nargs="+", choices=TYPES, default=DEFAULT_SHAPES)
     parser.add_argument("--tidepool", type=Path, default=ROOT / "build" / "tidepool")
     parser.add_argument("--peer", type=Path, help="llama.cpp's llama-bench")
+    parser.add_argument("--peer-depths", type=int, nargs="+", help="in place of Tidepool's")
+    parser.add_argument("--peer-types", nargs="+", default=["q8_0", "f16"], help="of keys and values, at those depths")
+    parser.add_argument("--peer-repetitions", type=int, default=3, help="at a short context")
+    parser.add_argument("--peer-alone", action="store_true", help="do not run Tidepool")
     parser.add_argument("--plot", type=Path, help="draw decode speed against context; needs matplotlib")
     parser.add_argument("--context", type=int, default=262144)
     parser.add_argument("--gpu-memory", default="22G")
@@ -128,28 +124,37 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--decode", type=int, default=128)
     parser.add_argument("--repetitions", type=int, default=3, help="joules need 2 s of decode in all")
-    parser.add_argument("--layers", type=int, default=0, help="fewer layers, for a quick check")
+    shapes.add_flags(parser)
     report.add_flags(parser)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.peer_alone and not args.peer:
+        parser.error("--peer-alone needs --peer")
+    return args
 
 
 def main() -> None:
     args = parse_arguments()
-    shapes = args.shapes[:1] if args.only == "long" else args.shapes
-    results, peer_rows = {}, []
-    for shape in shapes:
-        with synthetic(args, shape) as model:
-            if args.only != "long":
-                results[shape] = ours(args, model, "--prompt", args.prompt)
-                if args.peer:
-                    peer_rows.append(short_peer_row(shape, theirs(args, model, "q8_0", "-p", args.prompt)))
-            if args.only != "short" and shape == shapes[0]:
-                long_context(args, shape, model)
-    if results:
-        setting = {"hardware": results[shapes[0]]["device"], "model": kind_of_model(shapes)}
-        report.publish(args, "short-context", [short_row(*each) for each in results.items()], **setting)
-        if peer_rows:
-            report.publish(args, "short-context-peer", peer_rows, **setting)
+    names = args.shapes[:1] if args.only == "long" else args.shapes
+    rows, peer_rows, curves = [], [], []
+    for shape in names:
+        short, long = args.only != "long", args.only != "short" and shape == names[0]
+        with shapes.synthetic(args, shape, TYPES[shape]) as model:
+            if short and not args.peer_alone:
+                result = ours(args, model, "--prompt", args.prompt)
+                rows.append(short_row(shape, result))
+            if short and args.peer:
+                row, peer_hardware = short_peer_row(args, shape, model)
+                peer_rows.append(row)
+            if long and not args.peer_alone:
+                curves += long_context(args, shape, model)
+            if long and args.peer:
+                curves += long_context_of_peer(args, shape, model)
+    if rows:
+        report.publish(args, "short-context", rows, hardware=result["device"], model=kind_of_model(names))
+    if peer_rows:
+        report.publish(args, "short-context-peer", peer_rows, hardware=peer_hardware, model=kind_of_model(names))
+    if curves and args.plot:
+        figures.draw(f"{names[0]} with random weights", report.side_by_side(curves), args.plot)
 
 
 if __name__ == "__main__":

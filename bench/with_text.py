@@ -42,8 +42,7 @@ def main() -> None:
     report.add_flags(parser)
     args = parser.parse_args()
     result = report.run_json(*args.command, "--json")
-    device = result["device"]
-    hardware = device.replace("CPU", report.processor()) if device.startswith("CPU") else device
+    hardware = report.hardware(result["device"])
     report.publish(args, args.comparison, COMPARISONS[args.comparison](result), hardware=hardware, model=args.model)
 
 

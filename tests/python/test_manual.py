@@ -1,6 +1,8 @@
 """The manual against the program, and its figures against the benchmarks' results."""
 
 import json
+import os
+import random
 import re
 import shutil
 import subprocess
@@ -11,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+LLAMA_BENCH = Path(os.environ.get("TIDEPOOL_LLAMA_CPP", ROOT / ".llama.cpp")).resolve() / "bin/llama-bench"
 COMMANDS = "run serve launch inspect tokenize compress bench eval cache".split()
 
 
@@ -75,7 +78,7 @@ def test_the_figures_are_those_of_the_results():
 def test_a_new_result_makes_the_figures_stale_until_they_are_written(project):
     path = project / "bench/results/long-context.json"
     report = json.loads(path.read_text())
-    report["rows"][-1]["`--kvflash off`"] = 7654.3
+    report["rows"][-1]["`--gpu-memory 22G`"] = 7654.3
     path.write_text(json.dumps(report))
     checked = script("figures.py", "--root", project, "--check")
     assert checked.returncode == 1 and "docs/figures.md, README.md, docs/speed.svg" in checked.stderr
@@ -98,3 +101,27 @@ def test_one_command_measures_the_headline_speeds(build_dir, tmp_path):
     assert [len(row) for row in reports["long-context"]["rows"]] == [4] * 4
     assert reports["long-context-pool"]["rows"][1]["Pool, tokens"] == 512
     assert "--kvflash 512" in (tmp_path / "speed.svg").read_text()
+
+
+def test_one_command_measures_quality_and_adds_up_its_rounds(build_dir, recall_model, tmp_path):
+    inputs = [recall_model, "--scorer", recall_model, "-f", "/usr/share/common-licenses/GPL-3"]
+    dice = random.Random(1)
+    (tmp_path / "code").write_text("".join(f"{dice.getrandbits(96):x} {dice.getrandbits(96):x}\n" for _ in range(99)))
+    sizes = ["--code", tmp_path / "code", *"--only quoting --length 1536 --shares 3 6 --rounds 2".split()]
+    result = script("quality.py", *inputs, *sizes, "--tidepool", build_dir / "tidepool", "--save", tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads((tmp_path / "quoting.json").read_text())["rows"]
+    assert [row["Setting"] for row in rows[1:]] == ["1/3", "1/6", "1/3, one bit", "1/6, one bit"]
+    assert rows[0]["Solved with full attention"] > 20 and rows[0]["Kept, %"] == 100
+    assert re.fullmatch(r"[89]\d to 100", rows[0]["Interval, %"])
+
+
+@pytest.mark.skipif(not LLAMA_BENCH.exists(), reason="no llama.cpp; `make test` installs it if micromamba is there")
+def test_one_command_compares_each_kind_of_work_with_the_peer(build_dir, tmp_path):
+    sizes = "--models qwen3-0.6b:q8_0 --layers 1 --prompts 8 16 --streams 1 2 --decode 16 --repetitions 1".split()
+    parts = ["--only", "prompts", "streams", "cli", "--tidepool", build_dir / "tidepool"]
+    result = script("width.py", LLAMA_BENCH, *sizes, *parts, "--save", tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads((tmp_path / "width.json").read_text())["rows"]
+    ratios = [row["Tidepool, tok/s"] / row["llama.cpp, tok/s"] for row in rows]
+    assert len(rows) == 6 and ratios == sorted(row["Ratio"] for row in rows)
