@@ -14,6 +14,8 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
   return {{"policy", name_of(plan.policy)},
           {"window_tokens", plan.limits.kv.context},
           {"pool_tokens", plan.pool_tokens()},
+          {"running_tokens", plan.running_tokens()},
+          {"live_tokens", plan.live_tokens()},
           {"budget_tokens", plan.limits.kv.budget()},
           {"dense_tokens", plan.limits.kv.recall.dense},
           {"pages_in", paging.pages_in},

@@ -17,6 +17,8 @@ struct ChunkBacking {
   Location location;
 };
 
+// To the ops, a chunk's id is its index slot. Only the chunks of sequences need one, so no array here grows with the
+// prefix cache.
 struct ChunkTables {
   const int32_t* ids = nullptr;            // [sequence][chunks_per_sequence]
   const ChunkBacking* backings = nullptr;  // [chunk id]

@@ -38,6 +38,15 @@ struct OpLimits {
   std::vector<ExpertsShape> experts;
 };
 
+struct StridedCopy {
+  std::byte* to = nullptr;
+  size_t to_stride = 0;
+  const std::byte* from = nullptr;
+  size_t from_stride = 0;
+  size_t rows = 0;
+  size_t row_bytes = 0;
+};
+
 // The op interface. Work runs in the order of the calls, perhaps after they return. Ops allocate no device memory. Only
 // sparse prefill and pageable backings make one wait for the device, and such a step cannot be replayed.
 class Device {
@@ -64,6 +73,11 @@ class Device {
 
   // Between any two kinds of memory. Ordinary host memory may be reused as soon as a copy from it returns.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // The same for evenly spaced rows. Those of each side lie within one allocation.
+  virtual void copy_strided(const StridedCopy& args) {
+    for (size_t row = 0; row < args.rows; ++row)
+      copy(args.to + row * args.to_stride, args.from + row * args.from_stride, args.row_bytes);
+  }
   virtual void fill(void* to, uint8_t byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
   // Whether that would wait.

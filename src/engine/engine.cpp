@@ -40,7 +40,7 @@ ScheduleLimits schedule_limits(const Plan& plan, const Model& model) {
   return {.sequences = kv.sequences,
           .context_length = kv.context,
           .step_rows = kv.step_rows,
-          .chunks = kv.chunks(),
+          .chunks = kv.index_slots(),
           .chunk_tokens = kChunkTokens,
           .stateful = model.stateful(),
           .pool = pool_limits(plan, model)};

@@ -6,6 +6,17 @@
 #include "base/assert.h"
 
 namespace tidepool {
+namespace {
+
+size_t chunk_index_bytes(std::span<const AttentionShape> layers, const KvConfig& config) {
+  const std::unique_ptr<Ranker> ranker = Ranker::create(layers, config);
+  size_t bytes = 0;
+  for (int index = 0; index < std::ssize(layers); ++index)
+    bytes += ranker->sections(index).section_bytes + SparsePrefill::section_bytes(layers[index], config);
+  return bytes;
+}
+
+}  // namespace
 
 KvCache::Scratch::Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
@@ -29,77 +40,96 @@ KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvCon
     : device_(device),
       layers_(std::move(layers)),
       config_(config),
-      store_(device, config, chunk_bytes(layers_)),
+      index_bytes_(chunk_index_bytes(layers_, config)),
+      store_(device, config, chunk_bytes(layers_), config.pages_index() ? index_bytes_ : 0),
       pool_(device, layers_, config),
-      chunk_ids_(device, config.table_entries()),
+      slots_(device, config.table_entries()),
+      backings_(device, config.index_slots()),
       ranker_(Ranker::create(layers_, config)),
+      index_(device, config.index_slots()),
       scratch_(device, layers_, config),
       recalls_{config.recall} {
   ranker_->allocate(device);
   if (config.prefill.approximate()) sparse_prefill_.emplace(device, layers_, config);
+  for (int index = 0; index < std::ssize(layers_); ++index) {
+    index_.add(ranker_->sections(index));
+    if (sparse_prefill_) index_.add(sparse_prefill_->sections(index));
+  }
 }
 
 void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use) {
   const size_t chunk = chunk_bytes(layers);
   (config.paged() ? use.scratch_bytes : use.pool_bytes) += chunk * ChunkStore::device_chunks(config);
   if (config.paged()) use.host_bytes += chunk * config.chunks();
+  if (config.pages_index()) use.host_bytes += chunk_index_bytes(layers, config) * config.chunks();
   PagePool::add_memory(layers, config, use);
-  use.index_bytes += config.table_entries() * sizeof(int32_t) + config.chunks() * sizeof(ChunkBacking);
+  use.index_bytes += config.table_entries() * sizeof(int32_t) + config.index_slots() * sizeof(ChunkBacking);
   Ranker::create(layers, config)->plan(use);
   if (config.prefill.approximate()) SparsePrefill::add_memory(layers, config, use);
   use.scratch_bytes += DeviceArrays<Scratch>::bytes(layers, config);
 }
 
-void KvCache::create(int chunk, Holder holder) {
+void KvCache::create(Chunk chunk, Holder holder) {
   if (holder == Holder::sequence) {
-    store_.place_on_device(chunk);
+    store_.place_on_device(chunk.id);
   } else {
-    store_.place_at_rest(chunk);
+    store_.place_at_rest(chunk.id);
   }
+  if (chunk.slot) reset_slot(chunk);
 }
 
-void KvCache::destroy(int chunk) {
-  if (store_.on_host(chunk)) pool_.forget(chunk);
-  store_.vacate(chunk);
-}
-
-void KvCache::copy(int from, int to) {
+void KvCache::copy(Chunk from, Chunk to) {
   const std::vector<std::span<std::byte>> sources = parts(from);
   const std::vector<std::span<std::byte>> places = parts(to);
   for (size_t i = 0; i < sources.size(); ++i) device_.copy(places[i].data(), sources[i].data(), sources[i].size());
 }
 
-void KvCache::seal(int chunk) {
-  if (!config_.paged() || store_.on_host(chunk)) return;
-  store_.move_to_host(chunk);
+void KvCache::seal(Chunk chunk) {
+  if (!config_.paged() || store_.on_host(chunk.id)) return;
+  store_.move_to_host(chunk.id);
+  if (config_.pages_index()) index_.save(chunk.slot.value(), store_.index_of(chunk.id));
+  backings_.set(chunk.slot.value(), store_.backing(chunk.id));
   ++chunks_out_;
 }
 
-void KvCache::reopen(int chunk) {
-  if (!store_.on_host(chunk)) return;
-  pool_.forget(chunk);
-  store_.move_to_device(chunk);
+void KvCache::reopen(Chunk chunk) {
+  if (!store_.on_host(chunk.id)) return;
+  store_.move_to_device(chunk.id);
+  reset_slot(chunk);
 }
 
-std::vector<std::span<std::byte>> KvCache::parts(int chunk) {
-  std::vector<std::span<std::byte>> result = {{store_.backings()[chunk].data, store_.chunk_bytes()}};
-  for (int index = 0; index < std::ssize(layers_); ++index) {
-    result.push_back(ranker_->section(index, chunk));
-    if (sparse_prefill_) result.push_back(sparse_prefill_->section(index, chunk));
-  }
-  std::erase_if(result, [](std::span<std::byte> part) { return part.empty(); });
+void KvCache::load_index(Chunk chunk) {
+  index_.load(chunk.slot.value(), store_.index_of(chunk.id));
+  reset_slot(chunk);
+}
+
+// The pool may still have pages of what was in the slot before.
+void KvCache::reset_slot(Chunk chunk) {
+  backings_.set(chunk.slot.value(), store_.backing(chunk.id));
+  if (config_.paged()) pool_.forget(chunk.slot.value());
+}
+
+void KvCache::map(int sequence, int index, Chunk chunk) {
+  slots_.set(config_.table_entry(sequence, index), chunk.slot.value());
+}
+
+std::vector<std::span<std::byte>> KvCache::parts(Chunk chunk) {
+  std::vector<std::span<std::byte>> result = config_.pages_index() && store_.on_host(chunk.id)
+                                                 ? index_.on_host(store_.index_of(chunk.id))
+                                                 : index_.in_slot(chunk.slot.value());
+  result.emplace(result.begin(), store_.backing(chunk.id).data, store_.chunk_bytes());
   return result;
 }
 
 void KvCache::publish() {
-  chunk_ids_.publish();
-  store_.backings().publish();
+  slots_.publish();
+  backings_.publish();
 }
 
 KvLayer KvCache::layer(int index) {
   return {.shape = layers_[index],
-          .tables = {chunk_ids_.on_device(), store_.backings().on_device()},
-          .host_tables = {chunk_ids_.host(), store_.backings().host()},
+          .tables = {slots_.on_device(), backings_.on_device()},
+          .host_tables = {slots_.host(), backings_.host()},
           .chunks_per_sequence = config_.chunks_per_sequence(),
           .offset = chunk_bytes(std::span(layers_).first(index)),
           .index = ranker_->index(index),
@@ -113,8 +143,8 @@ std::optional<int> KvCache::begin_step(std::span<const Span> spans) {
 }
 
 bool KvCache::has_pageable_chunk(const Span& span) {
-  const std::span held(&chunk_ids_[config_.table_entry(span.sequence, 0)], ceil_div(span.start, kChunkTokens));
-  return std::ranges::any_of(held, [&](int chunk) { return store_.backings()[chunk].location == Location::pageable; });
+  const std::span held(&slots_[config_.table_entry(span.sequence, 0)], ceil_div(span.start, kChunkTokens));
+  return std::ranges::any_of(held, [&](int slot) { return backings_[slot].location == Location::pageable; });
 }
 
 void KvCache::store_rows(int index, AppendArgs& append) {
@@ -162,7 +192,7 @@ void KvCache::accept(const AcceptedPath& path) {
 }
 
 void KvCache::rescore(const Ranker::Rescoring& request) {
-  chunk_ids_.publish();
+  slots_.publish();
   std::vector<KvLayer> all;
   for (int index = 0; index < std::ssize(layers_); ++index) all.push_back(layer(index));
   ranker_->rescore(all, request);
@@ -187,12 +217,14 @@ PagingStats KvCache::read_stats() {
           .blocks_kept = blocks.kept};
 }
 
-std::vector<float> KvCache::read_residency(std::span<const int32_t> chunks) {
+std::vector<float> KvCache::read_residency(std::span<const Chunk> chunks) {
   std::vector<float> shares(chunks.size(), 1);
   if (chunks.empty() || !config_.paged()) return shares;
-  const std::vector<float> pooled = pool_.read_residency(layers_, std::ranges::max(chunks) + 1);
+  const std::vector<float> pooled =
+      pool_.read_residency(layers_, std::ranges::max(chunks, {}, &Chunk::slot).slot.value_or(0) + 1);
   for (size_t i = 0; i < chunks.size(); ++i) {
-    if (store_.on_host(chunks[i])) shares[i] = pooled[chunks[i]];
+    const auto& [id, slot] = chunks[i];
+    if (store_.on_host(id)) shares[i] = slot ? pooled[*slot] : 0;
   }
   return shares;
 }

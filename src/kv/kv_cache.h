@@ -12,6 +12,8 @@
 #include "kv/recall/ranker.h"
 #include "kv/recall/sparse_prefill.h"
 #include "kv/store/chunk_store.h"
+#include "kv/store/index_sections.h"
+#include "kv/store/mirrored_table.h"
 
 namespace tidepool {
 
@@ -23,15 +25,18 @@ class KvCache final : public ChunkStorage {
   static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
   int reserve(int chunks) override { return store_.reserve(chunks); }
-  void create(int chunk, Holder holder) override;
-  void destroy(int chunk) override;
-  void copy(int from, int to) override;
-  void seal(int chunk) override;
-  void reopen(int chunk) override;
-  void map(int sequence, int index, int chunk) override { chunk_ids_.set(config_.table_entry(sequence, index), chunk); }
+  void create(Chunk chunk, Holder holder) override;
+  void destroy(Chunk chunk) override { store_.vacate(chunk.id); }
+  void copy(Chunk from, Chunk to) override;
+  void seal(Chunk chunk) override;
+  void reopen(Chunk chunk) override;
+  void load_index(Chunk chunk) override;
+  void map(int sequence, int index, Chunk chunk) override;
 
-  // All that belongs to a chunk, in any kind of memory: its keys and values, then what ranks them, layer by layer.
-  std::vector<std::span<std::byte>> parts(int chunk);
+  // All that belongs to a chunk, in any kind of memory: its keys and values, then its index, layer by layer.
+  std::vector<std::span<std::byte>> parts(Chunk chunk);
+  // Of one chunk.
+  size_t index_bytes() const { return index_bytes_; }
 
   const ChunkStore& store() const { return store_; }
   Device& device() { return device_; }
@@ -57,7 +62,7 @@ class KvCache final : public ChunkStorage {
 
   // Both wait for the device. The second gives, for each of these chunks, the share of its pages that is there.
   PagingStats read_stats();
-  std::vector<float> read_residency(std::span<const int32_t> chunks);
+  std::vector<float> read_residency(std::span<const Chunk> chunks);
 
  private:
   struct Scratch {
@@ -67,16 +72,20 @@ class KvCache final : public ChunkStorage {
     float* key_magnitudes;
   };
 
+  void reset_slot(Chunk chunk);
   bool has_pageable_chunk(const Span& span);
 
   Device& device_;
   std::vector<AttentionShape> layers_;
   KvConfig config_;
+  size_t index_bytes_;
   ChunkStore store_;
   PagePool pool_;
-  MirroredTable<int32_t> chunk_ids_;
+  MirroredTable<int32_t> slots_;          // [sequence][chunks_per_sequence]
+  MirroredTable<ChunkBacking> backings_;  // [index slot]
   std::unique_ptr<Ranker> ranker_;
   std::optional<SparsePrefill> sparse_prefill_;
+  IndexSections index_;
   DeviceArrays<Scratch> scratch_;
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;

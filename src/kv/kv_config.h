@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/memory_use.h"
 #include "device/sparse_ops.h"
+#include "kv/store/host_tier.h"
 
 namespace tidepool {
 
@@ -56,11 +57,13 @@ struct KvConfig {
   int generated_rows = 1;  // the most reply and draft rows among them
   int pool_tokens = 0;     // 0 keeps every chunk on the device
   Recall recall;
-  bool pins = false;    // whether spans may pin tokens, which lengthens their lists of pages
-  int live_tokens = 0;  // of all sequences and cached text together; 0 for the context length per sequence
+  bool pins = false;       // whether spans may pin tokens, which lengthens their lists of pages
+  int live_tokens = 0;     // of all sequences and cached text together; 0 for the context length per sequence
+  int running_tokens = 0;  // of those, the most that sequences hold if the cache pages; 0 for all
   Ranking ranking = Ranking::none;
   size_t max_index_bytes = SIZE_MAX;  // on the device. The codes of further layers lie in pinned memory.
   PrefillConfig prefill;
+  size_t slab_bytes = HostTier::kSlabBytes;
 
   bool paged() const { return pool_tokens > 0; }
   int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
@@ -76,8 +79,14 @@ struct KvConfig {
   int chunks() const {
     return live_tokens > 0 ? ceil_div(live_tokens, kChunkTokens) : sequences * chunks_per_sequence();
   }
+  // The chunks that have their index on the device, which bounds those of all sequences together.
+  int index_slots() const {
+    return paged() && running_tokens > 0 ? std::min(chunks(), ceil_div(running_tokens, kChunkTokens)) : chunks();
+  }
+  // Whether a chunk takes its index along to the host, because it may lose its slot.
+  bool pages_index() const { return index_slots() < chunks(); }
   // A span may begin and end in the middle of a chunk.
-  int open_chunks() const { return std::min(chunks(), step_rows / kChunkTokens + 2 * sequences); }
+  int open_chunks() const { return std::min(index_slots(), step_rows / kChunkTokens + 2 * sequences); }
 };
 
 }  // namespace tidepool

@@ -6,6 +6,10 @@
 
 namespace tidepool {
 
+KvGroup::KvGroup(const KvConfig& config)
+    : context_(config.context),
+      allocator_({.chunks = config.chunks(), .index_slots = config.index_slots(), .sequences = config.sequences}) {}
+
 void KvGroup::add(KvCache& cache) {
   caches_.push_back(&cache);
   allocator_.add_storage(cache);
@@ -23,6 +27,12 @@ void KvGroup::rescore(const Ranker::Rescoring& request) {
   for (KvCache* cache : caches_) cache->rescore(request);
 }
 
+std::vector<float> KvGroup::read_residency(int sequence) {
+  std::vector<Chunk> chunks;
+  for (const int chunk : allocator_.chunks(sequence)) chunks.push_back(allocator_.find(chunk));
+  return caches_.front()->read_residency(chunks);
+}
+
 bool KvGroup::any_pageable() const {
   return std::ranges::any_of(caches_, [](const KvCache* cache) { return cache->store().any_pageable(); });
 }
@@ -33,11 +43,9 @@ size_t KvGroup::chunk_bytes() const {
   return bytes;
 }
 
-size_t KvGroup::packed_bytes() const {
+size_t KvGroup::index_bytes() const {
   size_t bytes = 0;
-  for (KvCache* cache : caches_) {
-    for (const std::span<std::byte> part : cache->parts(0)) bytes += part.size();
-  }
+  for (const KvCache* cache : caches_) bytes += cache->index_bytes();
   return bytes;
 }
 
@@ -46,7 +54,7 @@ std::vector<std::byte> KvGroup::pack(int chunk) {
   std::byte* next = bytes.data();
   for (KvCache* cache : caches_) {
     cache->device().synchronize();  // a copy between two places on the host does not wait its turn
-    for (const std::span<std::byte> part : cache->parts(chunk)) {
+    for (const std::span<std::byte> part : cache->parts(allocator_.find(chunk))) {
       cache->device().copy(next, part.data(), part.size());
       next += part.size();
     }
@@ -59,7 +67,7 @@ int KvGroup::unpack(std::span<const std::byte> bytes) {
   const int chunk = allocator_.create_retained();
   for (KvCache* cache : caches_) {
     cache->device().synchronize();
-    for (const std::span<std::byte> part : cache->parts(chunk)) {
+    for (const std::span<std::byte> part : cache->parts(allocator_.find(chunk))) {
       cache->device().copy(part.data(), bytes.data(), part.size());
       bytes = bytes.subspan(part.size());
     }

@@ -12,7 +12,7 @@ namespace tidepool {
 // allocator's keep().
 class KvGroup {
  public:
-  explicit KvGroup(const KvConfig& config) : context_(config.context), allocator_(config.chunks(), config.sequences) {}
+  explicit KvGroup(const KvConfig& config);
 
   void add(KvCache& cache);
 
@@ -22,16 +22,15 @@ class KvGroup {
 
   void rescore(const Ranker::Rescoring& request);
   // For each of a sequence's chunks, the share of its pages that is on the first device. This waits for it.
-  std::vector<float> read_residency(int sequence) {
-    return caches_.front()->read_residency(allocator_.chunks(sequence));
-  }
+  std::vector<float> read_residency(int sequence);
 
   bool any_pageable() const;
-  // Of its keys and values.
+  // Of a chunk's keys and values, and of its index.
   size_t chunk_bytes() const;
+  size_t index_bytes() const;
 
   // A chunk as one run of bytes, and back to a retained chunk. Both wait for the devices.
-  size_t packed_bytes() const;
+  size_t packed_bytes() const { return chunk_bytes() + index_bytes(); }
   std::vector<std::byte> pack(int chunk);
   int unpack(std::span<const std::byte> bytes);
 

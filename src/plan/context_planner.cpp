@@ -15,6 +15,7 @@ namespace {
 constexpr int kGranule = 256;     // of pools and of context lengths that we choose
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
+constexpr int64_t kMostLiveContexts = 64;
 constexpr size_t kUsualSavedStates = 8;
 constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
 constexpr size_t kMaxSavedStates = 256;
@@ -33,6 +34,10 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
     }
   }
   return best;
+}
+
+int tokens_of(int64_t contexts, int context) {
+  return static_cast<int>(std::min<int64_t>(kMaxLiveTokens, contexts * context));
 }
 
 bool on_gpu(const ModelPart& part) { return part.traits().own_memory; }
@@ -75,24 +80,46 @@ Plan ContextPlanner::for_context(int context) const {
 }
 
 Plan ContextPlanner::with_room_to_spare(Plan plan) const {
-  const KvConfig kv = plan.limits.kv;
-  const auto contexts = static_cast<int64_t>(std::max(sequences_, settings_.default_parallel));
-  const auto most = static_cast<int>(std::min<int64_t>(kMaxLiveTokens, contexts * kv.context));
+  const int contexts = std::max(sequences_, settings_.default_parallel);
+  if (!settings_.live_tokens && contexts > 1) plan = with_cached_tokens(with_running_tokens(plan, contexts));
+  int states = usual_saved_states(plan);
+  while (states > 1 && !fits(with_saved_states(plan, states))) --states;
+  return with_saved_states(plan, states);
+}
+
+Plan ContextPlanner::with_running_tokens(const Plan& plan, int contexts) const {
+  const KvConfig& kv = plan.limits.kv;
   // Unless a size was asked for, a pool that holds a context holds them all.
   const PoolRequest::Kind asked = settings_.pool.kind;
   const bool grows = !kv.paged() && (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::off);
   const auto with_live = [&](int live) {
     return with_pool(kv.context, grows ? live : choose_pool(kv.context, kv.step_rows), kv.step_rows, live);
   };
-  if (!settings_.live_tokens && most > kv.context) {
-    const auto roomy = [&](int live) {
-      return fits(with_saved_states(with_live(live), usual_saved_states(with_live(live))));
-    };
-    if (const auto live = roomy(most) ? most : largest_passing(kv.context, most, roomy)) plan = with_live(*live);
-  }
-  int states = usual_saved_states(plan);
-  while (states > 1 && !fits(with_saved_states(plan, states))) --states;
-  return with_saved_states(plan, states);
+  const auto roomy = [&](int live) { return fits(with_usual_states(with_live(live))); };
+  const int most = tokens_of(contexts, kv.context);
+  const std::optional<int> live = roomy(most) ? most : largest_passing(kv.context, most, roomy);
+  return live ? with_live(*live) : plan;
+}
+
+// These cost a device nothing. They stay within what may be pinned and, by default, half of the RAM that weights leave.
+Plan ContextPlanner::with_cached_tokens(const Plan& plan) const {
+  const KvConfig& kv = plan.limits.kv;
+  if (!kv.paged()) return plan;
+  size_t weights = plan.memory.host_weights_bytes;
+  for (const ModelPart& part : plan.parts) weights += on_gpu(part) ? 0 : part.memory.weights_bytes;
+  const auto with_live = [&](int live) {
+    StepLimits limits = plan.limits;
+    limits.kv.live_tokens = live;
+    return measured(limits);
+  };
+  const auto roomy = [&](int live) {
+    const Plan larger = with_usual_states(with_live(live));
+    const size_t bytes = host_kv_bytes(larger);
+    return fits(larger) && bytes + plan.memory.host_weights_bytes <= settings_.pinned_memory.value_or(SIZE_MAX) &&
+           (settings_.host_memory || weights + 2 * bytes <= resources_.uncapped_host_bytes);
+  };
+  const std::optional<int> live = largest_passing(kv.live_tokens, tokens_of(kMostLiveContexts, kv.context), roomy);
+  return live ? with_live(*live) : plan;
 }
 
 bool ContextPlanner::fits_device(const Plan& plan) const { return overfull_room(plan) == nullptr; }
@@ -200,6 +227,7 @@ Plan ContextPlanner::with_pool(int context, int pool, int step, std::optional<in
               .pool_tokens = pool < live ? pool : 0,
               .pins = settings_.pin,
               .live_tokens = live,
+              .running_tokens = std::min(live, tokens_of(sequences_, round_up(context, kChunkTokens))),
               .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
               .prefill = plan_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
   plan_recall(settings_, kv);
@@ -221,6 +249,10 @@ Plan ContextPlanner::measured(const StepLimits& limits) const {
 Plan ContextPlanner::with_saved_states(Plan plan, int states) const {
   plan.limits.saved_states = states;
   return measured(plan.limits);
+}
+
+Plan ContextPlanner::with_usual_states(const Plan& plan) const {
+  return with_saved_states(plan, usual_saved_states(plan));
 }
 
 // A quarter of the chunks' memory, or enough for a conversation on each sequence, up to a cap.

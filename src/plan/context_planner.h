@@ -20,7 +20,7 @@ class ContextPlanner {
   // in shorter steps is better than paging in longer ones.
   Plan for_context(int context) const;
 
-  // Spends what a plan leaves on live tokens, up to a context for each sequence, and then on saved states.
+  // Spends what a plan leaves on running requests, up to a context for each, then on cached text and saved states.
   Plan with_room_to_spare(Plan plan) const;
 
   bool fits_device(const Plan& plan) const;
@@ -31,6 +31,8 @@ class ContextPlanner {
   [[noreturn]] void refuse(const Plan& plan) const;
 
  private:
+  Plan with_running_tokens(const Plan& plan, int contexts) const;
+  Plan with_cached_tokens(const Plan& plan) const;
   bool fits_host(const Plan& plan) const;
   std::string way_to_need_less(const Plan& plan) const;
   std::vector<int> steps() const;
@@ -42,6 +44,7 @@ class ContextPlanner {
   Plan with_pool(int context, int pool, int step, std::optional<int> live_tokens = {}) const;
   Plan measured(const StepLimits& limits) const;
   Plan with_saved_states(Plan plan, int states) const;
+  Plan with_usual_states(const Plan& plan) const;
   int usual_saved_states(const Plan& plan) const;
   int choose_pool(int context, int step) const;
 

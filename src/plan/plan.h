@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -55,6 +56,7 @@ struct Plan {
   bool compresses() const { return scorer && scorer->part_tokens > 0; }
   bool rescores() const { return rescore_tokens > 0; }
   int live_tokens() const { return limits.kv.live_tokens; }
+  int running_tokens() const { return std::min(live_tokens(), limits.kv.index_slots() * kChunkTokens); }
   int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : live_tokens(); }
 
   // The same policy and dense length with another budget.

@@ -93,7 +93,7 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
   Plan alone = plan_target(model, settings, resources);
   const auto scorer_for = [&](const Plan& target, bool for_policy) {
     return plan_scorer(model.checkpoint.path(), settings, target.device, for_policy ? settings.sequences() : 0,
-                       target.live_tokens());
+                       target.running_tokens());
   };
   const bool for_policy = settings.policy_needs_scorer();
   const ScorerPlan most = scorer_for(alone, for_policy);

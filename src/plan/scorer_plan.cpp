@@ -54,13 +54,13 @@ std::vector<int> attention_layers(const Model& model) {
 }
 
 // The heads that look things up lie in the later half of a model.
-void plan_policy(const Model& model, int live_tokens, ScorerPlan& plan) {
+void plan_policy(const Model& model, int running_tokens, ScorerPlan& plan) {
   const std::vector<int> attention = attention_layers(model);
   for (size_t i = 0; i < kLayers; ++i)
     plan.layers.push_back(attention[attention.size() * (kLayers + i) / (2 * kLayers)]);
   plan.layers.erase(std::unique(plan.layers.begin(), plan.layers.end()), plan.layers.end());
   plan.depth = plan.layers.back() + 1;
-  plan.kept_segments = live_tokens / ScorerPlan::kSegmentTokens + 1;
+  plan.kept_segments = running_tokens / ScorerPlan::kSegmentTokens + 1;
   plan.limits.kv.context = ScorerPlan::kSegmentRoom;
   plan.limits.kv.live_tokens = plan.policy_sequences * ScorerPlan::kSegmentRoom;
   for (const int layer : plan.layers) {
@@ -91,12 +91,12 @@ void plan_compression(const Model& model, const DeviceTraits& device, ScorerPlan
 }  // namespace
 
 ScorerPlan plan_scorer(const fs::path& target, const Settings& settings, const DeviceOptions& device,
-                       int policy_sequences, int live_tokens) {
+                       int policy_sequences, int running_tokens) {
   ScorerPlan plan{.model = settings.scorer ? *settings.scorer : find_scorer(target),
                   .policy_sequences = policy_sequences};
   Model model = read_model(Checkpoint::open(plan.model), {});
   KvConfig& kv = plan.limits.kv = {.sequences = policy_sequences, .step_rows = kStep};
-  if (policy_sequences > 0) plan_policy(model, live_tokens, plan);
+  if (policy_sequences > 0) plan_policy(model, running_tokens, plan);
   if (settings.may_compress()) plan_compression(model, device.backend().traits(), plan);
   kv.recall.dense = kv.context;
   model.layers.resize(plan.depth);

@@ -31,9 +31,10 @@ struct ScorerPlan {
   LayerRange weighed_layers{};
 };
 
-// Throws if there is no scorer. `target` is the path of the model that it serves, and `live_tokens` what that holds.
+// Throws if there is no scorer. `target` is the path of the model that it serves, and `running_tokens` what its
+// requests hold.
 ScorerPlan plan_scorer(const std::filesystem::path& target, const Settings& settings, const DeviceOptions& device,
-                       int policy_sequences, int live_tokens);
+                       int policy_sequences, int running_tokens);
 
 // For compression alone, where the target runs elsewhere or not at all.
 ScorerPlan plan_lone_scorer(const std::filesystem::path& target, Settings settings, const DeviceOptions& device);

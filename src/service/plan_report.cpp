@@ -49,9 +49,14 @@ std::vector<std::string> describe_plan(const Plan& plan) {
   for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
     lines.push_back(describe_part(part));
   if (plan.limits.offload.any()) lines.push_back(describe_offload(plan));
-  if (kv.sequences > 1 || kv.live_tokens > kv.context)
+  if (kv.pages_index()) {
+    lines.push_back(
+        fmt::format("requests {} at once, in the {} tokens that the index holds; the host holds {} with cached text",
+                    kv.sequences, plan.running_tokens(), kv.live_tokens));
+  } else if (kv.sequences > 1 || kv.live_tokens > kv.context) {
     lines.push_back(
         fmt::format("requests {} at once, in {} tokens that also hold cached text", kv.sequences, kv.live_tokens));
+  }
   if (const DraftPlan& draft = plan.draft; draft.width > 0)
     lines.push_back(fmt::format("drafts   {} of up to {} tokens, by {}", draft.trees ? "trees" : "chains", draft.width,
                                 printable_path(draft.name)));

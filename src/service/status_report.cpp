@@ -95,6 +95,7 @@ Json props_json(Service& service) {
       {"window_tokens", kv.context},
       {"parallel", kv.sequences},
       {"live_tokens", plan.live_tokens()},
+      {"running_tokens", plan.running_tokens()},
       {"max_queue", options.max_queue},
       {"memory", memory_json(plan.memory)},
       {"kv",

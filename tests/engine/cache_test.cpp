@@ -1,6 +1,10 @@
+#include <gmock/gmock.h>
+
+#include "engine/cache/index_loader.h"
 #include "engine/cache/lexical_anchors.h"
 #include "engine/cache/save_points.h"
 #include "engine/engine_rig.h"
+#include "support/scarce_host.h"
 
 namespace tidepool::testing {
 namespace {
@@ -61,6 +65,53 @@ TEST_P(Caching, OneContextOfLiveTokensIsEnoughForAnySequenceOfRequests) {
     const Request asked = request(joined({text(shared, 1), text(2044 - shared, 2 + shared)}), 10);
     expect_as_if_cold(ask(warm, asked), asked);
   }
+}
+
+// The index has slots for one of them.
+TEST_P(Caching, ConversationsThatTakeTurnsStayCachedBeyondTheIndex) {
+  if (!GetParam().paged) GTEST_SKIP() << "all chunks stay on the device";
+  const auto turn = [](int seed, int tokens) {
+    Request asked = request(joined({text(tokens, seed), {1, 2, 3}}), 8);
+    asked.stable_tokens = tokens;
+    return asked;
+  };
+  settings.parallel = 1;
+  settings.context = 1024;
+  for (const Policy policy : {Policy::head, Policy::qk}) {
+    settings.policy = policy;
+    Engine warm = engine();
+    ASSERT_EQ(warm.plan().running_tokens(), 1024);
+    for (const int seed : {1, 2, 3}) ask(warm, turn(seed, 1000));
+    for (const int seed : {1, 2}) {
+      const Heard heard = ask(warm, turn(seed, 1010));
+      EXPECT_EQ(heard.reply->cached_tokens, 1000);
+      expect_as_if_cold(heard, turn(seed, 1010));
+    }
+    EXPECT_EQ(warm.status().cache.evictions, 0U);
+  }
+}
+
+// There is memory for one slab, of 16 chunks.
+TEST_P(Caching, OnlyTheRequestThatGetsNoSlabFails) {
+  if (!GetParam().paged || recurrent()) GTEST_SKIP() << "the slabs must be those of chunks";
+  Plan plan = make_plan(tiny().make(), settings, find_resources(settings));
+  plan.limits.kv.slab_bytes = plan.memory.host_bytes / plan.limits.kv.chunks() * 16;
+  ScarceHost* device = nullptr;
+  Engine scarce(tiny().make(), tokenizer_stopping_at({}), plan, {}, [&](const DeviceOptions& options) {
+    auto opened = std::make_unique<ScarceHost>(open_device(options), 1);
+    device = opened.get();
+    return opened;
+  });
+  const Request brief = request(text(100, 1), 100);
+  const Request lengthy = request(text(1500, 2), 5);
+  const std::array heard = {submit(scarce, brief), submit(scarce, lengthy)};
+  drain(scarce);
+  EXPECT_EQ(heard[1]->reply->finish, Finish::failed);
+  EXPECT_THAT(heard[1]->reply->failure, ::testing::HasSubstr("out of host memory"));
+  EXPECT_EQ(heard[0]->reply->tokens.size(), 100U);
+
+  device->allocations_left = 100;
+  EXPECT_EQ(ask(scarce, lengthy).reply->finish, Finish::length);
 }
 
 TEST_P(Caching, RepliesUnderPartialAttentionAreReusedOnlyIfAskedAndThenSaySo) {
@@ -220,10 +271,11 @@ class MovedText : public EngineSuite {
  protected:
   // The same three documents in another order, behind another opening.
   Heard ask_reordered(Engine& warm) {
-    ask(warm, request(joined({text(10, 9), text(300, 1), text(350, 2), text(400, 3)}), 0));
+    ask(warm, documents);
     return ask(warm, reordered);
   }
 
+  const Request documents = request(joined({text(10, 9), text(300, 1), text(350, 2), text(400, 3)}), 0);
   const Request reordered = request(joined({text(37, 8), text(400, 3), text(300, 1), text(350, 2), text(30, 7)}), 10);
 };
 
@@ -249,6 +301,19 @@ TEST_P(MovedText, KeysAreTurnedToTheirNewPositions) {
   EXPECT_LT(divergence(ask(cold, reordered), heard), 1e-3);
   const Tokens unmoved = joined({text(37, 8), text(300, 1), text(350, 2), text(400, 3), text(30, 7)});
   EXPECT_GT(divergence(ask(cold, request(unmoved, 1)), heard), 1e-2);
+}
+
+TEST_P(MovedText, ItsSourceNeedsNoIndexSlot) {
+  settings.cache.reuse.recompute = Recompute::selective;
+  Engine roomy = engine();
+  settings.parallel = 1;
+  Engine tight = engine();
+  const Heard wanted = ask_reordered(roomy);
+  ask(tight, documents);
+  ask(tight, request(text(2040, 5), 0));
+  const Heard heard = ask(tight, reordered);
+  EXPECT_GT(heard.reply->moved_tokens, 1000);
+  EXPECT_LE(divergence(wanted, heard), on_gpu() ? 1e-3 : 0);
 }
 
 TEST_P(MovedText, ComputingMoreComesCloser) {
@@ -313,6 +378,24 @@ TEST_P(MovedText, BlendedChunksAreNeverServedAsExactOnes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, MovedText, engine_cases(false), ::testing::PrintToStringParamName());
+
+TEST(IndexLoader, BringsALongTextBackInPartsAndKeepsTheEngineAwake) {
+  constexpr int kChunks = 5000;
+  KvGroup kv({.context = kChunks * kChunkTokens,
+              .pool_tokens = kChunkTokens,
+              .live_tokens = 2 * kChunks * kChunkTokens,
+              .running_tokens = kChunks * kChunkTokens});
+  std::vector<int32_t> chunks(kChunks);
+  for (int32_t& chunk : chunks) chunk = kv.allocator().create_retained();
+  kv.allocator().attach(0, chunks);
+
+  const Wakeup wakeup;
+  IndexLoader loader(kv, wakeup);
+  int parts = 1;
+  for (; !loader.advance(0); ++parts) wakeup.wait();
+  EXPECT_GT(parts, 1);
+  EXPECT_TRUE(kv.allocator().find(chunks.back()).slot);
+}
 
 TEST(LexicalAnchors, MarkThePassagesAroundAQuestionsRarestWords) {
   Tokens document(1000, 1);

@@ -96,6 +96,18 @@ TEST(Planner, GivesEachRequestTheWholePoolAndKeepsLiveTokensWithinTheHost) {
   EXPECT_EQ(plan(settings).limits.kv.recall, serving.limits.kv.recall);
 }
 
+TEST(Planner, CachedTextTakesHostMemoryOnly) {
+  Settings settings = with_pool(4096);
+  settings.parallel = 1;
+  const MemoryUse alone = plan(settings).memory;
+  settings.default_parallel = 4;
+  const Plan serving = plan(settings, {{{{}, 256 * kGiB}}, 90 * kGiB + alone.pool_bytes});
+  EXPECT_EQ(serving.running_tokens(), kContext);
+  EXPECT_EQ(serving.memory.device_bytes(), alone.device_bytes());
+  EXPECT_EQ(serving.live_tokens(), 10 * kContext);  // 34 KiB of keys and values a token, and 2 of codes
+  EXPECT_EQ(serving.memory.host_bytes, 90 * kGiB);
+}
+
 TEST(Planner, AStepCostsMoreBusTimeWhenItsLayersAreStreamed) {
   const Model model = attention_of_27b(KvType::q8_0);
   Plan paged = plan(with_pool(4096));

@@ -30,10 +30,6 @@ class CountedSpace final : public KvSpace {
   int cached_tokens(const Schedulable& job) override { return cache[job.number]; }
   int common_chunks(const Schedulable& /*one*/, const Schedulable& /*other*/) const override { return common / kChunk; }
   int shared_chunks(const Schedulable& /*job*/) override { return shared; }
-  int chunks_needed(const ScheduledRows& scheduled) const override {
-    const int computed = scheduled.job->computed;
-    return copies + ceil_div(computed + scheduled.rows, kChunk) - ceil_div(computed, kChunk);
-  }
   int common_tokens(const Schedulable& /*follower*/, const Schedulable& /*leader*/) const override { return common; }
 
   void attach(Schedulable& job) override {
@@ -48,7 +44,12 @@ class CountedSpace final : public KvSpace {
     job.computed = 0;
   }
 
-  bool make_room(int chunks) override { return used_chunks() + chunks <= chunks_; }
+  bool make_room(std::span<const ScheduledRows> step) override {
+    int chunks = used_chunks();
+    for (const auto& [job, rows] : step)
+      chunks += copies + ceil_div(job->computed + rows, kChunk) - ceil_div(job->computed, kChunk);
+    return chunks <= chunks_;
+  }
   void unshare_chunk() override { --copies; }
 
   int common = 0;  // tokens with which all prompts begin

@@ -16,36 +16,42 @@ using ::testing::IsEmpty;
 class StorageLog final : public ChunkStorage {
  public:
   int reserve(int /*chunks*/) override { return with_memory; }
-  void create(int chunk, Holder /*holder*/) override { note("create", chunk); }
-  void destroy(int chunk) override { note("destroy", chunk); }
-  void copy(int from, int to) override { note("copy " + std::to_string(from) + " to", to); }
-  void seal(int chunk) override { note("seal", chunk); }
-  void reopen(int chunk) override { note("reopen", chunk); }
-  void map(int /*sequence*/, int index, int chunk) override { note("map " + std::to_string(index) + " to", chunk); }
+  void create(Chunk chunk, Holder /*holder*/) override { note("create", chunk); }
+  void destroy(Chunk chunk) override { note("destroy", chunk); }
+  void copy(Chunk from, Chunk to) override { note("copy " + std::to_string(from.id) + " to", to); }
+  void seal(Chunk chunk) override { note("seal", chunk); }
+  void reopen(Chunk chunk) override { note("reopen", chunk); }
+  void load_index(Chunk chunk) override { note("load", chunk); }
+  void map(int /*sequence*/, int index, Chunk chunk) override { note("map " + std::to_string(index) + " to", chunk); }
 
   std::vector<std::string> take() { return std::exchange(lines_, {}); }
 
   int with_memory = 8;
 
  private:
-  void note(const std::string& what, int chunk) { lines_.push_back(what + " " + std::to_string(chunk)); }
+  void note(const std::string& what, Chunk chunk) { lines_.push_back(what + " " + std::to_string(chunk.id)); }
 
   std::vector<std::string> lines_;
 };
 
 class Allocator : public ::testing::Test {
  protected:
-  Allocator() { chunks_.add_storage(log_); }
+  explicit Allocator(int index_slots = 8) : chunks_({.chunks = 8, .index_slots = index_slots, .sequences = 2}) {
+    chunks_.add_storage(log_);
+  }
 
   void write(int sequence, int start, int end) {
-    const int expected_free = chunks_.free_chunks() - chunks_.chunks_needed(sequence, start, end);
+    const Room room = chunks_.room_needed(sequence, start, end);
+    const int free_chunks = chunks_.free_chunks();
+    const int free_slots = chunks_.free_slots();
     chunks_.open({.sequence = sequence, .rows = end - start, .start = start});
-    EXPECT_EQ(chunks_.free_chunks(), expected_free);
+    EXPECT_EQ(chunks_.free_chunks(), free_chunks - room.chunks);
+    EXPECT_EQ(chunks_.free_slots(), free_slots - room.slots);
     chunks_.keep(sequence, end);
   }
 
   StorageLog log_;
-  ChunkAllocator chunks_{8, 2};
+  ChunkAllocator chunks_;
 };
 
 TEST_F(Allocator, SaysHowManyFreeChunksLackMemoryOnceOneOfThemIsNeeded) {
@@ -97,6 +103,66 @@ TEST_F(Allocator, AChunkLivesUntilItsLastHolderLetsGo) {
   chunks_.release(0);
   EXPECT_THAT(log_.take(), ElementsAre("destroy 0"));
   EXPECT_EQ(chunks_.free_chunks(), 8);
+}
+
+class FewSlots : public Allocator {
+ protected:
+  FewSlots() : Allocator(3) {}
+
+  // Leaves a new text to the cache.
+  std::vector<int32_t> cache(int tokens) {
+    write(0, 0, tokens);
+    std::vector<int32_t> text(chunks_.chunks(0).begin(), chunks_.chunks(0).end());
+    for (const int chunk : text) chunks_.retain(chunk);
+    chunks_.keep(0, 0);
+    log_.take();
+    return text;
+  }
+};
+
+TEST_F(FewSlots, ACachedTextLosesThemFromItsEndAndOnlyThoseComeBack) {
+  const std::vector<int32_t> text = cache(3 * kChunkTokens);
+  EXPECT_EQ(chunks_.free_slots(), 3);
+  cache(2 * kChunkTokens);
+
+  chunks_.attach(0, text);
+  EXPECT_THAT(log_.take(), ElementsAre("map 0 to 0"));
+  chunks_.load_index(0, 1);
+  EXPECT_THAT(log_.take(), ElementsAre("load 1", "map 1 to 1"));
+  EXPECT_FALSE(chunks_.has_index(0));
+  chunks_.load_index(0, 1);
+  EXPECT_THAT(log_.take(), ElementsAre("load 2", "map 2 to 2"));
+  EXPECT_TRUE(chunks_.has_index(0));
+}
+
+TEST_F(FewSlots, AnEmptyOneGoesBeforeACachedChunks) {
+  const std::vector<int32_t> text = cache(2 * kChunkTokens);
+  for (int round = 0; round < 3; ++round) {
+    write(0, 0, 1);
+    chunks_.keep(0, 0);
+  }
+  chunks_.attach(0, text);
+  EXPECT_TRUE(chunks_.has_index(0));
+}
+
+TEST_F(FewSlots, ASequenceThatHoldsThemAllCanStillCopyItsLastChunk) {
+  chunks_.attach(0, cache(3 * kChunkTokens - 1));
+  EXPECT_EQ(chunks_.free_slots(), 0);
+  write(0, 3 * kChunkTokens - 1, 3 * kChunkTokens);
+  EXPECT_THAT(chunks_.chunks(0), ElementsAre(0, 1, 3));
+  EXPECT_FALSE(chunks_.find(2).slot);
+}
+
+TEST_F(FewSlots, NoneIsTakenFromASequence) {
+  const std::vector<int32_t> first = cache(2 * kChunkTokens);
+  chunks_.attach(1, cache(3 * kChunkTokens));
+  chunks_.attach(0, first);
+  chunks_.load_index(0, 2);
+  EXPECT_FALSE(chunks_.has_index(0));
+  EXPECT_EQ(chunks_.free_slots(), -2);
+  chunks_.keep(1, 0);
+  chunks_.load_index(0, 2);
+  EXPECT_TRUE(chunks_.has_index(0));
 }
 
 }  // namespace

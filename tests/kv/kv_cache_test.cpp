@@ -5,6 +5,7 @@
 #include "device/testing/random_tensor.h"
 #include "device/transfer.h"
 #include "support/devices.h"
+#include "support/forwarding_device.h"
 
 namespace tidepool::testing {
 namespace {
@@ -67,6 +68,87 @@ TEST_P(KvCacheTest, WithoutAPoolNothingLeavesTheDevice) {
   }
   for (int chunk = 0; chunk < kChunks; ++chunk) EXPECT_EQ(backing(cache, chunk).location, Location::device);
   EXPECT_EQ(cache.read_stats().pages_out, 0U);
+}
+
+// Counts bytes and calls.
+class Meter final : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+
+  Buffer allocate(size_t bytes) override {
+    allocated += bytes;
+    return ForwardingDevice::allocate(bytes);
+  }
+  void copy_strided(const StridedCopy& args) override {
+    ++strided_copies;
+    ForwardingDevice::copy_strided(args);
+  }
+
+  size_t allocated = 0;
+  int strided_copies = 0;
+};
+
+// Each kind of index, with slots for two chunks.
+std::vector<KvConfig> paging_their_index(int chunks) {
+  std::vector<KvConfig> configs(4, {.context = 2 * kChunkTokens,
+                                    .step_rows = 2 * kChunkTokens,
+                                    .pool_tokens = kChunkTokens,
+                                    .live_tokens = chunks * kChunkTokens,
+                                    .running_tokens = 2 * kChunkTokens,
+                                    .ranking = Ranking::index});
+  configs[1].ranking = Ranking::summaries;
+  configs[2].prefill.mode = Prefill::sparse;
+  configs[3].max_index_bytes = 2 * kLayers[0].chunk_index_bytes();
+  return configs;
+}
+
+TEST_P(KvCacheTest, CachedChunksTakeNoDeviceMemory) {
+  for (const KvConfig& config : paging_their_index(1000)) {
+    KvConfig uncached = config;
+    uncached.live_tokens = config.running_tokens;
+    MemoryUse planned;
+    KvCache::add_memory(kLayers, uncached, planned);
+    Meter meter(open_device(GetParam().options));
+    const KvCache cache(meter, {kLayers.begin(), kLayers.end()}, config);
+    EXPECT_EQ(meter.allocated, planned.device_bytes());
+  }
+}
+
+TEST_P(KvCacheTest, AnIndexLeavesItsSlotAndComesBackBitForBit) {
+  const std::vector layers = {kLayers[0], kLayers[0], kLayers[0], kLayers[1]};
+  for (const KvConfig& config : paging_their_index(4)) {
+    Meter meter(open_device(GetParam().options));
+    KvCache cache(meter, layers, config);
+    KvGroup kv(config);
+    kv.add(cache);
+    ChunkAllocator& allocator = kv.allocator();
+    Noise noise(1);
+    std::vector<std::vector<std::byte>> written;
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      if (chunk % 2 == 0) allocator.keep(0, 0);
+      open(kv, chunk % 2 * kChunkTokens, kChunkTokens);
+      for (const std::span<std::byte> part : cache.parts(allocator.find(chunk))) {
+        std::vector<std::byte> bytes(part.size());
+        for (std::byte& byte : bytes) byte = static_cast<std::byte>(noise.bits());
+        meter.copy(part.data(), bytes.data(), bytes.size());
+      }
+      written.push_back(kv.pack(chunk));
+      allocator.retain(chunk);
+    }
+    EXPECT_FALSE(allocator.find(0).slot);
+    EXPECT_EQ(kv.pack(0), written[0]);
+
+    // Reopening a chunk moves its keys and values, and leaves its slot as it was loaded.
+    allocator.keep(0, 0);
+    allocator.attach(0, std::array{1, 0});
+    meter.strided_copies = 0;
+    for (const int chunk : {1, 0}) {
+      allocator.release(chunk);
+      open(kv, (1 - chunk) * kChunkTokens, 1);
+      EXPECT_EQ(kv.pack(chunk), written[chunk]);
+    }
+    EXPECT_LE(meter.strided_copies, 2 * (config.prefill.approximate() ? 4 : 3));  // alike layers go together
+  }
 }
 
 TIDEPOOL_ON_ALL_DEVICES(KvCacheTest);

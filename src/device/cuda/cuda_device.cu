@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <climits>
 #include <optional>
 #include <unordered_map>
 
@@ -79,6 +80,12 @@ class CudaDevice final : public Device {
 
   void copy(void* to, const void* from, size_t bytes) override {
     if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, context().stream()));
+  }
+  void copy_strided(const StridedCopy& args) override {
+    constexpr size_t kMaxPitch = INT_MAX;
+    if (std::max(args.to_stride, args.from_stride) > kMaxPitch) return Device::copy_strided(args);
+    TIDEPOOL_CUDA_CHECK(cudaMemcpy2DAsync(args.to, args.to_stride, args.from, args.from_stride, args.row_bytes,
+                                          args.rows, cudaMemcpyDefault, context().stream()));
   }
   void fill(void* to, uint8_t byte, size_t bytes) override {
     if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(to, byte, bytes, context().stream()));

@@ -8,11 +8,6 @@ int CachedKvSpace::common_chunks(const Schedulable& one, const Schedulable& othe
   return shared_prefix(runner_.allocator().chunks(one.sequence), runner_.allocator().chunks(other.sequence));
 }
 
-int CachedKvSpace::chunks_needed(const ScheduledRows& scheduled) const {
-  const auto& [job, rows] = scheduled;
-  return runner_.allocator().chunks_needed(job->sequence, job->computed, job->computed + rows);
-}
-
 // The last token of a prompt is always computed, for its logits.
 int CachedKvSpace::common_tokens(const Schedulable& follower, const Schedulable& leader) const {
   const Job& taker = Job::of(follower);
@@ -35,6 +30,13 @@ void CachedKvSpace::detach(Schedulable& job) {
   runner_.rewind(own.sequence, {});
   own.computed = own.next_rescore = 0;
   own.exactness = {};
+}
+
+bool CachedKvSpace::make_room(std::span<const ScheduledRows> step) {
+  Room room;
+  for (const auto& [job, rows] : step)
+    room += runner_.allocator().room_needed(job->sequence, job->computed, job->computed + rows);
+  return cache_.memory().make_room(room);
 }
 
 }  // namespace tidepool

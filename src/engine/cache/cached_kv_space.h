@@ -14,14 +14,13 @@ class CachedKvSpace final : public KvSpace {
   int cached_tokens(const Schedulable& job) override { return cache_.cached_tokens(Job::of(job)); }
   int shared_chunks(const Schedulable& job) override { return cache_.shared_chunks(Job::of(job)); }
   int common_chunks(const Schedulable& one, const Schedulable& other) const override;
-  int chunks_needed(const ScheduledRows& scheduled) const override;
   int common_tokens(const Schedulable& follower, const Schedulable& leader) const override;
 
   void attach(Schedulable& job) override;
   void catch_up(Schedulable& job) override { cache_.catch_up(Job::of(job)); }
   void detach(Schedulable& job) override;
 
-  bool make_room(int chunks) override { return cache_.memory().make_room(chunks); }
+  bool make_room(std::span<const ScheduledRows> step) override;
   void unshare_chunk() override { cache_.memory().evict_any(); }
 
  private:

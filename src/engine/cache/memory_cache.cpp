@@ -38,9 +38,10 @@ bool MemoryCache::make_room_around_loads(int chunks) {
   return evict_until_free(chunks, [&](int chunk) { return !spared_.contains(chunk); });
 }
 
-bool MemoryCache::make_room(int chunks) {
-  return make_room_around_loads(chunks) ||
-         (!spared_.empty() && evict_until_free(chunks, [](int /*chunk*/) { return true; }));
+bool MemoryCache::make_room(const Room& room) {
+  if (room.slots > runner_.allocator().free_slots()) return false;
+  return make_room_around_loads(room.chunks) ||
+         (!spared_.empty() && evict_until_free(room.chunks, [](int /*chunk*/) { return true; }));
 }
 
 // A whole context fits in the planned chunks, so only a shortage of host memory can leave nothing to evict.

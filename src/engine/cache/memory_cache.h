@@ -43,8 +43,8 @@ class MemoryCache {
                            Exactness exactness);
 
   // Evicts until so many chunks are free and have their memory, if it can. It spares what sequences use. The first
-  // evicts what is being loaded as a last resort, and the second never.
-  bool make_room(int chunks);
+  // evicts what is being loaded as a last resort, and the second never. No eviction frees an index slot.
+  bool make_room(const Room& room);
   bool make_room_around_loads(int chunks);
   // Marks the chunk at which a text that is being loaded ends.
   void spare(int chunk) { spared_.insert(chunk); }

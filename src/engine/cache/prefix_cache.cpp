@@ -22,7 +22,11 @@ int save_interval(Runner& runner) {
 }  // namespace
 
 PrefixCache::PrefixCache(Runner& runner, const Plan& plan, const Wakeup& wakeup)
-    : runner_(runner), plan_(plan), memory_(runner), save_interval_(save_interval(runner)) {
+    : runner_(runner),
+      plan_(plan),
+      memory_(runner),
+      index_loader_(runner.kv(), wakeup),
+      save_interval_(save_interval(runner)) {
   if (!plan.disk) return;
   disk_.emplace(runner, memory_, *plan.disk, wakeup);
   fingerprint_ = fingerprint(runner.model(), plan, runner.state_bytes());
@@ -72,7 +76,7 @@ void PrefixCache::attach(Job& job) {
 }
 
 void PrefixCache::end_load(Job& job) {
-  if (std::exchange(job.loading, false)) disk_->end_load(job.number);
+  if (std::exchange(job.loading, false) && disk_) disk_->end_load(job.number);
 }
 
 void PrefixCache::start(Job& job) {
@@ -84,6 +88,10 @@ void PrefixCache::start(Job& job) {
 }
 
 void PrefixCache::catch_up(Job& job) {
+  if (job.loading && job.computed > 0) {  // it has its chunks, but not all of their index
+    job.loading = !index_loader_.advance(job.sequence);
+    return;
+  }
   if (job.loading) {
     if (!disk_->is_loading(job.number)) start(job);
     return;
@@ -103,6 +111,7 @@ void PrefixCache::resume(Job& job, PrefixTree::Match match) {
   }
   runner_.resume(job.sequence, chunks, match.length, state != nullptr ? std::optional(state->slot) : std::nullopt);
   memory_.tree().touch(match);
+  job.loading = !index_loader_.advance(job.sequence);
 
   const Exactness found = match.path.back()->exactness;
   job.exactness = {.tokens = std::min(found.tokens, match.length), .moved = found.moved};
@@ -175,7 +184,8 @@ void PrefixCache::describe(CacheStatus& status) {
   status.used_tokens = allocator.used_chunks() * kChunkTokens;
   status.cached_tokens = memory_.tree().tokens();
   status.checkpoints = memory_.saved_states();
-  status.host_bytes = on_host * runner_.kv().chunk_bytes() + status.checkpoints * runner_.state_bytes();
+  const size_t chunk_bytes = kv.pages_index() ? runner_.kv().packed_bytes() : runner_.kv().chunk_bytes();
+  status.host_bytes = on_host * chunk_bytes + status.checkpoints * runner_.state_bytes();
   status.disk_bytes = disk_ ? disk_->stored_bytes() : 0;
   status.evictions = memory_.evictions();
 }

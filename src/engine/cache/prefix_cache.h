@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "engine/cache/disk_cache.h"
+#include "engine/cache/index_loader.h"
 #include "engine/cache/memory_cache.h"
 #include "engine/job.h"
 #include "engine/status.h"
@@ -18,7 +19,7 @@ class PrefixCache {
   Digest root_for(const Request& request) const;
 
   // Starts a job's empty sequence from what is cached of its tokens, and chooses its save points. If the disk may have
-  // more of them than memory, it only marks the job as loading.
+  // more of them than memory, it only marks the job as loading. So it does while their index comes back to the device.
   void attach(Job& job);
   // Starts a loading job if its load is done. Moves another ahead, if memory has more of its tokens than it has
   // computed.
@@ -52,6 +53,7 @@ class PrefixCache {
   Runner& runner_;
   const Plan& plan_;
   MemoryCache memory_;
+  IndexLoader index_loader_;
   std::optional<DiskCache> disk_;
   Digest fingerprint_{};
   int save_interval_;

@@ -35,15 +35,15 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
   const int width = chooser_ != nullptr ? chooser_->next() : share;
 
   std::vector<int> widths;
-  int chunks = 0;
+  Room room;
   for (const ScheduledRows& scheduled : step) {
     const Job& job = Job::of(*scheduled.job);
     int& own = widths.emplace_back(std::min(width, most_candidates(job)));
     if (job.computed + drafter_->reach(own) > plan_.limits.kv.context) own = 0;
     const int rows = own > 0 ? drafter_->reach(own) : 1;
-    chunks += runner_.allocator().chunks_needed(job.sequence, job.computed, job.computed + rows);
+    room += runner_.allocator().room_needed(job.sequence, job.computed, job.computed + rows);
   }
-  if (!cache_.make_room(chunks)) return drafts;
+  if (!cache_.make_room(room)) return drafts;
   for (size_t i = 0; i < step.size(); ++i) {
     if (widths[i] <= 0) continue;
     Job& job = Job::of(*step[i].job);

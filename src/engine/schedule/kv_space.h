@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "engine/schedule/schedulable.h"
 
 namespace tidepool {
@@ -15,8 +17,6 @@ class KvSpace {
   virtual int shared_chunks(const Schedulable& job) = 0;
   // The leading chunks that two running jobs both hold.
   virtual int common_chunks(const Schedulable& one, const Schedulable& other) const = 0;
-  // The free chunks that computing these rows takes.
-  virtual int chunks_needed(const ScheduledRows& scheduled) const = 0;
   // How much of its prompt `follower` could take from the cache once `leader` has been prefilled.
   virtual int common_tokens(const Schedulable& follower, const Schedulable& leader) const = 0;
 
@@ -27,8 +27,8 @@ class KvSpace {
   // Leaves a job's tokens to the cache, and empties its sequence. Ends its loading at once.
   virtual void detach(Schedulable& job) = 0;
 
-  // Evicts idle chunks until so many are free. False if there are too few.
-  virtual bool make_room(int chunks) = 0;
+  // Evicts idle chunks until the step has the free ones that it takes. False if running jobs hold too many.
+  virtual bool make_room(std::span<const ScheduledRows> step) = 0;
   // Drops a chunk in use from the cache. That frees nothing, but its job may then write to it without making a copy.
   virtual void unshare_chunk() = 0;
 

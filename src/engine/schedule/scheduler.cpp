@@ -58,7 +58,7 @@ std::vector<ScheduledRows> Scheduler::schedule() {
       if (job->loading || (job->prefilling() && running_.size() > 1)) space_.catch_up(*job);
     }
     std::vector<ScheduledRows> step = batcher_.choose_rows(running_, clock_());
-    if (make_room(step)) {
+    if (space_.make_room(step)) {
       may_admit_ |= !step.empty() && step.back().job->prefilling();
       return step;
     }
@@ -137,12 +137,6 @@ Schedulable* Scheduler::victim_for(const Schedulable& job) const {
 int Scheduler::chunks_promised(const Schedulable& job) const {
   const int reply_tokens = std::min(job.max_tokens, job.generated + kPromisedReplyTokens);
   return ceil_div(std::min(job.prompt_tokens + reply_tokens, limits_.context_length), limits_.chunk_tokens);
-}
-
-bool Scheduler::make_room(std::span<const ScheduledRows> step) {
-  int chunks = 0;
-  for (const ScheduledRows& scheduled : step) chunks += space_.chunks_needed(scheduled);
-  return space_.make_room(chunks);
 }
 
 // It goes on from whatever the cache still has of it by then. The last token of a reply is decoded, for its logits.

@@ -41,7 +41,6 @@ class Scheduler {
   bool may_pass(const Schedulable& job, const Schedulable& blocked) const;
   Schedulable* victim_for(const Schedulable& job) const;
   int chunks_promised(const Schedulable& job) const;
-  bool make_room(std::span<const ScheduledRows> step);
   void preempt(Schedulable& job);
 
   ScheduleLimits limits_;

@@ -7,7 +7,7 @@ namespace tidepool {
 IndexRanker::IndexRanker(std::span<const AttentionShape> layers, const KvConfig& config) {
   for (const AttentionShape& shape : layers) {
     const size_t section = shape.window == 0 ? shape.chunk_index_bytes() : 0;
-    const size_t all = section * config.chunks();
+    const size_t all = section * config.index_slots();
     const bool on_host = device_bytes_ + all > config.max_index_bytes;
     size_t& end = on_host ? host_bytes_ : device_bytes_;
     layers_.push_back({.section_bytes = section, .on_host = on_host, .offset = end});
@@ -27,12 +27,14 @@ void IndexRanker::allocate(Device& device) {
     fail("the rest of the index needs pinned host memory, and there is none; raise --kvflash-index-memory");
 }
 
-std::span<std::byte> IndexRanker::section(int layer, int chunk) const {
+IndexSections::Array IndexRanker::sections(int layer) const {
   const auto& [bytes, on_host, offset] = layers_[layer];
-  if (bytes == 0) return {};
-  return {(on_host ? on_host_ : on_device_).data() + offset + chunk * bytes, bytes};
+  std::byte* data = (on_host ? on_host_ : on_device_).data();
+  return {.data = data != nullptr && bytes > 0 ? data + offset : nullptr,
+          .section_bytes = bytes,
+          .location = on_host ? Location::pinned : Location::device};
 }
 
-uint8_t* IndexRanker::index(int layer) const { return reinterpret_cast<uint8_t*>(section(layer, 0).data()); }
+uint8_t* IndexRanker::index(int layer) const { return reinterpret_cast<uint8_t*>(sections(layer).data); }
 
 }  // namespace tidepool

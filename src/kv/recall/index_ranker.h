@@ -15,11 +15,11 @@ class IndexRanker final : public Ranker {
   void plan(MemoryUse& use) const override;
   void allocate(Device& device) override;
 
-  std::span<std::byte> section(int layer, int chunk) const override;
+  IndexSections::Array sections(int layer) const override;
   uint8_t* index(int layer) const override;
 
  private:
-  // A layer's codes are [chunk id][section_bytes]. One with a sliding window has none.
+  // A layer's codes are [index slot][section_bytes]. One with a sliding window has none.
   struct Codes {
     size_t section_bytes;
     bool on_host;

@@ -9,7 +9,7 @@ std::vector<PoolLayer> PagePool::lay_out(std::span<const AttentionShape> layers,
   // One chunk's entries for all layers lie together, so that one fill forgets it.
   int stride = 0;
   for (const AttentionShape& shape : layers) stride += shape.kv_heads * kChunkPages;
-  auto* slot_of = regions.ones.take<int32_t>(config.paged() ? static_cast<size_t>(config.chunks()) * stride : 0);
+  auto* slot_of = regions.ones.take<int32_t>(config.paged() ? static_cast<size_t>(config.index_slots()) * stride : 0);
   auto* counters = regions.zeros.take<PoolCounters>(1);
 
   std::vector<PoolLayer> result;
@@ -48,10 +48,10 @@ void PagePool::add_memory(std::span<const AttentionShape> layers, const KvConfig
   use.index_bytes += sizes.zeros.bytes() + sizes.ones.bytes();
 }
 
-void PagePool::forget(int chunk) {
+void PagePool::forget(int index_slot) {
   const PoolLayer& first = layers_.front();
   const auto entries = static_cast<size_t>(first.slot_of_stride);
-  device_.fill(first.slot_of + chunk * entries, 0xff, entries * sizeof(int32_t));
+  device_.fill(first.slot_of + index_slot * entries, 0xff, entries * sizeof(int32_t));
 }
 
 PoolCounters PagePool::read_counters() { return download(device_, layers_.front().counters, 1).front(); }

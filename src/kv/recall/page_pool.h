@@ -18,11 +18,11 @@ class PagePool {
 
   const PoolLayer& layer(int index) const { return layers_[index]; }
 
-  // Drops any copies of a chunk's pages, because it is about to change.
-  void forget(int chunk);
+  // Drops any copies of the pages of the chunk in this slot, because that is about to change or has gone.
+  void forget(int index_slot);
 
   PoolCounters read_counters();
-  // For each chunk id below `chunks`, the share of its pages that the pool holds.
+  // For the chunks in so many leading index slots, the share of their pages that the pool holds.
   std::vector<float> read_residency(std::span<const AttentionShape> shapes, int chunks);
 
  private:

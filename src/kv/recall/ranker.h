@@ -6,6 +6,7 @@
 
 #include "device/device.h"
 #include "kv/kv_config.h"
+#include "kv/store/index_sections.h"
 
 namespace tidepool {
 
@@ -22,8 +23,9 @@ class Ranker {
   virtual void plan(MemoryUse& /*use*/) const {}
   virtual void allocate(Device& /*device*/) {}
 
-  // What it keeps of a chunk in a layer, in any kind of memory. That is shared, copied and saved with the chunk.
-  virtual std::span<std::byte> section(int /*layer*/, int /*chunk*/) const { return {}; }
+  // What it keeps of each chunk in a layer. That is shared, copied, paged and saved with the chunk. Only its size is
+  // known before allocate().
+  virtual IndexSections::Array sections(int /*layer*/) const { return {}; }
 
   // What the ops read, or null: a layer's key codes, and [sequence][chunks_per_sequence] scores.
   virtual uint8_t* index(int /*layer*/) const { return nullptr; }

@@ -7,6 +7,8 @@ namespace {
 
 constexpr uint8_t kTopScoreByte = 0x7f;  // four of them are a float of 3.4e38
 
+size_t ranked_head_size(const AttentionShape& shape) { return shape.window == 0 ? shape.head_size : 0; }
+
 }  // namespace
 
 void GivenScores::plan(MemoryUse& use) const { use.index_bytes += config_.table_entries() * sizeof(float); }
@@ -29,8 +31,8 @@ float* GivenScores::reset_scores(int sequence) {
 
 SummaryRanker::Arrays::Arrays(Arena& arena, std::span<const AttentionShape> shapes, const KvConfig& config) {
   for (const AttentionShape& shape : shapes) {
-    const size_t head = shape.window == 0 ? shape.head_size : 0;
-    layers.push_back({.summaries = arena.take<int8_t>(head * shape.kv_heads * config.chunks()),
+    const size_t head = ranked_head_size(shape);
+    layers.push_back({.summaries = arena.take<int8_t>(head * shape.kv_heads * config.index_slots()),
                       .last_queries = arena.take<float>(head * shape.heads * config.sequences)});
   }
 }
@@ -45,11 +47,9 @@ void SummaryRanker::allocate(Device& device) {
   arrays_.emplace(device, shapes_, config_);
 }
 
-std::span<std::byte> SummaryRanker::section(int layer, int chunk) const {
-  int8_t* summaries = (*arrays_)->layers[layer].summaries;
-  if (summaries == nullptr) return {};
-  const size_t values = static_cast<size_t>(shapes_[layer].kv_heads) * shapes_[layer].head_size;
-  return std::as_writable_bytes(std::span(summaries + chunk * values, values));
+IndexSections::Array SummaryRanker::sections(int layer) const {
+  return {.data = arrays_ ? reinterpret_cast<std::byte*>((*arrays_)->layers[layer].summaries) : nullptr,
+          .section_bytes = shapes_[layer].kv_heads * ranked_head_size(shapes_[layer])};
 }
 
 void SummaryRanker::note_rows(int layer, const AppendArgs& append) {

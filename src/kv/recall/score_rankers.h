@@ -40,7 +40,7 @@ class SummaryRanker final : public GivenScores {
   void plan(MemoryUse& use) const override;
   void allocate(Device& device) override;
 
-  std::span<std::byte> section(int layer, int chunk) const override;
+  IndexSections::Array sections(int layer) const override;
   void note_rows(int layer, const AppendArgs& append) override;
   void rescore(std::span<const KvLayer> layers, const Rescoring& request) override;
 
@@ -50,7 +50,7 @@ class SummaryRanker final : public GivenScores {
 
     // Both are null in a layer with a sliding window.
     struct Layer {
-      int8_t* summaries;    // [chunk id][kv_heads][head_size]
+      int8_t* summaries;    // [index slot][kv_heads][head_size]
       float* last_queries;  // [sequence][heads][head_size]
     };
 

@@ -6,11 +6,10 @@
 
 namespace tidepool {
 
-SparsePrefill::Means::Means(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config) {
-  for (const AttentionShape& shape : layers) {
-    const bool ranks = config.prefill.mode == Prefill::sparse && shape.window == 0;
-    values.push_back(ranks ? shape.kv_heads * shape.head_size : 0);
-    means.push_back(arena.take<uint16_t>(values.back() * config.chunks()));
+SparsePrefill::Means::Means(Arena& arena, std::span<const AttentionShape> shapes, const KvConfig& config) {
+  for (const AttentionShape& shape : shapes) {
+    const size_t bytes = section_bytes(shape, config);
+    layers.push_back({.data = arena.take<std::byte>(bytes * config.index_slots()), .section_bytes = bytes});
   }
 }
 
@@ -34,14 +33,14 @@ void SparsePrefill::add_memory(std::span<const AttentionShape> layers, const KvC
   use.scratch_bytes += DeviceArrays<Choice>::bytes(layers, config);
 }
 
-std::span<std::byte> SparsePrefill::section(int layer, int chunk) const {
-  const size_t values = means_->values[layer];
-  return std::as_writable_bytes(std::span(means_->means[layer] + chunk * values, values));
+size_t SparsePrefill::section_bytes(const AttentionShape& shape, const KvConfig& config) {
+  const bool ranks = config.prefill.mode == Prefill::sparse && shape.window == 0;
+  return ranks ? sizeof(uint16_t) * shape.kv_heads * shape.head_size : 0;
 }
 
 void SparsePrefill::note_rows(int layer, const AppendArgs& append) {
-  if (uint16_t* means = means_->means[layer])
-    device_.summarize({.kv = append.kv, .batch = append.batch, .queries = append.queries, .means = means});
+  if (means(layer) != nullptr)
+    device_.summarize({.kv = append.kv, .batch = append.batch, .queries = append.queries, .means = means(layer)});
 }
 
 const uint8_t* SparsePrefill::choose(int layer, const AppendArgs& stored) {
@@ -50,7 +49,7 @@ const uint8_t* SparsePrefill::choose(int layer, const AppendArgs& stored) {
                          .batch = stored.batch,
                          .sparsity = sparsity_,
                          .queries = stored.queries,
-                         .means = means_->means[layer],
+                         .means = means(layer),
                          .kept = choice_->kept,
                          .counters = choice_->counters});
   return choice_->kept;

@@ -5,6 +5,7 @@
 
 #include "device/arena.h"
 #include "kv/kv_config.h"
+#include "kv/store/index_sections.h"
 
 namespace tidepool {
 
@@ -15,8 +16,9 @@ class SparsePrefill {
 
   static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
-  // A chunk's mean keys in a layer, which are shared, copied and saved with the chunk. It may have none.
-  std::span<std::byte> section(int layer, int chunk) const;
+  // A chunk's mean keys in a layer, which are shared, copied, paged and saved with the chunk. It may have none.
+  static size_t section_bytes(const AttentionShape& shape, const KvConfig& config);
+  IndexSections::Array sections(int layer) const { return means_->layers[layer]; }
   // Follows a layer's append.
   void note_rows(int layer, const AppendArgs& append);
   // Returns the choice as the attend op takes it, or null if all rows attend to everything.
@@ -27,10 +29,9 @@ class SparsePrefill {
 
  private:
   struct Means {
-    Means(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config);
+    Means(Arena& arena, std::span<const AttentionShape> shapes, const KvConfig& config);
 
-    std::vector<size_t> values;    // per layer: of one chunk
-    std::vector<uint16_t*> means;  // per layer: [chunk id][kv_heads][head_size] in f16
+    std::vector<IndexSections::Array> layers;  // [index slot][kv_heads][head_size] in f16
   };
 
   struct Choice {
@@ -39,6 +40,8 @@ class SparsePrefill {
     uint8_t* kept;  // [query block][kv_heads][chunks_per_sequence]
     BlockCounters* counters;
   };
+
+  uint16_t* means(int layer) const { return reinterpret_cast<uint16_t*>(sections(layer).data); }
 
   Device& device_;
   Sparsity sparsity_;

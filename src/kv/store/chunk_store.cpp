@@ -4,23 +4,21 @@
 
 namespace tidepool {
 
-ChunkStore::ChunkStore(Device& device, const KvConfig& config, size_t chunk_bytes)
+ChunkStore::ChunkStore(Device& device, const KvConfig& config, size_t chunk_bytes, size_t index_bytes)
     : device_(device),
       chunk_bytes_(chunk_bytes),
       device_memory_(device.allocate(chunk_bytes * device_chunks(config))),
-      backings_(device, config.chunks()) {
-  if (config.paged()) host_.emplace(device, config.chunks(), chunk_bytes);
+      backings_(config.chunks()) {
+  if (config.paged()) host_.emplace(device, config.chunks(), chunk_bytes + index_bytes, config.slab_bytes);
   for (int i = 0; i < device_chunks(config); ++i) free_device_backings_.insert(device_memory_.data() + i * chunk_bytes);
 }
 
 void ChunkStore::place_on_device(int chunk) {
-  backings_.set(chunk, take_device_backing());
+  backings_[chunk] = take_device_backing();
   if (host_) host_->expect(chunk);
 }
 
-void ChunkStore::place_at_rest(int chunk) {
-  backings_.set(chunk, host_ ? host_->backing(chunk) : take_device_backing());
-}
+void ChunkStore::place_at_rest(int chunk) { backings_[chunk] = host_ ? host_->backing(chunk) : take_device_backing(); }
 
 void ChunkStore::vacate(int chunk) {
   if (!on_host(chunk)) free_device_backings_.insert(backings_[chunk].data);
@@ -35,7 +33,7 @@ ChunkBacking ChunkStore::take_device_backing() {
 void ChunkStore::move(int chunk, ChunkBacking to) {
   device_.copy(to.data, backings_[chunk].data, chunk_bytes_);
   vacate(chunk);
-  backings_.set(chunk, to);
+  backings_[chunk] = to;
 }
 
 }  // namespace tidepool

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "kv/kv_config.h"
 #include "kv/store/host_tier.h"
-#include "kv/store/mirrored_table.h"
 
 namespace tidepool {
 
@@ -15,7 +15,8 @@ namespace tidepool {
 // to the host, and the device has room only for the chunks being written.
 class ChunkStore {
  public:
-  ChunkStore(Device& device, const KvConfig& config, size_t chunk_bytes);
+  // On the host, a chunk's keys and values are followed by room for `index_bytes`.
+  ChunkStore(Device& device, const KvConfig& config, size_t chunk_bytes, size_t index_bytes);
 
   static int device_chunks(const KvConfig& config) { return config.paged() ? config.open_chunks() : config.chunks(); }
 
@@ -33,7 +34,9 @@ class ChunkStore {
   size_t chunk_bytes() const { return chunk_bytes_; }
   bool on_host(int chunk) const { return backings_[chunk].location != Location::device; }
   bool any_pageable() const { return host_ && host_->any_pageable(); }
-  MirroredTable<ChunkBacking>& backings() { return backings_; }
+  const ChunkBacking& backing(int chunk) const { return backings_[chunk]; }
+  // Of a chunk that is on the host.
+  std::byte* index_of(int chunk) const { return backings_[chunk].data + chunk_bytes_; }
 
  private:
   ChunkBacking take_device_backing();
@@ -43,7 +46,7 @@ class ChunkStore {
   size_t chunk_bytes_;
   Buffer device_memory_;
   std::optional<HostTier> host_;
-  MirroredTable<ChunkBacking> backings_;
+  std::vector<ChunkBacking> backings_;
   std::set<std::byte*> free_device_backings_;  // the lowest is taken first, so a sequence's are evenly spaced
 };
 

@@ -6,17 +6,12 @@
 #include "base/log.h"
 
 namespace tidepool {
-namespace {
 
-constexpr size_t kSlabBytes = size_t{128} << 20;
-
-}  // namespace
-
-HostTier::HostTier(Device& device, int chunks, size_t chunk_bytes)
+HostTier::HostTier(Device& device, int chunks, size_t chunk_bytes, size_t slab_bytes)
     : device_(device),
       chunks_(chunks),
       chunk_bytes_(chunk_bytes),
-      chunks_per_slab_(static_cast<int>(std::max<size_t>(1, kSlabBytes / chunk_bytes))) {
+      chunks_per_slab_(static_cast<int>(std::max<size_t>(1, slab_bytes / chunk_bytes))) {
   expect(0);
 }
 

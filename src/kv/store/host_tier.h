@@ -14,7 +14,9 @@ namespace tidepool {
 // for again when it is next needed.
 class HostTier {
  public:
-  HostTier(Device& device, int chunks, size_t chunk_bytes);
+  static constexpr size_t kSlabBytes = size_t{128} << 20;
+
+  HostTier(Device& device, int chunks, size_t chunk_bytes, size_t slab_bytes = kSlabBytes);
 
   // Says that the chunk will be stored soon.
   void expect(int chunk);

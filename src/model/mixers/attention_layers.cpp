@@ -49,6 +49,7 @@ std::string AttentionMixer::summary() const {
 
 AttentionLayers::Scratch::Scratch(Arena& arena, const StepLimits& limits)
     : sources(arena.take<int32_t>(limits.moves_text ? limits.kv.step_rows : 0)),
+      source_backings(arena.take<ChunkBacking>(limits.moves_text ? limits.kv.step_rows : 0)),
       token_weights(arena.take<float>(limits.moves_text || limits.weighs_tokens ? limits.kv.context : 0)) {}
 
 AttentionLayers::AttentionLayers(const Model& model, LayerRange range, const StepLimits& limits)
@@ -224,7 +225,16 @@ void AttentionLayers::store(const BlockOps& ops, int layer, const Batch& batch) 
 
 // Rotations add up, so append() re-rotates a stored key if it is told that the shift is its position.
 void AttentionLayers::relocate_keys(const BlockOps& ops, const Batch& batch, std::span<const int32_t> sources) {
-  ops.device.copy((*scratch_)->sources, sources.data(), sources.size_bytes());
+  if (!cache_) return;
+  // A cached chunk may have no index slot, so each row brings its source's backing along.
+  std::vector<int32_t> tokens;
+  std::vector<ChunkBacking> backings;
+  for (const int32_t source : sources) {
+    tokens.push_back(static_cast<int32_t>(backings.size()) * kChunkTokens + source % kChunkTokens);
+    backings.push_back(cache_->store().backing(source / kChunkTokens));
+  }
+  ops.device.copy((*scratch_)->sources, tokens.data(), tokens.size() * sizeof(int32_t));
+  ops.device.copy((*scratch_)->source_backings, backings.data(), backings.size() * sizeof(ChunkBacking));
   for (const auto& [layer, mixer] : mixers_) {
     if (mixer->kv_layer) continue;
     const Place place = places_.at(layer);
@@ -233,7 +243,9 @@ void AttentionLayers::relocate_keys(const BlockOps& ops, const Batch& batch, std
                       .projections = {.data = ops.rows.projected},
                       .rope = mixer->rope.with_magnitude(1),  // stored keys have it already
                       .key_offset = mixer->key_offset.data()};
-    ops.device.read_rows({.kv = append.kv,
+    KvLayer stored = append.kv;
+    stored.tables = {.backings = (*scratch_)->source_backings};
+    ops.device.read_rows({.kv = stored,
                           .sources = (*scratch_)->sources,
                           .rows = batch.row_count,
                           .key_offset = append.key_offset,

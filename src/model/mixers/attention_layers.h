@@ -44,7 +44,8 @@ class AttentionLayers final : public MixerLayers {
   struct Scratch {
     Scratch(Arena& arena, const StepLimits& limits);
 
-    int32_t* sources;      // [rows], for relocate_keys()
+    int32_t* sources;  // [rows], for relocate_keys(), like the next
+    ChunkBacking* source_backings;
     float* token_weights;  // [context]
   };
 

@@ -1,0 +1,39 @@
+#include "kv/store/host_tier.h"
+
+#include <gtest/gtest.h>
+
+#include <new>
+#include <thread>
+
+#include "device/backend.h"
+#include "support/scarce_host.h"
+
+namespace tidepool::testing {
+namespace {
+
+constexpr size_t kChunkBytes = 256;
+constexpr int kSlabChunks = 4;
+
+class HostTierTest : public ::testing::Test {
+ protected:
+  ScarceHost device_{open_device({.threads = 1}), 0};
+  HostTier tier_{device_, 3 * kSlabChunks, kChunkBytes, kSlabChunks* kChunkBytes};
+};
+
+TEST_F(HostTierTest, AFailureInTheBackgroundIsTriedAgainWhenItsSlabIsNeeded) {
+  while (device_.refusals == 0) std::this_thread::yield();
+  device_.allocations_left = 100;
+  EXPECT_GE(tier_.reserve(2 * kSlabChunks), 2 * kSlabChunks);
+}
+
+TEST_F(HostTierTest, ALastingFailureIsReportedAndSpoilsNothing) {
+  EXPECT_EQ(tier_.reserve(1), 0);
+  EXPECT_THROW(tier_.backing(0), std::bad_alloc);
+  device_.allocations_left = 100;
+  const std::byte* first = tier_.backing(0).data;
+  EXPECT_EQ(tier_.reserve(3 * kSlabChunks), 3 * kSlabChunks);
+  EXPECT_EQ(tier_.backing(1).data, first + kChunkBytes);
+}
+
+}  // namespace
+}  // namespace tidepool::testing
