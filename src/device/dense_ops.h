@@ -29,6 +29,7 @@ struct MatrixSource {
   bool gated = false;
   Activation activation = Activation::silu;  // or gelu
   bool lookup_only = false;                  // an embedding that no product reads
+  bool makes_logits = false;  // of tokens or experts, where small differences decide, so it keeps 16 bits
 
   int inputs() const { return parts.front().columns; }
   int rows() const {

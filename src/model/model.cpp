@@ -70,6 +70,7 @@ void read_ends(const Reader& reader, const Family& family, Model& model) {
   if (model.embedding.source.parts.front().awq != nullptr) reader.refuse("an AWQ embedding is not supported");
   model.embedding.source.lookup_only = !tied;
   model.head = reader.linear(model.hidden, {{tied ? kEmbedding : kHead, model.vocabulary}});
+  model.embedding.source.makes_logits = model.head.source.makes_logits = true;
   const Name norm{"output_norm", reader.has_module({"", "final_layernorm"}) ? "final_layernorm" : "norm"};
   model.output_norm = reader.norm(norm, model.hidden, family.norms_less_one);
   if (model.layers.back().mixer_norm_bias.present()) model.output_norm_bias = reader.norm_bias(norm, model.hidden);

@@ -74,7 +74,6 @@ class CudaDevice final : public Device {
     forget_replays();
     attention_.reset();
     context_.reserve_workspace(backend_.workspace_bytes({.precision = context_.precision()}, limits));
-    matmul_.reserve(limits);
     if (!limits.attention.empty()) attention_.emplace(context_, limits);
   }
 
@@ -123,10 +122,10 @@ class CudaDevice final : public Device {
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void gather(const GatherArgs& args) override { cuda::gather(context(), args); }
   void matmul(const MatmulArgs& args) override {
-    if (!persistent_ || !persistent_->add(args)) matmul_.run(context(), args);
+    if (!persistent_ || !persistent_->add(args)) cuda::matmul(context(), args);
   }
   void feed_forward(const MatmulArgs& gated, const MatmulArgs& down) override {
-    gated.rows == 1 ? Device::feed_forward(gated, down) : matmul_.feed_forward(context(), gated, down);
+    gated.rows == 1 ? Device::feed_forward(gated, down) : cuda::feed_forward(context(), gated, down);
   }
   void mix_experts(const ExpertsArgs& args) override { cuda::mix_experts(context(), args); }
   void gated_delta(const DeltaArgs& args) override {
@@ -210,7 +209,6 @@ class CudaDevice final : public Device {
   CopyLane prefetches_;
   Event prefetched_[kPrefetchLanes];
   Event mark_;
-  Matmul matmul_;
   Buffer barrier_counters_ = PersistentKernel::make_counters(context_);
   std::optional<PersistentKernel> persistent_;
   std::optional<Attention> attention_;
@@ -241,7 +239,7 @@ class CudaBackend final : public Backend {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     TIDEPOOL_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
-    // The driver keeps a stack for every thread that the card can hold. The rest is its own, cuBLAS's and the graphs'.
+    // The driver keeps a stack for every thread that the card can hold. The rest is its own and the graphs'.
     constexpr size_t kStackBytes = 1024;
     constexpr size_t kFixedBytes = size_t{432} << 20;
     const int threads = context.sm_count() * device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, ordinal);
@@ -254,8 +252,8 @@ class CudaBackend final : public Backend {
 
   size_t matrix_bytes(const MatrixSource& source) const override { return cuda::matrix_bytes(source); }
 
-  size_t workspace_bytes(const DeviceOptions& /*options*/, const OpLimits& limits) const override {
-    return std::max({matmul_workspace_bytes(limits), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
+  size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits) const override {
+    return std::max({matmul_workspace_bytes(limits, options.precision), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
                      experts_workspace_bytes(limits),
                      limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
   }

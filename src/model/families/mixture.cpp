@@ -115,6 +115,7 @@ Mixture read_spelled(const Reader& reader, int hidden, Activation activation, co
   if (reader.has_tensor({"", "shared_mlp.input_linear.weight"}))
     reader.refuse("Granite's shared expert is not supported");
   mixture.router.source = unbiased(reader, reader.linear(hidden, {{{"ffn_gate_inp", spelling.router}, count}}));
+  mixture.router.source.makes_logits = true;
   const ExpertReader experts(reader, spelling, hidden, count);
   for (int index = 0; index < count; ++index) mixture.experts.source.each.push_back(experts.read(index));
   add_shared_expert(reader, hidden, mixture);

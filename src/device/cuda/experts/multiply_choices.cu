@@ -15,7 +15,7 @@ using WarpSums = float[kWarps][kTileRows];
 // By a warp, for one of so many shares of a tile's steps. A lane gets its terms for its two rows.
 __device__ float2 multiply_share(TensorType type, const std::byte* matrix, int tile, int inputs,
                                  const InputSlice* slices, int share, int shares) {
-  float sums[2] = {};
+  float sums[1][2] = {};
   with_step(type, [&]<TensorType kType>(Step<kType> step) {
     constexpr WeightLayout kLayout = layout_of(kType);
     const int steps = kLayout.steps(inputs);
@@ -29,7 +29,7 @@ __device__ float2 multiply_share(TensorType type, const std::byte* matrix, int t
       add_step(step, slices + i * kLayout.slices(), sums);
     }
   });
-  return {sums[0], sums[1]};
+  return {sums[0][0], sums[0][1]};
 }
 
 __device__ void gather_sums(float2 own, WarpSums& sums) {

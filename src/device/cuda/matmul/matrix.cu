@@ -2,30 +2,19 @@
 
 #include "base/assert.h"
 #include "device/cuda/dense.cuh"
+#include "device/cuda/matmul/expand.cuh"
 #include "device/cuda/matmul/packer.cuh"
+#include "device/cuda/matmul/round_rows.cuh"
 #include "device/cuda/matmul/weight_step.cuh"
 
-// Matrices, and the ops that unpack whole rows.
+// Matrices, and the lookup of their rows.
 namespace tidepool::cuda {
 namespace {
 
-__global__ void expand_kernel(PackedPart part, int inputs, int first_row, int rows, half* out) {
-  begin_kernel();
-  const int tile = first_row / kTileRows + blockIdx.x;
-  with_step(part.type, [&]<TensorType kType>(Step<kType> step) {
-    constexpr WeightLayout kLayout = layout_of(kType);
-    int index = 0;
-    if (!find_step(kLayout, inputs, index)) return;
-    step.load(part.data + tile * kLayout.tile_bytes(inputs) + index * kLayout.step_bytes());
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int64_t row = tile * kTileRows + side * kQuads + quad_index() - first_row;
-      if (row < 0 || row >= rows) continue;
-      auto* runs = reinterpret_cast<uint4*>(out + row * padded_inputs(inputs) + index * kLayout.columns());
-#pragma unroll
-      for (int run = 0; run < step.kRuns; ++run) runs[run * kQuadLanes + quad_lane()] = step.halves(run, side);
-    }
-  });
+size_t rotation_bytes(const MatrixSource& source) {
+  constexpr size_t kAllocationGrain = 512;
+  if (matrix_precision(source, Precision::int8) == Precision::f16) return 0;
+  return round_up((padded_inputs(source.inputs()) + source.rows()) * sizeof(float), kAllocationGrain);
 }
 
 __global__ void embed_kernel(PackedPart table, int inputs, const Row* rows, float scale, float* out) {
@@ -51,8 +40,12 @@ __global__ void embed_kernel(PackedPart table, int inputs, const Row* rows, floa
 
 }  // namespace
 
+Precision matrix_precision(const MatrixSource& source, Precision setting) {
+  return source.lookup_only || source.makes_logits || source.inputs() > kMaxRotatedColumns ? Precision::f16 : setting;
+}
+
 size_t matrix_bytes(const MatrixSource& source) {
-  size_t bytes = 0;
+  size_t bytes = rotation_bytes(source);
   for (const TensorView& part : source.parts) bytes += packed_bytes(part);
   return bytes;
 }
@@ -75,11 +68,10 @@ PackedMatrix::PackedMatrix(const Context& context, const MatrixSource& source, s
     first_row += part.rows;
   }
   parts_.largest_factor = packer.finish();
-}
-
-void expand_rows(const Context& context, const PackedPart& part, int inputs, int first_row, int rows, half* out) {
-  const int tiles = ceil_div(first_row % kTileRows + rows, kTileRows);
-  context.launch(expand_kernel, step_grid(tiles, part.type, inputs), part, inputs, first_row, rows, out);
+  if (matrix_precision(source, context.precision()) == Precision::f16) return;
+  parts_.column_factors = reinterpret_cast<float*>(data);
+  parts_.row_magnitudes = parts_.column_factors + padded_inputs(parts_.inputs);
+  measure_rotation(context, parts_);
 }
 
 void embed(const Context& context, const EmbedArgs& args) {

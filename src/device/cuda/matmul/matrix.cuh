@@ -27,7 +27,12 @@ struct PackedParts {
   bool gated;
   Activation activation;
   float largest_factor;  // of any group
+  // For rotation.cuh. Null if products with many rows are in f16.
+  float* column_factors;  // [padded inputs]
+  float* row_magnitudes;  // [rows], once rotated
 
+  constexpr int rows() const { return outputs * (gated ? 2 : 1); }
+  constexpr Precision precision() const { return column_factors == nullptr ? Precision::f16 : Precision::int8; }
   constexpr int tiles() const {
     int total = 0;
     for (int i = 0; i < count; ++i) total += parts[i].tiles();
@@ -47,12 +52,11 @@ class PackedMatrix final : public Matrix {
 };
 
 size_t matrix_bytes(const MatrixSource& source);
+// Of its products with many rows, on a device with this setting.
+Precision matrix_precision(const MatrixSource& source, Precision setting);
 
 inline const PackedParts& parts_of(const Matrix* matrix) { return static_cast<const PackedMatrix*>(matrix)->parts(); }
 
 constexpr int padded_inputs(int inputs) { return round_up(inputs, kSliceColumns); }
-
-// Writes `rows` rows of a part, from `first_row` on, as out[rows][padded inputs] with the columns in a warp's order.
-void expand_rows(const Context& context, const PackedPart& part, int inputs, int first_row, int rows, half* out);
 
 }  // namespace tidepool::cuda

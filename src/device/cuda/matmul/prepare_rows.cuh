@@ -14,6 +14,14 @@ inline constexpr int kSliceRuns = kSliceColumns / kRunColumns;
 struct Run {
   float at[kRunColumns];
 
+  // Zeros past the row's end, or if there is no row.
+  __device__ static Run load(const float* row, int inputs, int index) {
+    if (row == nullptr || index * kRunColumns >= inputs) return {};
+    const float4 a = reinterpret_cast<const float4*>(row)[2 * index],
+                 b = reinterpret_cast<const float4*>(row)[2 * index + 1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
   __device__ uint4 halves(float scale) const {
     const float inverse = half_scale_inverse(scale);
     const auto pair = [&](int i) { return pack_halves(at[i] * inverse, at[i + 1] * inverse); };
@@ -66,12 +74,7 @@ class InputRow {
  private:
   __device__ static int first_index() { return blockIdx.y * kPrepareThreads + threadIdx.x; }
 
-  __device__ Run load(const float* row, int index) const {
-    if (row == nullptr || index * kRunColumns >= inputs_) return {};
-    const float4 a = reinterpret_cast<const float4*>(row)[2 * index],
-                 b = reinterpret_cast<const float4*>(row)[2 * index + 1];
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-  }
+  __device__ Run load(const float* row, int index) const { return Run::load(row, inputs_, index); }
 
   // The sum of squares and the largest magnitude of this thread's share of a row.
   __device__ float2 measure(const float* row) const {

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <span>
 
-// The product with one row as a kernel of its own, with one block per SM.
+// The product with up to four rows as a kernel of its own, with one block per SM.
 namespace tidepool::cuda {
 namespace {
 
 constexpr int kMaxBlockTiles = 128;  // on average; bounds the shared memory for sums
 
-template <bool kOnlyUsual>
+template <int kRows, bool kOnlyUsual>
 __global__ void __launch_bounds__(kRowThreads, 1) row_product_kernel(const __grid_constant__ RowProduct product) {
   extern __shared__ InputSlice slices[];
   let_next_kernel_start();
-  multiply_row<kOnlyUsual, 3>(product, blockIdx.x, slices, [] {});
+  multiply_rows<kRows, kOnlyUsual, kRows == 1 ? 3 : kMaxProductRows / kRows>(product, blockIdx.x, slices, [] {});
 }
 
 // Hands out blocks one by one, each to the part whose blocks have the most to read. Returns the most tiles of a block.
@@ -46,7 +46,9 @@ int divide_parts(int sm_count, RowProduct& product) {
 }  // namespace
 
 std::optional<RowProduct> plan_row_product(const Context& context, const MatmulArgs& args) {
+  if (args.rows > (getenv("ROWS") ? atoi(getenv("ROWS")) : kMaxProductRows)) return std::nullopt;
   RowProduct product{.matrix = parts_of(args.matrix), .args = args, .usual = true};
+  product.prefetch = getenv("PREFETCH") ? atoi(getenv("PREFETCH")) : 0;
   const PackedParts& matrix = product.matrix;
   if (matrix.gated && matrix.parts[0].type != matrix.parts[1].type) return std::nullopt;
   product.slots = kRowWarps + divide_parts(context.sm_count(), product);
@@ -55,13 +57,16 @@ std::optional<RowProduct> plan_row_product(const Context& context, const MatmulA
     if (is_lattice(part.type))
       product.codebook_points = std::max(product.codebook_points, lattice::grid_of(part.type).points);
   }
-  if (product.shared_bytes() > context.max_shared_bytes()) return std::nullopt;
+  if (product.shared_bytes() > context.max_shared_bytes() || (args.rows > 1 && !product.usual)) return std::nullopt;
   return product;
 }
 
 void launch_row_product(const Context& context, const RowProduct& product) {
-  context.launch(product.usual ? row_product_kernel<true> : row_product_kernel<false>,
-                 {product.blocks(), kRowThreads, product.shared_bytes()}, product);
+  const auto kernel = !product.usual        ? row_product_kernel<1, false>
+                      : product.rows() == 1 ? row_product_kernel<1, true>
+                      : product.rows() == 2 ? row_product_kernel<2, true>
+                                            : row_product_kernel<4, true>;
+  context.launch(kernel, {product.blocks(), kRowThreads, product.shared_bytes()}, product);
 }
 
 }  // namespace tidepool::cuda

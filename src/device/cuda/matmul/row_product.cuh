@@ -6,12 +6,14 @@
 #include "device/cuda/matmul/short_inputs.cuh"
 #include "device/cuda/rows/activations.cuh"
 
-// A block's part in the product with one row, which is most of a decode step. It rounds the input once, into shared
+// A block's part in the product with up to four rows, which is most of a decode step. It rounds them once, into shared
 // memory, and each of its warps then streams through one contiguous stretch of weights.
 namespace tidepool::cuda {
 
 inline constexpr int kRowWarps = 24;
 inline constexpr int kRowThreads = kRowWarps * kWarpSize;
+
+inline constexpr int kMaxProductRows = 4;
 
 using TileSums = float[kTileRows];
 
@@ -26,10 +28,12 @@ struct RowProduct {
 
   constexpr int blocks() const { return first_block[kMaxMatrixParts]; }
   constexpr int input_slices() const { return padded_inputs(matrix.inputs) / kSliceColumns; }
-  // The input's slices, a sum of squares for each warp, a codebook, then the slots.
+  // Those that the kernel is compiled for. It repeats the last row to fill them.
+  constexpr int rows() const { return args.rows == 3 ? 4 : args.rows; }
+  // For each row its slices, a sum of squares for each warp and the slots; then a codebook.
   constexpr size_t shared_bytes() const {
-    return input_slices() * sizeof(InputSlice) + (kRowWarps + codebook_points) * sizeof(float) +
-           slots * sizeof(TileSums);
+    return rows() * (input_slices() * sizeof(InputSlice) + kRowWarps * sizeof(float) + slots * sizeof(TileSums)) +
+           codebook_points * sizeof(uint32_t);
   }
 
   PackedParts matrix;
@@ -39,9 +43,11 @@ struct RowProduct {
   int codebook_points;  // of the largest
   int slots;
   bool usual;  // all its types are
+  int prefetch;
 };
 
-// Nothing if the row does not fit in shared memory, or the two parts of a gated matrix differ in type.
+// Nothing if the rows are too many or do not fit in shared memory, or the two parts of a gated matrix differ in type.
+// Unusual types take only one row.
 std::optional<RowProduct> plan_row_product(const Context& context, const MatmulArgs& args);
 void launch_row_product(const Context& context, const RowProduct& product);
 
@@ -62,12 +68,14 @@ struct BlockWork {
   // Where a member of a team leaves its sums for a tile. No two pairs that meet have the same member + tile.
   __device__ int slot(int team, int member, int tile) const { return team * (team_warps + tiles) + member + tile; }
 
+  // `slots` begins with those of one input row, which lie kRows apart.
+  template <int kRows>
   __device__ float total(const TileSums* slots, int team, unsigned row) const {
     const unsigned tile = row / kTileRows;
     float sum = 0;
 #pragma unroll 1
     for (unsigned member = tile * steps / share; member * share < (tile + 1) * steps; ++member)
-      sum += slots[slot(team, member, tile)][row % kTileRows];
+      sum += slots[slot(team, member, tile) * kRows][row % kTileRows];
     return sum;
   }
 
@@ -85,12 +93,12 @@ struct Stretch {
   int steps;       // none if not above zero
   int first_step;  // within its first tile
   int tile_steps;
-  TileSums* slots;  // one for each tile that it touches
+  TileSums* slots;  // [tiles that it touches][input rows]
 };
 
-// A warp's first step, loaded before the input is there and before the code branches on the type.
-inline constexpr int kEarlyFours = 8;
-using EarlyStep = StepWords<kEarlyFours>;
+// A warp's first step, loaded before the input is there and before the code branches on the type. With several rows
+// the registers hold only that of a quantised type.
+constexpr int early_fours(int rows) { return rows == 1 ? 8 : 6; }
 
 // Past the row's end, where all weights are zero, it repeats the last run.
 __device__ inline void load_run(const float* row, int inputs, int run, float (&values)[kRunColumns]) {
@@ -101,47 +109,66 @@ __device__ inline void load_run(const float* row, int inputs, int run, float (&v
   }
 }
 
-template <int kBatch>
+template <int kRows>
+__device__ const float* input_row(const MatmulArgs& args, int inputs, int row) {
+  return kRows == 1 ? args.in : args.in + min(row, args.rows - 1) * inputs;
+}
+
+// Each thread has kBatch runs of every row in flight.
+template <int kRows, int kBatch>
 __device__ void round_plain_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices) {
   const int runs = padded_inputs(inputs) / kRunColumns;
   wait_for_earlier_kernels();
 #pragma unroll 1
   for (int first = warp * kWarpSize; first < runs; first += kBatch * kRowThreads) {
-    float values[kBatch][kRunColumns];
+    const auto run = [&](int i) { return first + i / kRows * kRowThreads; };
+    float values[kBatch * kRows][kRunColumns];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) load_run(args.in, inputs, first + i * kRowThreads + lane_index(), values[i]);
+    for (int i = 0; i < kBatch * kRows; ++i)
+      load_run(input_row<kRows>(args, inputs, i % kRows), inputs, run(i) + lane_index(), values[i]);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kRowThreads < runs) round_run(values[i], first + i * kRowThreads + lane_index(), runs, slices);
+    for (int i = 0; i < kBatch * kRows; ++i) {
+      if (run(i) < runs) round_run<kRows>(values[i], run(i) + lane_index(), runs, slices + i % kRows);
     }
   }
 }
 
-// Applies the norm's weights. Returns the warp's sum of squares, by which the outputs are scaled.
-__device__ inline float round_normed_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices) {
+// Applies the norm's weights, and leaves the warp's sums of squares, by which the outputs are scaled.
+template <int kRows>
+__device__ void round_normed_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices,
+                                   float (*warp_squares)[kRowWarps]) {
   const int runs = padded_inputs(inputs) / kRunColumns;
-  float squares = 0;
+  float squares[kRows] = {};
 #pragma unroll 1
   for (int first = warp * kWarpSize; first < runs; first += kRowThreads) {
+    const int run = first + lane_index();
     float gains[kRunColumns];
-    float values[kRunColumns];
-    load_run(args.norm, inputs, first + lane_index(), gains);
+    float values[kRows][kRunColumns];
+    load_run(args.norm, inputs, run, gains);
     wait_for_earlier_kernels();
-    load_run(args.in, inputs, first + lane_index(), values);
-    for (int i = 0; i < kRunColumns; ++i) {
-      if ((first + lane_index()) * kRunColumns < inputs) squares += values[i] * values[i];
-      values[i] *= gains[i];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) load_run(input_row<kRows>(args, inputs, row), inputs, run, values[row]);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      for (int i = 0; i < kRunColumns; ++i) {
+        if (run * kRunColumns < inputs) squares[row] += values[row][i] * values[row][i];
+        values[row][i] *= gains[i];
+      }
+      round_run<kRows>(values[row], run, runs, slices + row);
     }
-    round_run(values, first + lane_index(), runs, slices);
   }
   wait_for_earlier_kernels();  // for warps that had no run
-  return warp_sum(squares);
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const float sum = warp_sum(squares[row]);
+    if (lane_index() == 0) warp_squares[row][warp] = sum;
+  }
 }
 
 // Quantised steps are loaded one ahead. The copy makes the warp wait for one load before it starts the next, which it
 // must: the compiler tracks them together, so waiting afterwards would be waiting for both.
-template <TensorType kType>
-__device__ void multiply_stretch(Step<kType> next, const EarlyStep& early, Stretch stretch, const InputSlice* slices,
+template <int kRows, TensorType kType, int kEarlyFours>
+__device__ void multiply_stretch(Step<kType> next, const StepWords<kEarlyFours>& early, Stretch stretch, const InputSlice* slices,
                                  uint32_t* codebook) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr bool kAhead = kLayout.scaling != Scaling::none;
@@ -155,22 +182,23 @@ __device__ void multiply_stretch(Step<kType> next, const EarlyStep& early, Stret
   else if (stretch.steps > 0)
     next.load(stretch.weights);
 
-  float sums[2] = {};
+  float sums[kRows][2] = {};
   int index = stretch.first_step;
 #pragma unroll 1
   for (int left = stretch.steps; left > 0; --left) {
     const Step<kType> step = next;
     stretch.weights += kLayout.step_bytes();
     if (kAhead && left > 1) next.load(stretch.weights);
-    add_step(step, slices + index * kLayout.slices(), sums);
+    add_step(step, slices + index * kLayout.slices() * kRows, sums);
     if (!kAhead && left > 1) next.load(stretch.weights);
     if (++index < stretch.tile_steps && left > 1) continue;
-    for (int side = 0; side < 2; ++side) {
-      const float sum = warp_sum<kQuadLanes>(sums[side]);
-      if (quad_lane() == 0) (*stretch.slots)[side * kQuads + quad_index()] = sum;
-      sums[side] = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const float sum = warp_sum<kQuadLanes>(sums[i / 2][i % 2]);
+      if (quad_lane() == 0) stretch.slots[i / 2][i % 2 * kQuads + quad_index()] = sum;
+      sums[i / 2][i % 2] = 0;
     }
-    ++stretch.slots;
+    stretch.slots += kRows;
     index = 0;
   }
 }
@@ -185,14 +213,14 @@ __device__ inline void store_output(float* out, float value, bool accumulate) {
 
 // By kRowThreads threads, which all call await_others() once, before they read the input. With all types the code
 // spills registers.
-template <bool kOnlyUsual, int kRunsInFlight, typename Await>
-__device__ __forceinline__ void multiply_row(const RowProduct& product, int block, InputSlice* slices,
+template <int kRows, bool kOnlyUsual, int kRunsInFlight, typename Await>
+__device__ __forceinline__ void multiply_rows(const RowProduct& product, int block, InputSlice* slices,
                                              const Await& await_others) {
   const PackedParts& matrix = product.matrix;
   const MatmulArgs& args = product.args;
-  auto* warp_squares = reinterpret_cast<float*>(slices + product.input_slices());
-  auto* codebook = reinterpret_cast<uint32_t*>(warp_squares + kRowWarps);
-  auto* slots = reinterpret_cast<TileSums*>(codebook + product.codebook_points);
+  auto* warp_squares = reinterpret_cast<float(*)[kRowWarps]>(slices + product.input_slices() * kRows);
+  auto* slots = reinterpret_cast<TileSums*>(warp_squares + kRows);
+  auto* codebook = reinterpret_cast<uint32_t*>(slots + product.slots * kRows);
 
   const BlockWork work(product, block);
   const PackedPart& part = matrix.parts[work.part];
@@ -204,34 +232,38 @@ __device__ __forceinline__ void multiply_row(const RowProduct& product, int bloc
   const Stretch stretch{
       matrix.parts[work.part + team].data + (static_cast<size_t>(work.first_tile) * work.steps + first) * shape.bytes(),
       min(static_cast<int>(work.share), work.tiles * work.steps - static_cast<int>(first)),
-      static_cast<int>(first % work.steps), work.steps, slots + work.slot(team, member, first / work.steps)};
-  EarlyStep early{};
-  if (stretch.steps > 0 && shape.lane_words / 4 <= kEarlyFours) early.load(shape, stretch.weights);
+      static_cast<int>(first % work.steps), work.steps, slots + work.slot(team, member, first / work.steps) * kRows};
+  StepWords<early_fours(kRows)> early{};
+  if (stretch.steps > 0 && shape.lane_words / 4 <= early_fours(kRows)) early.load(shape, stretch.weights);
+  if (lane_index() == 0 && stretch.steps > 1 && product.prefetch > 0)
+    prefetch_run(stretch.weights + shape.bytes(), min(stretch.steps - 1, product.prefetch) * shape.bytes());
   await_others();
 
-  if (args.norm == nullptr) {
-    round_plain_input<kRunsInFlight>(args, matrix.inputs, warp, slices);
-  } else {
-    const float squares = round_normed_input(args, matrix.inputs, warp, slices);
-    if (lane_index() == 0) warp_squares[warp] = squares;
+  if (args.norm == nullptr)
+    round_plain_input<kRows, kRunsInFlight>(args, matrix.inputs, warp, slices);
+  else
+    round_normed_input<kRows>(args, matrix.inputs, warp, slices, warp_squares);
+  __syncthreads();
+  with_step<kOnlyUsual>(part.type, [&](auto step) { multiply_stretch<kRows>(step, early, stretch, slices, codebook); });
+
+  // Each input row is finished by its own warps.
+  const int input = warp % kRows;
+  float scale = 1;
+  if (args.norm != nullptr) {
+    const float squares = warp_sum(lane_index() < kRowWarps ? warp_squares[input][lane_index()] : 0);
+    scale = rsqrtf(squares / matrix.inputs + args.epsilon);
   }
   __syncthreads();
-  with_step<kOnlyUsual>(part.type, [&](auto step) { multiply_stretch(step, early, stretch, slices, codebook); });
-  float scale = 1;
-  if (args.norm != nullptr)
-    scale = rsqrtf(warp_sum(lane_index() < kRowWarps ? warp_squares[lane_index()] : 0) / matrix.inputs + args.epsilon);
-  __syncthreads();
-
-  const int rows = min(work.tiles * kTileRows, part.rows - work.first_tile * kTileRows);
-  for (int row = threadIdx.x; row < rows; row += kRowThreads) {
+  const int rows = input < args.rows ? min(work.tiles * kTileRows, part.rows - work.first_tile * kTileRows) : 0;
+  for (int row = warp / kRows * kWarpSize + lane_index(); row < rows; row += kRowThreads / kRows) {
     const int output = part.first_row + work.first_tile * kTileRows + row;
     const auto result = [&](int of_team) {
-      return work.total(slots, of_team, row) * scale +
+      return work.total<kRows>(slots + input, of_team, row) * scale +
              (args.bias == nullptr ? 0 : args.bias[of_team * matrix.outputs + output]);
     };
     const float value = result(0);
-    store_output(args.out + output, matrix.gated ? activate(matrix.activation, value) * result(1) : value,
-                 args.accumulate);
+    store_output(args.out + input * matrix.outputs + output,
+                 matrix.gated ? activate(matrix.activation, value) * result(1) : value, args.accumulate);
   }
 }
 

@@ -2,41 +2,48 @@
 
 #include "device/cuda/matmul/weight_step.cuh"
 
-// A row of inputs as 16-bit integers, and its products with a step of weights. The weights' codes need no conversion,
+// Rows of inputs as 16-bit integers, and their products with a step of weights. The weights' codes need no conversion,
 // since scales apply to the sums.
+//
+// Each lane needs the sums of its own group, while a tensor product adds across the four lanes of a quad. So group t
+// gets columns 2t and 2t + 1 of the right operand to itself, for its low and its high bytes. Their sums then fall to
+// lane t.
 namespace tidepool::cuda {
 
-// 128 inputs, times the norm's weights. Each group of 32 is scale * shorts.
+// 128 inputs, times the norm's weights. Each is its group's scale * (256 * high + low), with both bytes signed.
 struct InputSlice {
   struct alignas(16) Group {
     float scale;
     float total;  // of the inputs
-    int sums[2];  // of the first and the last 16 shorts
+    int sums[2];  // of the first and the last 16 integers
   };
-  uint4 runs[kGroupRuns][kQuadLanes];  // word i holds columns i and i + 4
+  // [pair of runs][group][low, high][run]: two words, in the order of Step::bytes().
+  alignas(16) uint2 bytes[2][kQuadLanes][2][2];
   Group groups[kQuadLanes];
 };
 
-// The four lanes of a quad bring the four runs of a group.
-__device__ inline void round_run(const float (&values)[kRunColumns], int run, int runs, InputSlice* slices) {
-  constexpr float kLargestShort = 32767;
+// The four lanes of a quad bring the four runs of a group. A row's slices lie kRows apart.
+template <int kRows = 1>
+__device__ void round_run(const float (&values)[kRunColumns], int run, int runs, InputSlice* slices) {
+  constexpr float kLargest = 127 * 256 + 127;
   float largest = 0;
   for (const float value : values) largest = fmaxf(largest, fabsf(value));
-  const float scale = fmaxf(warp_max<kQuadLanes>(largest) * (1 / kLargestShort), 1e-30F);
+  const float scale = fmaxf(warp_max<kQuadLanes>(largest) * (1 / kLargest), 1e-30F);
   const float inverse = __fdividef(1, scale);
-  constexpr float kRounder = 0x1.8p23F;  // adding it leaves an integer in the lowest bits
+  // With 128 added, the high byte is rounded to the nearest and the low one is the rest plus 128.
+  const auto biased = [&](int i) { return __float_as_uint(fmaf(values[i], inverse, kRounder + 128)); };
   uint32_t words[4];
-  for (int i = 0; i < 4; ++i) {
-    words[i] = __byte_perm(__float_as_uint(values[i] * inverse + kRounder),
-                           __float_as_uint(values[i + 4] * inverse + kRounder), 0x5410);
-  }
-  int sum = add_dot(add_dot(0, words[0], words[1], 0x01010101), words[2], words[3], 0x01010101);
+  for (int i = 0; i < 4; ++i) words[i] = __byte_perm(biased(i), biased(i + 4), 0x5410);
+  int sum = add_dot(add_dot(-128 * kRunColumns, words[0], words[1], 0x01010101), words[2], words[3], 0x01010101);
   sum += shuffle_xor(sum, 1);
   const int other = shuffle_xor(sum, 2);
   if (run >= runs) return;
-  InputSlice& slice = slices[run / (kQuadLanes * kGroupRuns)];
+  InputSlice& slice = slices[run / (kQuadLanes * kGroupRuns) * kRows];
   const int group = run / kGroupRuns % kQuadLanes;
-  slice.runs[run % kGroupRuns][group] = {words[0], words[1], words[2], words[3]};
+  auto& planes = slice.bytes[run % kGroupRuns / 2][group];
+  planes[0][run % 2] = {__byte_perm(words[0], words[1], 0x6420) ^ 0x80808080,
+                        __byte_perm(words[2], words[3], 0x6420) ^ 0x80808080};
+  planes[1][run % 2] = {__byte_perm(words[0], words[1], 0x7531), __byte_perm(words[2], words[3], 0x7531)};
   if (run % kGroupRuns == 0) slice.groups[group] = {scale, scale * static_cast<float>(sum + other), {sum, other}};
 }
 
@@ -45,9 +52,13 @@ __device__ void add_floats(const Step<kType>& step, const InputSlice& input, flo
   float dots[2] = {};
 #pragma unroll
   for (int run = 0; run < kGroupRuns; ++run) {
-    const uint4 x = input.runs[run][quad_lane()];
-    const uint32_t words[] = {x.x, x.y, x.z, x.w};
-    const auto at = [&](int i) { return static_cast<float>(static_cast<int16_t>(words[i % 4] >> (i / 4 * 16))); };
+    const auto& planes = input.bytes[run / 2][quad_lane()];
+    const uint2 low = planes[0][run % 2], high = planes[1][run % 2];
+    const auto at = [&](int column) {
+      const int place = place_in_run(column);
+      const auto byte = [&](uint2 words) { return static_cast<int8_t>((place < 4 ? words.x : words.y) >> place % 4 * 8); };
+      return static_cast<float>(256 * byte(high) + byte(low));
+    };
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float2 weights = step.floats(run, i % 2, i / 2);
@@ -57,48 +68,53 @@ __device__ void add_floats(const Step<kType>& step, const InputSlice& input, flo
   for (int side = 0; side < 2; ++side) sums[side] += input.groups[quad_lane()].scale * dots[side];
 }
 
-template <TensorType kType>
-__device__ void add_codes(const Step<kType>& step, int slice, const InputSlice& input, float (&sums)[2]) {
+template <int kRows, TensorType kType>
+__device__ void add_codes(const Step<kType>& step, int slice, const InputSlice* inputs, float (&sums)[kRows][2]) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr int kScaledRuns = kLayout.runs_per_scale();
-  const InputSlice::Group group = input.groups[quad_lane()];
-  const auto add = [&](half2 sides, float first, float second) {
-    sums[0] += __low2float(sides) * first;
-    sums[1] += __high2float(sides) * second;
-  };
+  // Codes that fill a byte become signed, which takes their zero off.
+  constexpr uint32_t kFlip = kLayout.zero == 128 ? 0x80808080 : 0;
+  constexpr int kZero = kLayout.zero % 128;
+  const bool brings_inputs = quad_index() / 2 == quad_lane();
 #pragma unroll
   for (int first = 0; first < kGroupRuns; first += kScaledRuns) {
-    const int zeros = -kLayout.zero * (kScaledRuns == 2 ? group.sums[first / 2] : group.sums[0] + group.sums[1]);
-    int even[2] = {zeros, zeros};
-    int odd[2] = {};
+    const int first_run = slice * kGroupRuns + first;
+    uint32_t codes[kScaledRuns][4];
 #pragma unroll
-    for (int run = first; run < first + kScaledRuns; ++run) {
-      const uint4 x = input.runs[run][quad_lane()];
+    for (int i = 0; i < 4 * kScaledRuns; ++i) codes[i / 4][i % 4] = step.bytes(first_run + i / 4, i % 2, i / 2 % 2) ^ kFlip;
+    const float2 factors = __half22float2(step.factors(first_run)), offsets = __half22float2(step.offsets(first_run));
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      int dots[4] = {};  // [side][low, high]
+#pragma unroll
+      for (int run = 0; run < kScaledRuns; run += 2) {
+        const uint2* own = inputs[row].bytes[(first + run) / 2][quad_lane()][quad_index() % 2];
+        const uint4 x = brings_inputs ? *reinterpret_cast<const uint4*>(own) : uint4{};
+        mma(dots, codes[run], x.x, x.y);
+        mma(dots, codes[run + 1], x.z, x.w);
+      }
+      const InputSlice::Group& group = inputs[row].groups[quad_lane()];
+      const int sum = kScaledRuns == 2 ? group.sums[first / 2] : group.sums[0] + group.sums[1];
+      const float total = kScaledRuns == 2 ? group.scale * static_cast<float>(sum) : group.total;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        even[side] = add_dot(even[side], x.x, x.y, step.bytes(slice * kGroupRuns + run, side, 0));
-        odd[side] = add_dot(odd[side], x.z, x.w, step.bytes(slice * kGroupRuns + run, side, 1));
+        const float dot = group.scale * static_cast<float>(256 * dots[2 * side + 1] + dots[2 * side] - kZero * sum);
+        sums[row][side] += (side == 0 ? factors.x : factors.y) * dot;
+        if constexpr (kLayout.has_offset()) sums[row][side] += (side == 0 ? offsets.x : offsets.y) * total;
       }
-    }
-    const auto dot = [&](int side) {
-      return group.scale * static_cast<float>(even[side] + (odd[side] >> step.kOddShift));
-    };
-    add(step.factors(slice * kGroupRuns + first), dot(0), dot(1));
-    if constexpr (kLayout.has_offset()) {
-      const float total = kScaledRuns == 2 ? group.scale * static_cast<float>(group.sums[first / 2]) : group.total;
-      add(step.offsets(slice * kGroupRuns + first), total, total);
     }
   }
 }
 
-// Adds this lane's terms to the sums of its two rows. `inputs` are the step's slices.
-template <TensorType kType>
-__device__ void add_step(const Step<kType>& step, const InputSlice* inputs, float (&sums)[2]) {
+// Adds this lane's terms to the sums of its two rows of weights. `inputs` is [the step's slices][kRows].
+template <int kRows, TensorType kType>
+__device__ void add_step(const Step<kType>& step, const InputSlice* inputs, float (&sums)[kRows][2]) {
   if constexpr (layout_of(kType).scaling == Scaling::none) {
-    add_floats(step, inputs[0], sums);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) add_floats(step, inputs[row], sums[row]);
   } else {
 #pragma unroll
-    for (int slice = 0; slice < layout_of(kType).slices(); ++slice) add_codes(step, slice, inputs[slice], sums);
+    for (int slice = 0; slice < layout_of(kType).slices(); ++slice) add_codes(step, slice, inputs + slice * kRows, sums);
   }
 }
 

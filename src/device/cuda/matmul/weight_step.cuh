@@ -160,8 +160,7 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
     }
   }
 
-  // Four codes of a run, a byte each: those of columns 0, 4, 1, 5, or if `odd` of 2, 6, 3, 7 and times 2^kOddShift.
-  static constexpr int kOddShift = kInNibbles && kLayout.bits == 4 ? 4 : 0;
+  // Four codes of a run, a byte each: those of columns 0, 4, 1, 5, or if `odd` of 2, 6, 3, 7.
   __device__ uint32_t bytes(int step_run, int side, int odd) const {
     const uint32_t* words = group(step_run, side);
     const int run = step_run % kGroupRuns;
@@ -176,7 +175,7 @@ struct Step : StepWords<layout_of(kType).lane_words() / 4> {
       const uint32_t low = words[fold / 4] >> fold % 4 * 2 & 0x03030303;
       return kLayout.bits == 2 ? low : and_or(__funnelshift_r(words[2], words[2], fold - 2), 0x04040404, low);
     } else if constexpr (kLayout.bits == 4) {
-      return words[run] & 0x0f0f0f0f << (4 * odd);
+      return words[run] >> (4 * odd) & 0x0f0f0f0f;
     } else {
       const uint32_t mask = ((1 << kLayout.high_bits()) - 1) * 0x10101010;
       return and_or(high_bits(words, run, 0, 4 * odd), mask, words[run] >> (4 * odd) & 0x0f0f0f0f);

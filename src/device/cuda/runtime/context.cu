@@ -10,7 +10,6 @@ namespace tidepool::cuda {
 namespace {
 
 constexpr int kOldestCapability = 75;
-constexpr int kWarpgroupThreads = 128;
 
 // Its attributes tell which architecture's code the driver picked.
 __global__ void __launch_bounds__(kHasWarpgroups ? kWarpgroupThreads : kWarpSize) probe_kernel() {}
@@ -89,7 +88,7 @@ void Context::reserve_workspace(size_t bytes) {
   workspace_ = allocate(bytes);
 }
 
-cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid) const {
+cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid, cudaLaunchAttribute (&launch)[2]) const {
   // Static and dynamic shared memory may together pass 48 KB only on request. That limit belongs to the kernel, which
   // the scorer's thread launches too, and it must never fall.
   if (grid.shared_bytes > 0) {
@@ -102,13 +101,12 @@ cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid)
     if (wanted > attributes.maxDynamicSharedSizeBytes)
       TIDEPOOL_CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, wanted));
   }
-  static cudaLaunchAttribute early_start = [] {
-    cudaLaunchAttribute attribute{};
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    return attribute;
-  }();
-  return {grid.blocks, grid.threads, grid.shared_bytes, stream_, &early_start, starts_kernels_early() ? 1U : 0U};
+  launch[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  launch[0].val.programmaticStreamSerializationAllowed = 1;
+  launch[1].id = cudaLaunchAttributeClusterDimension;
+  launch[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const unsigned count = !starts_kernels_early() ? 0 : grid.cluster == 1 ? 1 : 2;
+  return {grid.blocks, grid.threads, grid.shared_bytes, stream_, launch, count};
 }
 
 }  // namespace tidepool::cuda

@@ -21,6 +21,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;  // dynamic
+  int cluster = 1;          // blocks
 };
 
 // What every op needs of one card. The numbers are those of the code that runs: a build for an older architecture
@@ -39,6 +40,7 @@ class Context {
   Precision precision() const { return precision_; }
   int host_threads() const { return host_threads_; }  // that help to load weights
   bool has_warpgroups() const { return has_warpgroups_; }
+  bool has_async_copies() const { return capability_ >= 80; }
   bool starts_kernels_early() const { return capability_ >= 90; }
   size_t max_shared_bytes() const { return shared_bytes_; }  // per block
 
@@ -54,12 +56,13 @@ class Context {
   // kernel beside it writes.
   template <typename... Parameters, typename... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid, Arguments&&... arguments) const {
-    const cudaLaunchConfig_t config = prepare_launch(reinterpret_cast<const void*>(kernel), grid);
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t config = prepare_launch(reinterpret_cast<const void*>(kernel), grid, attributes);
     TIDEPOOL_CUDA_CHECK(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...));
   }
 
  private:
-  cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid) const;
+  cudaLaunchConfig_t prepare_launch(const void* kernel, const Grid& grid, cudaLaunchAttribute (&launch)[2]) const;
 
   int ordinal_;
   Precision precision_;

@@ -90,6 +90,16 @@ __device__ inline void mma(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uin
 }
 
 inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in a float's lowest bits
+
+// Without waiting for a load.
+__device__ inline void add_four(float4* to, float4 values) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(to, values);
+#else
+  atomicAdd(&to->x, values.x), atomicAdd(&to->y, values.y), atomicAdd(&to->z, values.z), atomicAdd(&to->w, values.w);
+#endif
+}
 
 // Starts copying 16 aligned bytes from global to shared memory; sm_75 copies them at once.
 __device__ inline void copy_async(void* shared, const void* global) {

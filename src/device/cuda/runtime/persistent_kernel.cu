@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kRowThreads, 1) persistent_kernel(const __grid
         recur_head<true>(op.delta, op.delta.batch.spans[0], task, [&] { barrier.wait_for_all(); });
         continue;
       }
-      multiply_row<true, 2>(op.product, task, slices, [&] {
+      multiply_rows<1, true, 2>(op.product, task, slices, [&] {
         const RowProduct& product = op.product;
         if (const int at = threadIdx.x * kWarpSize; product.args.norm != nullptr && at < product.matrix.inputs)
           prefetch_to_l2(product.args.norm + at);
