@@ -41,7 +41,7 @@ int inspect(const Arguments& arguments) {
     print({inspect_json(model, plan)});
   } else {
     print(describe_model(model));
-    print(service::describe_plan(plan));
+    print(service::describe_plan(model, plan));
   }
   return 0;
 }

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "cli/report.h"
+#include "plan/expected_speed.h"
 #include "service/status_report.h"
 
 namespace tidepool::cli {
@@ -24,6 +25,15 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
           {"prefill", name_of(plan.limits.kv.prefill.mode)},
           {"block_density", paging.block_density()},
           {"exact", exact}};
+}
+
+Json expected_json(const Model& model, const Plan& plan) {
+  if (!plan.tuned) return {};
+  const auto [least, most] = expected_step_seconds(model, plan);
+  Json all = {{"decode_tok_s_range", {1 / most, 1 / least}}, {"measured", plan.rates.measured}};
+  if (plan.gpu() != nullptr) all.update({{"gpu_bytes_s", plan.rates.gpu}, {"bus_bytes_s", plan.rates.bus}});
+  if (plan.may_use_cpu()) all["cpu_bytes_s"] = plan.rates.cpu;
+  return all;
 }
 
 Json compressed_json(const Compressed& compressed) {
@@ -133,7 +143,10 @@ std::string inspect_json(const Model& model, const Plan& plan) {
                {"offload",
                 {{"host_bytes", plan.memory.host_weights_bytes},
                  {"expert_slots", plan.limits.offload.expert_slots},
-                 {"streamed_layers", plan.limits.offload.streamed_layers()}}},
+                 {"streamed_layers", plan.limits.offload.streamed_layers()},
+                 {"cpu_block_layers", plan.limits.offload.cpu_block_layers(model)}}},
+               {"host_ram_bytes", plan.host_ram_bytes()},
+               {"expected", expected_json(model, plan)},
                {"step_tokens", plan.limits.kv.step_rows},
                {"memory", memory_json(plan.memory)},
                {"kv", kv_json(plan, {}, !plan.limits.kv.partial() && !plan.limits.kv.prefill.approximate())}});

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/stopwatch.h"
-#include "plan/step_cost.h"
+#include "plan/expected_speed.h"
 
 namespace tidepool {
 namespace {

@@ -3,13 +3,15 @@
 namespace tidepool {
 namespace {
 
-void run_dense_block(const BlockOps& ops, const Layer& layer, float* residual, int rows) {
+void run_dense_block(const BlockOps& ops, int index, float* residual, int rows, CpuBlocks* cpu) {
+  const Layer& layer = ops.model.layers[index];
   float* inner = ops.rows.projected;
   const MatmulArgs up =
       layer.parallel ? ops.projection(layer.gate_up, ops.rows.normed, rows, {}, inner)
                      : ops.block_input(layer.gate_up, residual, rows, layer.ffn_norm, layer.ffn_norm_bias, inner);
   const MatmulArgs down = ops.block_output(layer, layer.down, inner, rows, residual);
   const MatrixSource& source = layer.gate_up.source;
+  if (cpu != nullptr) return cpu->feed_forward(index, up, down);
   if (source.gated) return ops.device.feed_forward(up, down);
   ops.device.matmul(up);
   ops.device.gate(
@@ -75,10 +77,10 @@ void size_feed_forward(const Model& model, const Layer& layer, size_t rows, Acti
   if (layer.mixture && layer.gate_up.present()) sizes.normed.raise(rows, model.hidden);
 }
 
-void feed_forward(const BlockOps& ops, int index, float* residual, int rows) {
+void feed_forward(const BlockOps& ops, int index, float* residual, int rows, CpuBlocks* cpu) {
   const Layer& layer = ops.model.layers[index];
   if (!layer.gate_up.present()) return add_experts(ops, layer, residual, rows, residual);
-  run_dense_block(ops, layer, residual, rows);
+  run_dense_block(ops, index, residual, rows, cpu);
   if (!layer.output_norms) return;
   if (layer.mixture) add_experts_beside_dense(ops, layer, residual, rows);
   ops.add_normed(ops.rows.branch, rows, layer.output_norms->ffn, residual,

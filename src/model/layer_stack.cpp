@@ -89,21 +89,23 @@ const float* LayerStack::forward(const Step& step, LayerObserver* observer) {
   const Tap* tap = step.input.tap;
   float* outputs = nullptr;
   for (int index = range_.first; index < range_.end; ++index) {
-    if (stream != nullptr) stream->acquire(index);
+    if (stream != nullptr) stream->acquire(index, step.rows());
     mix(index, step);
     if (tap != nullptr && index == tap->layers.back()) break;
+    CpuBlocks* cpu = stream != nullptr ? stream->cpu_for(index, step.rows()) : nullptr;
+    if (cpu != nullptr) stream->release(index, step.rows());  // so that the bus works while the CPU does
 
     // After the last mixer, only the rows that yield logits matter.
     const bool last = index + 1 == std::ssize(model.layers);
     const bool observed = observer != nullptr && observer->observes(index);
     const bool all_rows = !last || observed || needs_all_rows(model.layers[index]);
-    if (all_rows) feed_forward(ops_, index, ops_.rows.residual, step.rows());
+    if (all_rows) feed_forward(ops_, index, ops_.rows.residual, step.rows(), cpu);
     if (observed) observer->observe(index, step.batch);
     if (last && step.outputs() > 0) {
       outputs = select_outputs(step);
-      if (!all_rows) feed_forward(ops_, index, outputs, step.outputs());
+      if (!all_rows) feed_forward(ops_, index, outputs, step.outputs(), cpu);
     }
-    if (stream != nullptr) stream->release(index);
+    if (stream != nullptr && cpu == nullptr) stream->release(index, step.rows());
   }
   return outputs;
 }

@@ -2,9 +2,10 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <vector>
 
-#include "model/model.h"
+#include "model/cpu_blocks.h"
 
 // Weights that stay in host memory, for a model that is larger than its GPU.
 namespace tidepool {
@@ -19,8 +20,13 @@ struct Offload {
   int first = 0;
   int end = 0;
 
+  // For up to so many of those, a step of few rows leaves the feed-forward block to the CPU.
+  int cpu_blocks = 0;
+  int cpu_threads = 0;  // 0 for one per core
+
   bool any() const { return embedding || expert_slots > 0 || streamed > 0; }
   std::vector<int> streamed_layers() const;
+  std::vector<int> cpu_block_layers(const Model& model) const;
 };
 
 // Brings streamed layers to the device, each in good time. They take turns in one slot for each lane, always the same
@@ -41,22 +47,31 @@ class LayerStream {
   LayerStream& operator=(const LayerStream&) = delete;
   ~LayerStream();
 
-  // These two enclose a layer's ops, and do nothing for one that stays on the device.
-  void acquire(int layer);
-  void release(int layer);
+  // These two enclose a layer's ops in a step of so many rows, and do nothing for one that stays on the device.
+  void acquire(int layer, int rows);
+  void release(int layer, int rows);
+  // Null unless the layer's feed-forward block is the CPU's in such a step. Its matrices are then not brought.
+  CpuBlocks* cpu_for(int layer, int rows) { return cpu_ && cpu_->takes(layer, rows) ? &*cpu_ : nullptr; }
 
  private:
   struct Slot {
     Buffer memory;
-    int index = -1;  // of the streamed layer that is in it, or on its way
+    int index = -1;    // of the streamed layer that is in it, or on its way
+    size_t bytes = 0;  // of that layer, from its start
+  };
+
+  struct Backing {
+    Buffer memory;
+    size_t block_offset = 0;  // of the dense feed-forward block, which comes last
   };
 
   int index_of(int layer) const;
-  void request(int index);
+  void request(int index, int rows);
 
   Device& device_;
-  std::vector<int> layers_;       // the streamed ones, in order
-  std::vector<Buffer> backings_;  // for each of those
+  std::vector<int> layers_;        // the streamed ones, in order
+  std::vector<Backing> backings_;  // for each of those
+  std::optional<CpuBlocks> cpu_;
   std::array<Slot, kPrefetchLanes> slots_;
 };
 

@@ -59,7 +59,7 @@ void StageWeights::plan(const Backend& backend, const Model& model, LayerRange r
   const LayerStream::Bytes streamed = LayerStream::plan_memory(backend, model, offload);
   const size_t moved = streamed.host + (offload.embedding ? backend.matrix_bytes(model.embedding.source) : 0);
   use.weights_bytes = use.weights_bytes + streamed.device - moved;
-  use.host_weights_bytes += moved;
+  use.host_weights_bytes += moved + CpuBlocks::bytes(model, offload.cpu_block_layers(model));
 }
 
 void StageWeights::load(const Progress& progress, std::string_view task) {

@@ -13,7 +13,10 @@ int most_experts(const Model& model) {
 std::vector<Offload> offload_ladder(const Model& model, const Settings& settings) {
   constexpr int kUsuallyKept = 4;  // KVBoost's default for either flag
   const auto layers = static_cast<int>(model.layers.size());
-  Offload offload{.embedding = !model.tied(), .end = layers};
+  Offload offload{.embedding = !model.tied(),
+                  .end = layers,
+                  .cpu_blocks = settings.cpu_blocks.value_or(0),
+                  .cpu_threads = settings.threads};
   if (settings.keeps_layers()) {
     offload.first = std::min(settings.keep_first.value_or(kUsuallyKept), layers);
     offload.end = std::max(layers - settings.keep_last.value_or(kUsuallyKept), offload.first);

@@ -39,6 +39,7 @@ struct ModelPart {
   MemoryUse memory;
 
   const DeviceTraits& traits() const { return device.backend().traits(); }
+  bool on_gpu() const { return traits().own_memory; }
 };
 
 // Without shares in the settings, GPUs get layers by their memory, and the CPU gets `cpu_layers` if there are GPUs too:

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "plan/placement.h"
+#include "plan/rates.h"
 #include "plan/scorer_plan.h"
 #include "plan/settings.h"
 
@@ -53,11 +54,28 @@ struct Plan {
   std::optional<ScorerPlan> scorer;
   int steps_ahead = 0;  // the most in a row that a lone reply launches before it has read the one before
 
+  Rates rates;
+  bool tuned = false;  // to those rates, which then say how quick the model should be
+
   bool compresses() const { return scorer && scorer->part_tokens > 0; }
   bool rescores() const { return rescore_tokens > 0; }
   int live_tokens() const { return limits.kv.live_tokens; }
   int running_tokens() const { return std::min(live_tokens(), limits.kv.index_slots() * kChunkTokens); }
   int pool_tokens() const { return limits.kv.paged() ? limits.kv.pool_tokens : live_tokens(); }
+
+  // The first, or null.
+  const DeviceOptions* gpu() const {
+    const auto part = std::ranges::find_if(parts, &ModelPart::on_gpu);
+    return part != parts.end() ? &part->device : nullptr;
+  }
+  bool may_use_cpu() const { return limits.offload.streamed > 0 || !std::ranges::all_of(parts, &ModelPart::on_gpu); }
+
+  // At the most, once the context is full.
+  size_t host_ram_bytes() const {
+    size_t bytes = memory.host_bytes + memory.host_weights_bytes;
+    for (const ModelPart& part : parts) bytes += part.on_gpu() ? 0 : part.memory.device_bytes();
+    return bytes + (scorer && !device.backend().traits().own_memory ? scorer->memory.device_bytes() : 0);
+  }
 
   // The same policy and dense length with another budget.
   Recall recall_with_budget(int budget) const {

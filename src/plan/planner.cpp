@@ -33,20 +33,25 @@ ContextPlanner planner_for(const Model& model, const Settings& settings, const R
   return {model, settings, resources, layers};
 }
 
-// A modest pool and step, and a context whose index is small, leave the GPU to the weights. Of those as few as possible
-// stay on the host.
+// A modest pool and step, and a context that takes little room, leave the GPU to the weights. Of those as few as
+// possible stay on the host.
 std::optional<Plan> plan_offload(const Model& model, Settings settings, const Resources& resources, int context) {
   const PoolRequest::Kind asked = settings.pool.kind;
   if (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::automatic)
     settings.pool = {PoolRequest::Kind::tokens, std::max(kOffloadPool, settings.budget.value_or(0))};
   const std::vector<Offload> ladder = offload_ladder(model, settings);
   const ContextPlanner smallest(model, settings, resources, 0, ladder.back());
-  for (; !settings.context && context > kLeastUsefulContext; context /= 2) {
-    const Plan plan = smallest.for_context(context);
-    if (smallest.fits_device(plan) && plan.memory.host_bytes <= resources.host_kv_bytes &&
-        plan.memory.index_bytes <= resources.rooms.front().bytes / 16)
-      break;
-  }
+  const auto streams_least = [&](const Offload& offload) { return offload.streamed == ladder.front().streamed; };
+  const ContextPlanner unstreamed(model, settings, resources, 0,
+                                  *std::prev(std::ranges::partition_point(ladder, streams_least)));
+  const auto is_modest = [&](const Plan& plan) {
+    // Without paging, all keys and values take the place of layers.
+    const bool displaces =
+        asked == PoolRequest::Kind::off && !unstreamed.fits_device(unstreamed.for_context(plan.limits.kv.context));
+    return smallest.fits_device(plan) && plan.memory.host_bytes <= resources.host_kv_bytes &&
+           plan.memory.index_bytes + (displaces ? plan.memory.pool_bytes : 0) <= resources.rooms.front().bytes / 16;
+  };
+  while (!settings.context && context > kLeastUsefulContext && !is_modest(smallest.for_context(context))) context /= 2;
   if (!settings.step_tokens)
     settings.step_tokens = std::min(kOffloadStep, smallest.for_context(context).limits.kv.step_rows);
   const auto enough = std::ranges::partition_point(ladder, [&](const Offload& offload) {

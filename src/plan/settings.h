@@ -130,6 +130,7 @@ struct Settings {
   // Layers that stay on a GPU while all others are streamed.
   std::optional<int> keep_first;
   std::optional<int> keep_last;
+  std::optional<int> cpu_blocks;  // see Offload
 
   std::optional<int> context;
   std::optional<int> step_tokens;

@@ -19,20 +19,6 @@ int slow_layers(const Plan& plan) {
 
 }  // namespace
 
-size_t weight_bytes_per_step(const Model& model) {
-  size_t bytes = model.head.source.bytes();
-  for (const Layer& layer : model.layers) {
-    for (const Linear* linear : {&layer.mixer_in, &layer.mixer_out, &layer.gate_up, &layer.down})
-      bytes += linear->source.bytes();
-    if (!layer.mixture) continue;
-    const Mixture& mixture = *layer.mixture;
-    const auto& [routing, experts] = mixture.experts.source;
-    bytes += mixture.router.source.bytes() + routing.used * experts.front().bytes() +
-             (routing.shared != SharedExpert::none ? experts.back().bytes() : 0);
-  }
-  return bytes;
-}
-
 int step_cost_in_tokens(const Model& model, const Plan& plan) {
   const double slow_share = slow_layers(plan) / static_cast<double>(model.layers.size());
   const double bus_bytes =

@@ -1,9 +1,10 @@
 #include "service/plan_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/memory_size.h"
 #include "base/printable.h"
+#include "plan/expected_speed.h"
 
 namespace tidepool::service {
 namespace {
@@ -16,19 +17,37 @@ std::string describe_part(const ModelPart& part) {
                      format_memory_size(part.memory.device_bytes()));
 }
 
-std::string describe_offload(const Plan& plan) {
+std::string describe_offload(const Model& model, const Plan& plan) {
   const Offload& offload = plan.limits.offload;
   std::string line = fmt::format("host     {} of weights", format_memory_size(plan.memory.host_weights_bytes));
   if (offload.embedding) line += "; the embedding";
   if (offload.expert_slots > 0)
     line += fmt::format("; the experts, of which the GPU holds {} a layer", offload.expert_slots);
   if (offload.streamed > 0) line += fmt::format("; {} layers, which cross the bus in every step", offload.streamed);
+  if (const size_t blocks = offload.cpu_block_layers(model).size(); blocks > 0)
+    line += fmt::format(", but for {} feed-forward blocks that the CPU computes while decoding", blocks);
   return line;
+}
+
+std::string describe_rates(const Plan& plan) {
+  const Rates& rates = plan.rates;
+  std::vector<std::string> each;
+  if (plan.gpu() != nullptr) each.push_back(fmt::format("GPU {:.0f}, bus {:.1f}", rates.gpu / 1e9, rates.bus / 1e9));
+  if (plan.may_use_cpu()) each.push_back(fmt::format("CPU {:.1f}", rates.cpu / 1e9));
+  return fmt::format("{} rates in GB/s: {}", rates.measured ? "measured" : "assumed", fmt::join(each, ", "));
+}
+
+std::string describe_expected_speed(const Model& model, const Plan& plan) {
+  const auto speed = [](double seconds) { return fmt::format("{:.{}f}", 1 / seconds, seconds > 0.1 ? 1 : 0); };
+  const auto [least, most] = expected_step_seconds(model, plan);
+  return fmt::format("expect   {} tok/s of plain decode in a short context, by {}",
+                     most > least ? speed(most) + " to " + speed(least) : "about " + speed(least),
+                     describe_rates(plan));
 }
 
 }  // namespace
 
-std::vector<std::string> describe_plan(const Plan& plan) {
+std::vector<std::string> describe_plan(const Model& model, const Plan& plan) {
   const KvConfig& kv = plan.limits.kv;
   const MemoryUse& memory = plan.memory;
   std::vector<std::string> lines = {
@@ -48,7 +67,7 @@ std::vector<std::string> describe_plan(const Plan& plan) {
   };
   for (const ModelPart& part : std::span(plan.parts).first(plan.parts.size() > 1 ? plan.parts.size() : 0))
     lines.push_back(describe_part(part));
-  if (plan.limits.offload.any()) lines.push_back(describe_offload(plan));
+  if (plan.limits.offload.any()) lines.push_back(describe_offload(model, plan));
   if (kv.pages_index()) {
     lines.push_back(
         fmt::format("requests {} at once, in the {} tokens that the index holds; the host holds {} with cached text",
@@ -71,6 +90,8 @@ std::vector<std::string> describe_plan(const Plan& plan) {
                     plan.compresses() ? fmt::format(", compression {}", name_of(plan.compression.mode)) : "",
                     plan.scorer->parks_target ? "; for lack of memory the model is unloaded while it works" : ""));
   }
+  lines.push_back(fmt::format("RAM      up to {} of the host's, in all", format_memory_size(plan.host_ram_bytes())));
+  if (plan.tuned) lines.push_back(describe_expected_speed(model, plan));
   return lines;
 }
 

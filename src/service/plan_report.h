@@ -7,7 +7,7 @@
 
 namespace tidepool::service {
 
-// For people, a line to a topic. `settings` are those that the plan was made from.
-std::vector<std::string> describe_plan(const Plan& plan);
+// For people, a line to a topic.
+std::vector<std::string> describe_plan(const Model& model, const Plan& plan);
 
 }  // namespace tidepool::service

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "plan/draft_plan.h"
+#include "plan/tuning.h"
 #include "service/plan_report.h"
 #include "service/prompt_limits.h"
 #include "text/text_file.h"
@@ -12,7 +13,10 @@ namespace tidepool::service {
 
 PlannedModel plan_model(const Checkpoint& checkpoint, const Settings& settings, const Progress& progress) {
   Model model = read_model_and_drafter(checkpoint, settings, progress);
-  Plan plan = make_plan(model, settings, find_resources(settings));
+  const Resources resources = find_resources(settings);
+  Plan plan = make_plan(model, settings, resources);
+  if (const std::optional<Rates> rates = find_rates(model, plan))
+    plan = tune(std::move(plan), model, settings, resources, *rates);
   return {.model = std::move(model), .plan = std::move(plan)};
 }
 
@@ -55,7 +59,7 @@ void announce(const PreparedModel& prepared) {
     log_warning(
         "this model has recurrent or sliding-window layers, so it reuses exact prefixes only; --recompute-strategy has "
         "no effect");
-  for (const std::string& line : describe_plan(plan)) log_info("{}", line);
+  for (const std::string& line : describe_plan(model, plan)) log_info("{}", line);
 }
 
 }  // namespace tidepool::service

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "plan/step_cost.h"
+#include "plan/tuning.h"
 #include "support/cuda.h"
 
 namespace tidepool {
@@ -238,6 +239,91 @@ TEST(Planner, GivesTheCpuOnlyTheLayersThatAGpuCannotHold) {
   EXPECT_LE(found.parts[0].memory.device_bytes(), 2 * kGiB);
   settings.split.shares = {on_card + 1, 15 - on_card};
   EXPECT_THAT(refusal(settings, machine), HasSubstr("on cuda:0"));
+}
+
+// A card that is never there, on which matrices are as large as in their file. So these plans need no build with CUDA.
+class PaperBackend final : public Backend {
+ public:
+  PaperBackend() : Backend({.name = "paper", .noun = "GPU", .id = 99, .own_memory = true, .prefill_rows = 256}) {}
+
+  int device_count() const override { return 0; }
+  DeviceMemory read_memory(int /*ordinal*/) const override { return {}; }
+  std::unique_ptr<Device> open(const DeviceOptions& /*options*/) const override { fail("it is on paper"); }
+  size_t matrix_bytes(const MatrixSource& source) const override { return source.bytes(); }
+  size_t workspace_bytes(const DeviceOptions& /*options*/, const OpLimits& /*limits*/) const override { return 0; }
+};
+
+const PaperBackend kPaperBackend;
+
+Resources paper_card(size_t bytes) { return {{{{.name = {.backend = "paper"}}, bytes}}, 32 * kGiB, 64 * kGiB}; }
+
+TEST(Planner, StreamsNoLayersForAnUnpagedContextThatNobodyAskedFor) {
+  const Resources card = paper_card(2 * kGiB);
+  Settings settings{.pool = {PoolRequest::Kind::off}};
+  const Plan modest = plan(settings, card);
+  EXPECT_FALSE(modest.limits.kv.paged());
+  EXPECT_LE(modest.limits.offload.streamed, plan({}, card).limits.offload.streamed);
+
+  settings.context = 32768;
+  const Plan asked = plan(settings, card);
+  EXPECT_EQ(asked.limits.kv.context, 32768);
+  EXPECT_GT(asked.limits.offload.streamed, modest.limits.offload.streamed);
+}
+
+class Tuning : public ::testing::Test {
+ protected:
+  static constexpr Rates kSlowBus{.gpu = 400e9, .bus = 12e9, .cpu = 60e9, .cpu_and_bus = 70e9};
+  static constexpr Rates kEvenMatch{.gpu = 4000e9, .bus = 55e9, .cpu = 55e9, .cpu_and_bus = 110e9};
+  static constexpr Rates kSlowMemory{.gpu = 400e9, .bus = 25e9, .cpu = 25e9, .cpu_and_bus = 26e9};
+
+  Plan tuned(const Rates& rates, const Settings& settings = {}) const {
+    return tune(make_plan(model_, settings, card_), model_, settings, card_, rates);
+  }
+  double seconds(const Plan& found) const { return expected_step_seconds(model_, found).most; }
+
+  const Model model_ = attention_of_27b(KvType::q8_0);
+  Resources card_ = paper_card(2 * kGiB);
+};
+
+TEST_F(Tuning, SharesStreamedLayersBetweenTheBusAndTheCpuByTheirRates) {
+  const Offload slow_bus = tuned(kSlowBus).limits.offload;
+  EXPECT_GT(slow_bus.streamed, 2);
+  EXPECT_EQ(slow_bus.cpu_blocks, slow_bus.streamed);
+  EXPECT_GT(tuned(kEvenMatch).limits.offload.cpu_blocks, 0);
+  EXPECT_LT(tuned(kEvenMatch).limits.offload.cpu_blocks, slow_bus.streamed);
+  EXPECT_EQ(tuned(kSlowMemory).limits.offload.cpu_blocks, 0);
+
+  const Plan streaming = tuned(kSlowBus, {.cpu_blocks = 0});
+  EXPECT_NEAR(seconds(streaming), static_cast<double>(streaming.memory.host_weights_bytes) / kSlowBus.bus, 1e-3);
+  EXPECT_LT(seconds(tuned(kSlowBus)), 0.6 * seconds(streaming));
+}
+
+TEST_F(Tuning, LeavesAllThatShapesAReplyAsItWas) {
+  const Plan before = make_plan(model_, {}, card_);
+  for (const Rates& rates : {kSlowBus, kEvenMatch, kSlowMemory}) {
+    const Plan after = tuned(rates);
+    EXPECT_EQ(after.limits.kv.context, before.limits.kv.context);
+    EXPECT_EQ(after.limits.kv.recall, before.limits.kv.recall);
+    EXPECT_EQ(after.memory.device_bytes(), before.memory.device_bytes());
+    EXPECT_EQ(after.parts.size(), 1U);
+  }
+}
+
+TEST_F(Tuning, CountsTheCpusCopiesAndKeepsThemWithinTheHost) {
+  const Plan all = tuned(kSlowBus);
+  const size_t without = tuned(kSlowBus, {.cpu_blocks = 0}).host_ram_bytes();
+  EXPECT_GT(all.host_ram_bytes(), without);
+  EXPECT_EQ(tuned(kSlowMemory, {.cpu_blocks = 4096}).host_ram_bytes(), all.host_ram_bytes());
+
+  card_.uncapped_host_bytes = all.host_ram_bytes();
+  EXPECT_LT(tuned(kSlowBus).limits.offload.cpu_blocks, all.limits.offload.cpu_blocks);
+  card_.uncapped_host_bytes = without;
+  EXPECT_EQ(tuned(kSlowBus).limits.offload.cpu_blocks, 0);
+}
+
+TEST_F(Tuning, KeepsFullPrecisionOffTheCpu) {
+  card_.rooms.front().device.precision = Precision::f16;
+  EXPECT_EQ(tuned(kSlowBus).limits.offload.cpu_blocks, 0);
 }
 
 }  // namespace

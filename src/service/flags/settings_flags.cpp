@@ -42,6 +42,9 @@ void add_settings_flags(FlagTable& table, Settings& settings) {
                 "what it must)");
   memory.number("--keep-last-k", settings.keep_last, Range{0, 4096},
                 "The same for the last layers; 4 if only the other is given");
+  memory.number("--cpu-blocks", settings.cpu_blocks, Range{0, 4096},
+                "Streamed layers whose feed-forward block the CPU computes while decoding (default: by the measured "
+                "rates)");
   memory.tokens("--max-ctx", settings.context, 2,
                 "The context length (default: the model's own, or the largest that fits)");
   memory.number("--step-tokens", settings.step_tokens, Range{1, 16384},
