@@ -61,7 +61,8 @@ void place_drafter(const Model& model, const SplitSettings& split, std::span<con
 }  // namespace
 
 DeviceRoom find_room(const DeviceName& name, const Settings& settings) {
-  DeviceRoom room{.device = {.name = name, .threads = settings.threads, .precision = settings.precision}};
+  DeviceRoom room{
+      .device = {.name = name, .threads = settings.threads, .precision = settings.precision.value_or(Precision::int8)}};
   if (settings.pinned_memory) room.device.max_pinned_bytes = *settings.pinned_memory;
   const Backend& backend = room.device.backend();
   if (!backend.traits().own_memory) {

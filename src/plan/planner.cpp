@@ -8,6 +8,7 @@
 #include "model/runner.h"
 #include "plan/context_planner.h"
 #include "plan/offload_plan.h"
+#include "plan/precision_plan.h"
 #include "plan/recall_plan.h"
 
 namespace tidepool {
@@ -163,10 +164,11 @@ void resolve_behaviour(const Settings& settings, Plan& plan) {
 
 }  // namespace
 
-Plan make_plan(const Model& model, const Settings& settings, const Resources& resources) {
+Plan make_plan(const Model& model, const Settings& settings, Resources resources) {
   if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
     fail("--live-tokens {} cannot hold one whole context; raise it to {} or lower --max-ctx", *settings.live_tokens,
          *settings.context);
+  for (DeviceRoom& room : resources.rooms) room.device.precision = settings.precision.value_or(usual_precision(model));
   const bool scores = settings.policy_needs_scorer() || settings.may_compress();
   Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
   check_budget(settings, plan);

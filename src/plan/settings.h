@@ -126,7 +126,7 @@ struct Settings {
   std::optional<size_t> gpu_memory;
   std::optional<size_t> host_memory;  // for keys and values
   std::optional<size_t> pinned_memory;
-  Precision precision = Precision::int8;
+  std::optional<Precision> precision;
   // Layers that stay on a GPU while all others are streamed.
   std::optional<int> keep_first;
   std::optional<int> keep_last;

@@ -33,7 +33,7 @@ Plan tune(Plan plan, const Model& model, const Settings& settings, const Resourc
   plan.rates = rates;
   plan.tuned = true;
   // The CPU rounds the inputs of its products to 8 bits.
-  if (settings.cpu_blocks || plan.device.precision == Precision::f16) return plan;
+  if (settings.cpu_blocks || settings.precision == Precision::f16) return plan;
 
   const size_t usable_bytes = resources.uncapped_host_bytes / 8 * 7;
   Plan best = plan;

@@ -270,6 +270,18 @@ TEST(Planner, StreamsNoLayersForAnUnpagedContextThatNobodyAskedFor) {
   EXPECT_GT(asked.limits.offload.streamed, modest.limits.offload.streamed);
 }
 
+TEST(Planner, ChoosesThePrecisionOfProductsByTheFilesOwn) {
+  const auto precision = [](TensorType type, const Settings& settings = {}) {
+    Model model = attention_of_27b(KvType::q8_0);
+    for (Layer& layer : model.layers) layer.gate_up.source.parts[0].type = layer.down.source.parts[0].type = type;
+    return make_plan(model, settings, paper_card(24 * kGiB)).device.precision;
+  };
+  EXPECT_EQ(precision(TensorType::q4_k), Precision::int8);
+  EXPECT_EQ(precision(TensorType::q6_k), Precision::f16);
+  EXPECT_EQ(precision(TensorType::q4_k, {.precision = Precision::f16}), Precision::f16);
+  EXPECT_EQ(precision(TensorType::bf16, {.precision = Precision::int8}), Precision::int8);
+}
+
 class Tuning : public ::testing::Test {
  protected:
   static constexpr Rates kSlowBus{.gpu = 400e9, .bus = 12e9, .cpu = 60e9, .cpu_and_bus = 70e9};
@@ -281,7 +293,13 @@ class Tuning : public ::testing::Test {
   }
   double seconds(const Plan& found) const { return expected_step_seconds(model_, found).most; }
 
-  const Model model_ = attention_of_27b(KvType::q8_0);
+  static Model with_gated_blocks(Model model) {
+    const TensorView half{TensorType::q4_k, 17408, 5120};
+    for (Layer& layer : model.layers) layer.gate_up.source = {.parts = {half, half}, .gated = true};
+    return model;
+  }
+
+  const Model model_ = with_gated_blocks(attention_of_27b(KvType::q8_0));
   Resources card_ = paper_card(2 * kGiB);
 };
 
@@ -322,8 +340,7 @@ TEST_F(Tuning, CountsTheCpusCopiesAndKeepsThemWithinTheHost) {
 }
 
 TEST_F(Tuning, KeepsFullPrecisionOffTheCpu) {
-  card_.rooms.front().device.precision = Precision::f16;
-  EXPECT_EQ(tuned(kSlowBus).limits.offload.cpu_blocks, 0);
+  EXPECT_EQ(tuned(kSlowBus, {.precision = Precision::f16}).limits.offload.cpu_blocks, 0);
 }
 
 }  // namespace

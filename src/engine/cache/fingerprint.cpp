@@ -7,6 +7,7 @@
 #include "base/thread_pool.h"
 #include "format/awq.h"
 #include "model/draft/draft_model.h"
+#include "plan/precision_plan.h"
 
 namespace tidepool {
 namespace {
@@ -106,6 +107,7 @@ Digest fingerprint(const Model& model, const Plan& plan, size_t state_bytes) {
                kv.ranking == Ranking::summaries, model.epsilon, model.embedding_scale);
   if (kv.prefill.mode == Prefill::sparse) all.settings(kv.prefill.mode);  // for its section
   if (model.rings) all.settings(state_bytes);                             // a short context length shortens them
+  if (plan.gpu() != nullptr && plan.gpu()->precision != usual_precision(model)) all.settings(plan.gpu()->precision);
   for (const ModelPart& part : std::span(plan.parts).subspan(1))
     all.settings(part.device.backend().traits().id, part.layers.first);
   all.add_model(model, kv);
