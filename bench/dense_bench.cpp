@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <functional>
 #include <map>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -52,15 +53,22 @@ struct Options {
   int repeats = 0;
 };
 
+std::vector<int> numbers_in(const std::string& list) {
+  std::vector<int> numbers;
+  std::istringstream stream(list);
+  for (std::string number; std::getline(stream, number, ',');) numbers.push_back(std::stoi(number));
+  return numbers;
+}
+
 Options parse_options(int argc, char** argv) {
   std::map<std::string, std::string> flags = {{"--device", "cpu"}, {"--threads", "0"}, {"--shape", "qwen3.5-0.8b"},
                                               {"--type", "q4_k"},  {"--rows", ""},     {"--only", ""},
-                                              {"--repeats", "7"},  {"--amx", "1"}};
+                                              {"--repeats", "7"},  {"--amx", "1"},     {"--precision", "int8"}};
   for (int i = 1; i < argc; i += 2) {
     if (!flags.contains(argv[i]) || i + 1 == argc)
       fail(
-          "usage: dense_bench [--device cpu|cuda] [--threads N] [--shape MODEL] [--type TYPE] [--rows N] "
-          "[--only OP] [--repeats N] [--amx 0|1]");
+          "usage: dense_bench [--device cpu|cuda] [--threads N] [--shape MODEL] [--type TYPE] [--rows N,...] "
+          "[--only OP] [--repeats N] [--amx 0|1] [--precision int8|f16]");
     flags[argv[i]] = argv[i + 1];
   }
   const bool gpu = flags["--device"] == "cuda";
@@ -72,17 +80,17 @@ Options parse_options(int argc, char** argv) {
   if (type == tensor_types().end()) fail("unknown type {}; try q4_k, q8_0 or bf16", flags["--type"]);
   const Model& model = kModels.at(flags["--shape"]);
   if (model.hidden % type->block_values != 0) fail("this shape has no whole blocks of {}; try q8_0", type->name);
-  return {
-      .device = {.name = {gpu ? "cuda" : "cpu"},
-                 .threads = std::stoi(flags["--threads"]),
-                 .max_isa = flags["--amx"] == "0" ? CpuIsa::avx512 : CpuIsa::amx,
-                 .persistent_kernel = false},
-      .model = model,
-      .type = type->type,
-      .rows = flags["--rows"].empty() ? std::vector{1, 8, gpu ? 2048 : 256} : std::vector{std::stoi(flags["--rows"])},
-      .only = flags["--only"],
-      .cycle_bytes = size_t{gpu ? 512U : 96U} << 20,
-      .repeats = std::max(1, std::stoi(flags["--repeats"]))};
+  return {.device = {.name = {gpu ? "cuda" : "cpu"},
+                     .threads = std::stoi(flags["--threads"]),
+                     .max_isa = flags["--amx"] == "0" ? CpuIsa::avx512 : CpuIsa::amx,
+                     .precision = flags["--precision"] == "f16" ? Precision::f16 : Precision::int8,
+                     .persistent_kernel = false},
+          .model = model,
+          .type = type->type,
+          .rows = flags["--rows"].empty() ? std::vector{1, 8, gpu ? 2048 : 256} : numbers_in(flags["--rows"]),
+          .only = flags["--only"],
+          .cycle_bytes = size_t{gpu ? 512U : 96U} << 20,
+          .repeats = std::max(1, std::stoi(flags["--repeats"]))};
 }
 
 // Steps of more rows are prompts: they run eagerly, as in the engine, and sample one row.
@@ -151,7 +159,7 @@ class Bench {
   void matmul(const std::string& op, const std::vector<int>& part_rows, int columns, Role role) {
     if (skips(op)) return;
     std::vector<RandomTensor> tensors;
-    MatrixSource source{.gated = role == Role::gated};
+    MatrixSource source{.gated = role == Role::gated, .makes_logits = role == Role::logits};
     size_t bytes = 0;
     for (const int rows : part_rows) {
       source.parts.push_back(tensors.emplace_back(options_.type, rows, columns, tensors.size()).view());

@@ -2,8 +2,6 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-# cuBLAS often lies where the loader does not look.
-set_target_properties(tidepool tidepool_api PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME main)
 install(TARGETS tidepool)
 install(TARGETS tidepool_api EXPORT tidepool INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

@@ -9,6 +9,6 @@ found=$(
     above=$(IFS='|' && echo "${layers[*]:i+1}")
     grep -rnE "#include \"($above)/" "src/${layers[i]}"
   done
-  grep -rnE '#include (<(cuda|cublas)|".*\.cuh")' src python include --exclude-dir=cuda
+  grep -rnE '#include (<cuda|".*\.cuh")' src python include --exclude-dir=cuda
 )
 [[ -z $found ]] || { printf 'these includes point the wrong way:\n%s\n' "$found" >&2 && exit 1; }

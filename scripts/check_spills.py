@@ -29,7 +29,7 @@ KNOWN_SPILLS = {
     "multiply_group<8>": (64, 56, 56),
     "pack_kernel": (144, 144, 144),
     "persistent_kernel": (96, 96, 8),
-    "row_product_kernel<false>": (72, 32, 48),
+    "row_product_kernel<1, false>": (72, 32, 48),
     "scan_kernel": (16, 0, 8),
     "sum_chunk_masses<256>": (16, 16, 88),
     "sum_chunk_masses<512>": (0, 0, 88),

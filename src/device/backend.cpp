@@ -29,10 +29,6 @@ const Backend* find_backend(std::string_view name) {
   return found != registry().end() ? *found : nullptr;
 }
 
-size_t expert_bytes(const Backend& backend, const ExpertSource& expert) {
-  return backend.matrix_bytes(expert.gate_up) + backend.matrix_bytes(expert.down);
-}
-
 }  // namespace
 
 Backend::Backend(const DeviceTraits& traits) : traits_(traits) {
@@ -49,17 +45,20 @@ const Backend& Backend::named(std::string_view name) {
 
 std::span<const Backend* const> Backend::all() { return registry(); }
 
+size_t Backend::expert_bytes(const ExpertSource& expert) const {
+  return matrix_bytes(expert.gate_up) + matrix_bytes(expert.down);
+}
+
 size_t Backend::experts_bytes(const ExpertsShape& shape) const {
   const auto& [routing, each] = *shape.source;
   const int held = experts_host_bytes(shape) > 0 ? shape.slots : routing.experts;
-  return held * expert_bytes(*this, each.front()) +
-         (routing.shared != SharedExpert::none ? expert_bytes(*this, each.back()) : 0);
+  return held * expert_bytes(each.front()) + (routing.shared != SharedExpert::none ? expert_bytes(each.back()) : 0);
 }
 
 size_t Backend::experts_host_bytes(const ExpertsShape& shape) const {
   const auto& [routing, each] = *shape.source;
   if (!traits_.own_memory || ExpertSlots{shape.slots}.hold_all(routing)) return 0;
-  return routing.experts * expert_bytes(*this, each.front());
+  return routing.experts * expert_bytes(each.front());
 }
 
 const Backend& DeviceOptions::backend() const { return Backend::named(name.backend); }

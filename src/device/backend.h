@@ -74,6 +74,7 @@ class Backend {
   virtual std::unique_ptr<Device> open(const DeviceOptions& options) const = 0;
 
   virtual size_t matrix_bytes(const MatrixSource& source) const = 0;
+  virtual size_t expert_bytes(const ExpertSource& expert) const;
   virtual size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits) const = 0;
   // On the device, and of the experts that it leaves in host memory.
   size_t experts_bytes(const ExpertsShape& shape) const;

@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -20,6 +21,8 @@ constexpr float kEpsilon = 1e-5F;
 constexpr float kPoison = std::numeric_limits<float>::quiet_NaN();
 constexpr int kGuardFloats = 64;
 constexpr int kInputBlock = 32;
+constexpr int kRotatedColumns = 128;
+constexpr int kMostRowsBeforeInt8 = 96;
 constexpr std::array kExtremeSizes = {1e5F, 1.0F, 1e-9F, 3e12F, 1e4F};
 
 enum class Inputs : uint8_t {
@@ -29,6 +32,8 @@ enum class Inputs : uint8_t {
   whole,     // whole numbers that both int8 and f16 hold exactly
   largest,   // all 127, against the largest codes
 };
+
+enum class Rounding : uint8_t { cpu, gpu_f16, gpu_int8 };
 
 struct Part {
   TensorType type;
@@ -69,6 +74,20 @@ std::vector<float> make_inputs(const Case& shape, Noise& noise) {
   return values;
 }
 
+// What rounding both operands to 127 steps of their largest rotated value adds to each term, per unit of squared
+// weight. A rotated slice is a bell curve, whose largest value lies about four deviations out.
+double variance_of_rotated_bytes(const std::vector<double>& x) {
+  double squares = 0;
+  double of_largest_slice = 0;
+  for (auto first = x.begin(), last = first; first != x.end(); first = last) {
+    last += std::min<ptrdiff_t>(kRotatedColumns, x.end() - first);
+    const double own = std::inner_product(first, last, first, 0.0);
+    squares += own;
+    of_largest_slice = std::max(of_largest_slice, own);
+  }
+  return std::pow(4.0 / 127, 2) / 12 * (of_largest_slice / kRotatedColumns + squares / static_cast<double>(x.size()));
+}
+
 // A case's operands, and its result in doubles.
 struct Problem {
   explicit Problem(Case wanted) : shape(std::move(wanted)) {
@@ -97,7 +116,9 @@ struct Problem {
   }
 
   // The variance that rounding adds to each term of a product with `x`, per unit of squared weight.
-  std::vector<double> term_variances(const std::vector<double>& x, TensorType type, bool gpu) const {
+  std::vector<double> term_variances(const std::vector<double>& x, TensorType type, Rounding rounding) const {
+    if (rounding == Rounding::gpu_int8) return std::vector(x.size(), variance_of_rotated_bytes(x));
+    const bool gpu = rounding == Rounding::gpu_f16;
     // The GPU rounds both operands to f16, by up to 2^-11 each; a chain of n sums in f32 drifts by sqrt(n) roundings.
     double relative = gpu ? 0x1p-11 : 0x1p-24 * std::sqrt(shape.columns);
     // Terms that are all alike round alike, so their errors add up in full.
@@ -115,7 +136,7 @@ struct Problem {
   }
 
   // [rows][matrix rows], with six deviations of the rounding noise as the tolerance.
-  std::vector<std::vector<Estimate>> products(bool gpu) const {
+  std::vector<std::vector<Estimate>> products(Rounding rounding) const {
     std::vector<std::vector<Estimate>> all(shape.rows);
     for (const TensorView& part : source.parts) {
       const std::vector<float> weights = dequantize(part);
@@ -123,7 +144,7 @@ struct Problem {
       const double typical = is_quantised(part.type) ? std::pow(shape.weight_size, 2) / shape.columns : 0;
       for (int row = 0; row < shape.rows; ++row) {
         const std::vector<double> x = normed(row);
-        const std::vector<double> variances = term_variances(x, part.type, gpu);
+        const std::vector<double> variances = term_variances(x, part.type, rounding);
         for (const float* w = weights.data(); w != weights.data() + weights.size(); w += shape.columns) {
           double sum = shape.bias ? bias[all[row].size()] : 0;
           double variance = 0;
@@ -138,9 +159,9 @@ struct Problem {
     return all;
   }
 
-  std::vector<Estimate> expected(bool gpu) const {
+  std::vector<Estimate> expected(Rounding rounding) const {
     std::vector<Estimate> out;
-    for (const std::vector<Estimate>& row : products(gpu)) {
+    for (const std::vector<Estimate>& row : products(rounding)) {
       for (int i = 0; i < source.outputs(); ++i) {
         Estimate result = row[i];
         if (shape.gated) {
@@ -200,10 +221,16 @@ int columns_for(TensorType type, int wanted) {
 
 class MatmulTest : public DeviceTest {
  protected:
+  static Rounding rounding(int rows) {
+    if (!on_gpu()) return Rounding::cpu;
+    const bool bytes = GetParam().options.precision == Precision::int8 && rows > kMostRowsBeforeInt8;
+    return bytes ? Rounding::gpu_int8 : Rounding::gpu_f16;
+  }
+
   void check(const Case& shape) {
     const Problem problem(shape);
     const std::vector<float> actual = problem.run(device(), shape.rows);
-    const std::vector<Estimate> expected = problem.expected(on_gpu());
+    const std::vector<Estimate> expected = problem.expected(rounding(shape.rows));
     const int outputs = problem.source.outputs();
     for (size_t i = 0; i < actual.size(); ++i) {
       ASSERT_NEAR(actual[i], expected[i].value, expected[i].tolerance)
@@ -215,7 +242,7 @@ class MatmulTest : public DeviceTest {
 
 TEST_P(MatmulTest, EveryTypeAtEveryBatchSize) {
   for (const TypeInfo& info : tensor_types()) {
-    for (const int rows : {1, 2, 7, 8, 9, 17, 33, 64, 200, 530})
+    for (const int rows : {1, 2, 3, 4, 7, 8, 9, 17, 33, 64, 200, 530})
       check({.parts = {{info.type, 48}}, .columns = columns_for(info.type, rows >= 200 ? 96 : 576), .rows = rows});
   }
 }
@@ -274,7 +301,7 @@ TEST_P(MatmulTest, VeryLargeAndSmallWeights) {
 
 TEST_P(MatmulTest, NormBiasGateAndResidualInEveryCombination) {
   for (const TensorType type : {bf16, q4_k}) {
-    for (const int rows : {1, 6, 35, 513}) {
+    for (const int rows : {1, 2, 3, 6, 35, 513}) {
       for (int options = 0; options < 16; ++options) {
         SCOPED_TRACE(options);
         check({.parts = {{type, 37}, {type, 37}},
@@ -345,6 +372,31 @@ TEST_P(MatmulTest, FeedForwardGivesTheBitsOfTwoProducts) {
 TEST_P(MatmulTest, ManyOutputs) {
   for (const int rows : {1, 4, 18}) check({{{q4_k, 1100}, {q4_k, 1100}}, 256, rows, true, false, true});
   check({.parts = {{q6_k, 9001}}, .columns = 256, .rows = 2});
+}
+
+// Single outputs could all be within their tolerance, and yet be several times as far off as they should.
+TEST_P(MatmulTest, ManyRowsAreAsCloseAsTheirRoundingAllowsOnAverage) {
+  for (const Inputs inputs : {Inputs::ordinary, Inputs::outliers}) {
+    const Problem problem({.parts = {{q4_k, 150}, {q6_k, 150}}, .columns = 768, .rows = 515, .inputs = inputs});
+    const std::vector<float> actual = problem.run(device(), problem.shape.rows);
+    const std::vector<Estimate> expected = problem.expected(rounding(problem.shape.rows));
+    double squared_deviations = 0;
+    for (size_t i = 0; i < actual.size(); ++i) {
+      if (actual[i] != expected[i].value)
+        squared_deviations += std::pow(6 * (actual[i] - expected[i].value) / expected[i].tolerance, 2);
+    }
+    EXPECT_LT(squared_deviations / static_cast<double>(actual.size()), 1.1);
+  }
+}
+
+TEST_P(MatmulTest, WeightsThatAreExpandedInSeveralSlabs) {
+  if (!on_gpu() || emulated()) GTEST_SKIP() << "only a GPU expands weights, and these are too many to emulate";
+  const Problem problem({{{q4_k, 6500}, {q4_k, 6500}}, 8192, 600, true, true, true});
+  const std::vector<float> together = problem.run(device(), problem.shape.rows);
+  const std::vector<float> apart = problem.run(device(), 8);
+  double largest = 0;
+  for (const float value : apart) largest = std::max<double>(largest, std::abs(value));
+  for (size_t i = 0; i < apart.size(); ++i) ASSERT_NEAR(together[i], apart[i], 0.02 * largest) << i;
 }
 
 TEST_P(MatmulTest, CpuBitsDependOnNeitherBatchNorThreads) {
@@ -424,6 +476,9 @@ TEST_P(MatmulTest, ReplayReadsFreshInputsAndKeepsKeysApart) {
 }
 
 TIDEPOOL_ON_ALL_DEVICES(MatmulTest);
+INSTANTIATE_TEST_SUITE_P(Halves, MatmulTest,
+                         ::testing::Values(TestDevice{"cuda", {.name = cuda_device(), .precision = Precision::f16}}),
+                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Tiles, MatmulTest, ::testing::Values(TestDevice{"amx", {.threads = 2}}),
                          ::testing::PrintToStringParamName());
 

@@ -60,11 +60,12 @@ class CpuBlocksTest : public DeviceTest {};
 
 TEST_P(CpuBlocksTest, GiveTheSameLogitsWithoutCrossingTheBus) {
   constexpr double kOfEightBitInputs = 0.03;
+  constexpr double kOfAnotherInstructionSet = 1e-6;
   const Outcome streamed = take_steps(GetParam().options, 0);
   size_t bytes = streamed.bytes_of_last_step;
   for (const int blocks : {2, 4}) {
     const Outcome shared = take_steps(GetParam().options, blocks);
-    EXPECT_LE(relative_error(shared.logits, streamed.logits), on_gpu() ? kOfEightBitInputs : 0);
+    EXPECT_LE(relative_error(shared.logits, streamed.logits), on_gpu() ? kOfEightBitInputs : kOfAnotherInstructionSet);
     EXPECT_LT(shared.bytes_of_last_step, std::exchange(bytes, shared.bytes_of_last_step));
   }
 }

@@ -251,10 +251,11 @@ class CudaBackend final : public Backend {
   }
 
   size_t matrix_bytes(const MatrixSource& source) const override { return cuda::matrix_bytes(source); }
+  size_t expert_bytes(const ExpertSource& expert) const override { return cuda::expert_bytes(expert); }
 
   size_t workspace_bytes(const DeviceOptions& options, const OpLimits& limits) const override {
-    return std::max({matmul_workspace_bytes(limits, options.precision), delta_workspace_bytes(limits), sample_workspace_bytes(limits),
-                     experts_workspace_bytes(limits),
+    return std::max({matmul_workspace_bytes(limits, options.precision), delta_workspace_bytes(limits),
+                     sample_workspace_bytes(limits), experts_workspace_bytes(limits),
                      limits.attention.empty() ? 0 : attention_workspace_bytes(limits)});
   }
 };

@@ -114,6 +114,8 @@ ExpertWork::ExpertWork(Arena& arena, const ExpertForm& expert_form, int row_coun
   staging = arena.take<std::byte>(most_misses * form.layouts[0].bytes);
 }
 
+size_t expert_bytes(const ExpertSource& source) { return ExpertLayout(source).bytes; }
+
 size_t experts_workspace_bytes(const OpLimits& limits) {
   size_t bytes = 0;
   for (const ExpertsShape& shape : limits.experts) {

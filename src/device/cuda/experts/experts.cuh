@@ -8,6 +8,7 @@
 
 namespace tidepool::cuda {
 
+size_t expert_bytes(const ExpertSource& source);
 size_t experts_workspace_bytes(const OpLimits& limits);
 std::unique_ptr<Experts> load_experts(const Context& context, HostMemory& host_memory, const ExpertsSource& source,
                                       const ExpertSlots& slots);

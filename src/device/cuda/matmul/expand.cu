@@ -18,27 +18,30 @@ constexpr int kWidestFactorLog2 = 6;  // bounds what a column of zeros does
 
 // A warp's slice of a tile.
 struct WeightSlice {
-  __device__ WeightSlice(const PackedPart& part, int inputs, int tile, int slice) {
-    with_step(part.type, [&]<TensorType kType>(Step<kType> step) __attribute__((always_inline)) {
-      constexpr WeightLayout kLayout = layout_of(kType);
-      const std::byte* from =
-          part.data + tile * kLayout.tile_bytes(inputs) + slice / kLayout.slices() * kLayout.step_bytes();
+  __device__ __forceinline__ WeightSlice(const PackedPart& part, int inputs, int tile, int slice) {
+    with_step(
+        part.type, [&]<TensorType kType>(Step<kType> step) __attribute__((always_inline)) {
+          constexpr WeightLayout kLayout = layout_of(kType);
+          const std::byte* from =
+              part.data + tile * kLayout.tile_bytes(inputs) + slice / kLayout.slices() * kLayout.step_bytes();
 #pragma unroll
-      for (int within = 0; within < kLayout.slices(); ++within) {
-        if (within != slice % kLayout.slices()) continue;
-        step.load(from);
+          for (int within = 0; within < kLayout.slices(); ++within) {
+            if (within != slice % kLayout.slices()) continue;
+            step.load(from);
 #pragma unroll
-        for (int i = 0; i < kGroupColumns; ++i) {
-          const int side = i % 2, column = i - side;
-          const float2 pair = step.floats(within * kGroupRuns + column / kRunColumns, side, column % kRunColumns / 2);
-          sides[side][column] = pair.x, sides[side][column + 1] = pair.y;
-        }
-      }
-    });
+            for (int i = 0; i < kGroupColumns; ++i) {
+              const int side = i % 2, column = i - side;
+              const float2 pair =
+                  step.floats(within * kGroupRuns + column / kRunColumns, side, column % kRunColumns / 2);
+              sides[side][column] = pair.x, sides[side][column + 1] = pair.y;
+            }
+          }
+        });
   }
 
-  __device__ void rotate(const float* column_factors, int slice) {
-    const auto* own = reinterpret_cast<const float4*>(column_factors + slice * kSliceColumns + quad_lane() * kGroupColumns);
+  __device__ __forceinline__ void rotate(const float* column_factors, int slice) {
+    const auto* own =
+        reinterpret_cast<const float4*>(column_factors + slice * kSliceColumns + quad_lane() * kGroupColumns);
 #pragma unroll
     for (int i = 0; i < kGroupColumns; i += 4) {
       const float4 factors = own[i / 4];
@@ -54,7 +57,8 @@ struct WeightSlice {
 };
 
 // Grid: slices. Sums are in a fixed order, so that every start finds the same factors.
-__global__ void __launch_bounds__(kColumnWarps* kWarpSize) sum_column_squares(const __grid_constant__ PackedParts matrix) {
+__global__ void __launch_bounds__(kColumnWarps* kWarpSize)
+    sum_column_squares(const __grid_constant__ PackedParts matrix) {
   __shared__ float of_warps[kColumnWarps][kSliceColumns];
   wait_for_earlier_kernels();
   float squares[kGroupColumns] = {};
@@ -68,7 +72,8 @@ __global__ void __launch_bounds__(kColumnWarps* kWarpSize) sum_column_squares(co
   }
 #pragma unroll
   for (int i = 0; i < kGroupColumns; ++i) {
-    for (int distance = kQuadLanes; distance < kWarpSize; distance *= 2) squares[i] += shuffle_xor(squares[i], distance);
+    for (int distance = kQuadLanes; distance < kWarpSize; distance *= 2)
+      squares[i] += shuffle_xor(squares[i], distance);
     if (quad_index() == 0) of_warps[warp_index()][quad_lane() * kGroupColumns + i] = squares[i];
   }
   __syncthreads();
@@ -150,13 +155,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 5)
                   const Slab slab) {
   constexpr bool kBytes = kPrecision == Precision::int8;
   constexpr int kPieces = kBytes ? 2 : 4;  // entries of a group
-  begin_kernel();
+  let_next_kernel_start();
   int index = 0;
   if (!find_slice(matrix, index)) return;
   const auto [part_index, tile] = tiles.find(blockIdx.x);
   const PackedPart& part = matrix.parts[part_index];
   WeightSlice slice(part, matrix.inputs, tile, index);
   if (kBytes) slice.rotate(matrix.column_factors, index);
+  wait_for_earlier_kernels();  // which may still read the slab
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int own_row = tile * kTileRows + side * kQuads + quad_index();

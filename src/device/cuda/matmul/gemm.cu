@@ -83,7 +83,7 @@ void gemm(const Context& context, const MatmulArgs& args) {
                        .accumulate = args.accumulate,
                        .out = args.out,
                        .outputs = matrix.outputs,
-                       .cluster = input_blocks % 2 == 0 && !getenv("NOCLUSTER") ? 2 : 1};
+                       .cluster = input_blocks % 2 == 0 ? 2 : 1};
     context.launch(precision == Precision::int8 ? gemm_kernel<int> : gemm_kernel<float>, grid_of(context, product),
                    product);
   }

@@ -50,7 +50,9 @@ class StageRing {
   }
 
  private:
-  __device__ static Gate& emptied(unsigned count) { return reinterpret_cast<Gate*>(memory().gates[1])[count % kStages]; }
+  __device__ static Gate& emptied(unsigned count) {
+    return reinterpret_cast<Gate*>(memory().gates[1])[count % kStages];
+  }
 
   unsigned count_ = 0;
 };
@@ -68,8 +70,8 @@ __device__ inline void feed_stages(const Gemm& gemm) {
       ring.wait_until_empty();
       ring.filled().arrive_and_expect(sizeof(Stage));
       ring.filled().copy(ring.stage().inputs, inputs, sizeof(Stage::inputs), /*read_once=*/false);
-      ring.filled().copy_to_cluster(reinterpret_cast<std::byte*>(ring.stage().weights) + offset, weights + offset, share,
-                                    gemm.cluster);
+      ring.filled().copy_to_cluster(reinterpret_cast<std::byte*>(ring.stage().weights) + offset, weights + offset,
+                                    share, gemm.cluster);
       inputs += sizeof(Stage::inputs), weights += sizeof(Stage::weights);
     }
   }

@@ -119,7 +119,8 @@ __device__ __forceinline__ void multiply_by_warps(const Gemm& gemm) {
 #pragma unroll
   for (int i = 0; i < Fragments::kTiles; ++i) {
     store_outputs(gemm, sums[i], tile.input_block * InputPanels::kRows + Fragments::first_input() + i * kTileRows,
-                  tile.weight_block * WeightPanels::kRows + Fragments::first_weight(), terms + Fragments::first_weight());
+                  tile.weight_block * WeightPanels::kRows + Fragments::first_weight(),
+                  terms + Fragments::first_weight());
   }
 }
 

@@ -61,7 +61,8 @@ template <typename Sum, int kMmas>
 __device__ __forceinline__ void store_outputs(const Gemm& gemm, const Sum (&sums)[kMmas][4], int first_row,
                                               int first_slab_row, const OutputTerms* terms) {
   const int rows[] = {first_row + quad_index(), first_row + kQuads + quad_index()};
-  const float scales[] = {gemm.inputs.scales[min(rows[0], gemm.rows - 1)], gemm.inputs.scales[min(rows[1], gemm.rows - 1)]};
+  const float scales[] = {gemm.inputs.scales[min(rows[0], gemm.rows - 1)],
+                          gemm.inputs.scales[min(rows[1], gemm.rows - 1)]};
   // Output i of this lane's four in a tile.
   const auto value = [&](int tile, int side, int i) {
     const OutputTerms own = terms[tile * kTileRows + i / 2 * 8 + 2 * quad_lane() + i % 2];
@@ -80,8 +81,9 @@ __device__ __forceinline__ void store_outputs(const Gemm& gemm, const Sum (&sums
   if (gemm.gated) {
 #pragma unroll
     for (int tile = 0; tile < kMmas / 2; tile += 2) {
-      store((first_slab_row + tile * kTileRows) / 2,
-            [&](int side, int i) { return activate(gemm.activation, value(tile, side, i)) * value(tile + 1, side, i); });
+      store((first_slab_row + tile * kTileRows) / 2, [&](int side, int i) {
+        return activate(gemm.activation, value(tile, side, i)) * value(tile + 1, side, i);
+      });
     }
   } else {
 #pragma unroll

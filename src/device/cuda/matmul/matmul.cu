@@ -22,7 +22,7 @@ constexpr size_t kPartialSumBytes = size_t{96} << 20;
 // A very tall matrix takes fewer, to bound its partial sums.
 int most_direct_rows(int matrix_rows, Precision precision, bool on_hopper) {
   const int worthwhile = precision == Precision::f16 ? kMaxDirectRows
-                         : on_hopper                 ? (getenv("DIRECT") ? atoi(getenv("DIRECT")) : kHopperRowsBeforeInt8)
+                         : on_hopper                 ? kHopperRowsBeforeInt8
                                                      : kRowsBeforeInt8;
   const auto fitting = static_cast<int>(kPartialSumBytes / sizeof(float) / matrix_rows);
   return std::min(worthwhile, std::max(fitting / kMaxPassRows * kMaxPassRows, kFewestDirectRows));

@@ -3,9 +3,9 @@
 #include "device/cuda/matmul/weight_layout.cuh"
 
 // What lets a whole row of weights or of inputs share one int8 scale. Each column of the weights is brought halfway, on
-// a scale of logarithms, to the mean column's size, and the inputs take the inverse factor. Then
-// both pass through a Hadamard transform of each slice, which spreads any outlier over 128 columns. The factors have
-// random signs, or the transform would gather a slice's mean in one column.
+// a scale of logarithms, to the mean column's size, and the inputs take the inverse factor. Then both pass through a
+// Hadamard transform of each slice, which spreads any outlier over 128 columns. The factors have random signs,
+// or the transform would gather a slice's mean in one column.
 namespace tidepool::cuda {
 
 inline constexpr float kLargestByte = 127;

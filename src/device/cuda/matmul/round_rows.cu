@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int i = 0; i < kThreadRuns; ++i) {
     float(&values)[kRunColumns] = runs[i].at;
-    const Run factors = Run::load(column_factors, inputs, index_of(i)), gains = Run::load(args.norm, inputs, index_of(i));
+    const Run factors = Run::load(column_factors, inputs, index_of(i)),
+              gains = Run::load(args.norm, inputs, index_of(i));
 #pragma unroll
     for (int j = 0; j < kRunColumns; ++j) {
       squares += values[j] * values[j];

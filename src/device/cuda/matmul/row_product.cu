@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-// The product with up to four rows as a kernel of its own, with one block per SM.
+// The product with up to three rows as a kernel of its own, with one block per SM.
 namespace tidepool::cuda {
 namespace {
 
@@ -13,7 +13,7 @@ template <int kRows, bool kOnlyUsual>
 __global__ void __launch_bounds__(kRowThreads, 1) row_product_kernel(const __grid_constant__ RowProduct product) {
   extern __shared__ InputSlice slices[];
   let_next_kernel_start();
-  multiply_rows<kRows, kOnlyUsual, kRows == 1 ? 3 : kMaxProductRows / kRows>(product, blockIdx.x, slices, [] {});
+  multiply_rows<kRows, kOnlyUsual, kMaxProductRows + 1 - kRows>(product, blockIdx.x, slices, [] {});
 }
 
 // Hands out blocks one by one, each to the part whose blocks have the most to read. Returns the most tiles of a block.
@@ -46,9 +46,8 @@ int divide_parts(int sm_count, RowProduct& product) {
 }  // namespace
 
 std::optional<RowProduct> plan_row_product(const Context& context, const MatmulArgs& args) {
-  if (args.rows > (getenv("ROWS") ? atoi(getenv("ROWS")) : kMaxProductRows)) return std::nullopt;
+  if (args.rows > kMaxProductRows) return std::nullopt;
   RowProduct product{.matrix = parts_of(args.matrix), .args = args, .usual = true};
-  product.prefetch = getenv("PREFETCH") ? atoi(getenv("PREFETCH")) : 0;
   const PackedParts& matrix = product.matrix;
   if (matrix.gated && matrix.parts[0].type != matrix.parts[1].type) return std::nullopt;
   product.slots = kRowWarps + divide_parts(context.sm_count(), product);
@@ -62,10 +61,10 @@ std::optional<RowProduct> plan_row_product(const Context& context, const MatmulA
 }
 
 void launch_row_product(const Context& context, const RowProduct& product) {
-  const auto kernel = !product.usual        ? row_product_kernel<1, false>
-                      : product.rows() == 1 ? row_product_kernel<1, true>
-                      : product.rows() == 2 ? row_product_kernel<2, true>
-                                            : row_product_kernel<4, true>;
+  const auto kernel = !product.usual           ? row_product_kernel<1, false>
+                      : product.args.rows == 1 ? row_product_kernel<1, true>
+                      : product.args.rows == 2 ? row_product_kernel<2, true>
+                                               : row_product_kernel<3, true>;
   context.launch(kernel, {product.blocks(), kRowThreads, product.shared_bytes()}, product);
 }
 

@@ -6,14 +6,14 @@
 #include "device/cuda/matmul/short_inputs.cuh"
 #include "device/cuda/rows/activations.cuh"
 
-// A block's part in the product with up to four rows, which is most of a decode step. It rounds them once, into shared
+// A block's part in the product with up to three rows, which is most of a decode step. It rounds them once, into shared
 // memory, and each of its warps then streams through one contiguous stretch of weights.
 namespace tidepool::cuda {
 
 inline constexpr int kRowWarps = 24;
 inline constexpr int kRowThreads = kRowWarps * kWarpSize;
 
-inline constexpr int kMaxProductRows = 4;
+inline constexpr int kMaxProductRows = 3;  // with four, matvec.cuh is quicker
 
 using TileSums = float[kTileRows];
 
@@ -28,11 +28,9 @@ struct RowProduct {
 
   constexpr int blocks() const { return first_block[kMaxMatrixParts]; }
   constexpr int input_slices() const { return padded_inputs(matrix.inputs) / kSliceColumns; }
-  // Those that the kernel is compiled for. It repeats the last row to fill them.
-  constexpr int rows() const { return args.rows == 3 ? 4 : args.rows; }
   // For each row its slices, a sum of squares for each warp and the slots; then a codebook.
   constexpr size_t shared_bytes() const {
-    return rows() * (input_slices() * sizeof(InputSlice) + kRowWarps * sizeof(float) + slots * sizeof(TileSums)) +
+    return args.rows * (input_slices() * sizeof(InputSlice) + kRowWarps * sizeof(float) + slots * sizeof(TileSums)) +
            codebook_points * sizeof(uint32_t);
   }
 
@@ -43,7 +41,6 @@ struct RowProduct {
   int codebook_points;  // of the largest
   int slots;
   bool usual;  // all its types are
-  int prefetch;
 };
 
 // Nothing if the rows are too many or do not fit in shared memory, or the two parts of a gated matrix differ in type.
@@ -109,11 +106,6 @@ __device__ inline void load_run(const float* row, int inputs, int run, float (&v
   }
 }
 
-template <int kRows>
-__device__ const float* input_row(const MatmulArgs& args, int inputs, int row) {
-  return kRows == 1 ? args.in : args.in + min(row, args.rows - 1) * inputs;
-}
-
 // Each thread has kBatch runs of every row in flight.
 template <int kRows, int kBatch>
 __device__ void round_plain_input(const MatmulArgs& args, int inputs, int warp, InputSlice* slices) {
@@ -125,7 +117,7 @@ __device__ void round_plain_input(const MatmulArgs& args, int inputs, int warp, 
     float values[kBatch * kRows][kRunColumns];
 #pragma unroll
     for (int i = 0; i < kBatch * kRows; ++i)
-      load_run(input_row<kRows>(args, inputs, i % kRows), inputs, run(i) + lane_index(), values[i]);
+      load_run(args.in + i % kRows * inputs, inputs, run(i) + lane_index(), values[i]);
 #pragma unroll
     for (int i = 0; i < kBatch * kRows; ++i) {
       if (run(i) < runs) round_run<kRows>(values[i], run(i) + lane_index(), runs, slices + i % kRows);
@@ -147,7 +139,7 @@ __device__ void round_normed_input(const MatmulArgs& args, int inputs, int warp,
     load_run(args.norm, inputs, run, gains);
     wait_for_earlier_kernels();
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) load_run(input_row<kRows>(args, inputs, row), inputs, run, values[row]);
+    for (int row = 0; row < kRows; ++row) load_run(args.in + row * inputs, inputs, run, values[row]);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       for (int i = 0; i < kRunColumns; ++i) {
@@ -168,8 +160,8 @@ __device__ void round_normed_input(const MatmulArgs& args, int inputs, int warp,
 // Quantised steps are loaded one ahead. The copy makes the warp wait for one load before it starts the next, which it
 // must: the compiler tracks them together, so waiting afterwards would be waiting for both.
 template <int kRows, TensorType kType, int kEarlyFours>
-__device__ void multiply_stretch(Step<kType> next, const StepWords<kEarlyFours>& early, Stretch stretch, const InputSlice* slices,
-                                 uint32_t* codebook) {
+__device__ void multiply_stretch(Step<kType> next, const StepWords<kEarlyFours>& early, Stretch stretch,
+                                 const InputSlice* slices, uint32_t* codebook) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr bool kAhead = kLayout.scaling != Scaling::none;
   if constexpr (is_lattice(kType)) {  // lanes look up scattered points, which only shared memory serves quickly
@@ -215,7 +207,7 @@ __device__ inline void store_output(float* out, float value, bool accumulate) {
 // spills registers.
 template <int kRows, bool kOnlyUsual, int kRunsInFlight, typename Await>
 __device__ __forceinline__ void multiply_rows(const RowProduct& product, int block, InputSlice* slices,
-                                             const Await& await_others) {
+                                              const Await& await_others) {
   const PackedParts& matrix = product.matrix;
   const MatmulArgs& args = product.args;
   auto* warp_squares = reinterpret_cast<float(*)[kRowWarps]>(slices + product.input_slices() * kRows);
@@ -235,8 +227,6 @@ __device__ __forceinline__ void multiply_rows(const RowProduct& product, int blo
       static_cast<int>(first % work.steps), work.steps, slots + work.slot(team, member, first / work.steps) * kRows};
   StepWords<early_fours(kRows)> early{};
   if (stretch.steps > 0 && shape.lane_words / 4 <= early_fours(kRows)) early.load(shape, stretch.weights);
-  if (lane_index() == 0 && stretch.steps > 1 && product.prefetch > 0)
-    prefetch_run(stretch.weights + shape.bytes(), min(stretch.steps - 1, product.prefetch) * shape.bytes());
   await_others();
 
   if (args.norm == nullptr)
@@ -254,7 +244,7 @@ __device__ __forceinline__ void multiply_rows(const RowProduct& product, int blo
     scale = rsqrtf(squares / matrix.inputs + args.epsilon);
   }
   __syncthreads();
-  const int rows = input < args.rows ? min(work.tiles * kTileRows, part.rows - work.first_tile * kTileRows) : 0;
+  const int rows = min(work.tiles * kTileRows, part.rows - work.first_tile * kTileRows);
   for (int row = warp / kRows * kWarpSize + lane_index(); row < rows; row += kRowThreads / kRows) {
     const int output = part.first_row + work.first_tile * kTileRows + row;
     const auto result = [&](int of_team) {

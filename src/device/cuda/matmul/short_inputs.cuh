@@ -56,7 +56,9 @@ __device__ void add_floats(const Step<kType>& step, const InputSlice& input, flo
     const uint2 low = planes[0][run % 2], high = planes[1][run % 2];
     const auto at = [&](int column) {
       const int place = place_in_run(column);
-      const auto byte = [&](uint2 words) { return static_cast<int8_t>((place < 4 ? words.x : words.y) >> place % 4 * 8); };
+      const auto byte = [&](uint2 words) {
+        return static_cast<int8_t>((place < 4 ? words.x : words.y) >> place % 4 * 8);
+      };
       return static_cast<float>(256 * byte(high) + byte(low));
     };
 #pragma unroll
@@ -81,7 +83,8 @@ __device__ void add_codes(const Step<kType>& step, int slice, const InputSlice* 
     const int first_run = slice * kGroupRuns + first;
     uint32_t codes[kScaledRuns][4];
 #pragma unroll
-    for (int i = 0; i < 4 * kScaledRuns; ++i) codes[i / 4][i % 4] = step.bytes(first_run + i / 4, i % 2, i / 2 % 2) ^ kFlip;
+    for (int i = 0; i < 4 * kScaledRuns; ++i)
+      codes[i / 4][i % 4] = step.bytes(first_run + i / 4, i % 2, i / 2 % 2) ^ kFlip;
     const float2 factors = __half22float2(step.factors(first_run)), offsets = __half22float2(step.offsets(first_run));
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -114,7 +117,8 @@ __device__ void add_step(const Step<kType>& step, const InputSlice* inputs, floa
     for (int row = 0; row < kRows; ++row) add_floats(step, inputs[row], sums[row]);
   } else {
 #pragma unroll
-    for (int slice = 0; slice < layout_of(kType).slices(); ++slice) add_codes(step, slice, inputs + slice * kRows, sums);
+    for (int slice = 0; slice < layout_of(kType).slices(); ++slice)
+      add_codes(step, slice, inputs + slice * kRows, sums);
   }
 }
 

@@ -88,7 +88,8 @@ void Context::reserve_workspace(size_t bytes) {
   workspace_ = allocate(bytes);
 }
 
-cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid, cudaLaunchAttribute (&launch)[2]) const {
+cudaLaunchConfig_t Context::prepare_launch(const void* kernel, const Grid& grid,
+                                           cudaLaunchAttribute (&launch)[2]) const {
   // Static and dynamic shared memory may together pass 48 KB only on request. That limit belongs to the kernel, which
   // the scorer's thread launches too, and it must never fall.
   if (grid.shared_bytes > 0) {

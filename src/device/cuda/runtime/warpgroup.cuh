@@ -64,8 +64,8 @@ class Gate {
   __device__ void copy_to_cluster(void* shared, const void* global, int bytes, int blocks) {
     if (blocks == 1) return copy(shared, global, bytes, /*read_once=*/false);
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-            "r"(shared_address(shared)),
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+        "%4;" ::"r"(shared_address(shared)),
         "l"(global), "r"(bytes), "r"(shared_address(this)), "h"(static_cast<uint16_t>((1 << blocks) - 1))
         : "memory");
   }
@@ -178,19 +178,23 @@ __device__ inline void start_product(float (&c)[8][4], uint64_t a, uint64_t b, b
 // The same for 256 columns and 32 bytes of depth: of int8 if the sums are integers, and else of f16.
 template <typename Sum>
 __device__ void start_product(Sum (&c)[32][4], uint64_t a, uint64_t b, bool adds) {
-#define TIDEPOOL_ALL_SUMS \
-  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21," \
-  "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43," \
-  "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65," \
-  "%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87," \
+#define TIDEPOOL_ALL_SUMS                                                                              \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,"                    \
+  "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,"           \
+  "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,"           \
+  "%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,"           \
   "%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109," \
   "%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127}"
 #define TIDEPOOL_4(kind, i) kind(c[i][0]), kind(c[i][1]), kind(c[i][2]), kind(c[i][3])
-#define TIDEPOOL_16(kind, i) TIDEPOOL_4(kind, i), TIDEPOOL_4(kind, i + 1), TIDEPOOL_4(kind, i + 2), TIDEPOOL_4(kind, i + 3)
-#define TIDEPOOL_64(kind, i) TIDEPOOL_16(kind, i), TIDEPOOL_16(kind, i + 4), TIDEPOOL_16(kind, i + 8), TIDEPOOL_16(kind, i + 12)
-#define TIDEPOOL_PRODUCT(kind, shape, options) \
-  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %130, 0;\nwgmma.mma_async.sync.aligned." shape " " TIDEPOOL_ALL_SUMS ", %128, %129, adds" options ";\n}" \
-               : TIDEPOOL_64(kind, 0), TIDEPOOL_64(kind, 16) : "l"(a), "l"(b), "r"(adds ? 1 : 0))
+#define TIDEPOOL_16(kind, i) \
+  TIDEPOOL_4(kind, i), TIDEPOOL_4(kind, i + 1), TIDEPOOL_4(kind, i + 2), TIDEPOOL_4(kind, i + 3)
+#define TIDEPOOL_64(kind, i) \
+  TIDEPOOL_16(kind, i), TIDEPOOL_16(kind, i + 4), TIDEPOOL_16(kind, i + 8), TIDEPOOL_16(kind, i + 12)
+#define TIDEPOOL_PRODUCT(kind, shape, options)                                                        \
+  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %130, 0;\nwgmma.mma_async.sync.aligned." shape \
+               " " TIDEPOOL_ALL_SUMS ", %128, %129, adds" options ";\n}"                              \
+               : TIDEPOOL_64(kind, 0), TIDEPOOL_64(kind, 16)                                          \
+               : "l"(a), "l"(b), "r"(adds ? 1 : 0))
   if constexpr (std::is_same_v<Sum, int>) {
     TIDEPOOL_PRODUCT("+r", "m64n256k32.s32.s8.s8", "");
   } else {
