@@ -84,7 +84,8 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
       space_(runner_, cache_),
       scheduler_(schedule_limits(plan, runner_.model()), space_, [uptime = Stopwatch()] { return uptime.seconds(); }),
       jobs_(runner_, plan_, cache_, space_, scheduler_),
-      executor_(runner_, plan_, tokenizer_, cache_, scorer_.get(), wakeup_) {}
+      executor_(runner_, plan_, tokenizer_, cache_, wakeup_),
+      rescorer_(runner_, plan_, tokenizer_, scorer_.get(), wakeup_) {}
 
 std::optional<double> Engine::read_joules() const {
   return devices_.size() == 1 ? devices_.front()->read_joules() : std::nullopt;
@@ -135,6 +136,8 @@ bool Engine::step() {
   for (Schedulable* job : scheduler_.jobs()) executor_.take_late_token(Job::of(*job));
   jobs_.retire_finished();
   const bool ran = run_step();
+  bool rescored = false;
+  for (Schedulable* job : scheduler_.jobs()) rescored |= rescorer_.advance(Job::of(*job));
   const bool retires =
       std::ranges::any_of(scheduler_.jobs(), [](auto* job) { return Job::of(*job).finish.has_value(); });
   jobs_.retire_finished();
@@ -143,7 +146,7 @@ bool Engine::step() {
   const bool copied = disk != nullptr && !retires &&  // a reply that has ended is delivered first
                       disk->advance(ran ? DiskCache::Pace::beside_steps : DiskCache::Pace::alone);
   if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
-  return ran || retires || copied;
+  return ran || rescored || retires || copied;
 }
 
 bool Engine::run_step() {

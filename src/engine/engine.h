@@ -15,6 +15,7 @@
 #include "engine/routing_profile.h"
 #include "engine/scorer/scorer.h"
 #include "engine/status.h"
+#include "engine/step/rescorer.h"
 #include "engine/step/step_executor.h"
 #include "engine/wakeup.h"
 #include "model/runner.h"
@@ -86,6 +87,7 @@ class Engine {
   Scheduler scheduler_;
   JobLifecycle jobs_;
   StepExecutor executor_;
+  Rescorer rescorer_;
 
   bool parked_ = false;
   bool broken_ = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <future>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -15,6 +16,12 @@
 #include "kv/prefix/prefix_tree.h"
 
 namespace tidepool {
+
+// A choice of chunks that is under way.
+struct Rescoring {
+  Stopwatch age;
+  std::future<std::vector<float>> scores;  // from the scorer, if the policy has one
+};
 
 // A request inside the engine.
 struct Job : Schedulable {
@@ -38,7 +45,7 @@ struct Job : Schedulable {
 
   // Of its sequence, so a preemption resets them.
   Exactness exactness;
-  int next_rescore = 0;  // a position
+  std::optional<Rescoring> rescoring;
 
   bool started() const { return paging_at_start.has_value(); }
   int length() const { return static_cast<int>(tokens.size()); }

@@ -42,6 +42,7 @@ void JobLifecycle::submit(Request request) {
   job.dense_length = kv.first_partial_position();
   job.pinned_tokens = plan_.limits.kv.pins ? request.system_tokens : 0;
   job.resumable = request.read_cache && request.write_cache;
+  job.rescores = plan_.rescores();
   job.tokens = request.prompt;
   job.reply.compressed = request.compressed;
   job.request = std::move(request);

@@ -163,6 +163,17 @@ TEST_F(SchedulerTest, PrefillsShareAStepOnlyWithThoseOfAboutTheirLength) {
   EXPECT_EQ(step(), (Rows{{2, 50}, {3, 70}}));
 }
 
+TEST_F(SchedulerTest, AJobSitsStepsOutWhileItsChunksAreChosen) {
+  Schedulable& scored = add({.prompt_tokens = 10, .max_tokens = 9, .dense_length = 11, .rescores = true});
+  add(10, 9);
+  EXPECT_EQ(step(), (Rows{{0, 10}, {1, 10}}));
+  EXPECT_EQ(step(), (Rows{{0, 1}, {1, 1}}));
+  EXPECT_EQ(step(), (Rows{{1, 1}}));
+  scored.next_rescore = 12;
+  EXPECT_EQ(step(), (Rows{{0, 1}, {1, 1}}));
+  EXPECT_EQ(step(), (Rows{{1, 1}}));
+}
+
 TEST_F(SchedulerTest, AJobThatIsNotReadySitsStepsOut) {
   Schedulable& constrained = add(10, 5);
   step();

@@ -30,6 +30,7 @@ void CachedKvSpace::detach(Schedulable& job) {
   runner_.rewind(own.sequence, {});
   own.computed = own.next_rescore = 0;
   own.exactness = {};
+  own.rescoring.reset();
 }
 
 bool CachedKvSpace::make_room(std::span<const ScheduledRows> step) {

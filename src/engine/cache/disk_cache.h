@@ -17,7 +17,7 @@
 namespace tidepool {
 
 // Moves exact chunks and states between the memory cache and a folder. They are written when the engine has time, and
-// at the latest when memory gives them up. Only flush() waits for the disk.
+// at the latest when memory gives them up. Only that and flush() can wait for the disk.
 class DiskCache final : public LowerTier {
  public:
   enum class Pace : uint8_t { beside_steps, alone };
@@ -38,7 +38,7 @@ class DiskCache final : public LowerTier {
   // Writes all that is queued.
   void flush();
 
-  // If the writer is far behind, these leave the entry out.
+  // If the writer is far behind, these wait for it, since the entry would otherwise be lost.
   void save(PrefixNode& node) override;
   void save(PrefixNode& owner, SavedState& state) override;
 

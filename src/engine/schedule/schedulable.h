@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Schedulable {
   int dense_length = 0;   // the first position at which a decode row may leave pages out
   int pinned_tokens = 0;  // at its start, which are never left out
   bool resumable = true;  // whether it finds in the cache what it leaves there
+  bool rescores = false;  // whether its chunks are chosen now and then, past the dense length
 
   // Set by the scheduler. Times are seconds on its clock.
   double arrived_at = 0;
@@ -38,8 +40,10 @@ struct Schedulable {
   // While another thread works for it, it sits steps out.
   bool loading = false;       // its cached tokens. Set and cleared by the KvSpace.
   bool mask_is_late = false;  // that of its next token
+  int next_rescore = 0;       // the position that needs a new choice of chunks
 
-  bool ready() const { return !loading && !mask_is_late; }
+  bool ready() const { return !loading && !mask_is_late && !needs_rescore(); }
+  bool needs_rescore() const { return rescores && !prefilling() && computed >= std::max(next_rescore, dense_length); }
   int prefill_end() const { return prompt_tokens + reply_to_prefill; }
   int left_to_prefill() const { return prefill_end() - computed; }
   bool prefilling() const { return computed < prefill_end(); }

@@ -13,11 +13,11 @@ constexpr uint64_t kAnchorRow = 1;  // in a set of a draft's rows
 }  // namespace
 
 StepExecutor::StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache,
-                           Scorer* scorer, const Wakeup& wakeup)
+                           const Wakeup& wakeup)
     : runner_(runner),
       plan_(plan),
       speculator_(runner, plan, cache.memory()),
-      inputs_(runner, plan, tokenizer, cache.memory(), scorer),
+      inputs_(runner, plan, cache.memory()),
       advancer_(tokenizer, cache, plan.limits.kv.context, runner.stateful()),
       masks_(tokenizer, runner.model().vocabulary, plan.limits.kv.sequences, wakeup) {}
 
@@ -42,7 +42,7 @@ StepExecutor::Done StepExecutor::run(std::span<const ScheduledRows> step) {
       }
       batch.back().outputs = outputs[i] ? 1 : 0;
     } else {
-      batch.push_back(inputs_.decode(job, drafts[i]));
+      batch.push_back(StepInputs::decode(job, drafts[i]));
       if (!outputs[i]) sampler.add_unused_output();
       sampler.add_draft_outputs(drafts[i]);
     }

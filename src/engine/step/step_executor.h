@@ -12,8 +12,7 @@ namespace tidepool {
 // Runs what the scheduler has chosen as one ragged batch of prefill, decode and draft rows.
 class StepExecutor {
  public:
-  StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, Scorer* scorer,
-               const Wakeup& wakeup);
+  StepExecutor(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, PrefixCache& cache, const Wakeup& wakeup);
 
   struct Done {
     int steps = 1;  // more if a lone reply ran ahead

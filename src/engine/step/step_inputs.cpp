@@ -5,18 +5,6 @@
 #include "engine/cache/moved_text.h"
 
 namespace tidepool {
-namespace {
-
-// The interval between two choices of chunks grows with the history, at this rate.
-constexpr int kHistoryPerRescoredToken = 45;
-
-}  // namespace
-
-StepInputs::StepInputs(Runner& runner, const Plan& plan, const Tokenizer& tokenizer, MemoryCache& cache, Scorer* scorer)
-    : runner_(runner), plan_(plan), cache_(cache) {
-  if (scorer != nullptr && scorer->plan().policy_sequences > 0)
-    scorer_ = std::make_unique<ChunkScorer>(*scorer, tokenizer, plan.device.threads);
-}
 
 bool StepInputs::may_move(const Job& job) const {
   return plan_.limits.moves_text && job.computed < job.prompt_tokens && job.request.read_cache &&
@@ -54,7 +42,6 @@ std::vector<SequenceInput> StepInputs::prefill(Job& job, int rows) {
 }
 
 SequenceInput StepInputs::decode(Job& job, const Draft& draft) {
-  if (plan_.rescores() && job.computed >= job.next_rescore && job.is_partial(job.computed)) rescore(job);
   job.count_decode_row(job.computed);
   if (draft.candidates() > 0) {
     return {.sequence = job.sequence,
@@ -67,19 +54,6 @@ SequenceInput StepInputs::decode(Job& job, const Draft& draft) {
           .kind = SpanKind::reply,
           .tokens = std::span(job.tokens).subspan(job.computed, 1),
           .pinned_tokens = job.pinned_tokens};
-}
-
-// Tokens newer than a choice rank first, so they must not come to fill the budget.
-void StepInputs::rescore(Job& job) {
-  const Stopwatch watch;
-  const std::span<const Token> history = std::span(job.tokens).first(job.computed + 1);
-  const std::vector<float> scores = scorer_ ? scorer_->score(job.sequence, job.root, history) : std::vector<float>();
-  runner_.kv().rescore({.sequence = job.sequence, .chunks = job.computed / kChunkTokens, .scores = scores});
-  runner_.synchronize();
-  ++job.reply.rescores;
-  job.reply.rescore_seconds += watch.seconds();
-  const int grown = std::min(job.computed / kHistoryPerRescoredToken, job.budget / 4);
-  job.next_rescore = job.computed + std::max(plan_.rescore_tokens, grown);
 }
 
 }  // namespace tidepool
