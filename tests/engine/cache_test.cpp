@@ -95,10 +95,10 @@ TEST_P(Caching, ConversationsThatTakeTurnsStayCachedBeyondTheIndex) {
 TEST_P(Caching, OnlyTheRequestThatGetsNoSlabFails) {
   if (!GetParam().paged || recurrent()) GTEST_SKIP() << "the slabs must be those of chunks";
   Plan plan = make_plan(tiny().make(), settings, find_resources(settings));
-  plan.limits.kv.slab_bytes = plan.memory.host_bytes / plan.limits.kv.chunks() * 16;
+  plan.limits.kv.slab_bytes = plan.memory.host_bytes / plan.limits.kv.chunks() * 8;
   ScarceHost* device = nullptr;
   Engine scarce(tiny().make(), tokenizer_stopping_at({}), plan, {}, [&](const DeviceOptions& options) {
-    auto opened = std::make_unique<ScarceHost>(open_device(options), 1);
+    auto opened = std::make_unique<ScarceHost>(open_device(options), 3);  // two slabs, and the sampler's report
     device = opened.get();
     return opened;
   });

@@ -11,13 +11,13 @@
 namespace tidepool::testing {
 namespace {
 
-constexpr size_t kChunkBytes = 256;
+constexpr size_t kTinyChunkBytes = 256;
 constexpr int kSlabChunks = 4;
 
 class HostTierTest : public ::testing::Test {
  protected:
   ScarceHost device_{open_device({.threads = 1}), 0};
-  HostTier tier_{device_, 3 * kSlabChunks, kChunkBytes, kSlabChunks* kChunkBytes};
+  HostTier tier_{device_, 3 * kSlabChunks, kTinyChunkBytes, kSlabChunks* kTinyChunkBytes};
 };
 
 TEST_F(HostTierTest, AFailureInTheBackgroundIsTriedAgainWhenItsSlabIsNeeded) {
@@ -32,7 +32,7 @@ TEST_F(HostTierTest, ALastingFailureIsReportedAndSpoilsNothing) {
   device_.allocations_left = 100;
   const std::byte* first = tier_.backing(0).data;
   EXPECT_EQ(tier_.reserve(3 * kSlabChunks), 3 * kSlabChunks);
-  EXPECT_EQ(tier_.backing(1).data, first + kChunkBytes);
+  EXPECT_EQ(tier_.backing(1).data, first + kTinyChunkBytes);
 }
 
 }  // namespace

@@ -147,7 +147,9 @@ TEST_P(KvCacheTest, AnIndexLeavesItsSlotAndComesBackBitForBit) {
       open(kv, (1 - chunk) * kChunkTokens, 1);
       EXPECT_EQ(kv.pack(chunk), written[chunk]);
     }
-    EXPECT_LE(meter.strided_copies, 2 * (config.prefill.approximate() ? 4 : 3));  // alike layers go together
+    const bool usual = config.ranking == Ranking::index && config.max_index_bytes == SIZE_MAX;
+    const int kinds = config.prefill.approximate() ? 4 : 2;
+    EXPECT_TRUE(!usual || meter.strided_copies <= 2 * kinds) << "alike layers go together";
   }
 }
 

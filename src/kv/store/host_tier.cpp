@@ -29,12 +29,12 @@ void HostTier::expect(int chunk) {
 
 int HostTier::reserve(int chunks) {
   const auto ready = [&] { return std::min(chunks_, static_cast<int>(slabs_.size()) * chunks_per_slab_); };
-  // A failure in the background may lie far back, so it gets a second try.
+  // A failure in the background may lie far back, or be due to a later slab, so it gets a second try alone.
   for (int failures = 0; ready() < chunks && failures < 2;) {
     try {
-      expect(chunks - 1);
-      slabs_.push_back(coming_.front().get());
-      coming_.pop_front();
+      if (failures == 0) expect(chunks - 1);
+      slabs_.push_back(coming_.empty() ? allocate(slabs_.size()) : coming_.front().get());
+      if (!coming_.empty()) coming_.pop_front();
     } catch (const std::exception&) {
       coming_.clear();
       ++failures;
