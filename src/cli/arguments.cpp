@@ -112,6 +112,8 @@ void add_flags_of(Command command, FlagTable& table, Arguments& arguments) {
     case Command::launch:
       add_server_flags(table, arguments.serving);
       return service::add_serving_flags(table, arguments);
+    case Command::doctor:
+      return service::add_device_flags(table, arguments.settings);
     case Command::tokenize:
       return add_input_flags(table, arguments.input);
     case Command::run:
@@ -168,14 +170,14 @@ std::vector<std::string> translate_foreign_flags(const FlagTable& own, std::vect
   return std::move(translation.notes);
 }
 
+}  // namespace
+
 std::string describe_version() {
   std::string backends;
   for (const Backend* each : Backend::all())
     backends += fmt::format("{}{}", backends.empty() ? "" : ", ", each->traits().name);
   return fmt::format("tidepool {} ({})", TIDEPOOL_VERSION, backends);
 }
-
-}  // namespace
 
 Settings parse_settings(const std::string& flags, Settings settings) {
   FlagTable table;
@@ -218,6 +220,11 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   cache.add_option("FOLDER,--kv-cache-dir", arguments.settings.cache.folder, "The cache's folder")->required();
   cache.add_flag("--json", arguments.json, "Print one JSON object");
 
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check a device's kernels, and measure its memory and products");
+  doctor.callback([&arguments] { arguments.command = Command::doctor; });
+  add_flags_of(Command::doctor, tables[Command::doctor], arguments);
+  declare_flags(tables[Command::doctor], doctor);
+
   std::string shell;
   CLI::App& completion = *app.add_subcommand("completion", "Print a script that completes commands and flags");
   completion.add_option("SHELL", shell, "bash, zsh or fish")->required();
@@ -242,8 +249,8 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, std::sp
   }
   if (app.get_subcommands().empty())
     fail(
-        "no command given; use run, serve, launch, inspect, tokenize, compress, bench, eval or cache, or see tidepool "
-        "--help");
+        "no command given; use run, serve, launch, inspect, tokenize, compress, bench, eval, cache or doctor, or see "
+        "tidepool --help");
   if (completion.parsed()) {
     fmt::print("{}", completion_script(shell, words_of_commands(app)));
     return {};

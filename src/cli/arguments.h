@@ -14,7 +14,7 @@
 
 namespace tidepool::cli {
 
-enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress, launch };
+enum class Command : uint8_t { run, inspect, tokenize, bench, eval, serve, cache, compress, launch, doctor };
 
 constexpr bool serves(Command command) { return command == Command::serve || command == Command::launch; }
 
@@ -41,6 +41,9 @@ struct Arguments : service::Config {
 void add_evaluation_flags(service::FlagTable& table, Arguments& arguments);
 // Those of `serve` that a library has no use for.
 void add_server_flags(service::FlagTable& table, Serving& serving);
+
+// With the back ends of this build.
+std::string describe_version();
 
 // These settings, changed by a line of flags.
 Settings parse_settings(const std::string& flags, Settings settings);

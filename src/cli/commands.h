@@ -19,6 +19,7 @@ int evaluate(const Arguments& arguments);
 int serve(const Arguments& arguments);
 int launch(const Arguments& arguments);
 int cache(const Arguments& arguments);
+int examine(const Arguments& arguments);
 
 // Shared by the commands.
 

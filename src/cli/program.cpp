@@ -34,6 +34,8 @@ int dispatch(const Arguments& arguments) {
       return launch(arguments);
     case Command::cache:
       return cache(arguments);
+    case Command::doctor:
+      return examine(arguments);
   }
   return 1;
 }

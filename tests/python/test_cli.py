@@ -260,3 +260,10 @@ def test_a_paste_is_one_message_with_its_tabs_and_backslashes(on_cpu, recall_mod
         report = report_in(shown)
         assert (report["prompt_tokens"], report["text"]) == (len("\n".join(lines).encode()), wanted)
         chat.type("\x04", until=re.escape("\x1b[?2004l"))
+
+
+def test_doctor_finds_every_kernel_right_and_measures_the_device(tidepool):
+    report = tidepool.json("doctor")
+    assert report["passed"] and sum(kernel["checks"] for kernel in report["kernels"]) > 150
+    assert {"products", "experts", "DeltaNet", "recall", "sampling"} < {kernel["op"] for kernel in report["kernels"]}
+    assert report["cpu_bytes_s"] > 0 and all(product["operations_s"] > 0 for product in report["products"])

@@ -14,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 LLAMA_BENCH = Path(os.environ.get("TIDEPOOL_LLAMA_CPP", ROOT / ".llama.cpp")).resolve() / "bin/llama-bench"
-COMMANDS = "run serve launch inspect tokenize compress bench eval cache".split()
+COMMANDS = "run serve launch inspect tokenize compress bench eval cache doctor".split()
 
 
 def script(name, *arguments):

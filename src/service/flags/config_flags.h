@@ -9,6 +9,7 @@
 // The flags of a Config, in the groups that commands choose from.
 namespace tidepool::service {
 
+void add_device_flags(FlagTable& table, Settings& settings);
 void add_settings_flags(FlagTable& table, Settings& settings);
 void add_sampling_flags(FlagTable& table, Options& options);
 // Those two, and all else that a model takes when it serves many requests.

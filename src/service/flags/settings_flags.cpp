@@ -4,6 +4,8 @@
 namespace tidepool::service {
 namespace {
 
+constexpr const char* kDeviceHeading = "Device and memory";
+
 bool store_device(std::string_view text, Settings& settings) {
   settings.device = DeviceName::parse(text);
   return settings.device || text == "auto";
@@ -24,19 +26,26 @@ void add_split_flags(Flags& flags, SplitSettings& split) {
 
 }  // namespace
 
+void add_device_flags(FlagTable& table, Settings& settings) {
+  Flags flags(table, kDeviceHeading);
+  flags.custom("--device", "NAME", "auto, cpu or cuda:N; auto takes the GPU when there is one", "auto, cpu or cuda:N",
+               [&settings](const std::string& text) { return store_device(text, settings); });
+  flags.number("--threads", settings.threads, Range{1, 1024}, "CPU threads (default: one per core)");
+}
+
 void add_settings_flags(FlagTable& table, Settings& settings) {
-  Flags memory(table, "Device and memory");
-  memory.custom("--device", "NAME", "auto, cpu or cuda:N; auto takes the GPU when there is one", "auto, cpu or cuda:N",
-                [&settings](const std::string& text) { return store_device(text, settings); });
+  add_device_flags(table, settings);
+  Flags memory(table, kDeviceHeading);
   add_split_flags(memory, settings.split);
-  memory.number("--threads", settings.threads, Range{1, 1024}, "CPU threads (default: one per core)");
   memory.size("--gpu-memory", settings.gpu_memory, "Cap on GPU memory, such as 24G");
   memory.size("--host-memory", settings.host_memory,
               "Cap on keys and values in host RAM (default: half of what is free)");
   memory.size("--pinned-memory", settings.pinned_memory,
               "Cap on pinned host RAM; keys and values beyond it are slower");
-  memory.choice("--gpu-precision", settings.precision, kPrecisionNames,
-                "What a GPU rounds to in products of several rows; f16 is closer, and slower");
+  memory.parsed("--gpu-precision", settings.precision, "int8|f16",
+                "What a GPU rounds to in prefill; f16 is closer, and slower (default: int8 for files of about 4 bits "
+                "or fewer)",
+                "int8 or f16", [](std::string_view text) { return parse_choice<Precision>(text, kPrecisionNames); });
   memory.number("--keep-first-k", settings.keep_first, Range{0, 4096},
                 "Keep so many first layers on the GPU, and stream those after them (default: the plan streams only "
                 "what it must)");
