@@ -24,7 +24,7 @@ from typing import Any
 import report
 from report import ROOT, Row
 
-TABLES = ("recall", "quoting", "long-replies", "policies", "approximate-prefill")
+TABLES = ("recall", "quoting", "long-replies", "policies", "approximate-prefill", "precision")
 NOISE = "full attention after rounding"
 COUNTS = ("solved_by_full_attention", "solved", "gained")
 LEAST_LENGTH, LEAST_BUDGET, LEAST_SCORED_TOKENS = 1024, 256, 16  # that eval takes
@@ -59,6 +59,17 @@ def studies(args: argparse.Namespace) -> list[Study]:
         Study(table="recall", tasks="needle,values,code,paraphrase", divergence=True, **by_budget),
         Study(table="quoting", tasks="quote", haystacks=2, **by_budget),
         Study(table="recall", tasks="keys,variables,rule,follow_up", **by_budget),
+        Study(
+            table="precision",
+            tasks="needle,keys",
+            divergence=True,
+            settings={
+                "f16, with keys and values in q8_0": f"{exact} --gpu-precision f16",
+                "int8, with keys and values in q8_0": "--gpu-precision int8",
+                "int8, with keys and values in f16": "--gpu-precision int8 --cache-type-k f16 --cache-type-v f16",
+            },
+            **at_one_budget,
+        ),
         Study(
             table="policies",
             tasks="needle,keys",

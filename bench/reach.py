@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 import report
+import shapes
 import speed_table
 from report import Row
 from serve_bench import DEFAULT_TEXT, Json, Server, Timed, assistant, user
@@ -254,14 +255,16 @@ def main() -> None:
     parser.add_argument("--stored", type=int, default=128 << 10, help="tokens of the prompt on the disk")
     parser.add_argument("--cache-dir", help="that `serve_bench.py turns` filled at that length; saves its prefill")
     parser.add_argument("--chat", type=int, default=1500, help="tokens of each chat that takes turns")
-    parser.add_argument("--layers", type=int, default=0, help="of a shape; fewer make a quick check")
     parser.add_argument("--name", default="reach", help="for --save: each part is written to NAME-PART.json")
     parser.add_argument("--hardware", default=report.processor(), help="for --save: what the server runs on")
+    shapes.add_flags(parser)
     report.add_flags(parser)
     args = parser.parse_args()
-    is_shape = args.model in speed_table.TYPES
-    model = speed_table.kind_of_model([args.model]) if is_shape else Path(args.model).name
-    with speed_table.synthetic(args, args.model) if is_shape else contextlib.nullcontext(args.model) as args.path:
+    file_type = speed_table.TYPES.get(args.model)
+    model = speed_table.kind_of_model([args.model]) if file_type else Path(args.model).name
+    with (
+        shapes.synthetic(args, args.model, file_type) if file_type else contextlib.nullcontext(args.model) as args.path
+    ):
         began = time.monotonic()
         for name, rows in run_parts(args):
             report.publish(args, f"{args.name}-{name}", rows, hardware=args.hardware, model=model)

@@ -70,10 +70,10 @@ def publish(args: argparse.Namespace, name: str, rows: list[Row], *, hardware: s
 
 
 def own_command() -> str:
-    """This program's command line, without the flags of add_flags and the folders of absolute paths."""
+    """This program's command line, without the flags that only say where files go, or the folders of absolute paths."""
     words = [Path(word).name if word.startswith("/") else word for word in sys.argv[1:]]
     line = shlex.join([f"bench/{Path(sys.argv[0]).name}", *words])
-    return re.sub(r" --(save|commit)[ =]\S+", "", line)
+    return re.sub(r" --(save|commit|keep)[ =]\S+", "", line)
 
 
 def current_commit() -> str:
