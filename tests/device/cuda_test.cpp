@@ -20,28 +20,34 @@ constexpr size_t kMaxPinnedBytes = size_t{3} << 20;
 
 class CudaTest : public DeviceTest {
  protected:
+  void check_product(const MatrixSource& source) {
+    // Products have a deviation of 1. Rounding to f16 adds one of about 2^-11, and rounding to int8 one of 1.3 %.
+    check_product(source, *open_device({.name = cuda_device(), .precision = Precision::f16}), 4e-3);
+    if (!emulated()) check_product(source, device(), 0.08);
+  }
+
+ private:
   // Checks outputs spread over the whole matrix, in the last of 1, 20, 96 and 520 rows, which take every way to
   // multiply.
-  void check_product(const MatrixSource& source) {
+  void check_product(const MatrixSource& source, Device& gpu, double most_error) const {
     constexpr int kMostRows = 520;
     const size_t inputs = source.inputs();
     const size_t outputs = source.outputs();
-    const auto matrix = device().load_matrix(source);
-    device().reserve({.rows = kMostRows, .matrices = {source}});
+    const auto matrix = gpu.load_matrix(source);
+    gpu.reserve({.rows = kMostRows, .matrices = {source}});
     const std::vector<float> values = Noise(1).bells(kMostRows * inputs);
-    const Buffer in = upload(device(), values);
-    const Buffer out = device().allocate(kMostRows * outputs * sizeof(float));
+    const Buffer in = upload(gpu, values);
+    const Buffer out = gpu.allocate(kMostRows * outputs * sizeof(float));
     for (const int rows : {1, 20, 96, kMostRows}) {
       if (emulated() && rows > 20) break;
-      device().fill(out.data(), 0xff, out.bytes());
-      device().matmul({.matrix = matrix.get(), .in = in.data<float>(), .rows = rows, .out = out.data<float>()});
-      const std::vector<float> actual = download(device(), out.data<float>() + (rows - 1) * outputs, outputs);
+      gpu.fill(out.data(), 0xff, out.bytes());
+      gpu.matmul({.matrix = matrix.get(), .in = in.data<float>(), .rows = rows, .out = out.data<float>()});
+      const std::vector<float> actual = download(gpu, out.data<float>() + (rows - 1) * outputs, outputs);
       EXPECT_TRUE(std::ranges::all_of(actual, [](float value) { return std::isfinite(value); }));
       const float* x = &values[(rows - 1) * inputs];
       for (int i = source.outputs() - 1; i >= 0; i -= 61) {
-        // Products have a deviation of 1, and rounding to f16 adds one of about 2^-11.
         double expected = row_product(source, i, x);
-        double tolerance = 4e-3;
+        double tolerance = most_error;
         if (source.gated) {
           const double up = row_product(source, source.outputs() + i, x);
           tolerance *= std::abs(expected) + std::abs(up) + tolerance;
@@ -52,7 +58,6 @@ class CudaTest : public DeviceTest {
     }
   }
 
- private:
   static double row_product(const MatrixSource& source, int row, const float* x) {
     const TensorView* part = source.parts.data();
     for (; row >= part->rows; ++part) row -= part->rows;
@@ -90,9 +95,12 @@ TEST_P(CudaTest, PackedWeightsTakeWhatTheFileDoesButForSomeScales) {
     const TensorView shape{info.type, 1024, 5120};
     const std::map<TensorType, size_t> widened = {{q3_k, 114}, {iq4_xs, 138}, {mxfp4, 18}, {iq3_s, 114}, {iq1_m, 58}};
     const size_t block_bytes = widened.contains(info.type) ? widened.at(info.type) : info.block_bytes;
-    EXPECT_EQ(Backend::named("cuda").matrix_bytes({{shape}}), shape.bytes() / info.block_bytes * block_bytes)
+    EXPECT_EQ(Backend::named("cuda").matrix_bytes({.parts = {shape}, .makes_logits = true}),
+              shape.bytes() / info.block_bytes * block_bytes)
         << info.name;
   }
+  const MatrixSource rotated{{TensorView{q4_k, 1024, 5120}}};
+  EXPECT_EQ(Backend::named("cuda").matrix_bytes(rotated), rotated.bytes() + (1024 + 5120) * sizeof(float));
 }
 
 TEST_P(CudaTest, RunningOutOfMemoryIsAnErrorThatLeavesTheDeviceUsable) {

@@ -221,22 +221,27 @@ int columns_for(TensorType type, int wanted) {
 
 class MatmulTest : public DeviceTest {
  protected:
-  static Rounding rounding(int rows) {
-    if (!on_gpu()) return Rounding::cpu;
-    const bool bytes = GetParam().options.precision == Precision::int8 && rows > kMostRowsBeforeInt8;
-    return bytes ? Rounding::gpu_int8 : Rounding::gpu_f16;
+  // Calls judge(actual, expected) for each precision that makes a difference.
+  void run_in_each_precision(const Problem& problem, const auto& judge) {
+    const int rows = problem.shape.rows;
+    if (!on_gpu()) return judge(problem.run(device(), rows), problem.expected(Rounding::cpu));
+    if (rows <= kMostRowsBeforeInt8) return judge(problem.run(device(), rows), problem.expected(Rounding::gpu_f16));
+    judge(problem.run(device(), rows), problem.expected(Rounding::gpu_int8));
+    SCOPED_TRACE("in f16");
+    judge(problem.run(*open_device({.name = cuda_device(), .precision = Precision::f16}), rows),
+          problem.expected(Rounding::gpu_f16));
   }
 
   void check(const Case& shape) {
     const Problem problem(shape);
-    const std::vector<float> actual = problem.run(device(), shape.rows);
-    const std::vector<Estimate> expected = problem.expected(rounding(shape.rows));
     const int outputs = problem.source.outputs();
-    for (size_t i = 0; i < actual.size(); ++i) {
-      ASSERT_NEAR(actual[i], expected[i].value, expected[i].tolerance)
-          << type_info(shape.parts[0].type).name << " of " << shape.columns << " columns, row " << i / outputs << " of "
-          << shape.rows << ", output " << i % outputs << " of " << outputs;
-    }
+    run_in_each_precision(problem, [&](const std::vector<float>& actual, const std::vector<Estimate>& expected) {
+      for (size_t i = 0; i < actual.size(); ++i) {
+        ASSERT_NEAR(actual[i], expected[i].value, expected[i].tolerance)
+            << type_info(shape.parts[0].type).name << " of " << shape.columns << " columns, row " << i / outputs
+            << " of " << shape.rows << ", output " << i % outputs << " of " << outputs;
+      }
+    });
   }
 };
 
@@ -378,14 +383,14 @@ TEST_P(MatmulTest, ManyOutputs) {
 TEST_P(MatmulTest, ManyRowsAreAsCloseAsTheirRoundingAllowsOnAverage) {
   for (const Inputs inputs : {Inputs::ordinary, Inputs::outliers}) {
     const Problem problem({.parts = {{q4_k, 150}, {q6_k, 150}}, .columns = 768, .rows = 515, .inputs = inputs});
-    const std::vector<float> actual = problem.run(device(), problem.shape.rows);
-    const std::vector<Estimate> expected = problem.expected(rounding(problem.shape.rows));
-    double squared_deviations = 0;
-    for (size_t i = 0; i < actual.size(); ++i) {
-      if (actual[i] != expected[i].value)
-        squared_deviations += std::pow(6 * (actual[i] - expected[i].value) / expected[i].tolerance, 2);
-    }
-    EXPECT_LT(squared_deviations / static_cast<double>(actual.size()), 1.1);
+    run_in_each_precision(problem, [](const std::vector<float>& actual, const std::vector<Estimate>& expected) {
+      double squared_deviations = 0;
+      for (size_t i = 0; i < actual.size(); ++i) {
+        if (actual[i] != expected[i].value)
+          squared_deviations += std::pow(6 * (actual[i] - expected[i].value) / expected[i].tolerance, 2);
+      }
+      EXPECT_LT(squared_deviations / static_cast<double>(actual.size()), 1.1);
+    });
   }
 }
 
@@ -476,9 +481,6 @@ TEST_P(MatmulTest, ReplayReadsFreshInputsAndKeepsKeysApart) {
 }
 
 TIDEPOOL_ON_ALL_DEVICES(MatmulTest);
-INSTANTIATE_TEST_SUITE_P(Halves, MatmulTest,
-                         ::testing::Values(TestDevice{"cuda", {.name = cuda_device(), .precision = Precision::f16}}),
-                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Tiles, MatmulTest, ::testing::Values(TestDevice{"amx", {.threads = 2}}),
                          ::testing::PrintToStringParamName());
 

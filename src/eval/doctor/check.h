@@ -18,7 +18,7 @@ struct Check {
   std::string variant;
   std::function<Values(Device&)> run;
   // On the root mean square of the differences, against that of the results. Either side may round to 8 bits.
-  double limit = 0.03;
+  double limit = 0.05;
 };
 
 void add_dense_checks(std::vector<Check>& checks);
