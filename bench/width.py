@@ -54,7 +54,7 @@ Speeds = dict[Work, float]  # tokens per second
 
 
 def context_length(args: argparse.Namespace) -> int:
-    return int(max(*args.prompts, 2 * STREAM_PROMPT) + args.decode + 1)
+    return int(max(*args.prompts, 2 * STREAM_PROMPT) + args.decode + 4 * max(args.streams))
 
 
 def prefill_speed(args: argparse.Namespace, tokens: int, prefill: Callable[[list[int]], object]) -> float:
@@ -75,8 +75,12 @@ def free_port() -> int:
 
 
 def through_http(args: argparse.Namespace, model: Path) -> Speeds:
+    def reply_tokens(streams: int) -> int:
+        """The first stream must still run when the last begins."""
+        return int(args.decode + 4 * streams)
+
     port, context, most = free_port(), context_length(args), max(args.streams)
-    live = max(context, most * (2 * STREAM_PROMPT + args.decode + 64))
+    live = max(context, most * (2 * STREAM_PROMPT + reply_tokens(most) + 64))
     flags = ("--port", port, "--max-ctx", context, "--parallel", most, "--live-tokens", live, "--quiet")
     command = [str(word) for word in (args.tidepool, "serve", model, *flags)]
     server = serve_bench.Server(command, port, serve_bench.DEFAULT_TEXT.read_text().split())
@@ -89,7 +93,9 @@ def through_http(args: argparse.Namespace, model: Path) -> Speeds:
         for tokens in args.prompts if "prompts" in args.only else ():
             speeds[Work(front="HTTP", prompt=tokens)] = prefill_speed(args, tokens, prefill)
         for count in args.streams if "streams" in args.only else ():
-            load = argparse.Namespace(streams=[count], tokens=STREAM_PROMPT, reply=args.decode, temperatures=[1, 1])
+            load = argparse.Namespace(
+                streams=[count], tokens=STREAM_PROMPT, reply=reply_tokens(count), temperatures=[1, 1]
+            )
             speed = serve_bench.streams(server, load)[-1]["Decode in all, tok/s"]  # the first warms up
             if isinstance(speed, str):
                 raise SystemExit(f"{count} streams: {speed}; raise --decode")

@@ -13,10 +13,20 @@ ChunkAllocator::ChunkAllocator(const Limits& limits)
   for (int chunk = 0; chunk < limits.chunks; ++chunk) free_.insert(free_.end(), chunk);
 }
 
-int ChunkAllocator::reserve(int count) {
+// The leading ids among which lie the next `count` chunks to be created.
+int ChunkAllocator::ids_spanned(int count) const {
   count = std::min(count, free_chunks());
-  if (count == 0) return 0;
-  const int wanted = *std::next(free_.begin(), count - 1) + 1;
+  return count == 0 ? 0 : *std::next(free_.begin(), count - 1) + 1;
+}
+
+bool ChunkAllocator::prepare(int count) {
+  bool ready = true;
+  for (ChunkStorage* storage : storages_) ready &= storage->prepare(ids_spanned(count));
+  return ready;
+}
+
+int ChunkAllocator::reserve(int count) {
+  const int wanted = ids_spanned(count);
   int reserved = wanted;
   for (ChunkStorage* storage : storages_) reserved = std::min(reserved, storage->reserve(wanted));
   return reserved == wanted ? 0 : static_cast<int>(std::distance(free_.lower_bound(reserved), free_.end()));

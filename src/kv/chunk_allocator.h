@@ -34,6 +34,8 @@ class ChunkStorage {
 
   // Tries to get the memory for so many leading ids. Returns how many have theirs, which may be more or fewer.
   virtual int reserve(int chunks) { return chunks; }
+  // Begins to, and says whether reserve() would now return at once.
+  virtual bool prepare(int /*chunks*/) { return true; }
   // A sequence's new chunk is open: it is about to be written. The cache's is sealed from the start.
   virtual void create(Chunk chunk, Holder holder) = 0;
   virtual void destroy(Chunk chunk) = 0;
@@ -65,6 +67,8 @@ class ChunkAllocator {
   // Tries to get the memory for the next `count` chunks to be created. Returns zero, or else how many free chunks lack
   // theirs. Those are the last to be given out.
   int reserve(int count);
+  // Begins to, and says whether reserve() would now return at once.
+  bool prepare(int count);
 
   // Gives a span's sequence open chunks for its rows, and all of its index. A chunk that others hold too is copied
   // first.
@@ -107,6 +111,7 @@ class ChunkAllocator {
   };
 
   bool shared(int chunk) const { return holds_[chunk].sequences + holds_[chunk].cache > 1; }
+  int ids_spanned(int count) const;
   int create(Holder holder);
   void hold(int chunk, Holder holder);
   void release(int chunk, Holder holder);

@@ -15,6 +15,7 @@ namespace {
 constexpr int kGranule = 256;     // of pools and of context lengths that we choose
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
+constexpr int kUsualConversations = 4;
 constexpr int64_t kMostLiveContexts = 64;
 constexpr size_t kUsualSavedStates = 8;
 constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
@@ -284,7 +285,12 @@ int ContextPlanner::choose_pool(int context, int step) const {
   // On the CPU a pool is a second copy, so paging would save nothing.
   const int live = least_live(context);
   if (std::ranges::none_of(parts_, on_gpu) || fits_device(with_pool(context, live, step))) return live;
-  return largest(live - 1, [&](const Plan& plan) { return fits_device(plan); });
+  // The index keeps room for several conversations of the dense length, which can then take turns in the pool.
+  const int contexts = settings_.live_tokens ? 0 : std::min(sequences_, kUsualConversations);
+  return largest(live - 1, [&](const Plan& plan) {
+    const int pool = plan.pool_tokens();
+    return fits_device(with_pool(context, pool, step, std::max(live, tokens_of(contexts, pool))));
+  });
 }
 
 }  // namespace tidepool

@@ -270,6 +270,12 @@ TEST(Planner, StreamsNoLayersForAnUnpagedContextThatNobodyAskedFor) {
   EXPECT_GT(asked.limits.offload.streamed, modest.limits.offload.streamed);
 }
 
+TEST(Planner, LetsFourConversationsOfTheDenseLengthRunAtOnce) {
+  const Plan found = plan({.default_parallel = 4}, paper_card(7 * kGiB));
+  EXPECT_GT(4 * found.limits.kv.recall.dense, kContext);
+  EXPECT_GE(found.running_tokens(), 4 * found.limits.kv.recall.dense);
+}
+
 TEST(Planner, ChoosesThePrecisionOfProductsByTheFilesOwn) {
   const auto precision = [](TensorType type, const Settings& settings = {}) {
     Model model = attention_of_27b(KvType::q8_0);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <future>
 #include <new>
 #include <thread>
 
@@ -33,6 +34,30 @@ TEST_F(HostTierTest, ALastingFailureIsReportedAndSpoilsNothing) {
   const std::byte* first = tier_.backing(0).data;
   EXPECT_EQ(tier_.reserve(3 * kSlabChunks), 3 * kSlabChunks);
   EXPECT_EQ(tier_.backing(1).data, first + kTinyChunkBytes);
+}
+
+class SlowHost : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+
+  Buffer allocate_host(size_t bytes) override {
+    pinned.wait();
+    return ForwardingDevice::allocate_host(bytes);
+  }
+
+  std::shared_future<void> pinned;
+};
+
+TEST(HostTier, SaysWithoutWaitingWhetherItsSlabsHaveCome) {
+  SlowHost device(open_device({.threads = 1}));
+  std::promise<void> pinning;
+  device.pinned = pinning.get_future();
+  HostTier tier(device, 3 * kSlabChunks, kTinyChunkBytes, kSlabChunks * kTinyChunkBytes);
+  EXPECT_TRUE(tier.prepare(0));
+  EXPECT_FALSE(tier.prepare(1));
+  pinning.set_value();
+  while (!tier.prepare(3 * kSlabChunks)) std::this_thread::yield();
+  EXPECT_EQ(tier.reserve(3 * kSlabChunks), 3 * kSlabChunks);
 }
 
 }  // namespace

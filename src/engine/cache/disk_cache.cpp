@@ -55,7 +55,7 @@ bool DiskCache::advance(Pace pace) {
   bool progressed = notice_losses();
   for (auto& [job, load] : loads_) {
     const Stopwatch watch;
-    progressed |= load.advance(seconds_allowed_);
+    progressed |= load.advance(seconds_allowed_, pace == Pace::alone);
     seconds_allowed_ -= watch.seconds();
   }
   for (Stopwatch watch; seconds_allowed_ > 0 && write_next(); watch = {}) {

@@ -31,11 +31,12 @@ DiskLoad::~DiskLoad() {
   if (slot_) memory_.give_back(*slot_);
 }
 
-bool DiskLoad::advance(double seconds) {
+bool DiskLoad::advance(double seconds, bool alone) {
   if (search_.valid() && disk::is_ready(search_)) {
     found_ = disk::result_or_empty(search_);
   } else if (!chunk_reads_.empty() && disk::is_ready(chunk_reads_.front())) {
-    if (seconds > 0) take_chunks(seconds);
+    const bool has_memory = runner_.allocator().prepare(kReadsAhead);
+    if (seconds > 0 && (has_memory || alone)) take_chunks(seconds);
   } else if (state_read_.valid() && disk::is_ready(state_read_)) {
     take_state();
     return true;

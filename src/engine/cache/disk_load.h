@@ -24,7 +24,8 @@ class DiskLoad {
   ~DiskLoad();
 
   // Takes in what has been read, and begins no copy after `seconds`. False if it is done or waits for the disk.
-  bool advance(double seconds);
+  // Unless it is `alone`, it leaves chunks for later if their host memory is still being pinned.
+  bool advance(double seconds, bool alone);
   bool done() const { return !search_.valid() && chunk_reads_.empty() && !state_read_.valid(); }
 
  private:

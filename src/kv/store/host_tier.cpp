@@ -27,6 +27,14 @@ void HostTier::expect(int chunk) {
     coming_.push_back(std::async(std::launch::async | std::launch::deferred, &HostTier::allocate, this, slab));
 }
 
+bool HostTier::prepare(int chunks) {
+  expect(chunks + chunks_per_slab_);
+  for (size_t slab = slabs_.size(); static_cast<int>(slab) * chunks_per_slab_ < chunks; ++slab) {
+    if (coming_[slab - slabs_.size()].wait_for(std::chrono::seconds(0)) == std::future_status::timeout) return false;
+  }
+  return true;
+}
+
 int HostTier::reserve(int chunks) {
   const auto ready = [&] { return std::min(chunks_, static_cast<int>(slabs_.size()) * chunks_per_slab_); };
   // A failure in the background may lie far back, or be due to a later slab, so it gets a second try alone.

@@ -22,6 +22,8 @@ class HostTier {
   void expect(int chunk);
   // Tries to get the memory of so many leading chunks. Returns how many have theirs, which may be more or fewer.
   int reserve(int chunks);
+  // Whether reserve() would return at once. If not, that memory and some more is now on its way.
+  bool prepare(int chunks);
   // Throws std::bad_alloc if its memory cannot be had.
   ChunkBacking backing(int chunk);
 
