@@ -157,13 +157,13 @@ __device__ void round_normed_input(const MatmulArgs& args, int inputs, int warp,
   }
 }
 
-// Quantised steps are loaded one ahead. The copy makes the warp wait for one load before it starts the next, which it
-// must: the compiler tracks them together, so waiting afterwards would be waiting for both.
+// Quantised steps are loaded one ahead, if two fit in the registers. The copy makes the warp wait for one load before
+// it starts the next, which it must: the compiler tracks them together, so waiting afterwards would wait for both.
 template <int kRows, TensorType kType, int kEarlyFours>
 __device__ void multiply_stretch(Step<kType> next, const StepWords<kEarlyFours>& early, Stretch stretch,
                                  const InputSlice* slices, uint32_t* codebook) {
   constexpr WeightLayout kLayout = layout_of(kType);
-  constexpr bool kAhead = kLayout.scaling != Scaling::none;
+  constexpr bool kAhead = kLayout.scaling != Scaling::none && (kRows == 1 || Step<kType>::kFours <= 4);
   if constexpr (is_lattice(kType)) {  // lanes look up scattered points, which only shared memory serves quickly
     for (int i = threadIdx.x; i < Codebook<kType>::kPoints; i += kRowThreads) codebook[i] = next.codebook[i];
     next.codebook = codebook;

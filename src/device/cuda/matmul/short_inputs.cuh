@@ -4,10 +4,6 @@
 
 // Rows of inputs as 16-bit integers, and their products with a step of weights. The weights' codes need no conversion,
 // since scales apply to the sums.
-//
-// Each lane needs the sums of its own group, while a tensor product adds across the four lanes of a quad. So group t
-// gets columns 2t and 2t + 1 of the right operand to itself, for its low and its high bytes. Their sums then fall to
-// lane t.
 namespace tidepool::cuda {
 
 // 128 inputs, times the norm's weights. Each is its group's scale * (256 * high + low), with both bytes signed.
@@ -47,12 +43,12 @@ __device__ void round_run(const float (&values)[kRunColumns], int run, int runs,
   if (run % kGroupRuns == 0) slice.groups[group] = {scale, scale * static_cast<float>(sum + other), {sum, other}};
 }
 
-template <TensorType kType>
-__device__ void add_floats(const Step<kType>& step, const InputSlice& input, float (&sums)[2]) {
-  float dots[2] = {};
+template <int kRows, TensorType kType>
+__device__ void add_floats(const Step<kType>& step, const InputSlice* inputs, float (&sums)[kRows][2]) {
 #pragma unroll
-  for (int run = 0; run < kGroupRuns; ++run) {
-    const auto& planes = input.bytes[run / 2][quad_lane()];
+  for (int i = 0; i < kGroupRuns * kRows; ++i) {
+    const int run = i / kRows, row = i % kRows;
+    const auto& planes = inputs[row].bytes[run / 2][quad_lane()];
     const uint2 low = planes[0][run % 2], high = planes[1][run % 2];
     const auto at = [&](int column) {
       const int place = place_in_run(column);
@@ -62,12 +58,39 @@ __device__ void add_floats(const Step<kType>& step, const InputSlice& input, flo
       return static_cast<float>(256 * byte(high) + byte(low));
     };
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float2 weights = step.floats(run, i % 2, i / 2);
-      dots[i % 2] = dots[i % 2] + weights.x * at(i / 2 * 2) + weights.y * at(i / 2 * 2 + 1);
+    for (int side = 0; side < 2; ++side) {
+      float dot = 0;
+#pragma unroll
+      for (int pair = 0; pair < kRunColumns / 2; ++pair) {
+        const float2 weights = step.floats(run, side, pair);
+        dot = dot + weights.x * at(2 * pair) + weights.y * at(2 * pair + 1);
+      }
+      sums[row][side] += inputs[row].groups[quad_lane()].scale * dot;
     }
   }
-  for (int side = 0; side < 2; ++side) sums[side] += input.groups[quad_lane()].scale * dots[side];
+}
+
+// A tensor product adds across the four lanes of a quad, while each needs the sums of its own group. So group t gets
+// columns 2t and 2t + 1 of the right operand to itself, and their sums fall to lane t. A lone row is quicker without.
+template <bool kOnTensorCores>
+__device__ void add_two_runs(const uint32_t (*codes)[4], const uint2 (&planes)[2][2], int (&dots)[4]) {
+  if constexpr (kOnTensorCores) {
+    const bool brings_inputs = quad_index() / 2 == quad_lane();
+    const uint4 x = brings_inputs ? *reinterpret_cast<const uint4*>(planes[quad_index() % 2]) : uint4{};
+    mma(dots, codes[0], x.x, x.y);
+    mma(dots, codes[1], x.z, x.w);
+  } else {
+#pragma unroll
+    for (int plane = 0; plane < 2; ++plane) {
+      const int4 x = *reinterpret_cast<const int4*>(planes[plane]);
+      const int words[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        int& dot = dots[i % 2 * 2 + plane];
+        dot = __dp4a(static_cast<int>(codes[i / 4][i % 4]), words[i / 2], dot);
+      }
+    }
+  }
 }
 
 template <int kRows, TensorType kType>
@@ -77,7 +100,6 @@ __device__ void add_codes(const Step<kType>& step, int slice, const InputSlice* 
   // Codes that fill a byte become signed, which takes their zero off.
   constexpr uint32_t kFlip = kLayout.zero == 128 ? 0x80808080 : 0;
   constexpr int kZero = kLayout.zero % 128;
-  const bool brings_inputs = quad_index() / 2 == quad_lane();
 #pragma unroll
   for (int first = 0; first < kGroupRuns; first += kScaledRuns) {
     const int first_run = slice * kGroupRuns + first;
@@ -90,12 +112,9 @@ __device__ void add_codes(const Step<kType>& step, int slice, const InputSlice* 
     for (int row = 0; row < kRows; ++row) {
       int dots[4] = {};  // [side][low, high]
 #pragma unroll
-      for (int run = 0; run < kScaledRuns; run += 2) {
-        const uint2* own = inputs[row].bytes[(first + run) / 2][quad_lane()][quad_index() % 2];
-        const uint4 x = brings_inputs ? *reinterpret_cast<const uint4*>(own) : uint4{};
-        mma(dots, codes[run], x.x, x.y);
-        mma(dots, codes[run + 1], x.z, x.w);
-      }
+      for (int run = 0; run < kScaledRuns; run += 2)
+        add_two_runs</*kOnTensorCores=*/(kRows > 1)>(codes + run, inputs[row].bytes[(first + run) / 2][quad_lane()],
+                                                     dots);
       const InputSlice::Group& group = inputs[row].groups[quad_lane()];
       const int sum = kScaledRuns == 2 ? group.sums[first / 2] : group.sums[0] + group.sums[1];
       const float total = kScaledRuns == 2 ? group.scale * static_cast<float>(sum) : group.total;
@@ -113,8 +132,7 @@ __device__ void add_codes(const Step<kType>& step, int slice, const InputSlice* 
 template <int kRows, TensorType kType>
 __device__ void add_step(const Step<kType>& step, const InputSlice* inputs, float (&sums)[kRows][2]) {
   if constexpr (layout_of(kType).scaling == Scaling::none) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) add_floats(step, inputs[row], sums[row]);
+    add_floats(step, inputs, sums);
   } else {
 #pragma unroll
     for (int slice = 0; slice < layout_of(kType).slices(); ++slice)
