@@ -139,7 +139,15 @@ KvLayer KvCache::layer(int index) {
 std::optional<int> KvCache::begin_step(std::span<const Span> spans) {
   step_is_pageable_ =
       store_.any_pageable() && std::ranges::any_of(spans, [&](const Span& span) { return has_pageable_chunk(span); });
-  return step_is_pageable_ ? std::nullopt : std::optional(recall_);
+  step_may_refill_ = std::ranges::any_of(spans, [&](const Span& span) { return may_refill_pool(span); });
+  return step_is_pageable_ ? std::nullopt : std::optional(2 * recall_ + (step_may_refill_ ? 1 : 0));
+}
+
+// A long, dense row misses none of its pages, or most. Those cross the bus sooner in a kernel that only copies.
+bool KvCache::may_refill_pool(const Span& span) const {
+  constexpr int kLeastTokens = 16384;  // with fewer, one more launch in every step costs more than it saves
+  return span.kind == SpanKind::reply && span.start >= kLeastTokens &&
+         span.start < std::min(recalls_[recall_].dense, config_.pool_tokens);
 }
 
 bool KvCache::has_pageable_chunk(const Span& span) {
@@ -156,7 +164,8 @@ void KvCache::store_rows(int index, AppendArgs& append) {
 
 void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float* out) {
   const Batch& batch = stored.batch;
-  const PageChoice choice = batch.generated_rows > 0 ? scratch_->choice : PageChoice();
+  PageChoice choice = batch.generated_rows > 0 ? scratch_->choice : PageChoice();
+  if (step_may_refill_) choice.slots = nullptr;
   if (choice.capacity > 0) {
     device_.choose_pages({.kv = stored.kv,
                           .batch = batch,

@@ -75,6 +75,7 @@ class KvCache final : public ChunkStorage {
 
   void reset_slot(Chunk chunk);
   bool has_pageable_chunk(const Span& span);
+  bool may_refill_pool(const Span& span) const;
 
   Device& device_;
   std::vector<AttentionShape> layers_;
@@ -91,6 +92,7 @@ class KvCache final : public ChunkStorage {
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;
   bool step_is_pageable_ = false;
+  bool step_may_refill_ = false;
   uint64_t chunks_out_ = 0;
 };
 
