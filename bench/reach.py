@@ -67,6 +67,7 @@ class Disturbed:
 
     speed: float  # against its own just before
     gap: float  # the longest, in seconds
+    long_gaps: int  # of over 100 ms
 
     def rows(self, beside: str) -> list[Row]:
         return [
@@ -129,7 +130,8 @@ def stream_beside(server: Server, args: Arguments, disturb: Callable[[], object]
         listening.result()
     server.settle()
     beside = Timed(stream.began, stream.times[first:])
-    return Disturbed(speed=beside.speed / alone, gap=longest_gap(beside.times))
+    long_gaps = sum(later - earlier > 0.1 for earlier, later in itertools.pairwise(beside.times))
+    return Disturbed(speed=beside.speed / alone, gap=longest_gap(beside.times), long_gaps=long_gaps)
 
 
 def bystander(server: Server, args: Arguments) -> list[Row]:
@@ -201,6 +203,7 @@ def disk(args: Arguments) -> list[Row]:
             stream = stream_beside(server, args, lambda: loads.append(server.chat(chat, 1, **server.babble)))
     return [
         *stream.rows(f"a disk load of {args.stored:,}"),
+        measured("That stream's gaps of over 100 ms", stream.long_gaps),
         measured("That load: its first token, s", loads[0].wait),
         measured("That load: cached, %", cached_percent(loads)),
     ]

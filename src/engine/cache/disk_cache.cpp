@@ -12,6 +12,7 @@ namespace {
 constexpr double kShareOfTime = 0.08;
 constexpr double kWritesSlowerBy = 2;
 constexpr double kMostSeconds = 0.02;    // between two steps
+constexpr double kLeastSeconds = 0.01;   // of a load's turn, each of which searches the cache for its text
 constexpr double kSecondsAlone = 0.002;  // before the engine looks for new requests
 
 // Queued copies are host memory that no plan accounts for. Most of it is kept for what memory is about to give up.
@@ -53,12 +54,15 @@ bool DiskCache::advance(Pace pace) {
                          ? kSecondsAlone
                          : std::min(kMostSeconds, seconds_allowed_ + kShareOfTime * since_advance_.seconds());
   bool progressed = notice_losses();
+  const bool alone = pace == Pace::alone;
+  bool loading = false;
   for (auto& [job, load] : loads_) {
     const Stopwatch watch;
-    progressed |= load.advance(seconds_allowed_, pace == Pace::alone);
+    progressed |= load.advance(alone || seconds_allowed_ >= kLeastSeconds ? seconds_allowed_ : 0, alone);
     seconds_allowed_ -= watch.seconds();
+    loading |= !load.done();
   }
-  for (Stopwatch watch; seconds_allowed_ > 0 && write_next(); watch = {}) {
+  for (Stopwatch watch; (alone || !loading) && seconds_allowed_ > 0 && write_next(); watch = {}) {
     progressed = true;
     seconds_allowed_ -= kWritesSlowerBy * watch.seconds();
   }

@@ -8,7 +8,7 @@
 namespace tidepool {
 namespace {
 
-constexpr size_t kReadsAhead = 16;
+constexpr size_t kReadsAhead = 32;
 
 }  // namespace
 

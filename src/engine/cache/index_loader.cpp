@@ -5,9 +5,9 @@
 namespace tidepool {
 namespace {
 
-// On a slow bus of 12 GB/s, copies take a tenth of the time, and at most 45 ms between two steps.
+// On a slow bus of 12 GB/s, copies take a tenth of the time, and at most 11 ms between two steps.
 constexpr double kBytesPerSecond = 1.2e9;
-constexpr double kMostBytes = 512 << 20;
+constexpr double kMostBytes = 128 << 20;
 constexpr double kLeastBytes = 4 << 20;
 constexpr double kBytesPerCall = 128 << 10;  // that would cross in the time that it takes to enqueue a chunk's copies
 
