@@ -26,9 +26,9 @@ std::vector<std::string> words_of(std::string_view text) {
   return words;
 }
 
-std::string without_space(std::string_view text) {
+std::string without_space_or_quotes(std::string_view text) {
   std::string rest(text);
-  std::erase_if(rest, [](unsigned char c) { return std::isspace(c) != 0; });
+  std::erase_if(rest, [](unsigned char c) { return std::isspace(c) != 0 || c == '"'; });
   return rest;
 }
 
@@ -37,7 +37,8 @@ std::string without_space(std::string_view text) {
 bool Check::met_by(std::string_view reply) const {
   return std::ranges::all_of(answers, [&](const std::string& answer) {
     if (match == Match::opening) return reply.starts_with(answer);
-    if (match == Match::phrase) return without_space(reply).find(without_space(answer)) != std::string::npos;
+    if (match == Match::phrase)
+      return without_space_or_quotes(reply).find(without_space_or_quotes(answer)) != std::string::npos;
     return std::ranges::count(words_of(reply), answer) > 0;
   });
 }

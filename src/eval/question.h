@@ -10,7 +10,7 @@ namespace tidepool::eval {
 
 enum class Match : uint8_t {
   word,     // anywhere in the reply as a whole word, in either case
-  phrase,   // anywhere in it, but for white space
+  phrase,   // anywhere in it, but for white space and quotation marks
   opening,  // at its start, letter for letter
 };
 

@@ -98,7 +98,7 @@ TEST(Tasks, EachRecordIsACaseOfItsOwn) {
   std::string reply;
   for (std::sregex_iterator at(made.document.begin(), made.document.end(), fact), end; at != end; ++at)
     reply +=
-        at->format(reply.empty() ? R"({"crate": "$1", "serial": $020},)" : "{\n\"crate\":\"$1\",\n\"serial\":$2},");
+        at->format(reply.empty() ? R"({"crate": "$1", "serial": $020},)" : "{\n\"crate\":\"$1\",\n\"serial\":\"$2\"},");
   const auto met = [&](const Check& check) { return check.met_by(reply); };
   EXPECT_EQ(std::ranges::count_if(made.questions.front().checks, met), 19);
 }
