@@ -32,6 +32,7 @@ def plan_row(args: argparse.Namespace, card: int, shape: str, model: Path) -> Ro
     plan = run_json(args.tidepool, "inspect", model, *machine, "--json")
     kv = plan["kv"]
     dense = min(kv["dense_tokens"], kv["window_tokens"])
+    contexts = kv["live_tokens"] / kv["window_tokens"]
     return {
         "Card": f"{card} GB",
         "Shape": shape,
@@ -39,7 +40,7 @@ def plan_row(args: argparse.Namespace, card: int, shape: str, model: Path) -> Ro
         "Context length": kv["window_tokens"],
         "Dense length": dense,
         "Budget": kv["budget_tokens"] if dense < kv["window_tokens"] else "",
-        "Host RAM for the context, GiB": round(plan["memory"]["host_bytes"] / GIB, 1),
+        "Host RAM for each context held, GiB": round(plan["memory"]["host_bytes"] / contexts / GIB, 1),
     }
 
 

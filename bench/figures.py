@@ -57,7 +57,7 @@ def headline(reports: Reports) -> str:
         ]
     )
     ours, theirs = (reports[name].hardware for name in ("long-context", "long-context-peer"))
-    kept = show(cell("recall-by-index", share, "Kept with one bit, %"))
+    kept = show(cell("recall", f"{share}, one bit", "Kept, %"))
     return (
         f"{table}\n\nTidepool ran on {ours}, and llama.cpp on {theirs}.\n"
         f"Attending to {share} of 32K with the same kind of index, SmolLM3-3B kept {kept} % of its right answers."
