@@ -30,6 +30,8 @@ KNOWN_SPILLS = {
     "pack_kernel": (144, 144, 144),
     "persistent_kernel": (96, 96, 8),
     "row_product_kernel<1, false>": (72, 32, 48),
+    "row_product_kernel<2, true>": (40, 32, 48),
+    "row_product_kernel<3, true>": (56, 56, 56),
     "scan_kernel": (16, 0, 8),
     "sum_chunk_masses<256>": (16, 16, 88),
     "sum_chunk_masses<512>": (0, 0, 88),
