@@ -5,10 +5,10 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "model/precision.h"
 #include "model/runner.h"
 #include "plan/context_planner.h"
 #include "plan/offload_plan.h"
-#include "plan/precision_plan.h"
 #include "plan/recall_plan.h"
 
 namespace tidepool {

@@ -7,7 +7,7 @@
 #include "base/thread_pool.h"
 #include "format/awq.h"
 #include "model/draft/draft_model.h"
-#include "plan/precision_plan.h"
+#include "model/precision.h"
 
 namespace tidepool {
 namespace {

@@ -1,4 +1,4 @@
-#include "plan/precision_plan.h"
+#include "model/precision.h"
 
 namespace tidepool {
 
