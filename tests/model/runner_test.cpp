@@ -6,6 +6,7 @@
 #include <array>
 #include <numeric>
 
+#include "model/precision.h"
 #include "support/devices.h"
 #include "support/page_choices.h"
 #include "support/tiny_model.h"
@@ -61,6 +62,7 @@ class Session {
   Session(DeviceOptions device, const Options& options, PageChoices& choices) {
     if (options.pageable) device.max_pinned_bytes = 0;
     Model model = tiny_.make();
+    device.precision = usual_precision(model);  // as a plan would set it
     const auto open = [&] { return devices_.emplace_back(new ChoiceSpy(open_device(device), choices)).get(); };
     std::vector<Runner::Placement> placements;
     if (options.two_devices) placements.push_back({open(), 2});
