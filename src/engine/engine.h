@@ -55,6 +55,8 @@ class Engine {
   EngineStatus status() const { return jobs_.status(); }
   // Waits for the device.
   EngineStatus status_with_residency() { return jobs_.status_with_residency(); }
+  // Those of its prompt that a request would now find in memory.
+  int cached_tokens(const Request& request) { return jobs_.cached_tokens(request); }
   // Forgets what is cached in memory.
   void clear_cache();
 

@@ -44,6 +44,13 @@ struct EngineThread::Shared {
     wakeup.signal();
   }
 
+  // Runs it on the engine's thread, between two steps, and waits for that.
+  void run_errand(const auto& errand) {
+    std::future<void> done;
+    post([&](Inbox& next) { done = next.errands.emplace_back(errand).get_future(); });
+    done.get();
+  }
+
   Inbox take_inbox() {
     const std::lock_guard lock(mutex);
     return std::exchange(inbox, {});
@@ -211,6 +218,12 @@ EngineStatus EngineThread::status(bool with_residency) {
   return shared_->status;
 }
 
+int EngineThread::cached_tokens(const Request& request) {
+  int tokens = 0;
+  shared_->run_errand([&] { tokens = shared_->broken ? 0 : shared_->engine->cached_tokens(request); });
+  return tokens;
+}
+
 void EngineThread::clear_cache() {
   std::future<void> done;
   shared_->post([&](Shared::Inbox& inbox) { done = inbox.clearings.emplace_back().get_future(); });
@@ -220,9 +233,7 @@ void EngineThread::clear_cache() {
 void EngineThread::with_scorer(const std::function<void(Scorer&)>& use) {
   const auto lend = [&] { shared_->engine->with_scorer(use); };
   if (!plan().scorer.value().parks_target) return lend();
-  std::future<void> done;
-  shared_->post([&](Shared::Inbox& inbox) { done = inbox.errands.emplace_back(lend).get_future(); });
-  done.get();
+  shared_->run_errand(lend);
 }
 
 void EngineThread::on_failure(std::function<void()> callback) {

@@ -27,6 +27,8 @@ class EngineThread {
 
   // As of the last step. It does not wait, so a residency that is asked for may come only with a later call.
   EngineStatus status(bool with_residency = false);
+  // As Engine's. It waits for the step that is under way.
+  int cached_tokens(const Request& request);
   // Forgets what is cached in memory, and waits until that is done.
   void clear_cache();
   // As Engine's. If that parks the target, `use` runs on the engine's thread and all requests wait.

@@ -27,7 +27,7 @@ RequestStatus status_of(const Job& job) {
 
 }  // namespace
 
-void JobLifecycle::submit(Request request) {
+Job JobLifecycle::make_job(Request request) const {
   KvConfig kv = plan_.limits.kv;
   if (request.budget) kv.recall = plan_.recall_with_budget(*request.budget);
   Job job;
@@ -46,6 +46,11 @@ void JobLifecycle::submit(Request request) {
   job.tokens = request.prompt;
   job.reply.compressed = request.compressed;
   job.request = std::move(request);
+  return job;
+}
+
+void JobLifecycle::submit(Request request) {
+  Job job = make_job(std::move(request));
   Job& stored = jobs_[submitted_++] = std::move(job);
   try {
     if (Schedulable* crowded_out = scheduler_.add(stored)) Job::of(*crowded_out).finish = Finish::cancelled;

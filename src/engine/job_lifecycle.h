@@ -20,6 +20,7 @@ class JobLifecycle {
       : runner_(runner), plan_(plan), cache_(cache), space_(space), scheduler_(scheduler) {}
 
   void submit(Request request);
+  int cached_tokens(Request request) { return cache_.cached_tokens(make_job(std::move(request))); }
   bool empty() const { return jobs_.empty(); }
 
   // Starts those of a step's jobs that have had none yet.
@@ -38,6 +39,7 @@ class JobLifecycle {
   EngineStatus status_with_residency();
 
  private:
+  Job make_job(Request request) const;
   void read_paging() { totals_.paging = runner_.read_stats(); }
   void retire(std::span<Job* const> jobs);
   void count(const Job& job);

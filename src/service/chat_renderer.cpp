@@ -128,8 +128,6 @@ std::optional<Request> ChatRenderer::next_turn(const Chat& chat, Message reply) 
   request.borders.pop_back();
   request.stable_tokens = request.borders.back();
   request.prompt.resize(request.stable_tokens);
-  request.max_tokens = 0;
-  request.background = true;
   return request;
 }
 

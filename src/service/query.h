@@ -108,10 +108,9 @@ struct Query {
   std::string cache_salt;  // queries with different salts share nothing
   bool read_cache = true;
   bool write_cache = true;
-  bool exact_only = false;  // takes neither moved text nor a reused reply from the cache
-  bool prefill_next_turn =
-      true;               // once a chat is answered, prefill its reply in idle time as the next turn will spell it
-  bool speculate = true;  // if there is a drafter
+  bool exact_only = false;        // takes neither moved text nor a reused reply from the cache
+  bool prefill_next_turn = true;  // in idle time, once it is answered; see IdlePrefill
+  bool speculate = true;          // if there is a drafter
 
   bool exact_prefill = false;              // full attention over the prompt, whatever the settings allow
   std::optional<Compression> compression;  // unset: as the settings say, like the next

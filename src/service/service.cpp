@@ -13,8 +13,6 @@ namespace {
 
 using enum Refusal::Kind;
 
-constexpr int kWorthPrefillingAhead = 256;  // tokens of a prompt
-
 uint64_t random_seed() { return std::random_device()(); }
 
 }  // namespace
@@ -27,12 +25,15 @@ Service::Service(PreparedModel prepared, const Progress& progress)
       renderer_(std::move(prepared.renderer)),
       grammars_(tokenizer_, prepared.model.vocabulary),
       sorting_(std::async(std::launch::async, [this] { grammars_.prepare(); })),
-      engine_(std::move(prepared.model), tokenizer_, prepared.plan, progress) {
+      engine_(std::move(prepared.model), tokenizer_, prepared.plan, progress),
+      idle_prefill_(engine_, renderer_, tokenizer_, prompt_limits_) {
   if (prepared.plan.compresses()) compressor_.emplace(engine_);
 }
 
 std::unique_ptr<EventSource> Service::start_valid(Query query) {
-  const Compressed compressed = compress(query);
+  std::optional<Query> uncompressed;
+  if (compression_for(query) == Compression::automatic && query.read_cache) uncompressed = query;
+  const Compressed compressed = compress(query, uncompressed);
   query.while_starting = {};
   prompt_limits_.check_text(query.prompt);
   auto [request, start] = renderer_.render(query.prompt);
@@ -71,11 +72,13 @@ std::unique_ptr<EventSource> Service::start_valid(Query query) {
       throw;
     }
   }
-  if (chat != nullptr && query.prefill_next_turn && query.choices == 1 && prompt_size >= kWorthPrefillingAhead &&
-      !engine_.plan().reuse.reuse_replies)
-    stream->on_complete_reply([this, query, system_tokens = request.system_tokens](Message reply) {
-      prefill_next_turn(query, system_tokens, std::move(reply));
-    });
+  if (query.prefill_next_turn && query.write_cache && query.choices == 1) {
+    if (!compressed.any()) uncompressed.reset();
+    stream->on_complete_reply(
+        [this, query, whole = std::move(uncompressed), system_tokens = request.system_tokens](const Answer& answer) {
+          if (accepting()) idle_prefill_.after_reply(query, whole, system_tokens, answer);
+        });
+  }
   return stream;
 }
 
@@ -116,15 +119,16 @@ void Service::complete(const Query& query, Request& request) const {
 }
 
 // Scoring is work too, so it holds a place in the queue.
-Compressed Service::compress(Query& query) {
-  if (query.compression.value_or(settings_.compression.mode) == Compression::off) return {};
+Compressed Service::compress(Query& query, const std::optional<Query>& uncompressed) {
+  if (compression_for(query) == Compression::off) return {};
   if (!compressor_)
     throw Refusal::because(
         "this server has no scorer for compression; start it with --prefill-compression or --prefill-drafter",
         "prefill_compression");
   take_places(1);
   const std::shared_ptr<void> place(nullptr, [this](void*) { --unfinished_; });
-  return shorten(query, *compressor_, tokenizer_);
+  return shorten(query, *compressor_, tokenizer_,
+                 [&] { return uncompressed ? idle_prefill_.uncached_bytes(*uncompressed) : std::nullopt; });
 }
 
 void Service::clear_cache() {
@@ -176,17 +180,6 @@ void Service::take_places(int choices) {
   unfinished_ -= choices;
   throw Refusal(queue_full,
                 fmt::format("the queue is full, with {} requests waiting; try again soon", options_.max_queue));
-}
-
-// The reply's own keys may be inexact, and the client will send it back without its reasoning or spelled otherwise.
-void Service::prefill_next_turn(const Query& query, int system_tokens, Message reply) {
-  std::optional<Request> request = renderer_.next_turn(std::get<Chat>(query.prompt), std::move(reply));
-  if (!accepting() || !request || std::ssize(request->prompt) >= context_length()) return;
-  request->system_tokens = system_tokens;
-  request->cache_salt = query.cache_salt;
-  request->exact_only = query.exact_only;
-  request->exact_prefill = query.exact_prefill;
-  engine_.submit(std::move(*request));
 }
 
 std::vector<Prompt> Service::ways_to_warm(const std::string& text) const {

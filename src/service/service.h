@@ -7,6 +7,7 @@
 
 #include "engine/compress/compressor.h"
 #include "engine/engine_thread.h"
+#include "service/idle_prefill.h"
 #include "service/prepared_model.h"
 #include "service/prompt_limits.h"
 #include "service/refusal.h"
@@ -45,12 +46,15 @@ class Service final : public CompletionBackend {
 
  private:
   std::unique_ptr<EventSource> start_valid(Query query) override;
-  Compressed compress(Query& query);
+  Compression compression_for(const Query& query) const {
+    return query.compression.value_or(settings_.compression.mode);
+  }
+  // With `uncompressed`, which is a copy of the query, the turns that are cached in that form keep it.
+  Compressed compress(Query& query, const std::optional<Query>& uncompressed);
   void complete(const Query& query, Request& request) const;
   std::optional<GrammarWalk> grammar_for(const Query& query);
   ReplyParser::Options parsing_for(const Query& query, ReplyParser::Start start) const;
   void take_places(int choices);
-  void prefill_next_turn(const Query& query, int system_tokens, Message reply);
 
   Settings settings_;
   Options options_;
@@ -62,7 +66,8 @@ class Service final : public CompletionBackend {
   std::atomic<int> unfinished_ = 0;
   Notifier notifier_;
   std::optional<Compressor> compressor_;
-  EngineThread engine_;  // last, since its callbacks use the others
+  EngineThread engine_;  // after all that its callbacks use
+  IdlePrefill idle_prefill_;
 };
 
 // What every front does to load a model: logs the plan, loads the weights, and warms the cache.

@@ -1,15 +1,18 @@
 #include "service/shorten.h"
 
+#include <utility>
 #include <vector>
 
 namespace tidepool::service {
 
-Compressed shorten(Query& query, Compressor& compressor, const Tokenizer& target) {
+Compressed shorten(Query& query, Compressor& compressor, const Tokenizer& target,
+                   CompressionRequest::UncachedBytes uncached_bytes) {
   const CompressionRequest request{.mode = query.compression,
                                    .keep_ratio = query.keep_ratio,
                                    .session = query.session,
                                    .salt = query.cache_salt,
                                    .question_bytes = query.layout.question_bytes,
+                                   .uncached_bytes = std::move(uncached_bytes),
                                    .progress = [&](std::string_view task, uint64_t done, uint64_t total) {
                                      if (query.while_starting) query.while_starting();
                                      if (query.progress) query.progress(task, done, total);

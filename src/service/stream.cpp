@@ -52,6 +52,7 @@ struct Stream::Choice {
   size_t tokens = 0;  // that count; the engine may write a few more before it hears of a stop string
   std::vector<TokenLogprobs> unsent_logprobs;
   Message message{Role::assistant};
+  int moved_tokens = 0;
   bool reports_unparsed = false;
   bool delivered = false;  // to its end, however that came
 };
@@ -62,7 +63,10 @@ Stream::Stream(Tokenizer tokenizer, int prompt_tokens)
 Stream::~Stream() {
   for (const auto& choice : choices_) *choice->cancelled = true;
   try {
-    if (on_complete_reply_ && choices_.front()->delivered) on_complete_reply_(std::move(choices_.front()->message));
+    if (!on_complete_reply_ || !choices_.front()->delivered) return;
+    Choice& first = *choices_.front();
+    on_complete_reply_(
+        {.message = std::move(first.message), .prompt_tokens = prompt_tokens_, .moved_tokens = first.moved_tokens});
   } catch (const std::exception&) {
     log_info("a reply could not be prefilled ahead, so the next turn will prefill it");
   }
@@ -160,6 +164,7 @@ void Stream::take_end(int index, Reply reply) {
 
   Finished& finished = choice.finished;
   choice.delivered = true;
+  choice.moved_tokens = reply.moved_tokens;
   finished.ending = choice.ending(reply.finish);
   if (finished.ending == Ending::stop_string) finished.stop_string = choice.parser.stop_string().value_or("");
   finished.thinking_cut = choice.constraint && choice.constraint->cut_thinking();

@@ -14,6 +14,13 @@
 
 namespace tidepool::service {
 
+// A reply that has reached its client.
+struct Answer {
+  Message message;
+  int prompt_tokens = 0;
+  int moved_tokens = 0;  // of those
+};
+
 // The replies to one query. The engine's thread only posts tokens here; the thread that asks for events does the
 // decoding and parsing.
 class Stream final : public EventSource {
@@ -26,7 +33,7 @@ class Stream final : public EventSource {
   void add_choice(Request& request, const Query& query, ReplyParser::Options parsing,
                   std::shared_ptr<ReplyConstraint> constraint, Notifier& notifier, std::function<void()> on_end);
   // Called when the stream is dropped, if its first choice has run to its end.
-  void on_complete_reply(std::function<void(Message)> callback) { on_complete_reply_ = std::move(callback); }
+  void on_complete_reply(std::function<void(const Answer&)> callback) { on_complete_reply_ = std::move(callback); }
 
   int prompt_tokens() const override { return prompt_tokens_; }
   std::optional<Event> next(std::chrono::milliseconds wait) override;
@@ -49,7 +56,7 @@ class Stream final : public EventSource {
   std::vector<std::unique_ptr<Choice>> choices_;
   std::deque<Event> events_;
   size_t finished_ = 0;
-  std::function<void(Message)> on_complete_reply_;
+  std::function<void(const Answer&)> on_complete_reply_;
 };
 
 }  // namespace tidepool::service

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from programs import Tidepool
-from servers import HELLO, WEATHER, cached, user
+from servers import HELLO, WEATHER, cached, uncached, user
 
 PROSE = " ".join(Path("/usr/share/common-licenses/Apache-2.0").read_text().split())
 FACT = "The door code of the lighthouse is 739152."
@@ -157,6 +157,46 @@ def test_later_turns_keep_the_compressed_form_and_hit_the_cache(server):
     assert third["compression"] == second["compression"]
     assert cached(second) >= first["usage"]["prompt_tokens"] - 1
     assert cached(third) >= second["usage"]["prompt_tokens"] - 1
+
+
+@pytest.fixture(scope="module")
+def roomy(scripted_server, recall_model):
+    flags = ("--prefill-compression", "auto", "--prefill-threshold", 5000, "--prefill-keep-ratio", 0.2)
+    return scripted_server(HELLO, *flags, "--prefill-drafter", recall_model, "--max-ctx", 16384)
+
+
+def test_the_turn_after_a_pause_is_exact_and_cached(roomy):
+    messages, own = [user(asking(5100))], {"cache_salt": "pause"}
+    first = roomy.chat(messages, **own)
+    assert not first["kv"]["exact"]
+    roomy.settle()
+    messages += [first["choices"][0]["message"], user("And who grants the patent licence?")]
+    second = roomy.chat(messages, **own)
+    assert second["kv"]["exact"] and "compression" not in second and uncached(second) < 100
+
+    messages += [second["choices"][0]["message"], user(asking(5200))]
+    third = roomy.chat(messages, **own)
+    assert third["compression"]["original_tokens"] == len(asking(5200)) and cached(third) > 5100
+
+
+def test_a_cached_document_is_compressed_only_if_that_is_asked_for_or_needed(roomy):
+    def ask(*later, salt="document", **fields):
+        messages = [user(f"{document(5100)}\n\nWho may sublicense the work?"), *later]
+        return roomy.chat(messages, cache_salt=salt, **fields).get("compression", {}).get("original_tokens", 0)
+
+    roomy.chat([user(asking(5100))], cache_salt="document")
+    roomy.settle()
+    assert ask() == 0
+    assert ask(salt="another") > 5100
+    assert ask(prefill_compression="always") > 5100
+    assert ask({"role": "assistant", "content": "Anyone."}, user(asking(9000))) > 5100 + 9000
+
+
+def test_nothing_is_prefilled_whole_under_always(roomy):
+    own = {"cache_salt": "always"}
+    roomy.chat([user(asking(5100))], prefill_compression="always", **own)
+    roomy.settle()
+    assert uncached(roomy.chat([user(asking(5100))], prefill_compression="off", **own)) > 4000
 
 
 def test_a_sessions_ratio_adapts_and_no_other_does(server):

@@ -124,6 +124,18 @@ def test_facts_are_recalled_from_reordered_documents(tidepool, recall_model):
         assert reply["choices"][0]["text"] == answer(code) and reply["kv"]["moved_tokens"] > 1600
 
 
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+def test_a_prompt_of_moved_text_is_prefilled_exactly_in_idle_time(on_cpu, scripted_model, route):
+    text = "Read: " + DOCUMENT[:1000]
+    body = {"messages": [user(text)]} if "chat" in route else {"prompt": text, "max_tokens": 4}
+    with Server(on_cpu, scripted_model(*HELLO), "--recompute-strategy", "selective") as server:
+        server.json("/v1/warm", {"text": DOCUMENT[:1000]})
+        assert server.json(route, body)["kv"]["moved_tokens"] > 950
+        server.settle()
+        again = server.json(route, body)
+        assert again["kv"]["exact"] and cached(again) > 1000
+
+
 class Disk:
     def __init__(self, programs, model, folder):
         self.programs, self.model, self.folder = programs, model, folder

@@ -37,6 +37,22 @@ std::vector<Texts> turns_of(Texts conversation) {
   return turns;
 }
 
+size_t bytes_of(Texts texts) {
+  size_t bytes = 0;
+  for (const Compressor::Text& text : texts) bytes += text.content->size();
+  return bytes;
+}
+
+// The leading turns of which the cache has so much that the rest is not worth an approximate reply.
+size_t count_cached(Texts conversation, std::span<const Texts> turns, std::optional<size_t> uncached_bytes) {
+  if (!uncached_bytes) return 0;
+  const auto is_cached = [&](Texts turn) {
+    const size_t later = bytes_of(conversation.subspan(turn.data() + turn.size() - conversation.data()));
+    return *uncached_bytes <= later + bytes_of(turn) / 4;
+  };
+  return std::ranges::partition_point(turns, is_cached) - turns.begin();
+}
+
 // For each turn, a name of the conversation up to its end. Clients respell replies, so those are left out.
 std::vector<Digest> names_of(std::span<const Texts> turns, Digest name) {
   std::vector<Digest> names;
@@ -96,6 +112,8 @@ Compressed Compressor::compress(std::span<const Text> conversation, const Compre
   const std::vector<Texts> turns = turns_of(conversation);
   const std::string asked = fmt::format("{} {}", name_of(mode), request.keep_ratio.value_or(0));
   const std::vector<Digest> names = names_of(turns, name_after(name_after({}, request.salt), asked));
+  if (std::ranges::none_of(turns, [&](Texts turn) { return may_shorten(turn, request); })) return {};
+  const size_t whole = request.uncached_bytes ? count_cached(conversation, turns, request.uncached_bytes()) : 0;
 
   // The longest beginning that was a request before has its forms already.
   Forms forms;
@@ -106,22 +124,26 @@ Compressed Compressor::compress(std::span<const Text> conversation, const Compre
       break;
     }
   }
-  if (known < turns.size()) {
-    const std::string question = question_of(conversation, request.question_bytes);
-    for (size_t i = known; i < turns.size(); ++i) {
-      if (auto form = shorten(turns[i], question, i + 1 == turns.size() ? request.question_bytes : 0, request))
-        forms.emplace_back(i, std::make_shared<const Form>(std::move(*form)));
-    }
+  for (size_t i = known; i < turns.size(); ++i) forms.emplace_back(i, nullptr);
+  const std::string question = question_of(conversation, request.question_bytes);
+  for (auto& [i, form] : forms) {
+    if (form || i < whole) continue;
+    if (auto made = shorten(turns[i], question, i + 1 == turns.size() ? request.question_bytes : 0, request))
+      form = std::make_shared<const Form>(std::move(*made));
+  }
+  std::erase_if(forms, [&](const auto& each) { return !each.second && each.first >= whole; });
+  {
     const std::lock_guard lock(mutex_);
     conversations_.put(names.back(), forms);
   }
 
   Compressed total;
   for (const auto& [index, form] : forms) {
+    if (index < whole) continue;
     for (size_t i = 0; i < turns[index].size(); ++i) {
       std::string& text = *turns[index][i].content;
-      const size_t question = form->question_bytes[i];
-      text = join_passages(passages_before(text, question), form->kept[i]) + text.substr(text.size() - question);
+      const size_t own = form->question_bytes[i];
+      text = join_passages(passages_before(text, own), form->kept[i]) + text.substr(text.size() - own);
     }
     total.original_tokens += form->counts.original_tokens;
     total.kept_tokens += form->counts.kept_tokens;
@@ -130,12 +152,18 @@ Compressed Compressor::compress(std::span<const Text> conversation, const Compre
   return total;
 }
 
+int Compressor::least_tokens(const CompressionRequest& request) const {
+  return request.mode.value_or(settings_.mode) == Compression::always ? 0 : settings_.threshold;
+}
+
+// A token has at least a byte, so this spares most turns the tokenizer.
+bool Compressor::may_shorten(Texts turn, const CompressionRequest& request) const {
+  return bytes_of(turn) >= static_cast<size_t>(std::max(least_tokens(request), kLeastKeptTokens));
+}
+
 std::optional<Compressor::Form> Compressor::shorten(Texts turn, std::string_view question, size_t question_bytes,
                                                     const CompressionRequest& request) {
-  const int least = request.mode.value_or(settings_.mode) == Compression::always ? 0 : settings_.threshold;
-  size_t bytes = 0;
-  for (const Text& text : turn) bytes += text.content->size();
-  if (bytes < static_cast<size_t>(std::max(least, kLeastKeptTokens))) return {};
+  if (!may_shorten(turn, request)) return {};
 
   // Beside the question, a text keeps its opening and its last passage, which say what it is and how it ended.
   Form form;
@@ -163,7 +191,7 @@ std::optional<Compressor::Form> Compressor::shorten(Texts turn, std::string_view
   if (const std::lock_guard lock(mutex_); adapts) adaptation = sessions_.find(session).value_or(adaptation);
   const float ratio = request.keep_ratio.value_or(adaptation.adapted(keep_ratio_at(settings_, tokens + asking)));
   const int quota = std::max(kLeastKeptTokens, static_cast<int>(std::ceil(static_cast<double>(ratio) * tokens)));
-  if (tokens + asking < least || quota >= tokens || quota > context_length_) return {};
+  if (tokens + asking < least_tokens(request) || quota >= tokens || quota > context_length_) return {};
 
   lend_scorer_(
       [&](Scorer& scorer) { find_relevance(scorer, tokenizer_, owner, question, passages, request.progress); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,18 +18,22 @@ namespace tidepool {
 
 // What one request may say about its compression.
 struct CompressionRequest {
+  using UncachedBytes = std::function<std::optional<size_t>()>;
+
   std::optional<Compression> mode;
   std::optional<float> keep_ratio;
   std::string session;
   std::string salt;  // as a request's cache_salt
   // The end of the newest message, if the caller knows that to be the question.
   size_t question_bytes = 0;
+  // If it gives a number, the target has the uncompressed conversation cached but for so much text at its end.
+  UncachedBytes uncached_bytes;
   Progress progress;
 };
 
 // Shortens what users and tools have said to the passages that matter for the user's question. It works on the text of
 // messages, before any template, so a conversation's structure is never at risk. A turn is all that is said between two
-// replies; once shortened, it keeps that form for as long as the conversation goes on. Any thread may call it.
+// replies; once shortened, it keeps that form until the target has it cached whole. Any thread may call it.
 class Compressor {
  public:
   enum class Speaker : uint8_t { user, tool, model };
@@ -64,8 +69,11 @@ class Compressor {
     std::vector<std::vector<bool>> kept;  // per text, for each passage before those
     Compressed counts;
   };
-  using Forms = std::vector<std::pair<size_t, std::shared_ptr<const Form>>>;  // of the turns that have one
+  // Of the turns that have one. It is null for a turn that has always been cached whole, and may need one later.
+  using Forms = std::vector<std::pair<size_t, std::shared_ptr<const Form>>>;
 
+  int least_tokens(const CompressionRequest& request) const;
+  bool may_shorten(std::span<const Text> turn, const CompressionRequest& request) const;
   std::optional<Form> shorten(std::span<const Text> turn, std::string_view question, size_t question_bytes,
                               const CompressionRequest& request);
 
