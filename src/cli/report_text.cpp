@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 
 #include "base/memory_size.h"
 #include "cli/report.h"
@@ -173,11 +172,13 @@ Lines describe_evaluation(const eval::Result& result) {
   lines.insert(lines.end(), {"", fmt::format(kBudgetRow, "budget", "retrieval", "KL divergence", "top-1 agreement",
                                              "pages missed", "pool and index", "tok/s", "")});
   const auto add_trial = [&](const Plan& plan, const eval::Trial& trial, std::string flags) {
-    for (const eval::Task task : result.options.tasks | std::views::reverse) {
+    std::string others;
+    for (const eval::Task task : result.options.tasks) {
       const eval::Tally tally = result.tally(trial, task);
       if (!eval::is_retrieval(task) && tally.solved_in_full > 0)
-        flags = fmt::format("{} {}/{}  {}", name_of(task), tally.solved, tally.solved_in_full, flags);
+        others += fmt::format("{} {}/{}  ", name_of(task), tally.solved, tally.solved_in_full);
     }
+    flags = others + flags;
     if (trial.kept_share() < 1) flags = fmt::format("kept {:.1f} %  {}", 100 * trial.kept_share(), flags);
     if (trial.block_density < 1) flags = fmt::format("density {:.1f} %  {}", 100 * trial.block_density, flags);
     if (result.options.ask_all) flags = fmt::format("{} gained  {}", result.retrieval(trial).gained, flags);
