@@ -12,7 +12,6 @@
 namespace tidepool {
 namespace {
 
-constexpr int kGranule = 256;     // of pools and of context lengths that we choose
 constexpr int kQuickStep = 1024;  // shorter steps slow a GPU's prefill markedly
 constexpr int kMinStep = 256;
 constexpr int kUsualConversations = 4;
@@ -20,22 +19,6 @@ constexpr int64_t kMostLiveContexts = 64;
 constexpr size_t kUsualSavedStates = 8;
 constexpr size_t kStatesPerSequence = 4;  // one turn of a conversation leaves up to three
 constexpr size_t kMaxSavedStates = 256;
-
-// The largest multiple of kGranule in [low, high] that passes, where all below a passing one pass too.
-template <typename Test>
-std::optional<int> largest_passing(int low, int high, const Test& passes) {
-  std::optional<int> best;
-  for (low = ceil_div(low, kGranule), high /= kGranule; low <= high;) {
-    const int middle = (low + high) / 2;
-    if (passes(middle * kGranule)) {
-      best = middle * kGranule;
-      low = middle + 1;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return best;
-}
 
 int tokens_of(int64_t contexts, int context) {
   return static_cast<int>(std::min<int64_t>(kMaxLiveTokens, contexts * context));

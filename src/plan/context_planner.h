@@ -9,6 +9,23 @@
 namespace tidepool {
 
 inline constexpr int kMinPool = 512;
+inline constexpr int kGranule = 256;  // of pools and of context lengths that we choose
+
+// The largest multiple of kGranule in [low, high] that passes, where all below a passing one pass too.
+template <typename Test>
+std::optional<int> largest_passing(int low, int high, const Test& passes) {
+  std::optional<int> best;
+  for (low = ceil_div(low, kGranule), high /= kGranule; low <= high;) {
+    const int middle = (low + high) / 2;
+    if (passes(middle * kGranule)) {
+      best = middle * kGranule;
+      low = middle + 1;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return best;
+}
 
 // Sizes the pool, the steps and the live tokens for a context length, once it is settled where the weights lie.
 class ContextPlanner {

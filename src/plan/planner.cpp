@@ -15,7 +15,7 @@ namespace tidepool {
 namespace {
 
 constexpr int kLeastUsefulContext = 4096;
-constexpr int kOffloadPool = 4096;
+constexpr int kLeastOffloadPool = 4096;
 constexpr int kOffloadStep = 2048;  // weights cross the bus once for each
 
 bool on_one_gpu(const Plan& plan) { return plan.parts.size() == 1 && plan.parts.front().traits().own_memory; }
@@ -34,13 +34,30 @@ ContextPlanner planner_for(const Model& model, const Settings& settings, const R
   return {model, settings, resources, layers};
 }
 
+// The pool sets the dense length and the budget, which keep the answers. That is worth a 32nd of the card, though it
+// leaves more weights on the host. `most` is an offload that leaves all of them there.
+int offload_pool(const Model& model, Settings settings, const Resources& resources, int context, const Offload& most) {
+  const PoolRequest asked = settings.pool;
+  const int cap = asked.kind == PoolRequest::Kind::largest ? context
+                  : asked.tokens > 0                       ? asked.tokens
+                                                           : kMaxAutomaticPool;
+  const auto is_modest = [&](int pool) {
+    settings.pool = {PoolRequest::Kind::tokens, pool};
+    const ContextPlanner planner(model, settings, resources, 0, most);
+    const Plan plan = planner.for_context(context);
+    return planner.fits_device(plan) && plan.memory.pool_bytes <= resources.rooms.front().bytes / 32;
+  };
+  const int pool = largest_passing(kLeastOffloadPool, cap, is_modest).value_or(kLeastOffloadPool);
+  return std::max(pool, settings.budget.value_or(0));
+}
+
 // A modest pool and step, and a context that takes little room, leave the GPU to the weights. Of those as few as
 // possible stay on the host.
 std::optional<Plan> plan_offload(const Model& model, Settings settings, const Resources& resources, int context) {
   const PoolRequest::Kind asked = settings.pool.kind;
-  if (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::automatic)
-    settings.pool = {PoolRequest::Kind::tokens, std::max(kOffloadPool, settings.budget.value_or(0))};
   const std::vector<Offload> ladder = offload_ladder(model, settings);
+  if (asked == PoolRequest::Kind::largest || asked == PoolRequest::Kind::automatic)
+    settings.pool = {PoolRequest::Kind::tokens, offload_pool(model, settings, resources, context, ladder.back())};
   const ContextPlanner smallest(model, settings, resources, 0, ladder.back());
   const auto streams_least = [&](const Offload& offload) { return offload.streamed == ladder.front().streamed; };
   const ContextPlanner unstreamed(model, settings, resources, 0,
@@ -136,16 +153,6 @@ int steps_ahead(const Plan& plan) {
   return static_cast<int>(std::min(kRunBytes / plan.memory.weights_bytes, kMostSteps));
 }
 
-void check_budget(const Settings& settings, const Plan& plan) {
-  if (!settings.budget) return;
-  if (*settings.budget < kMinBudget)
-    fail("--kvflash-budget {} leaves no room for recall; use at least {}", *settings.budget, kMinBudget);
-  if (plan.limits.kv.paged() && *settings.budget > plan.pool_tokens()) {
-    fail("--kvflash-budget {0} is more than the pool holds; use --kvflash-budget {1} or --kvflash {0}",
-         *settings.budget, plan.pool_tokens());
-  }
-}
-
 // What takes no memory, and so has no part in the search for a plan that fits.
 void resolve_behaviour(const Settings& settings, Plan& plan) {
   constexpr size_t kDefaultFolderBytes = size_t{16} << 30;
@@ -168,10 +175,11 @@ Plan make_plan(const Model& model, const Settings& settings, Resources resources
   if (settings.context && settings.live_tokens && settings.live_tokens < settings.context)
     fail("--live-tokens {} cannot hold one whole context; raise it to {} or lower --max-ctx", *settings.live_tokens,
          *settings.context);
+  if (settings.budget && *settings.budget < kMinBudget)
+    fail("--kvflash-budget {} leaves no room for recall; use at least {}", *settings.budget, kMinBudget);
   for (DeviceRoom& room : resources.rooms) room.device.precision = settings.precision.value_or(usual_precision(model));
   const bool scores = settings.policy_needs_scorer() || settings.may_compress();
   Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
-  check_budget(settings, plan);
   resolve_behaviour(settings, plan);
   if (settings.keeps_layers() && !on_one_gpu(plan))
     log_warning("--keep-first-k and --keep-last-k have no effect: layers are streamed only to a single GPU");

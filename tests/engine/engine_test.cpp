@@ -13,12 +13,12 @@ namespace {
 
 class EngineTest : public ::testing::Test {
  protected:
-  Engine engine(bool recurrent, std::vector<Token> stops = {}, std::optional<int> budget = {}) {
+  Engine engine(bool recurrent, std::vector<Token> stops = {}, std::optional<int> budget = {}, int pool = 512) {
     Model model = (recurrent ? hybrid_ : dense_).make();
     const Settings settings{.device = DeviceName(),
                             .threads = 1,
                             .context = 1024,
-                            .pool = {PoolRequest::Kind::tokens, 512},
+                            .pool = {PoolRequest::Kind::tokens, pool},
                             .budget = budget};
     const Plan plan = make_plan(model, settings, find_resources(settings));
     return {std::move(model), tokenizer_stopping_at(std::move(stops)), plan};
@@ -48,6 +48,17 @@ TEST_F(EngineTest, ASecondTurnPrefillsAgainOnlyWhatWasDecodedUnderPartialAttenti
   const Reply reply = generate(warm, second);
   EXPECT_EQ(reply.cached_tokens, 512);
   EXPECT_EQ(reply.tokens, generate(engine(false), second).tokens);
+}
+
+TEST_F(EngineTest, ABudgetBeyondThePoolGivesTheLogitsOfAPoolThatHoldsIt) {
+  const Request asked = request(TinyModel::tokens(750, 1), 80);
+  Engine small = engine(false, {}, 768);
+  Engine large = engine(false, {}, 768, 768);
+  Engine usual = engine(false);
+  const auto logits = logits_of(small, asked);
+  EXPECT_EQ(logits, logits_of(large, asked));
+  EXPECT_NE(logits, logits_of(usual, asked));
+  EXPECT_GT(generate(small, asked).partial_steps, 0);
 }
 
 TEST_F(EngineTest, ARecurrentModelResumesFromTheStablePrefixOrStartsAgain) {

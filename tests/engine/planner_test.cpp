@@ -147,12 +147,6 @@ TEST(Planner, DrawnPagesCanStandForSixteenTimesAUsualBudget) {
   }
 }
 
-TEST(Planner, RefusesABudgetThatThePoolCannotHold) {
-  Settings settings = with_pool(1024);
-  settings.budget = 2048;
-  EXPECT_THAT(refusal(settings, {{{{}, 64 * kGiB}}, 32 * kGiB}), HasSubstr("--kvflash 2048"));
-}
-
 TEST(Planner, FillsAGpuAndNamesThePoolThatFits) {
   if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   const Resources gpu{{{kGpu, 8 * kGiB}}, 32 * kGiB};
@@ -202,6 +196,8 @@ TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
   EXPECT_EQ(found.memory.host_weights_bytes, size_t{16} * 256 * expert.bytes());
   EXPECT_LE(found.memory.device_bytes(), 12 * kGiB);
   EXPECT_GT(found.memory.device_bytes(), 12 * kGiB - 16 * expert.bytes());
+  EXPECT_NEAR(found.memory.pool_bytes, 12 * kGiB / 32, 16 * kMiB);
+  EXPECT_GT(found.limits.kv.budget(), 4096);
   EXPECT_FALSE(make_plan(model, {}, {{{kGpu, 24 * kGiB}}, 32 * kGiB}).limits.offload.any());
 }
 
