@@ -42,7 +42,8 @@ if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
   add_executable(fuzz_parsers fuzz/parsers.cpp)
   target_link_options(fuzz_parsers PRIVATE -fsanitize=fuzzer)
   # These never run here, and would take minutes to instrument.
-  foreach(target xgrammar tidepool_isa_portable tidepool_isa_neon tidepool_isa_avx2 tidepool_isa_avx512)
+  foreach(target xgrammar tidepool_isa_portable tidepool_isa_neon tidepool_isa_avx2 tidepool_isa_avx_vnni
+                 tidepool_isa_avx512)
     if(TARGET ${target})
       target_compile_options(${target} PRIVATE -fno-sanitize=all -O0)
     endif()

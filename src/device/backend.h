@@ -28,7 +28,7 @@ struct DeviceName {
   bool operator==(const DeviceName&) const = default;
 };
 
-enum class CpuIsa : uint8_t { portable, neon, avx2, avx512, amx };  // NEON with its dot products
+enum class CpuIsa : uint8_t { portable, neon, avx2, avx_vnni, avx512, amx };  // NEON with its dot products
 
 struct DeviceOptions {
   DeviceName name;

@@ -23,6 +23,7 @@ inline auto all_devices() {
                            TestDevice{"neon", {.threads = 2, .max_isa = CpuIsa::neon}},
 #else
                            TestDevice{"avx2", {.threads = 2, .max_isa = CpuIsa::avx2}},
+                           TestDevice{"avx_vnni", {.threads = 2, .max_isa = CpuIsa::avx_vnni}},
                            TestDevice{"avx512", {.threads = 2, .max_isa = CpuIsa::avx512}},
 #endif
                            TestDevice{"cuda", {.name = cuda_device()}});

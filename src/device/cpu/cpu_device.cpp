@@ -19,12 +19,16 @@ namespace tidepool {
 
 bool cpu_has(CpuIsa isa) {
 #if defined(__x86_64__)
+  // Not every compiler can ask for F16C or AVX-VNNI by name. A virtual machine may hide either alone.
+  unsigned features = 0;
+  unsigned unused = 0;
   if (isa == CpuIsa::avx2) {
-    // A virtual machine may hide F16C alone, and not every compiler can ask for it by name.
-    unsigned features = 0;
-    unsigned unused = 0;
     __get_cpuid(1, &unused, &unused, &features, &unused);
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C) != 0;
+  }
+  if (isa == CpuIsa::avx_vnni) {
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    return cpu_has(CpuIsa::avx2) && (features & bit_AVXVNNI) != 0;
   }
   if (isa == CpuIsa::avx512) {
     return cpu_has(CpuIsa::avx2) && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -57,7 +61,7 @@ class CpuDevice final : public Device {
 
   const Backend& backend() const override { return backend_; }
   std::string name() const override {
-    constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-512", "AMX"};
+    constexpr std::array kNames = {"portable", "NEON", "AVX2", "AVX-VNNI", "AVX-512", "AMX"};
     return fmt::format("CPU ({} threads, {})", context_.threads.size(), kNames[static_cast<size_t>(context_.isa)]);
   }
 

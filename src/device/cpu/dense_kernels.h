@@ -20,8 +20,8 @@ struct FloatGroup {
 struct QuantisedGroup {
   int8_t codes[kGroupColumns];
   float scale;
-  float sum;  // of scale * codes
-  float half_sums[2];
+  int32_t sum;  // of the codes
+  int32_t half_sums[2];
 };
 
 // Rows of normed inputs, in an order that is the kernels' own. A form that no part of the matrix needs is null.
@@ -46,6 +46,15 @@ struct PanelOutput {
   int columns;
   bool accumulate;
   Activation activation;
+
+  // The rows lie too far apart for the processor to foresee them.
+  void prefetch() const {
+    constexpr int kLineFloats = 16;
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < columns; i += kLineFloats) __builtin_prefetch(out + row * stride + i, 1, 2);
+    }
+    asm volatile("");  // or GCC drops the call
+  }
 };
 
 TIDEPOOL_DECLARE_KERNEL(void prepare_row(const float* in, const float* norm, float epsilon, const Tile& tile, int row))
@@ -53,6 +62,8 @@ TIDEPOOL_DECLARE_KERNEL(void multiply_floats(const Panel& panel, const Tile& til
 TIDEPOOL_DECLARE_KERNEL(void multiply_quantised(const Panel& panel, const Tile& tile, PanelSums& sums))
 // Stores `sums`, or activation(gate) * sums if there is a gate.
 TIDEPOOL_DECLARE_KERNEL(void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput& output))
+// sums += weight * values. `count` is a multiple of kGroupColumns.
+TIDEPOOL_DECLARE_KERNEL(void add_scaled(const float* values, float weight, size_t count, float* sums))
 
 // A sequence's DeltaNet state is [value head][strip][key][kStripValues], then the latest inputs as [age][channel].
 inline constexpr int kStripValues = 32;

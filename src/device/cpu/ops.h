@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <span>
+
 #include "base/thread_pool.h"
 #include "device/backend.h"
 
@@ -14,6 +17,8 @@ struct Context {
 
 size_t dense_workspace_bytes(const OpLimits& limits, int threads);  // the most that any dense op needs
 size_t experts_workspace_bytes(const OpLimits& limits);             // beside that
+// Experts run in waves of at most so many rows in all. That has room for any one expert, and for all of one row's.
+inline int expert_wave_rows(const Routing& routing, int rows) { return std::max(rows, routing.used + 1); }
 size_t delta_workspace_bytes(const OpLimits& limits, int threads);
 size_t sample_workspace_bytes(const OpLimits& limits, int threads);
 std::unique_ptr<Matrix> load_matrix(Context& context, MatrixSource source, std::byte* place = nullptr);
@@ -21,6 +26,8 @@ std::unique_ptr<Experts> load_experts(Context& context, const ExpertsSource& sou
 size_t matrix_bytes(const MatrixSource& source);
 void embed(Context& context, const EmbedArgs& args);
 void matmul(Context& context, const MatmulArgs& args);
+// Products that do not read each other's outputs, as one loop for the threads.
+void matmuls(Context& context, std::span<const MatmulArgs> each);
 void mix_experts(Context& context, const ExpertsArgs& args);
 void gated_delta(Context& context, const DeltaArgs& args);
 void mask_logits(const MaskArgs& args);

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -23,31 +22,10 @@ void clear(Softmax& softmax, int size) {
   softmax.sum = 0;
 }
 
-void merge(Softmax& total, const Softmax& part, int size) {
-  const float peak = std::max(total.max, part.max);
-  const float keep = std::exp(total.max - peak);
-  const float add = std::exp(part.max - peak);
-  for (int i = 0; i < size; ++i) total.weighted[i] = total.weighted[i] * keep + part.weighted[i] * add;
-  total.sum = total.sum * keep + part.sum * add;
-  total.max = peak;
-}
-
 Query query_of(const AttendArgs& args, int row, int head, int last_visible) {
   const AttentionShape& shape = args.kv.shape;
   return {args.queries + (static_cast<size_t>(row) * shape.heads + head) * shape.head_size,
           shape.first_visible(args.batch.rows[row].position), last_visible};
-}
-
-void write_result(CpuIsa isa, const AttendArgs& args, int row, int head, const Softmax& total) {
-  const AttentionShape& shape = args.kv.shape;
-  const int size = shape.head_size;
-  float* out = args.out + (static_cast<size_t>(row) * shape.heads + head) * size;
-  for (int i = 0; i < size; ++i) out[i] = total.weighted[i] / total.sum;
-  if (shape.rotates_values()) TIDEPOOL_KERNEL(isa, rotate_back)(size, out);
-  if (!args.projections.gated) return;
-  const float* gate =
-      args.projections.data + static_cast<size_t>(row) * args.projections.row_size(shape) + (2 * head + 1) * size;
-  for (int i = 0; i < size; ++i) out[i] /= 1 + std::exp(-gate[i]);
 }
 
 // The tokens that a row reads in one KV head, numbered as if its pages were contiguous and its ancestors a chain.
@@ -145,8 +123,9 @@ void attend_generated_row(Context& context, const AttendArgs& args, int row) {
   for (int head = 0; head < shape.heads; ++head) {
     Softmax total;
     clear(total, shape.head_size);
-    for (int s = 0; s < segments; ++s) merge(total, parts[s * shape.heads + head], shape.head_size);
-    write_result(context.isa, args, row, head, total);
+    for (int s = 0; s < segments; ++s)
+      TIDEPOOL_KERNEL(context.isa, merge_softmax)(total, parts[s * shape.heads + head], shape.head_size);
+    TIDEPOOL_KERNEL(context.isa, write_result)(args, row, head, total);
   }
 }
 
@@ -168,10 +147,10 @@ void attend_prompt_tile(Context& context, const AttendArgs& args, int first_row,
   source.keep_only(kept);
   for (int s = queries[0].first_visible / kSegmentTokens; s <= source.last() / kSegmentTokens; ++s) {
     source.attend_segment(context.isa, s, std::span(queries).first(count), parts);
-    for (int q = 0; q < count; ++q) merge(totals[q], parts[q], shape.head_size);
+    for (int q = 0; q < count; ++q) TIDEPOOL_KERNEL(context.isa, merge_softmax)(totals[q], parts[q], shape.head_size);
   }
   for (int q = 0; q < count; ++q)
-    write_result(context.isa, args, first_row + q / group, kv_head * group + q % group, totals[q]);
+    TIDEPOOL_KERNEL(context.isa, write_result)(args, first_row + q / group, kv_head * group + q % group, totals[q]);
 }
 
 // `kept` is null, or that of the one query block which these rows are.

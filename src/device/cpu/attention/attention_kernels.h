@@ -75,6 +75,11 @@ TIDEPOOL_DECLARE_KERNEL(void widen_block(const AttentionShape& shape, const Toke
 TIDEPOOL_DECLARE_KERNEL(void attend_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,
                                           int count, Softmax* softmaxes))
 
+TIDEPOOL_DECLARE_KERNEL(void merge_softmax(Softmax& total, const Softmax& part, int head_size))
+
+// Writes one head of a row of args.out.
+TIDEPOOL_DECLARE_KERNEL(void write_result(const AttendArgs& args, int row, int head, const Softmax& total))
+
 // Without `shares`, takes the block into the logarithm of each query's sum of weights. Otherwise adds each token's
 // parts of those sums to shares[kBlockTokens].
 TIDEPOOL_DECLARE_KERNEL(void weigh_block(const AttentionShape& shape, const TokenBlock& block, const Query* queries,

@@ -1,4 +1,7 @@
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <functional>
 #include <numbers>
 
 #include "device/cpu/attention/attention_kernels.h"
@@ -45,14 +48,19 @@ void turn_pairs(const Angles& angles, int pairs, float* head) {
 // Every pass pairs neighbours and writes sums and differences half a run apart, which ends in the natural order.
 template <int kSize>
 void hadamard(float* run) {
+  constexpr size_t kVectors = kSize / kLanes;
+  auto values = load<std::array<Floats, kVectors>>(run);
   for (int pass = 1; pass < kSize; pass *= 2) {
-    float next[kSize];
-    for (size_t i = 0; i < kSize / 2; ++i) {
-      next[i] = run[2 * i] + run[2 * i + 1];
-      next[i + kSize / 2] = run[2 * i] - run[2 * i + 1];
+    const auto last = values;
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kVectors / 2; ++i) {
+      const Floats even = every_second<0>(last[2 * i], last[2 * i + 1]);
+      const Floats odd = every_second<1>(last[2 * i], last[2 * i + 1]);
+      values[i] = even + odd;
+      values[i + kVectors / 2] = even - odd;
     }
-    std::memcpy(run, next, sizeof next);
   }
+  store(run, values);
 }
 
 void flip_and_scale(int size, float scale, float* head) {
@@ -96,19 +104,20 @@ uint16_t saturated_f16(float value) { return to_f16(value > 65504 ? 65504 : valu
 void quantise_to_steps(KvCodec codec, const float* values, uint8_t* codes, float* scales) {
   const int steps = 1 << (codec.code_bits + codec.top_bits);
   const int zero = codec.scaling == KvScaling::extreme ? steps / 2 : 0;
+  const auto largest = [values](auto of) {
+    Floats peaks = broadcast(-INFINITY);
+    for (int i = 0; i < kKvBlock; i += kLanes) peaks = max(of(load(values + i)), peaks);
+    return reduce_max(peaks);
+  };
   float minimum = 0;
   if (codec.scaling == KvScaling::range) {
-    float maximum = minimum = values[0];
-    for (int i = 1; i < kKvBlock; ++i) {
-      minimum = values[i] < minimum ? values[i] : minimum;
-      maximum = values[i] > maximum ? values[i] : maximum;
-    }
-    scales[0] = (maximum - minimum) / static_cast<float>(steps - 1);
-    scales[1] = minimum;
+    scales[1] = minimum = -largest(std::negate());
+    scales[0] = (largest(std::identity()) - minimum) / static_cast<float>(steps - 1);
+  } else if (const float magnitude = largest(abs); codec.scaling == KvScaling::magnitude) {
+    scales[0] = magnitude / 127;
   } else {
-    float extreme = 0;
-    for (int i = 0; i < kKvBlock; ++i) extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
-    scales[0] = zero != 0 ? extreme / static_cast<float>(-zero) : fabsf(extreme) / 127;
+    const float* extreme = std::find_if(values, values + kKvBlock - 1, [&](float x) { return fabsf(x) == magnitude; });
+    scales[0] = *extreme / static_cast<float>(-zero);
   }
   const float inverse = scales[0] != 0 ? 1 / scales[0] : 0;
   for (int i = 0; i < kKvBlock; ++i) {
@@ -191,7 +200,7 @@ void store_code(const AttentionShape& shape, float* key, float magnitude, uint8_
 
 float mean_magnitude(const float* values, int size) {
   Floats sums{};
-  for (int i = 0; i < size; i += kLanes) sums += max(load(values + i), -load(values + i));
+  for (int i = 0; i < size; i += kLanes) sums += abs(load(values + i));
   return reduce_sum(sums) / static_cast<float>(size);
 }
 

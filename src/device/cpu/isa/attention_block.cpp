@@ -183,4 +183,26 @@ void attend_block(const AttentionShape& shape, const TokenBlock& block, const Qu
   Product<kValueStride, kSmallestHead, true>{tokens, kBlockTokens, shape.head_size}.run(rows, count);
 }
 
+void merge_softmax(Softmax& total, const Softmax& part, int head_size) {
+  const float peak = std::max(total.max, part.max);
+  const Floats keep = exp(broadcast(total.max - peak));
+  const Floats add = exp(broadcast(part.max - peak));
+  for (int i = 0; i < head_size; i += kLanes)
+    store(total.weighted + i, load(total.weighted + i) * keep + load(part.weighted + i) * add);
+  total.sum = total.sum * keep[0] + part.sum * add[0];
+  total.max = peak;
+}
+
+void write_result(const AttendArgs& args, int row, int head, const Softmax& total) {
+  const AttentionShape& shape = args.kv.shape;
+  const int size = shape.head_size;
+  float* out = args.out + (static_cast<size_t>(row) * shape.heads + head) * size;
+  for (int i = 0; i < size; i += kLanes) store(out + i, load(total.weighted + i) / total.sum);
+  if (shape.rotates_values()) rotate_back(size, out);
+  if (!args.projections.gated) return;
+  const float* gate =
+      args.projections.data + static_cast<size_t>(row) * args.projections.row_size(shape) + (2 * head + 1) * size;
+  for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) / (1.0F + exp(-load(gate + i))));
+}
+
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

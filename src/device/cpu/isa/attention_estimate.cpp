@@ -41,7 +41,8 @@ void sum_positives(const RoundedQuery* queries, int group, const int32_t* words,
       for (int bit = 0; bit < 8; ++bit)
         signs[bit] = load<Ints>(words + w * kPageTokens + v * kLanes) >> bit & 0x01010101;
       for (int g = 0; g < group; ++g)
-        positives[g][v] = (w == 0 ? Ints{} : positives[g][v]) + byte_dot<1, 8>(signs, queries[g].codes + 32 * w);
+        positives[g][v] =
+            (w == 0 ? Ints{} : positives[g][v]) + byte_dot<1, 8>(signs, queries[g].codes + 32 * w, Ints{});
     }
   }
 }

@@ -3,7 +3,8 @@
 #include "device/cpu/isa/simd.h"
 #include "format/tensor.h"
 
-// Exact dot products of bytes. Each lane of codes[i] holds four codes of its own, for the inputs 4 * i to 4 * i + 3.
+// Exact dot products of bytes, added to a sum. Each lane of codes[i] holds four codes of its own, for the inputs 4 * i
+// to 4 * i + 3.
 namespace tidepool::cpu::TIDEPOOL_ISA {
 
 inline Ints broadcast_four(const int8_t* inputs) {
@@ -32,23 +33,26 @@ inline Ints look_up(const NibbleLevels& table, Ints nibbles) {
 #endif
 }
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(__AVXVNNI__)
 // Whether codes of eight bits are signed. Narrower ones never are.
 inline constexpr bool kSignedBytes = false;
 
 template <int kBits, int kCount>
-inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
-  Ints sum{};
-  for (size_t i = 0; i < kCount; ++i)
+inline Ints byte_dot(const Ints* codes, const int8_t* inputs, Ints sum) {
+  for (size_t i = 0; i < kCount; ++i) {
+#if defined(__AVX512F__)
     sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[i]), __m512i(broadcast_four(inputs + 4 * i))));
+#else
+    sum = Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes[i]), __m256i(broadcast_four(inputs + 4 * i))));
+#endif
+  }
   return sum;
 }
 #elif defined(__ARM_FEATURE_DOTPROD)
 inline constexpr bool kSignedBytes = true;
 
 template <int kBits, int kCount>
-inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
-  Ints sum{};
+inline Ints byte_dot(const Ints* codes, const int8_t* inputs, Ints sum) {
   for (size_t i = 0; i < kCount; ++i)
     sum = vdotq_s32(sum, int8x16_t(codes[i]), int8x16_t(broadcast_four(inputs + 4 * i)));
   return sum;
@@ -80,11 +84,10 @@ inline Ints widen(Shorts sums) { return (Ints(sums) << 16 >> 16) + (Ints(sums) >
 #endif
 
 template <int kBits, int kCount>
-inline Ints byte_dot(const Ints* codes, const int8_t* inputs) {
+inline Ints byte_dot(const Ints* codes, const int8_t* inputs, Ints sum) {
   // As many pairs of products as 16 bits hold are added before they are widened, which costs a multiplication.
   constexpr size_t kRun = kBits == 8 ? 1 : kBits < 4 ? kCount : 128 >> kBits;
   static_assert(kCount <= 8 && kCount % kRun == 0);
-  Ints sum{};
 #pragma GCC unroll 8
   for (size_t first = 0; first < kCount; first += kRun) {
     Shorts run{};

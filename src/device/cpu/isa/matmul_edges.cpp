@@ -1,36 +1,45 @@
 // What comes before and after a matrix product: norm and rounding of the inputs, gate and residual of the outputs.
-#include <bit>
+#include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "device/cpu/isa/tile.h"
 
 namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
-// The compiler vectorises these loops, provided that it does not unroll them first.
-void quantise(const FloatGroup& group, QuantisedGroup& out) {
+constexpr int kHalfColumns = kGroupColumns / 2;
+
+// Up to kLanes groups of one row, a lane for each.
+void quantise(const FloatGroup (&groups)[kLanes], int count, QuantisedGroup* out, size_t stride) {
   // Compared as integers, a NaN is the largest, and so reaches the outputs through the scale.
-  int32_t largest_bits = 0;
-#pragma GCC unroll 1
-  for (const float value : group.values) {
-    const int32_t bits = std::bit_cast<int32_t>(value) & 0x7fffffff;
-    largest_bits = bits > largest_bits ? bits : largest_bits;
+  Ints magnitudes[kLanes] = {};
+  for (int group = 0; group < count; ++group) {
+    for (int i = 0; i < kGroupColumns; i += kLanes)
+      magnitudes[group] = max(magnitudes[group], Ints(abs(load(groups[group].values + i))));
   }
-  const auto largest = std::bit_cast<float>(largest_bits);
-  const float inverse = largest > 1e-30F ? 127 / largest : 0;
+  const auto largest = Floats(reduce_each(magnitudes, [](Ints a, Ints b) { return max(a, b); }));
+  const Floats inverses = largest > 1e-30F ? 127 / largest : Floats{};
+
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the lowest bits
-#pragma GCC unroll 1
-  for (int i = 0; i < kGroupColumns; ++i)
-    out.codes[i] = static_cast<int8_t>(std::bit_cast<int32_t>(group.values[i] * inverse + kRounder));
-  int16_t sums[2] = {};
-  for (int half = 0; half < 2; ++half) {
-#pragma GCC unroll 1
-    for (int i = 0; i < kGroupColumns / 2; ++i)
-      sums[half] = static_cast<int16_t>(sums[half] + out.codes[half * kGroupColumns / 2 + i]);
+  Ints halves[2][kLanes] = {};
+  for (int group = 0; group < count; ++group) {
+    int32_t codes[kGroupColumns];
+    for (int i = 0; i < kGroupColumns; i += kLanes) {
+      const Ints rounded = Ints(load(groups[group].values + i) * inverses[group] + kRounder) << 24 >> 24;
+      halves[i / kHalfColumns][group] += rounded;
+      store(codes + i, rounded);
+    }
+#pragma GCC unroll 1  // or the compiler would not vectorise it
+    for (int i = 0; i < kGroupColumns; ++i) out[group * stride].codes[i] = static_cast<int8_t>(codes[i]);
   }
-  out.scale = largest / 127;
-  out.sum = out.scale * static_cast<float>(sums[0] + sums[1]);
-  for (int half = 0; half < 2; ++half) out.half_sums[half] = out.scale * static_cast<float>(sums[half]);
+  const Ints sums[] = {reduce_each(halves[0], std::plus()), reduce_each(halves[1], std::plus())};
+  const Floats scales = largest / 127;
+  for (int group = 0; group < count; ++group, out += stride) {
+    out->scale = scales[group];
+    out->sum = sums[0][group] + sums[1][group];
+    for (int half = 0; half < 2; ++half) out->half_sums[half] = sums[half][group];
+  }
 }
 
 }  // namespace
@@ -39,14 +48,18 @@ void prepare_row(const float* in, const float* norm, float epsilon, const Tile& 
   const int columns = tile.groups * kGroupColumns;
   const float scale =
       norm == nullptr ? 1 : 1 / std::sqrt(sum_of_squares(in, columns) / static_cast<float>(columns) + epsilon);
-  for (int group = 0; group < tile.groups; ++group) {
-    alignas(64) FloatGroup normed;
-    FloatGroup& to = tile.floats != nullptr ? float_group(tile, group, row) : normed;
-    for (int i = 0; i < kGroupColumns; i += kLanes) {
-      const int column = group * kGroupColumns + i;
-      store(to.values + i, norm == nullptr ? load(in + column) : load(in + column) * scale * load(norm + column));
+  for (int first = 0; first < tile.groups; first += kLanes) {
+    const int count = std::min(kLanes, tile.groups - first);
+    alignas(64) FloatGroup normed[kLanes];
+    for (int group = 0; group < count; ++group) {
+      for (int i = 0; i < kGroupColumns; i += kLanes) {
+        const int column = (first + group) * kGroupColumns + i;
+        store(normed[group].values + i,
+              norm == nullptr ? load(in + column) : load(in + column) * scale * load(norm + column));
+      }
+      if (tile.floats != nullptr) float_group(tile, first + group, row) = normed[group];
     }
-    if (tile.quantised != nullptr) quantise(to, quantised_group(tile, group, row));
+    if (tile.quantised != nullptr) quantise(normed, count, &quantised_group(tile, first, row), tile.rows);
   }
 }
 
@@ -66,6 +79,10 @@ void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput&
       for (int i = 0; first + i < output.columns; ++i) out[i] = output.accumulate ? out[i] + values[i] : values[i];
     }
   }
+}
+
+void add_scaled(const float* values, float weight, size_t count, float* sums) {
+  for (size_t i = 0; i < count; i += kLanes) store(sums + i, load(sums + i) + weight * load(values + i));
 }
 
 }  // namespace tidepool::cpu::TIDEPOOL_ISA

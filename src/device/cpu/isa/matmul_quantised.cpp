@@ -9,17 +9,22 @@ namespace {
 
 using enum TensorType;
 
-// One group of kLanes outputs against that group of every row.
-template <typename Weights>
-void add_products(const Weights& weights, const QuantisedGroup* inputs, size_t rows, float* sums) {
-  // Each row's dots are scaled while the next row's are under way, which keeps the multiplier busy.
-  auto dots = weights.dots(*inputs);
-  for (const QuantisedGroup* last = inputs + rows - 1; inputs != last; ++inputs, sums += kPanelRows) {
-    const auto next = weights.dots(inputs[1]);
-    weights.add(dots, *inputs, sums);
-    dots = next;
+// Of outputs, whose weights are in registers together and share each load of the inputs.
+constexpr int kVectors = kLanes == 16 ? 2 : 1;
+
+void add_product(const auto& weights, const auto& dots, const QuantisedGroup& inputs, float* sums) {
+  store(sums, fma(weights.product(dots, inputs), broadcast(inputs.scale), load(sums)));
+}
+
+// One group of some vectors of outputs against that group of every row.
+template <typename Weights, size_t kCount>
+void add_products(const Weights (&weights)[kCount], const QuantisedGroup* inputs, size_t rows, float* sums) {
+  for (const QuantisedGroup* end = inputs + rows; inputs != end; ++inputs, sums += kPanelRows) {
+    typename Weights::Dots dots[kCount];
+    for (size_t v = 0; v < kCount; ++v) dots[v] = weights[v].dots(*inputs);
+    const QuantisedGroup own = *inputs;  // or each store would make it be read again
+    for (size_t v = 0; v < kCount; ++v) add_product(weights[v], dots[v], own, sums + v * kLanes);
   }
-  weights.add(dots, *inputs, sums);
 }
 
 template <TensorType kType, bool kOneRow>
@@ -40,14 +45,17 @@ template <TensorType kType, bool kOneRow>
                                                                                             listed[row / kLanes]);
     }
 #pragma GCC unroll 1
-    for (int strand = 0; strand < kStrands; ++strand) {
-      const std::byte* block = first_block + strand * stride;
-      prefetch_ahead(block + group * kLayout.bytes() / kGroups, kLayout.bytes() / kGroups);
-      for (int row = 0; row < kStrandRows; row += kLanes) {
-        add_products(Block<kType>{block, row, points, listed[(strand * kStrandRows + row) / kLanes]}.unpack(
-                         static_cast<int>(group % kGroups)),
-                     inputs, rows, &sums.rows[0][strand * kStrandRows + row]);
+    for (int first = 0; first < kPanelRows; first += kVectors * kLanes) {
+      decltype(Block<kType>{}.unpack(0)) weights[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0, row = first; v < kVectors; ++v, row += kLanes) {
+        const std::byte* block = first_block + row / kStrandRows * stride;
+        if (row % kStrandRows == 0)
+          prefetch_ahead(block + group * kLayout.bytes() / kGroups, kLayout.bytes() / kGroups);
+        weights[v] = Block<kType>{block, row % kStrandRows, points, listed[row / kLanes]}.unpack(
+            static_cast<int>(group % kGroups));
       }
+      add_products(weights, inputs, rows, &sums.rows[0][first]);
     }
     inputs += rows;
   };
@@ -70,7 +78,8 @@ template <TensorType kType>
   MatrixUnit unit;
   for (int group = 0; group < tile.groups; ++group) {
     const QuantisedGroup* inputs = &quantised_group(tile, group, 0);
-    decltype(Block<kType>{}.unpack(0)) weights[kStrands];
+    using Weights = decltype(Block<kType>{}.unpack(0));
+    Weights weights[kStrands];
     MatrixUnit::Codes codes;
     for (int strand = 0; strand < kStrands; ++strand) {
       const std::byte* block = panel.data + strand * panel.strand_stride + group / kGroups * kLayout.bytes();
@@ -81,7 +90,7 @@ template <TensorType kType>
       weights[strand] = own.unpack(group % kGroups);
       std::memcpy(codes[strand], weights[strand].codes, sizeof codes[strand]);
       if (whole_rows < tile.rows) {
-        add_products(weights[strand], inputs + whole_rows, tile.rows - whole_rows,
+        add_products({weights[strand]}, inputs + whole_rows, tile.rows - whole_rows,
                      &sums.rows[whole_rows][strand * kStrandRows]);
       }
     }
@@ -91,8 +100,10 @@ template <TensorType kType>
       unit.multiply(inputs + first, dots);
       for (int row = 0; row < MatrixUnit::kRows; ++row) {
         const QuantisedGroup own = inputs[first + row];
-        for (int strand = 0; strand < kStrands; ++strand)
-          weights[strand].add({dots[strand][row]}, own, &sums.rows[first + row][strand * kStrandRows]);
+        for (int strand = 0; strand < kStrands; ++strand) {
+          const typename Weights::Dots centred{dots[strand][row] + Weights::first_dot(own, 0)};
+          add_product(weights[strand], centred, own, &sums.rows[first + row][strand * kStrandRows]);
+        }
       }
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "device/cpu/dense_kernels.h"
 #include "device/cpu/isa/byte_dot.h"
 #include "device/cpu/isa/gather.h"
@@ -17,7 +19,8 @@ constexpr NibbleLevels raised(NibbleLevels levels, int by) {
 }
 
 // As byte_dot takes them.
-inline constexpr NibbleLevels kIq4Codes = raised(kIq4Levels, kSignedBytes ? 0 : 128);
+inline constexpr int kByteMiddle = kSignedBytes ? 0 : 128;
+inline constexpr NibbleLevels kIq4Codes = raised(kIq4Levels, kByteMiddle);
 inline constexpr int kFp4Middle = 12;
 inline constexpr NibbleLevels kFp4Codes = raised(kFp4Levels, kFp4Middle);
 
@@ -33,33 +36,48 @@ inline constexpr NibbleLevels kLatticeCodes = [] {
   return codes;
 }();
 
-// kGroupColumns weights of kLanes rows: scale * code + offset, with kScales of each.
-template <int kBits, int kScales = 1>
+// kGroupColumns weights of kLanes rows: scale * (code - kMiddle), with kScales scales. The multiplier bounds a product
+// of many rows, so the middle is taken off in integers, and the inputs' scale comes last.
+template <int kBits, int kMiddle, int kScales = 1>
 struct Weights {
   Ints codes[kGroupWords];
   Floats scales[kScales];
-  Floats offsets[kScales];
 
   struct Dots {
     Ints of[kScales];
   };
 
+  static Ints code_sum(const QuantisedGroup& inputs, size_t part) {
+    return broadcast(kScales == 1 ? inputs.sum : inputs.half_sums[part]);
+  }
+
+  static Ints first_dot(const QuantisedGroup& inputs, size_t part) { return code_sum(inputs, part) * -kMiddle; }
+
   Dots dots(const QuantisedGroup& inputs) const {
     constexpr size_t kWords = kGroupWords / kScales;
     Dots result;
     for (size_t i = 0; i < kScales; ++i)
-      result.of[i] = byte_dot<kBits, kWords>(codes + i * kWords, inputs.codes + 4 * i * kWords);
+      result.of[i] = byte_dot<kBits, kWords>(codes + i * kWords, inputs.codes + 4 * i * kWords, first_dot(inputs, i));
     return result;
   }
 
-  void add(const Dots& dots, const QuantisedGroup& inputs, float* sums) const {
-    Floats sum = load(sums);
-    for (size_t i = 0; i < kScales; ++i) {
-      if (kBits < 8 || !kSignedBytes)
-        sum = fma(offsets[i], broadcast(kScales == 1 ? inputs.sum : inputs.half_sums[i]), sum);
-      sum = fma(to_floats(dots.of[i]), scales[i] * inputs.scale, sum);
-    }
-    store(sums, sum);
+  // In units of the inputs' scale.
+  Floats product(const Dots& dots, const QuantisedGroup& /*inputs*/) const {
+    Floats sum = to_floats(dots.of[0]) * scales[0];
+    for (size_t i = 1; i < kScales; ++i) sum = fma(to_floats(dots.of[i]), scales[i], sum);
+    return sum;
+  }
+};
+
+// scale * code + offset
+template <int kBits, int kScales = 1>
+struct OffsetWeights : Weights<kBits, 0, kScales> {
+  Floats offsets[kScales];
+
+  Floats product(const auto& dots, const QuantisedGroup& inputs) const {
+    Floats sum = Weights<kBits, 0, kScales>::product(dots, inputs);
+    for (size_t i = 0; i < kScales; ++i) sum = fma(to_floats(this->code_sum(inputs, i)), offsets[i], sum);
+    return sum;
   }
 };
 
@@ -86,15 +104,16 @@ struct Block {
   }
 
   auto unpack(int /*group*/) const requires(kType == q8_0) {
-    Weights<8> weights{.scales = {half(0)}, .offsets = {half(0) * -128.0F}};
+    Weights<8, kByteMiddle> weights{.scales = {half(0)}};
     for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = kSignedBytes ? word(i) : word(i) ^ ~0x7f7f7f7f;
     return weights;
   }
 
   auto unpack(int /*group*/) const requires(kType == q4_0 || kType == q4_1 || kType == q5_0 || kType == q5_1) {
     constexpr int kBits = kLayout.words;
-    constexpr float kMiddle = 1 << (kBits - 1);
-    Weights<kBits> weights{.scales = {half(0)}, .offsets = {kLayout.halves == 2 ? half(1) : half(0) * -kMiddle}};
+    std::conditional_t<kLayout.halves == 2, OffsetWeights<kBits>, Weights<kBits, 1 << (kBits - 1)>> weights;
+    weights.scales[0] = half(0);
+    if constexpr (kLayout.halves == 2) weights.offsets[0] = half(1);
     for (int i = 0; i < kGroupWords; ++i) {
       weights.codes[i] = bits(kBits - 4 + i % 4, i / 4 * 4, 4);
       if (kBits == 5) weights.codes[i] |= bits(0, i, 1, 4);
@@ -110,7 +129,9 @@ struct Block {
       const Ints four = group < 4 ? bits(field, 0, 6) : bits(2, 4 * field, 4) | bits(field, 6, 2, 4);
       return to_floats(four >> (group % 4 * 8) & 255);
     };
-    Weights<kBits> weights{.scales = {half(0) * six_bits(0)}, .offsets = {-half(1) * six_bits(1)}};
+    OffsetWeights<kBits> weights;
+    weights.scales[0] = half(0) * six_bits(0);
+    weights.offsets[0] = -half(1) * six_bits(1);
     for (int i = 0; i < kGroupWords; ++i) {
       weights.codes[i] = bits(kNibbles + group / 2 * kGroupWords + i, group % 2 * 4, 4);
       if (kBits == 5) weights.codes[i] |= bits(3 + i, group, 1, 4);
@@ -119,11 +140,9 @@ struct Block {
   }
 
   auto unpack(int group) const requires(kType == q6_k) {
-    Weights<6, 2> weights;
-    for (int i = 0; i < 2; ++i) {
+    Weights<6, 32, 2> weights;
+    for (int i = 0; i < 2; ++i)
       weights.scales[i] = half(0) * to_floats(word(48 + group / 2) << (24 - group % 2 * 16 - i * 8) >> 24);
-      weights.offsets[i] = weights.scales[i] * -32.0F;
-    }
     for (int i = 0; i < kGroupWords; ++i) {
       weights.codes[i] = bits(group / 4 * 16 + group % 2 * kGroupWords + i, group / 2 % 2 * 4, 4) |
                          bits(32 + group / 4 * kGroupWords + i, group % 4 * 2, 2, 4);
@@ -132,12 +151,11 @@ struct Block {
   }
 
   auto unpack(int group) const requires(kType == q3_k) {
-    Weights<3, 2> weights;
+    Weights<3, 4, 2> weights;
     for (int i = 0; i < 2; ++i) {
       const int run = 2 * group + i;
       const Ints four = bits(24 + run % 8 / 4, run / 8 * 4, 4) | bits(26, run / 4 * 2, 2, 4);
       weights.scales[i] = half(0) * to_floats((four >> (run % 4 * 8) & 255) - 32);
-      weights.offsets[i] = weights.scales[i] * -4.0F;
     }
     for (int i = 0; i < kGroupWords; ++i)
       weights.codes[i] = bits(8 + group / 4 * kGroupWords + i, group % 4 * 2, 2) | bits(i, group, 1, 2);
@@ -145,7 +163,7 @@ struct Block {
   }
 
   auto unpack(int group) const requires(kType == q2_k) {
-    Weights<2, 2> weights;
+    OffsetWeights<2, 2> weights;
     for (int i = 0; i < 2; ++i) {
       const Ints fields = word(group / 2) >> (group % 2 * 16 + i * 8);
       weights.scales[i] = half(0) * to_floats(fields & 15);
@@ -161,7 +179,7 @@ struct Block {
       const Ints high = load_u16(data + kLayout.half_offset(1, first_row)) >> 2 * group & 3;
       scale *= to_floats(((word(0) >> 4 * group & 15) | high << 4) - 32);
     }
-    Weights<8> weights{.scales = {scale}, .offsets = {scale * -128.0F}};
+    Weights<8, kByteMiddle> weights{.scales = {scale}};
     const int first = kType == iq4_xs ? 1 + 4 * group : 0;
     for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = look_up(kIq4Codes, bits(first + i % 4, i / 4 * 4, 4));
     return weights;
@@ -170,7 +188,7 @@ struct Block {
   // A byte is an f32's exponent. The smallest, which stands for 2^-127, gives zero.
   auto unpack(int /*group*/) const requires(kType == mxfp4) {
     const Floats scale = Floats((load_i8(data + kLayout.half_offset(0, first_row)) & 255) << 23) * 0.5F;
-    Weights<5> weights{.scales = {scale}, .offsets = {scale * -float{kFp4Middle}}};
+    Weights<5, kFp4Middle> weights{.scales = {scale}};
     for (int i = 0; i < kGroupWords; ++i) weights.codes[i] = look_up(kFp4Codes, bits(i % 4, i / 4 * 4, 4));
     return weights;
   }
@@ -198,11 +216,8 @@ struct Block {
     using Lattice = decltype(block);
     constexpr int kScales = kGroupColumns / Lattice::kScaleValues;
     const Floats factor = (kType == iq1_m ? high_f16(block.spread_factor() << 16) : half(0)) * Lattice::kUnit;
-    Weights<Lattice::kBits, kScales> weights;
-    for (int i = 0; i < kScales; ++i) {
-      weights.scales[i] = factor * to_floats(block.scale(2 * group + i));
-      weights.offsets[i] = weights.scales[i] * -float{Lattice::kMiddle};
-    }
+    Weights<Lattice::kBits, Lattice::kMiddle, kScales> weights;
+    for (int i = 0; i < kScales; ++i) weights.scales[i] = factor * to_floats(block.scale(2 * group + i));
     const Ints signs = Lattice::kTernary ? Ints{} : group_signs(group);
     const auto levels = [&](int i) {
       return kPointsInBytes ? gather<uint8_t>(points, data + kLayout.word_offset(2 * group + i / 4, first_row) + i % 4)

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "base/half.h"
 
@@ -41,6 +42,8 @@ inline Floats broadcast(float value) { return value - Floats{}; }
 inline Ints broadcast(int32_t value) { return value - Ints{}; }
 inline Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats abs(Floats value) { return Floats(Ints(value) & 0x7fffffff); }
+inline Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
 // The finite f16 in the upper half of each lane.
 inline Floats high_f16(Ints words) { return Floats(words >> 3 & ~0x70001fff) * 0x1p112F; }
@@ -126,6 +129,30 @@ inline float reduce_sum(Floats value) {
 
 inline float reduce_max(Floats value) {
   return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Every second lane of `a` and then of `b`, from lane kFirst on.
+template <int kFirst, typename Vector>
+inline Vector every_second(Vector a, Vector b) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+    return Vector{(2 * kLane < kLanes ? a : b)[(2 * kLane + kFirst) % kLanes]...};
+  }
+  (std::make_index_sequence<kLanes>());
+}
+
+// Lane i of the result combines the lanes of values[i], which is far quicker than reducing each. Uses them up.
+template <typename Vector>
+inline Vector reduce_each(Vector (&values)[kLanes], auto combine) {
+#pragma GCC unroll 4
+  for (size_t count = kLanes / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < count; ++i) {
+      const Vector a = values[2 * i];
+      const Vector b = values[2 * i + 1];
+      values[i] = combine(every_second<0>(a, b), every_second<1>(a, b));
+    }
+  }
+  return values[0];
 }
 
 // Within 3e-7 of e^x for x from -87 to 88, and exactly 1 at 0.

@@ -55,6 +55,8 @@ struct RowBytes {
     }
   }
 
+  size_t total() const { return floats + quantised; }
+
   size_t floats = 0;
   size_t quantised = 0;
 };
@@ -85,40 +87,37 @@ struct PanelMatrix final : Matrix {
   std::vector<Slice> slices;
 };
 
+// One matmul as two loops of tasks: the first prepares its inputs, and the second produces its outputs.
 class Product {
  public:
-  Product(Context& context, const MatmulArgs& args)
-      : isa_(context.isa),
-        workspace_(context.workspace.data()),
+  // `tasks` is how many would keep the threads busy.
+  Product(CpuIsa isa, const MatmulArgs& args, std::byte* workspace, size_t tasks)
+      : isa_(isa),
+        workspace_(workspace),
         args_(args),
-        matrix_(static_cast<const PanelMatrix&>(*args.matrix)) {
-    TIDEPOOL_ASSERT(input_bytes(matrix_.source, args.rows) <= context.workspace.bytes());
+        matrix_(static_cast<const PanelMatrix&>(*args.matrix)),
+        tiles_(ceil_div(args.rows, kTileRows)),
+        step_(matrix_.source.gated ? 2 : 1),
+        steps_(matrix_.slices.size() / step_),
+        runs_(std::min(steps_, std::max(tasks, tiles_ > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0))) {}
+
+  size_t input_bytes() const { return args_.rows * matrix_.row_bytes.total(); }
+
+  int input_tasks() const { return ceil_div(args_.rows, kRowsPerTask); }
+  void prepare_inputs(int task) const {
+    for (int row = task * kRowsPerTask; row < std::min(args_.rows, (task + 1) * kRowsPerTask); ++row) prepare(row);
   }
 
-  static size_t input_bytes(const MatrixSource& source, int rows) {
-    const RowBytes bytes(source);
-    return rows * (bytes.floats + bytes.quantised);
-  }
-
-  void run(ThreadPool& threads) const {
-    // Neighbouring rows share cache lines, so a task takes several.
-    constexpr int kRowsPerTask = 12;
-    threads.for_each(ceil_div(args_.rows, kRowsPerTask), [&](int task, int /*thread*/) {
-      for (int row = task * kRowsPerTask; row < std::min(args_.rows, (task + 1) * kRowsPerTask); ++row) prepare(row);
-    });
-    const int tiles = ceil_div(args_.rows, kTileRows);
-    const size_t step = matrix_.source.gated ? 2 : 1;
-    const size_t steps = matrix_.slices.size() / step;
-    const size_t cached_runs = tiles > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0;
-    const size_t runs = std::min(steps, std::max(kTasksPerThread * threads.size(), cached_runs));
-    threads.for_each(static_cast<int>(runs) * tiles, [&](int task, int /*thread*/) {
-      const size_t run = task / tiles;
-      for (size_t i = steps * run / runs; i < steps * (run + 1) / runs; ++i)
-        produce(&matrix_.slices[i * step], task % tiles * kTileRows);
-    });
+  int output_tasks() const { return static_cast<int>(runs_) * tiles_; }
+  void produce_outputs(int task) const {
+    const size_t run = task / tiles_;
+    for (size_t i = steps_ * run / runs_; i < steps_ * (run + 1) / runs_; ++i)
+      produce(&matrix_.slices[i * step_], task % tiles_ * kTileRows);
   }
 
  private:
+  static constexpr int kRowsPerTask = 12;  // neighbouring rows share cache lines
+
   Tile tile_at(int first_row) const {
     const RowBytes& bytes = matrix_.row_bytes;
     std::byte* floats = workspace_ + first_row * bytes.floats;
@@ -146,10 +145,6 @@ class Product {
   void produce(const Slice* slice, int first_row) const {
     const Tile tile = tile_at(first_row);
     const bool gated = matrix_.source.gated;
-    PanelSums gate;
-    PanelSums sums;
-    if (gated) multiply(slice[0], tile, gate);
-    multiply(slice[gated ? 1 : 0], tile, sums);
     const size_t stride = matrix_.outputs();
     const PanelOutput output{args_.out + first_row * stride + slice->first_row,
                              stride,
@@ -157,6 +152,11 @@ class Product {
                              slice->rows,
                              args_.accumulate,
                              matrix_.source.activation};
+    PanelSums gate;
+    PanelSums sums;
+    output.prefetch();
+    if (gated) multiply(slice[0], tile, gate);
+    multiply(slice[gated ? 1 : 0], tile, sums);
     TIDEPOOL_KERNEL(isa_, store_sums)(sums, gated ? &gate : nullptr, output);
   }
 
@@ -164,7 +164,28 @@ class Product {
   std::byte* workspace_;
   const MatmulArgs& args_;
   const PanelMatrix& matrix_;
+  int tiles_;
+  size_t step_;  // the slices that make one run of outputs
+  size_t steps_;
+  size_t runs_;
 };
+
+// One loop over the tasks of all the products.
+template <auto kCount, auto kRun>
+void for_each_task(ThreadPool& threads, std::span<const Product> products) {
+  int tasks = 0;
+  for (const Product& product : products) tasks += (product.*kCount)();
+  threads.for_each(tasks, [&](int task, int /*thread*/) {
+    const Product* product = products.data();
+    for (; task >= (product->*kCount)(); ++product) task -= (product->*kCount)();
+    (product->*kRun)(task);
+  });
+}
+
+void run(ThreadPool& threads, std::span<const Product> products) {
+  for_each_task<&Product::input_tasks, &Product::prepare_inputs>(threads, products);
+  for_each_task<&Product::output_tasks, &Product::produce_outputs>(threads, products);
+}
 
 }  // namespace
 
@@ -178,11 +199,11 @@ size_t matrix_bytes(const MatrixSource& source) {
 
 size_t dense_workspace_bytes(const OpLimits& limits, int threads) {
   size_t bytes = std::max(delta_workspace_bytes(limits, threads), sample_workspace_bytes(limits, threads));
-  for (const MatrixSource& source : limits.matrices) bytes = std::max(bytes, Product::input_bytes(source, limits.rows));
+  for (const MatrixSource& source : limits.matrices) bytes = std::max(bytes, limits.rows * RowBytes(source).total());
   for (const ExpertsShape& shape : limits.experts) {
-    for (const ExpertSource* expert : {&shape.source->each.front(), &shape.source->each.back()})
-      bytes = std::max(
-          {bytes, Product::input_bytes(expert->gate_up, limits.rows), Product::input_bytes(expert->down, limits.rows)});
+    const int rows = expert_wave_rows(shape.source->routing, limits.rows);
+    for (const ExpertSource& expert : shape.source->each)
+      bytes = std::max({bytes, rows * RowBytes(expert.gate_up).total(), rows * RowBytes(expert.down).total()});
   }
   return bytes;
 }
@@ -207,6 +228,21 @@ void embed(Context& context, const EmbedArgs& args) {
   });
 }
 
-void matmul(Context& context, const MatmulArgs& args) { Product(context, args).run(context.threads); }
+void matmul(Context& context, const MatmulArgs& args) {
+  const Product product(context.isa, args, context.workspace.data(), kTasksPerThread * context.threads.size());
+  TIDEPOOL_ASSERT(product.input_bytes() <= context.workspace.bytes());
+  run(context.threads, {&product, 1});
+}
+
+void matmuls(Context& context, std::span<const MatmulArgs> each) {
+  const size_t tasks = ceil_div(kTasksPerThread * context.threads.size(), each.size());
+  std::vector<Product> products;
+  products.reserve(each.size());
+  size_t used = 0;
+  for (const MatmulArgs& args : each)
+    used += products.emplace_back(context.isa, args, context.workspace.data() + used, tasks).input_bytes();
+  TIDEPOOL_ASSERT(used <= context.workspace.bytes());
+  run(context.threads, products);
+}
 
 }  // namespace tidepool::cpu

@@ -15,14 +15,20 @@
   namespace avx2 {                   \
   __VA_ARGS__;                       \
   }                                  \
+  namespace avx_vnni {               \
+  __VA_ARGS__;                       \
+  }                                  \
   namespace avx512 {                 \
   __VA_ARGS__;                       \
   }
 
 // Its copy for one CpuIsa. That of AVX-512 serves AMX too.
 #if defined(__x86_64__)
-#define TIDEPOOL_KERNEL(isa, name) \
-  ((isa) >= CpuIsa::avx512 ? avx512::name : (isa) == CpuIsa::avx2 ? avx2::name : portable::name)
+#define TIDEPOOL_KERNEL(isa, name)              \
+  ((isa) >= CpuIsa::avx512     ? avx512::name   \
+   : (isa) == CpuIsa::avx_vnni ? avx_vnni::name \
+   : (isa) == CpuIsa::avx2     ? avx2::name     \
+                               : portable::name)
 #elif defined(__aarch64__)
 #define TIDEPOOL_KERNEL(isa, name) ((isa) == CpuIsa::neon ? neon::name : portable::name)
 #else
