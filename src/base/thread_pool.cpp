@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <exception>
 #include <fstream>
+#include <limits>
 #include <set>
 #include <string>
 #include <thread>
@@ -65,41 +66,55 @@ int await(const std::atomic<int>& value, Ready ready) {
 
 // A loop ends when its tasks are done, not when every thread has looked in: a descheduled thread delays nobody.
 struct ThreadPool::Shared {
-  alignas(64) std::atomic<int> unclaimed = 0;  // negative tells the workers to leave
-  alignas(64) std::atomic<int> unfinished = 0;
-  int tasks = 0;
-  const void* body = nullptr;
-  void (*call)(const void*, int, int) = nullptr;
-  std::atomic_flag failed;
-  std::exception_ptr failure;  // the first of this loop
-  std::vector<std::jthread> workers;
+  // One thread's part of a loop. Whoever lowers the count has claimed a task, and only then may read the loop.
+  struct alignas(64) Share {
+    std::atomic<int> unclaimed = 0;
+    int end = 0;
+  };
 
+  explicit Shared(int threads) : shares(threads) {}
   ~Shared() {
-    unclaimed = -1;
-    unclaimed.notify_all();
+    loop = kLeave;
+    loop.notify_all();
   }
 
   void work(int thread) {
-    int left = unclaimed.load(std::memory_order_relaxed);
-    while (left > 0) {
-      if (!unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
-      try {
-        call(body, tasks - left, thread);
-      } catch (...) {
-        if (!failed.test_and_set()) failure = std::current_exception();
+    int done = 0;
+    for (size_t i = 0; i < shares.size(); ++i) {
+      Share& share = shares[(thread + i) % shares.size()];
+      for (int left = share.unclaimed.load(std::memory_order_relaxed); left > 0;) {
+        if (!share.unclaimed.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
+        try {
+          call(body, share.end - left, thread);
+        } catch (...) {
+          if (!failed.test_and_set()) failure = std::current_exception();
+        }
+        ++done;
+        --left;
       }
-      if (unfinished.fetch_sub(1) == 1) unfinished.notify_one();
-      left = unclaimed.load(std::memory_order_relaxed);
     }
+    if (done > 0 && unfinished.fetch_sub(done) == done) unfinished.notify_one();
   }
+
+  static constexpr int kLeave = -1;
+
+  alignas(64) std::atomic<int> loop = 0;  // changes when one begins
+  const void* body = nullptr;
+  void (*call)(const void*, int, int) = nullptr;
+  alignas(64) std::atomic<int> unfinished = 0;
+  alignas(64) std::vector<Share> shares;
+  std::atomic_flag failed;
+  std::exception_ptr failure;  // the first of this loop
+  std::vector<std::jthread> workers;
 };
 
-ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>()) {
-  threads = resolve_size(threads);
+ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>(resolve_size(threads))) {
+  threads = static_cast<int>(shared_->shares.size());
   try {
     for (int thread = 1; thread < threads; ++thread) {
       shared_->workers.emplace_back([&shared = *shared_, thread] {
-        while (await(shared.unclaimed, [](int left) { return left != 0; }) > 0) shared.work(thread);
+        for (int seen = 0; (seen = await(shared.loop, [seen](int loop) { return loop != seen; })) != Shared::kLeave;)
+          shared.work(thread);
       });
     }
   } catch (const std::system_error& error) {
@@ -118,12 +133,18 @@ void ThreadPool::run(int tasks, const void* body, void (*call)(const void*, int,
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
-  shared_->tasks = tasks;
   shared_->body = body;
   shared_->call = call;
   shared_->unfinished = tasks;
-  shared_->unclaimed = tasks;
-  shared_->unclaimed.notify_all();
+  int begin = 0;
+  for (int thread = 0; thread < size(); ++thread) {
+    Shared::Share& share = shared_->shares[thread];
+    share.end = begin + tasks / size() + (thread < tasks % size() ? 1 : 0);
+    const int count = share.end - std::exchange(begin, share.end);
+    share.unclaimed.store(count, std::memory_order_release);
+  }
+  shared_->loop = shared_->loop % std::numeric_limits<int>::max() + 1;
+  shared_->loop.notify_all();
   shared_->work(0);
   await(shared_->unfinished, [](int left) { return left == 0; });
   if (!shared_->failure) return;

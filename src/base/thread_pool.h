@@ -15,7 +15,8 @@ class ThreadPool {
   int size() const;
 
   // Calls body(task, thread) for each task in [0, tasks), in any order, and returns when all are done. If a task
-  // throws, so does this, once no task is running.
+  // throws, so does this, once no task is running. Each thread begins with an equal run of tasks and then helps the
+  // others, so loops that number their tasks alike find their data in the same core's cache.
   template <typename Body>
   void for_each(int tasks, const Body& body) {
     run(tasks, &body,

@@ -10,7 +10,7 @@
 namespace tidepool::cpu {
 
 // Input rows that meet a panel together.
-inline constexpr int kTileRows = 48;
+inline constexpr int kTileRows = 64;
 
 // kGroupColumns inputs, as float weights and as quantised weights read them.
 struct FloatGroup {

@@ -8,37 +8,63 @@
 namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
-constexpr int kHalfColumns = kGroupColumns / 2;
-
-// Up to kLanes groups of one row, a lane for each.
-void quantise(const FloatGroup (&groups)[kLanes], int count, QuantisedGroup* out, size_t stride) {
+// Some groups of one row, with a lane for each. The lanes past `count` repeat the last.
+void quantise(const FloatGroup* groups, int count, QuantisedGroup* out, size_t stride) {
   // Compared as integers, a NaN is the largest, and so reaches the outputs through the scale.
-  Ints magnitudes[kLanes] = {};
-  for (int group = 0; group < count; ++group) {
-    for (int i = 0; i < kGroupColumns; i += kLanes)
-      magnitudes[group] = max(magnitudes[group], Ints(abs(load(groups[group].values + i))));
+  Ints magnitudes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const float* values = groups[std::min(lane, count - 1)].values;
+    Ints magnitude{};
+    for (int i = 0; i < kGroupColumns; i += kLanes) magnitude = max(magnitude, Ints(abs(load(values + i))));
+    magnitudes[lane] = magnitude;
   }
   const auto largest = Floats(reduce_each(magnitudes, [](Ints a, Ints b) { return max(a, b); }));
   const Floats inverses = largest > 1e-30F ? 127 / largest : Floats{};
 
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the lowest bits
-  Ints halves[2][kLanes] = {};
-  for (int group = 0; group < count; ++group) {
+  Ints sums[kLanes];                     // of the first half, and in the upper 16 bits of the second
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int group = std::min(lane, count - 1);
     int32_t codes[kGroupColumns];
+    Ints sum{};
     for (int i = 0; i < kGroupColumns; i += kLanes) {
-      const Ints rounded = Ints(load(groups[group].values + i) * inverses[group] + kRounder) << 24 >> 24;
-      halves[i / kHalfColumns][group] += rounded;
+      const Ints rounded = Ints(load(groups[group].values + i) * inverses[lane] + kRounder) << 24 >> 24;
+      sum += rounded << (i < kGroupColumns / 2 ? 0 : 16);
       store(codes + i, rounded);
     }
+    sums[lane] = sum;
 #pragma GCC unroll 1  // or the compiler would not vectorise it
     for (int i = 0; i < kGroupColumns; ++i) out[group * stride].codes[i] = static_cast<int8_t>(codes[i]);
   }
-  const Ints sums[] = {reduce_each(halves[0], std::plus()), reduce_each(halves[1], std::plus())};
+  const Ints both = reduce_each(sums, std::plus());
+  const Ints first = both << 16 >> 16;
+  const Ints second = (both - first) >> 16;
   const Floats scales = largest / 127;
   for (int group = 0; group < count; ++group, out += stride) {
     out->scale = scales[group];
-    out->sum = sums[0][group] + sums[1][group];
-    for (int half = 0; half < 2; ++half) out->half_sums[half] = sums[half][group];
+    out->sum = first[group] + second[group];
+    out->half_sums[0] = first[group];
+    out->half_sums[1] = second[group];
+  }
+}
+
+template <bool kGated, bool kAccumulate>
+void store_rows(const PanelSums& sums, const PanelSums* gate, PanelOutput output) {
+  constexpr int kRowsAhead = 6;
+  const int whole = output.columns / kLanes * kLanes;
+  for (int row = 0; row < output.rows; ++row, output.out += output.stride) {
+    if (row + kRowsAhead < output.rows) prefetch(output.out + kRowsAhead * output.stride, sizeof sums.rows[0]);
+    const auto results = [&](int first) {
+      if (!kGated) return load(&sums.rows[row][first]);
+      const Floats x = load(&gate->rows[row][first]);
+      return load(&sums.rows[row][first]) * (x / (1.0F + exp(-sigmoid_argument(output.activation, x))));
+    };
+    for (int i = 0; i < whole; i += kLanes)
+      store(output.out + i, kAccumulate ? load(output.out + i) + results(i) : results(i));
+    if (whole == output.columns) continue;
+    const Floats rest = results(whole);
+    for (int i = whole; i < output.columns; ++i)
+      output.out[i] = kAccumulate ? output.out[i] + rest[i - whole] : rest[i - whole];
   }
 }
 
@@ -64,21 +90,9 @@ void prepare_row(const float* in, const float* norm, float epsilon, const Tile& 
 }
 
 void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput& output) {
-  for (int row = 0; row < output.rows; ++row) {
-    for (int first = 0; first < output.columns; first += kLanes) {
-      Floats values = load(&sums.rows[row][first]);
-      if (gate != nullptr) {
-        const Floats x = load(&gate->rows[row][first]);
-        values *= x / (1.0F + exp(-sigmoid_argument(output.activation, x)));
-      }
-      float* out = output.out + row * output.stride + first;
-      if (first + kLanes <= output.columns) {
-        store(out, output.accumulate ? load(out) + values : values);
-        continue;
-      }
-      for (int i = 0; first + i < output.columns; ++i) out[i] = output.accumulate ? out[i] + values[i] : values[i];
-    }
-  }
+  constexpr decltype(&store_rows<false, false>) kKinds[2][2] = {{store_rows<false, false>, store_rows<false, true>},
+                                                                {store_rows<true, false>, store_rows<true, true>}};
+  kKinds[gate != nullptr ? 1 : 0][output.accumulate ? 1 : 0](sums, gate, output);
 }
 
 void add_scaled(const float* values, float weight, size_t count, float* sums) {

@@ -6,8 +6,6 @@
 // The order of a tile's groups, which is the order in which the products read them.
 namespace tidepool::cpu::TIDEPOOL_ISA {
 
-static_assert(kTileRows % kBandRows == 0);
-
 inline int band_rows(const Tile& tile, int first_row) {
   return tile.rows - first_row < kBandRows ? tile.rows - first_row : kBandRows;
 }

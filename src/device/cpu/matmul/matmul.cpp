@@ -90,16 +90,17 @@ struct PanelMatrix final : Matrix {
 // One matmul as two loops of tasks: the first prepares its inputs, and the second produces its outputs.
 class Product {
  public:
-  // `tasks` is how many would keep the threads busy.
-  Product(CpuIsa isa, const MatmulArgs& args, std::byte* workspace, size_t tasks)
+  // `threads` is its share of them.
+  Product(CpuIsa isa, const MatmulArgs& args, std::byte* workspace, int threads)
       : isa_(isa),
         workspace_(workspace),
         args_(args),
         matrix_(static_cast<const PanelMatrix&>(*args.matrix)),
         tiles_(ceil_div(args.rows, kTileRows)),
+        group_tiles_(std::min(tiles_, std::max(kLeastGroupTiles, ceil_div(tiles_, threads)))),
         step_(matrix_.source.gated ? 2 : 1),
         steps_(matrix_.slices.size() / step_),
-        runs_(std::min(steps_, std::max(tasks, tiles_ > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0))) {}
+        runs_(std::min(steps_, std::max(kTasksPerThread * threads, tiles_ > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0))) {}
 
   size_t input_bytes() const { return args_.rows * matrix_.row_bytes.total(); }
 
@@ -108,15 +109,20 @@ class Product {
     for (int row = task * kRowsPerTask; row < std::min(args_.rows, (task + 1) * kRowsPerTask); ++row) prepare(row);
   }
 
+  // In the order [group of tiles][run of outputs][tile of the group], so a thread keeps to the rows that it prepared.
   int output_tasks() const { return static_cast<int>(runs_) * tiles_; }
   void produce_outputs(int task) const {
-    const size_t run = task / tiles_;
+    const int first_tile = task / static_cast<int>(runs_) / group_tiles_ * group_tiles_;
+    const int tiles = std::min(group_tiles_, tiles_ - first_tile);
+    const int within = task - first_tile * static_cast<int>(runs_);
+    const size_t run = within / tiles;
     for (size_t i = steps_ * run / runs_; i < steps_ * (run + 1) / runs_; ++i)
-      produce(&matrix_.slices[i * step_], task % tiles_ * kTileRows);
+      produce(&matrix_.slices[i * step_], (first_tile + within % tiles) * kTileRows);
   }
 
  private:
-  static constexpr int kRowsPerTask = 12;  // neighbouring rows share cache lines
+  static constexpr int kRowsPerTask = 16;  // neighbouring rows share cache lines
+  static constexpr int kLeastGroupTiles = 2;  // each group reads all the weights
 
   Tile tile_at(int first_row) const {
     const RowBytes& bytes = matrix_.row_bytes;
@@ -165,6 +171,7 @@ class Product {
   const MatmulArgs& args_;
   const PanelMatrix& matrix_;
   int tiles_;
+  int group_tiles_;
   size_t step_;  // the slices that make one run of outputs
   size_t steps_;
   size_t runs_;
@@ -229,18 +236,18 @@ void embed(Context& context, const EmbedArgs& args) {
 }
 
 void matmul(Context& context, const MatmulArgs& args) {
-  const Product product(context.isa, args, context.workspace.data(), kTasksPerThread * context.threads.size());
+  const Product product(context.isa, args, context.workspace.data(), context.threads.size());
   TIDEPOOL_ASSERT(product.input_bytes() <= context.workspace.bytes());
   run(context.threads, {&product, 1});
 }
 
 void matmuls(Context& context, std::span<const MatmulArgs> each) {
-  const size_t tasks = ceil_div(kTasksPerThread * context.threads.size(), each.size());
+  const int threads = ceil_div(context.threads.size(), static_cast<int>(each.size()));
   std::vector<Product> products;
   products.reserve(each.size());
   size_t used = 0;
   for (const MatmulArgs& args : each)
-    used += products.emplace_back(context.isa, args, context.workspace.data() + used, tasks).input_bytes();
+    used += products.emplace_back(context.isa, args, context.workspace.data() + used, threads).input_bytes();
   TIDEPOOL_ASSERT(used <= context.workspace.bytes());
   run(context.threads, products);
 }
