@@ -75,8 +75,9 @@ struct OffsetWeights : Weights<kBits, 0, kScales> {
   Floats offsets[kScales];
 
   Floats product(const auto& dots, const QuantisedGroup& inputs) const {
-    Floats sum = Weights<kBits, 0, kScales>::product(dots, inputs);
-    for (size_t i = 0; i < kScales; ++i) sum = fma(to_floats(this->code_sum(inputs, i)), offsets[i], sum);
+    Floats sum = to_floats(this->code_sum(inputs, 0)) * offsets[0];  // while the dots are under way
+    for (size_t i = 1; i < kScales; ++i) sum = fma(to_floats(this->code_sum(inputs, i)), offsets[i], sum);
+    for (size_t i = 0; i < kScales; ++i) sum = fma(to_floats(dots.of[i]), this->scales[i], sum);
     return sum;
   }
 };

@@ -100,7 +100,8 @@ class Product {
         group_tiles_(std::min(tiles_, std::max(kLeastGroupTiles, ceil_div(tiles_, threads)))),
         step_(matrix_.source.gated ? 2 : 1),
         steps_(matrix_.slices.size() / step_),
-        runs_(std::min(steps_, std::max(kTasksPerThread * threads, tiles_ > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0))) {}
+        runs_(std::min(steps_, std::max(kTasksPerThread * threads,
+                                        tiles_ > 1 ? matrix_bytes(matrix_.source) / kCachedRunBytes : 0))) {}
 
   size_t input_bytes() const { return args_.rows * matrix_.row_bytes.total(); }
 
@@ -121,7 +122,7 @@ class Product {
   }
 
  private:
-  static constexpr int kRowsPerTask = 16;  // neighbouring rows share cache lines
+  static constexpr int kRowsPerTask = 16;     // neighbouring rows share cache lines
   static constexpr int kLeastGroupTiles = 2;  // each group reads all the weights
 
   Tile tile_at(int first_row) const {
