@@ -18,13 +18,20 @@ struct Share {
 struct PanelExperts final : Experts {
   PanelExperts(Context& context, const ExpertsSource& source)
       : routing(source.routing), hidden(source.hidden()), widest(source.widest()) {
-    for (const ExpertSource& expert : source.each)
-      matrices.emplace_back(load_matrix(context, expert.gate_up), load_matrix(context, expert.down));
+    size_t bytes = 0;
+    for (const ExpertSource& expert : source.each) bytes += matrix_bytes(expert.gate_up) + matrix_bytes(expert.down);
+    memory = allocate(bytes);
+    std::byte* next = memory.data();
+    const auto load = [&](const MatrixSource& matrix) {
+      return load_matrix(context, matrix, std::exchange(next, next + matrix_bytes(matrix)));
+    };
+    for (const ExpertSource& expert : source.each) matrices.push_back({load(expert.gate_up), load(expert.down)});
   }
 
   Routing routing;
   size_t hidden;
   size_t widest;
+  Buffer memory;  // of them all, since one expert is too small for huge pages
   std::vector<std::pair<std::unique_ptr<Matrix>, std::unique_ptr<Matrix>>> matrices;
 };
 
