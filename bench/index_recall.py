@@ -28,7 +28,7 @@ from recall_ways import WAYS, Tensor, Way
 from report import Row
 
 QUESTIONS = 10
-LEAD, QUOTED = 16, 32  # tokens of a passage
+LEAD, QUOTED = 48, 32  # tokens: the request and the start of a passage, and the rest of it
 WORDS = """walrus falcon badger marmot osprey lizard beetle salmon jackal donkey turtle gibbon otter heron bison cobra
 ferret lemur magpie panda maple cedar willow tulip orchid clover barley walnut mango radish""".split()  # noqa: SIM905
 
@@ -53,13 +53,18 @@ class Study:
         self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="recall")
         self.model.to(self.device)
         self.prefix = torch.zeros(0)
+        chat = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": "@@"}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        self.opening, self.closing = str(chat).split("@@")
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def read(self, prefix: list[int]) -> None:
+    def read(self, text: list[int], tokens: int) -> None:
+        """As the start of a user's message, cut to so many tokens."""
         self.recall.prefix.clear()
-        self.prefix = torch.tensor(prefix, device=self.device)
+        self.prefix = torch.tensor((self.encode(self.opening) + text)[:tokens], device=self.device)
         self.model.model(self.prefix[None], use_cache=False)
 
     def logprobs(self, tails: Tensor, first_partial: list[int], way: Way | None, budget: int) -> Tensor:
@@ -71,9 +76,12 @@ class Study:
 
     def quoter(self, count: int, dice: random.Random) -> Callable[[Way | None, int], Answers]:
         """Picks passages at all depths of what was read. The result copies them in a given way, token by token."""
-        part = (len(self.prefix) - 1024) // count
-        starts = [i * part + dice.randrange(part) for i in range(count)]
-        passages = torch.stack([self.prefix[start : start + LEAD + QUOTED + 1] for start in starts])
+        request = self.encode(f"\n\nCopy a passage of that, letter for letter.{self.closing}```\n")
+        first = len(self.encode(self.opening))
+        part = (len(self.prefix) - first - 1024) // count
+        starts = [first + i * part + dice.randrange(part) for i in range(count)]
+        tails = [(request + self.prefix[start:].tolist())[: LEAD + QUOTED + 1] for start in starts]
+        passages = torch.tensor(tails, device=self.device)
 
         def quotes(way: Way | None, budget: int) -> Answers:
             logprobs = self.logprobs(passages[:, :-1], [LEAD] * count, way, budget)[:, LEAD:]
@@ -84,22 +92,18 @@ class Study:
     def plant(self, text: list[int], dice: random.Random) -> Callable[[Way | None, int], Answers]:
         """Reads a haystack of facts with decoys. The result asks its questions in a given way."""
         words, document, tails, asked_at, answer_at = dice.sample(WORDS, len(WORDS)), list(text), [], [], []
-        chat = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": "@@"}], tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        opening, closing = str(chat).split("@@")
         stop = self.encode("end.")[-1]
         for i in range(QUESTIONS):
             for suffix in (words[2 * QUESTIONS + i], words[QUESTIONS + i]):
                 name, number = f"{words[i]}-{suffix}", f" {dice.randrange(10**5, 10**6)}"
                 at = document.index(stop, dice.randrange(len(text) - 1024)) + 1
                 document[at:at] = self.encode(f" The magic number for {name} is{number}.")
-            question = self.encode(f"\n\nWhat is the magic number for {name}?{closing}")
+            question = self.encode(f"\n\nWhat is the magic number for {name}?{self.closing}")
             lead = question + self.encode(f"The magic number for {name} is")
             tails.append(lead + self.encode(number))
             asked_at.append(len(question))
             answer_at.append(len(lead))
-        self.read((self.encode(opening) + document)[: len(text)])
+        self.read(document, len(text))
         padded = torch.tensor([tail + [0] * (64 - len(tail)) for tail in tails])
 
         def answers(way: Way | None, budget: int) -> Answers:
@@ -148,8 +152,8 @@ def main() -> None:
             solved[i] += int((own.right & in_full.right).sum())
             changes[i] += (own.logprobs - in_full.logprobs)[in_full.right].tolist()
 
-    study.read(text[: -args.scored_tokens])
-    tail = torch.tensor([text[-args.scored_tokens :]])
+    study.read(text, args.tokens - args.scored_tokens)
+    tail = torch.tensor([text[len(study.prefix) - len(study.encode(study.opening)) :][: args.scored_tokens]])
     full = study.logprobs(tail, [0], None, 0)
     quote = study.quoter(args.quotes, dice)
     quoted_in_full = quote(None, 0)
