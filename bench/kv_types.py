@@ -34,7 +34,8 @@ def by_token(bits: int) -> Rounding:
     def rounding(values: Tensor, _: Calibration) -> Tensor:
         blocks, middle = values.unflatten(-1, (-1, BLOCK)), 2 ** (bits - 1)
         step = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -middle
-        return ((blocks / step).nan_to_num().round().clamp(max=middle - 1) * step).flatten(-2)
+        rounded: Tensor = ((blocks / step).nan_to_num().round().clamp(max=middle - 1) * step).flatten(-2)
+        return rounded
 
     return rounding
 
@@ -46,7 +47,8 @@ def by_channel(bits: int) -> Rounding:
         chunks = values.unflatten(-2, (-1, CHUNK))
         low, high = chunks.aminmax(dim=-2, keepdim=True)
         step = (high - low) / (2**bits - 1)
-        return (((chunks - low) / step).nan_to_num().round() * step + low).flatten(-3, -2)
+        rounded: Tensor = (((chunks - low) / step).nan_to_num().round() * step + low).flatten(-3, -2)
+        return rounded
 
     return rounding
 

@@ -43,7 +43,8 @@ def code(bits: int, *, centred: bool = False, scale: str = "dropped", pooled: in
             usual = own.mean(-2, keepdim=True)
             turned = levels(turned / (usual if scale == "shared" else own), bits) * (own if scale == "kept" else usual)
         size = int(kept * keys.shape[-1])
-        return (turned[..., :size] @ turn.mT[:size]).repeat_interleave(pooled, -2) + mean
+        rounded: Tensor = (turned[..., :size] @ turn.mT[:size]).repeat_interleave(pooled, -2) + mean
+        return rounded
 
     return coder
 
