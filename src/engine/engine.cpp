@@ -182,6 +182,7 @@ void Engine::abandon(const std::optional<std::string>& failure) {
 }
 
 void Engine::clear_cache() {
+  jobs_.cancel_background();
   if (DiskCache* disk = cache_.disk()) disk->flush();
   cache_.memory().clear();
 }

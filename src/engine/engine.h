@@ -57,7 +57,7 @@ class Engine {
   EngineStatus status_with_residency() { return jobs_.status_with_residency(); }
   // Those of its prompt that a request would now find in memory.
   int cached_tokens(const Request& request) { return jobs_.cached_tokens(request); }
-  // Forgets what is cached in memory.
+  // Forgets what is cached in memory, and cancels the background requests, which would bring it back.
   void clear_cache();
 
   // A ScorerLender, if the plan has a scorer. Any thread may call this unless that parks the target.

@@ -78,6 +78,13 @@ void JobLifecycle::notice_cancellations() {
   }
 }
 
+void JobLifecycle::cancel_background() {
+  for (auto& [number, job] : jobs_) {
+    if (job.background && !job.finish) job.finish = Finish::cancelled;
+  }
+  retire_finished();
+}
+
 void JobLifecycle::retire_finished() {
   std::vector<Job*> finished;
   for (Schedulable* each : scheduler_.jobs()) {

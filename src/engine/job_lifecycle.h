@@ -26,6 +26,7 @@ class JobLifecycle {
   // Starts those of a step's jobs that have had none yet.
   void start(std::span<const ScheduledRows> step);
   void notice_cancellations();
+  void cancel_background();
   // Ends the jobs that have a finish.
   void retire_finished();
   // Ends every job. With a reason they fail, and the device is not touched; otherwise they are cancelled.

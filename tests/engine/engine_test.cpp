@@ -61,6 +61,19 @@ TEST_F(EngineTest, ABudgetBeyondThePoolGivesTheLogitsOfAPoolThatHoldsIt) {
   EXPECT_GT(generate(small, asked).partial_steps, 0);
 }
 
+TEST_F(EngineTest, BackgroundRequestsDoNotRefillACacheThatWasCleared) {
+  Engine cleared = engine(false);
+  for (const int seed : {1, 2}) {
+    Request ahead = request(TinyModel::tokens(600, seed), 0);
+    ahead.background = true;
+    cleared.submit(std::move(ahead));
+  }
+  cleared.step();
+  cleared.clear_cache();
+  while (cleared.has_requests()) cleared.step();
+  EXPECT_EQ(cleared.status().cache.cached_tokens, 0);
+}
+
 TEST_F(EngineTest, ARecurrentModelResumesFromTheStablePrefixOrStartsAgain) {
   Engine warm = engine(true);
   const std::vector<Token> stable = TinyModel::tokens(300, 1);

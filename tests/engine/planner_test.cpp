@@ -196,7 +196,7 @@ TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
   EXPECT_EQ(found.memory.host_weights_bytes, size_t{16} * 256 * expert.bytes());
   EXPECT_LE(found.memory.device_bytes(), 12 * kGiB);
   EXPECT_GT(found.memory.device_bytes(), 12 * kGiB - 16 * expert.bytes());
-  EXPECT_NEAR(found.memory.pool_bytes, 12 * kGiB / 32, 16 * kMiB);
+  EXPECT_NEAR(found.memory.pool_bytes, 384 * kMiB, 16 * kMiB);
   EXPECT_GT(found.limits.kv.budget(), 4096);
   EXPECT_FALSE(make_plan(model, {}, {{{kGpu, 24 * kGiB}}, 32 * kGiB}).limits.offload.any());
 }
