@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS core.cpp)
-target_link_libraries(_core PRIVATE tidepool_service tidepool_compat tidepool_cli) # the last for the `tidepool` command
+target_link_libraries(_core PRIVATE tidepool_service tidepool_cli) # the last for the `tidepool` command
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(nanobind-static PROPERTIES COMPILE_WARNING_AS_ERROR OFF)
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON LIBRARY_OUTPUT_DIRECTORY

@@ -15,8 +15,8 @@
 
 #include "base/json.h"
 #include "base/printable.h"
-#include "cli/compat/foreign_flags.h"
 #include "cli/program.h"
+#include "service/compat/foreign_flags.h"
 #include "service/progress_bar.h"
 #include "service/ranges.h"
 #include "service/service.h"

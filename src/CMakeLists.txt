@@ -32,13 +32,10 @@ add_layer(engine tidepool_plan)
 add_layer(service tidepool_engine)
 add_layer(eval tidepool_service)
 add_subdirectory(server)
-# Other programs' flags, which the command line and the libraries all take.
-add_library(tidepool_compat STATIC cli/compat/foreign_flags.cpp)
-target_link_libraries(tidepool_compat PUBLIC tidepool_service)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
 add_library(tidepool_cli STATIC ${sources})
-target_link_libraries(tidepool_cli PUBLIC tidepool_compat tidepool_server tidepool_eval PRIVATE CLI11::CLI11 PkgConfig::EDIT)
+target_link_libraries(tidepool_cli PUBLIC tidepool_server tidepool_eval PRIVATE CLI11::CLI11 PkgConfig::EDIT)
 target_compile_definitions(tidepool_cli PRIVATE TIDEPOOL_VERSION="${PROJECT_VERSION}")
 compile_in_batches(tidepool_cli)
 # The only file that includes CLI11, which runs once and is slow to optimise.
@@ -52,7 +49,7 @@ add_library(tidepool_api SHARED api/tidepool.cpp)
 target_include_directories(tidepool_api PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(tidepool_api INTERFACE cxx_std_17)
 target_compile_definitions(tidepool_api PRIVATE TIDEPOOL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tidepool_api PRIVATE tidepool_service tidepool_compat)
+target_link_libraries(tidepool_api PRIVATE tidepool_service)
 target_link_options(tidepool_api PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(tidepool_api PROPERTIES OUTPUT_NAME tidepool EXPORT_NAME tidepool VERSION ${PROJECT_VERSION}
                                               SOVERSION 1 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/printable.h"
-#include "cli/compat/foreign_flags.h"
+#include "service/compat/foreign_flags.h"
 #include "service/progress_bar.h"
 #include "service/service.h"
 #include "service/spellings.h"

@@ -8,8 +8,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/compat/foreign_flags.h"
 #include "cli/completion.h"
+#include "service/compat/foreign_flags.h"
 #include "service/flags/config_flags.h"
 #include "service/flags/flags.h"
 

@@ -7,8 +7,8 @@
 #include "service/config.h"
 #include "service/flags/flag_table.h"
 
-// Flags and variables that were written for dflash_server, kvboost-server or llama-server. This is a library of its
-// own, which uses nothing else in cli/, because C++ and Python programs may give those flags too. All of it throws
+// Flags and variables that were written for dflash_server, kvboost-server or llama-server. C++ and Python
+// programs may give them too. All of it throws
 // Error for hardware that is not supported.
 namespace tidepool::compat {
 

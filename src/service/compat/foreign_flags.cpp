@@ -1,4 +1,4 @@
-#include "cli/compat/foreign_flags.h"
+#include "service/compat/foreign_flags.h"
 
 #include <algorithm>
 #include <filesystem>
