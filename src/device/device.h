@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -78,6 +79,8 @@ class Device {
     for (size_t row = 0; row < args.rows; ++row)
       copy(args.to + row * args.to_stride, args.from + row * args.from_stride, args.row_bytes);
   }
+  // A copy for any thread. It runs beside the ops, in no order with them, and has ended when it returns.
+  virtual void copy_aside(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
   virtual void fill(void* to, uint8_t byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
   // Whether that would wait.

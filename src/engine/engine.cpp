@@ -135,6 +135,7 @@ bool Engine::step() {
   jobs_.notice_cancellations();
   for (Schedulable* job : scheduler_.jobs()) executor_.take_late_token(Job::of(*job));
   jobs_.retire_finished();
+  cache_.memory().chunk_loans().collect();  // here, so that a step gets those chunks before a load does
   const bool ran = run_step();
   bool rescored = false;
   for (Schedulable* job : scheduler_.jobs()) rescored |= rescorer_.advance(Job::of(*job));
@@ -143,10 +144,10 @@ bool Engine::step() {
   jobs_.retire_finished();
   if (!has_requests()) release_idle_drafter();
   DiskCache* disk = cache_.disk();
-  const bool copied = disk != nullptr && !retires &&  // a reply that has ended is delivered first
-                      disk->advance(ran ? DiskCache::Pace::beside_steps : DiskCache::Pace::alone);
+  const bool moved = disk != nullptr && !retires &&  // a reply that has ended is delivered first
+                     disk->advance(/*alone=*/!ran);
   if (!has_requests() && since_profile_.seconds() > kProfileSeconds) save_profile();
-  return ran || rescored || retires || copied;
+  return ran || rescored || retires || moved;
 }
 
 bool Engine::run_step() {
@@ -183,8 +184,10 @@ void Engine::abandon(const std::optional<std::string>& failure) {
 
 void Engine::clear_cache() {
   jobs_.cancel_background();
-  if (DiskCache* disk = cache_.disk()) disk->flush();
+  DiskCache* disk = cache_.disk();
+  if (disk != nullptr) disk->flush();
   cache_.memory().clear();
+  if (disk != nullptr) disk->flush();  // the chunks of running requests, which were not queued
 }
 
 }  // namespace tidepool

@@ -42,8 +42,8 @@ class Engine {
 
   // Throws as check_request does. Otherwise on_finish will be called, from step() or abandon().
   void submit(Request request);
-  // One step of the model for the submitted requests, or a few quick ones for a lone reply; or else a little writing to
-  // the disk cache. Returns false if it found nothing to do, as will be so until a request comes or wakeup() is
+  // One step of the model for the submitted requests, or a few quick ones for a lone reply; and new work for the
+  // disk's threads. Returns false if it found nothing to do, as will be so until a request comes or wakeup() is
   // signalled.
   bool step();
   // Whatever works for the engine on another thread signals this when it has a result.

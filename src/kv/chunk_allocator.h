@@ -27,6 +27,12 @@ struct Room {
   Room& operator+=(const Room& more) { return *this = {.chunks = chunks + more.chunks, .slots = slots + more.slots}; }
 };
 
+enum class Vacancy : uint8_t {
+  enough,
+  coming,  // once other threads have given back the chunks that they copy
+  lacking,
+};
+
 // Holds some of the bytes of every chunk, and does with them what the allocator says.
 class ChunkStorage {
  public:
@@ -91,6 +97,7 @@ class ChunkAllocator {
   void retain(int chunk);
   void release(int chunk) { release(chunk, Holder::cache); }
 
+  bool shared(int chunk) const { return holds_[chunk].sequences + holds_[chunk].cache > 1; }
   // By sequences, like the next.
   bool in_use(int chunk) const { return holds_[chunk].sequences > 0; }
   int used_chunks() const { return used_chunks_; }
@@ -110,7 +117,6 @@ class ChunkAllocator {
     int mapped = 0;  // the leading ones that have their index, and that the storages know as this sequence's
   };
 
-  bool shared(int chunk) const { return holds_[chunk].sequences + holds_[chunk].cache > 1; }
   int ids_spanned(int count) const;
   int create(Holder holder);
   void hold(int chunk, Holder holder);

@@ -6,6 +6,29 @@
 
 namespace tidepool {
 
+size_t ChunkBytes::size() const {
+  size_t bytes = 0;
+  for (const Part& part : parts) bytes += part.bytes.size();
+  return bytes;
+}
+
+std::vector<std::byte> ChunkBytes::pack() const {
+  std::vector<std::byte> packed(size());
+  std::byte* next = packed.data();
+  for (const auto& [device, bytes] : parts) {
+    device->copy_aside(next, bytes.data(), bytes.size());
+    next += bytes.size();
+  }
+  return packed;
+}
+
+void ChunkBytes::unpack(std::span<const std::byte> packed) const {
+  for (const auto& [device, bytes] : parts) {
+    device->copy_aside(bytes.data(), packed.data(), bytes.size());
+    packed = packed.subspan(bytes.size());
+  }
+}
+
 KvGroup::KvGroup(const KvConfig& config)
     : context_(config.context),
       allocator_({.chunks = config.chunks(), .index_slots = config.index_slots(), .sequences = config.sequences}) {}
@@ -49,30 +72,14 @@ size_t KvGroup::index_bytes() const {
   return bytes;
 }
 
-std::vector<std::byte> KvGroup::pack(int chunk) {
-  std::vector<std::byte> bytes(packed_bytes());
-  std::byte* next = bytes.data();
-  for (KvCache* cache : caches_) {
-    cache->device().synchronize();  // a copy between two places on the host does not wait its turn
-    for (const std::span<std::byte> part : cache->parts(allocator_.find(chunk))) {
-      cache->device().copy(next, part.data(), part.size());
-      next += part.size();
-    }
-    cache->device().synchronize();
-  }
-  return bytes;
-}
-
-int KvGroup::unpack(std::span<const std::byte> bytes) {
-  const int chunk = allocator_.create_retained();
+ChunkBytes KvGroup::bytes_of(int chunk) {
+  ChunkBytes result;
   for (KvCache* cache : caches_) {
     cache->device().synchronize();
-    for (const std::span<std::byte> part : cache->parts(allocator_.find(chunk))) {
-      cache->device().copy(part.data(), bytes.data(), part.size());
-      bytes = bytes.subspan(part.size());
-    }
+    for (const std::span<std::byte> part : cache->parts(allocator_.find(chunk)))
+      result.parts.push_back({.device = &cache->device(), .bytes = part});
   }
-  return chunk;
+  return result;
 }
 
 }  // namespace tidepool

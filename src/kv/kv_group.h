@@ -8,6 +8,20 @@
 
 namespace tidepool {
 
+// Where the bytes of a chunk lie. Any thread may copy them, to one run and back, while the chunk stays as it is.
+struct ChunkBytes {
+  struct Part {
+    Device* device;
+    std::span<std::byte> bytes;
+  };
+
+  size_t size() const;
+  std::vector<std::byte> pack() const;
+  void unpack(std::span<const std::byte> packed) const;
+
+  std::vector<Part> parts;
+};
+
 // The caches of a model's devices and of its drafter, over one allocator. A step is open(), the ops, and the
 // allocator's keep().
 class KvGroup {
@@ -28,11 +42,9 @@ class KvGroup {
   // Of a chunk's keys and values, and of its index.
   size_t chunk_bytes() const;
   size_t index_bytes() const;
-
-  // A chunk as one run of bytes, and back to a retained chunk. Both wait for the devices.
   size_t packed_bytes() const { return chunk_bytes() + index_bytes(); }
-  std::vector<std::byte> pack(int chunk);
-  int unpack(std::span<const std::byte> bytes);
+  // This waits for the devices, which may still use that memory.
+  ChunkBytes bytes_of(int chunk);
 
  private:
   int context_;

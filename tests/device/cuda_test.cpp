@@ -136,24 +136,22 @@ TEST_P(CudaTest, ACaptureThatThrowsLeavesNothingBehind) {
   EXPECT_EQ(download(device(), out.data<uint8_t>(), 1)[0], 9);
 }
 
-TEST_P(CudaTest, TheLeastRecentlyUsedGraphMakesRoom) {
+TEST_P(CudaTest, AFullCacheOfGraphsSeldomReplacesTheLeastRecentlyUsed) {
   const Buffer out = device().allocate(1);
-  const auto records = [&](uint64_t key) {
-    bool recorded = false;
+  const auto is_replayed = [&](uint64_t key) {
+    bool replayed = true;
     device().replay(key, [&] {
-      recorded = true;
+      replayed = false;
       device().fill(out.data(), key, 1);
     });
     EXPECT_EQ(download(device(), out.data<uint8_t>(), 1)[0], key);
-    return recorded;
+    return replayed;
   };
-  EXPECT_TRUE(records(0));
-  for (uint64_t key = 1; key < 200; ++key) {
-    EXPECT_TRUE(records(key));
-    EXPECT_FALSE(records(0));
-  }
-  EXPECT_FALSE(records(190));
-  EXPECT_TRUE(records(1));
+  for (uint64_t key = 0; key < 96; ++key) EXPECT_FALSE(is_replayed(key));
+  EXPECT_TRUE(is_replayed(0));
+  for (int miss = 0; miss < 32; ++miss) EXPECT_FALSE(is_replayed(200));
+  EXPECT_TRUE(is_replayed(200));
+  for (uint64_t key = 0; key < 96; ++key) EXPECT_EQ(is_replayed(key), key != 1) << key;
   EXPECT_FALSE(device().busy());
 }
 

@@ -2,6 +2,7 @@
 #include <numeric>
 #include <set>
 
+#include "engine/draft/buckets.h"
 #include "engine/draft/ddtree.h"
 #include "engine/draft/lookup.h"
 #include "engine/draft/width_chooser.h"
@@ -236,6 +237,20 @@ double simulate(WidthChooser& chooser, double chance, double drafting_cost, doub
     seconds += cost;
   }
   return tokens / seconds;
+}
+
+TEST(Buckets, TheLongestDraftsGiveUpTheirLastCandidates) {
+  const auto cut = [](std::vector<int> lengths) {
+    std::vector<Draft> drafts;
+    for (const int length : lengths) drafts.push_back(Draft::chain(1, Tokens(length, 2)));
+    cut_to_bucket(drafts);
+    std::ranges::transform(drafts, lengths.begin(), &Draft::candidates);
+    return lengths;
+  };
+  EXPECT_EQ(cut({7}), (std::vector{7}));
+  EXPECT_EQ(cut({13}), (std::vector{11}));
+  EXPECT_EQ(cut({3, 0, 13}), (std::vector{3, 0, 10}));
+  EXPECT_EQ(cut({0, 0, 0, 0, 0}), (std::vector{0, 0, 0, 0, 0}));
 }
 
 TEST(WidthChooser, FollowsTheTextDownToNoneAndBack) {

@@ -146,10 +146,10 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
     if (change) change(model);
     Plan plan = make_plan(model, settings, find_resources(settings));
     plan.steps_ahead = steps_ahead.value_or(plan.steps_ahead);
-    const auto open = [&](const DeviceOptions& options) {
-      return std::make_unique<ChoiceSpy>(open_device(options), choices_);
+    const auto spied = [&](const DeviceOptions& options) {
+      return std::make_unique<ChoiceSpy>(open(options), choices_);
     };
-    return {std::move(model), tokenizer_stopping_at(stops), plan, {}, open};
+    return {std::move(model), tokenizer_stopping_at(stops), plan, {}, spied};
   }
 
   std::shared_ptr<Heard> submit(Engine& engine, Request asked) {
@@ -222,6 +222,7 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
       .device = GetParam().device, .threads = 1, .context = 2048, .step_tokens = 256, .default_parallel = 4};
   std::optional<int> steps_ahead;  // in place of the plan's
   Tokens stops;
+  Engine::DeviceOpener open = open_device;
 
  private:
   static constexpr double kMostDivergence = 1e-3;

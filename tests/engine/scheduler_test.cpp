@@ -44,16 +44,17 @@ class CountedSpace final : public KvSpace {
     job.computed = 0;
   }
 
-  bool make_room(std::span<const ScheduledRows> step) override {
+  Vacancy make_room(std::span<const ScheduledRows> step) override {
     int chunks = used_chunks();
     for (const auto& [job, rows] : step)
       chunks += copies + ceil_div(job->computed + rows, kChunk) - ceil_div(job->computed, kChunk);
-    return chunks <= chunks_;
+    return chunks > chunks_ ? Vacancy::lacking : chunks + lent > chunks_ ? Vacancy::coming : Vacancy::enough;
   }
   void unshare_chunk() override { --copies; }
 
   int common = 0;  // tokens with which all prompts begin
   int shared = 0;
+  int lent = 0;                   // chunks that will be free
   std::map<uint64_t, int> cache;  // tokens, by a job's number
   int copies = 0;                 // chunks that a job must copy before it writes
 
@@ -122,6 +123,20 @@ TEST_F(SchedulerTest, AJobWaitsPrefillsInWholeStepsAndThenDecodes) {
   EXPECT_EQ(step(), (Rows{{0, 1}}));
   EXPECT_EQ(step(), (Rows{{0, 1}}));
   EXPECT_EQ(step(), Rows());
+}
+
+TEST_F(SchedulerTest, WhileChunksAreLentOnlyTheJobsThatNeedThemWait) {
+  const Schedulable& at_chunk_end = add(kChunk, 50);
+  add(3, 50);
+  step();
+  const Schedulable& prefill = add(100, 1);
+  space().lent = limits.chunks - 2;
+  EXPECT_EQ(step(), (Rows{{1, 1}}));
+  --space().lent;
+  EXPECT_EQ(step(), (Rows{{1, 1}, {0, 1}}));
+  space().lent = 0;
+  EXPECT_EQ(step(), (Rows{{1, 1}, {0, 1}, {2, 32}}));
+  EXPECT_EQ(at_chunk_end.preemptions + prefill.preemptions, 0);
 }
 
 TEST_F(SchedulerTest, AStepEndsAtASavePointAndWhereSparsePrefillDoes) {

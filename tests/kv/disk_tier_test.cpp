@@ -129,12 +129,19 @@ TEST_F(DiskTierTest, WhatWasQueuedIsThereAfterARestart) {
   EXPECT_EQ(tier->stored_bytes(), 4 * kEntryBytes);
 }
 
-TEST_F(DiskTierTest, AWriterMayWaitForRoomInTheQueue) {
-  const Keys keys = prefix(1, 50);
-  for (const DiskKey& key : keys) tier->write(key, payload_of(key));
-  tier->await_queue_below(1);
-  EXPECT_EQ(tier->queued_bytes(), 0U);
-  EXPECT_TRUE(fs::exists(path_of(keys.back())));
+TEST_F(DiskTierTest, ItsOwnThreadsMakeAndTakeTheBytes) {
+  const Keys keys = prefix(1, 2);
+  const auto caller = std::this_thread::get_id();
+  tier->write_made(keys[0], [&] { return std::this_thread::get_id() == caller ? Payload() : payload_of(keys[0]); });
+  tier->flush();
+  Payload taken;
+  const auto take = [&](std::span<const std::byte> bytes) {
+    EXPECT_NE(std::this_thread::get_id(), caller);
+    taken.insert(taken.end(), bytes.begin(), bytes.end());
+  };
+  EXPECT_TRUE(tier->read(keys[0], kPayloadBytes, take).get());
+  EXPECT_FALSE(tier->read(keys[1], kPayloadBytes, take).get());
+  EXPECT_EQ(taken, payload_of(keys[0]));
 }
 
 TEST_F(DiskTierTest, TwoTiersShareAFolder) {

@@ -132,11 +132,11 @@ TEST_P(KvCacheTest, AnIndexLeavesItsSlotAndComesBackBitForBit) {
         for (std::byte& byte : bytes) byte = static_cast<std::byte>(noise.bits());
         meter.copy(part.data(), bytes.data(), bytes.size());
       }
-      written.push_back(kv.pack(chunk));
+      written.push_back(kv.bytes_of(chunk).pack());
       allocator.retain(chunk);
     }
     EXPECT_FALSE(allocator.find(0).slot);
-    EXPECT_EQ(kv.pack(0), written[0]);
+    EXPECT_EQ(kv.bytes_of(0).pack(), written[0]);
 
     // Reopening a chunk moves its keys and values, and leaves its slot as it was loaded.
     allocator.keep(0, 0);
@@ -145,7 +145,7 @@ TEST_P(KvCacheTest, AnIndexLeavesItsSlotAndComesBackBitForBit) {
     for (const int chunk : {1, 0}) {
       allocator.release(chunk);
       open(kv, (1 - chunk) * kChunkTokens, 1);
-      EXPECT_EQ(kv.pack(chunk), written[chunk]);
+      EXPECT_EQ(kv.bytes_of(chunk).pack(), written[chunk]);
     }
     const bool usual = config.ranking == Ranking::index && config.max_index_bytes == SIZE_MAX;
     const int kinds = config.prefill.approximate() ? 4 : 2;

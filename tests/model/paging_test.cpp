@@ -48,7 +48,9 @@ class Rig {
     return written;
   }
 
-  std::vector<std::byte> chunk_bytes(int index) { return runner.kv().pack(runner.allocator().chunks(0)[index]); }
+  std::vector<std::byte> chunk_bytes(int index) {
+    return runner.kv().bytes_of(runner.allocator().chunks(0)[index]).pack();
+  }
 
  private:
   TinyModel tiny_{false};

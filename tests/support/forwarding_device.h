@@ -26,6 +26,7 @@ class ForwardingDevice : public Device {
   void reserve(const OpLimits& limits) override { inner_->reserve(limits); }
   void copy(void* to, const void* from, size_t bytes) override { inner_->copy(to, from, bytes); }
   void copy_strided(const StridedCopy& args) override { inner_->copy_strided(args); }
+  void copy_aside(void* to, const void* from, size_t bytes) override { inner_->copy_aside(to, from, bytes); }
   void fill(void* to, uint8_t byte, size_t bytes) override { inner_->fill(to, byte, bytes); }
   void synchronize() override { inner_->synchronize(); }
   bool busy() override { return inner_->busy(); }

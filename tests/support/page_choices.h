@@ -85,8 +85,8 @@ class ChoiceSpy final : public ForwardingDevice {
     if (args.kv.shape.window > 0 || args.recall.ranked_pages == 0) return;
     if (!capturing_) return show(args);
     PageChoice& copy = capturing_->emplace_back(args).choice;  // the next layer overwrites the lists
-    copy.pages = copy_aside(copy.pages, entries(args));
-    copy.log_weights = copy_aside(copy.log_weights, entries(args));
+    copy.pages = keep_copy(copy.pages, entries(args));
+    copy.log_weights = keep_copy(copy.log_weights, entries(args));
   }
 
  private:
@@ -97,7 +97,7 @@ class ChoiceSpy final : public ForwardingDevice {
   }
 
   template <typename T>
-  T* copy_aside(const T* from, size_t count) {
+  T* keep_copy(const T* from, size_t count) {
     auto* to = reinterpret_cast<T*>(copies_.data() + copied_bytes_);
     copied_bytes_ += count * sizeof(T);
     TIDEPOOL_ASSERT(copied_bytes_ <= kCopyBytes);

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <climits>
 #include <optional>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -14,6 +13,7 @@
 #include "device/cuda/recall/reuse.cuh"
 #include "device/cuda/runtime/context.cuh"
 #include "device/cuda/runtime/energy.cuh"
+#include "device/cuda/runtime/graph_cache.cuh"
 #include "device/cuda/runtime/host_memory.cuh"
 #include "device/cuda/runtime/persistent_kernel.cuh"
 #include "device/cuda/sampling/drafts.cuh"
@@ -21,27 +21,10 @@
 namespace tidepool::cuda {
 namespace {
 
-using Graph = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
-
-// Each shape of step has a graph, which takes memory of the driver's, and a plan leaves a fixed amount for that.
-constexpr size_t kMaxGraphs = 96;
-
-// The capture is local to this thread, so others may go on pinning memory.
-Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
-  TIDEPOOL_CUDA_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-  cudaGraph_t recording = nullptr;
-  try {
-    enqueue();
-  } catch (...) {
-    if (cudaStreamEndCapture(stream, &recording) == cudaSuccess) cudaGraphDestroy(recording);
-    throw;
-  }
-  TIDEPOOL_CUDA_CHECK(cudaStreamEndCapture(stream, &recording));
-  cudaGraphExec_t graph = nullptr;
-  const cudaError_t status = cudaGraphInstantiate(&graph, recording, 0);
-  cudaGraphDestroy(recording);
-  check(status, "cudaGraphInstantiate");
-  return {graph, cudaGraphExecDestroy};
+bool is_on_card(const void* address) {
+  cudaPointerAttributes attributes{};
+  TIDEPOOL_CUDA_CHECK(cudaPointerGetAttributes(&attributes, address));
+  return attributes.type == cudaMemoryTypeDevice;
 }
 
 class CudaDevice final : public Device {
@@ -86,6 +69,13 @@ class CudaDevice final : public Device {
     TIDEPOOL_CUDA_CHECK(cudaMemcpy2DAsync(args.to, args.to_stride, args.from, args.from_stride, args.row_bytes,
                                           args.rows, cudaMemcpyDefault, context().stream()));
   }
+  // Within the host it keeps clear of the driver, whose locks would hold up launches.
+  void copy_aside(void* to, const void* from, size_t bytes) override {
+    TIDEPOOL_CUDA_CHECK(cudaSetDevice(context_.ordinal()));
+    if (!is_on_card(to) && !is_on_card(from)) return Device::copy_aside(to, from, bytes);
+    TIDEPOOL_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread));
+    TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(cudaStreamPerThread));
+  }
   void fill(void* to, uint8_t byte, size_t bytes) override {
     if (bytes > 0) TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(to, byte, bytes, context().stream()));
   }
@@ -106,16 +96,11 @@ class CudaDevice final : public Device {
   void await_prefetch(int lane) override { prefetched_[lane].hold_back(context().stream()); }
 
   void replay(uint64_t key, const std::function<void()>& enqueue) override {
-    auto found = graphs_.find(key);
-    if (found == graphs_.end()) {
-      if (graphs_.size() == kMaxGraphs) evict_graph();
-      found = graphs_.emplace(key, KeptGraph{.graph = record(enqueue)}).first;
-    }
-    found->second.used_at = ++replays_;
-    TIDEPOOL_CUDA_CHECK(cudaGraphLaunch(found->second.graph.get(), context().stream()));
+    context();
+    graphs_.launch(key, [&] { uses_persistent_kernel_ ? enqueue_joined(enqueue) : enqueue(); });
   }
   void forget_replays() override {
-    synchronize();
+    context();
     graphs_.clear();
   }
 
@@ -161,32 +146,17 @@ class CudaDevice final : public Device {
   std::optional<double> read_joules() override { return cuda::read_joules(context()); }
 
  private:
-  struct KeptGraph {
-    Graph graph;
-    uint64_t used_at = 0;
-  };
-
-  // The least recently used. It may still be running.
-  void evict_graph() {
-    synchronize();
-    graphs_.erase(std::min_element(graphs_.begin(), graphs_.end(),
-                                   [](const auto& a, const auto& b) { return a.second.used_at < b.second.used_at; }));
-  }
-
   // Ops are held back for a persistent kernel only here, where it is known when the last has come.
-  Graph record(const std::function<void()>& enqueue) {
-    if (!uses_persistent_kernel_) return capture(context().stream(), enqueue);
-    return capture(context().stream(), [&] {
-      persistent_.emplace(context_, barrier_counters_);
-      try {
-        enqueue();
-        persistent_->flush();
-      } catch (...) {
-        persistent_.reset();
-        throw;
-      }
+  void enqueue_joined(const std::function<void()>& enqueue) {
+    persistent_.emplace(context_, barrier_counters_);
+    try {
+      enqueue();
+      persistent_->flush();
+    } catch (...) {
       persistent_.reset();
-    });
+      throw;
+    }
+    persistent_.reset();
   }
 
   // For work that is to follow all so far. CUDA's current card belongs to the thread, which may be a new one or may
@@ -212,8 +182,7 @@ class CudaDevice final : public Device {
   Buffer barrier_counters_ = PersistentKernel::make_counters(context_);
   std::optional<PersistentKernel> persistent_;
   std::optional<Attention> attention_;
-  std::unordered_map<uint64_t, KeptGraph> graphs_;
-  uint64_t replays_ = 0;
+  GraphCache graphs_{context_.stream()};
 };
 
 // A step of 4,096 rows is long enough that streaming the history hides behind attending to it.

@@ -33,7 +33,7 @@ void CachedKvSpace::detach(Schedulable& job) {
   own.rescoring.reset();
 }
 
-bool CachedKvSpace::make_room(std::span<const ScheduledRows> step) {
+Vacancy CachedKvSpace::make_room(std::span<const ScheduledRows> step) {
   Room room;
   for (const auto& [job, rows] : step)
     room += runner_.allocator().room_needed(job->sequence, job->computed, job->computed + rows);

@@ -20,7 +20,7 @@ class CachedKvSpace final : public KvSpace {
   void catch_up(Schedulable& job) override { cache_.catch_up(Job::of(job)); }
   void detach(Schedulable& job) override;
 
-  bool make_room(std::span<const ScheduledRows> step) override;
+  Vacancy make_room(std::span<const ScheduledRows> step) override;
   void unshare_chunk() override { cache_.memory().evict_any(); }
 
  private:

@@ -8,17 +8,12 @@
 namespace tidepool {
 namespace {
 
-// Beside steps, loads take this share of the engine's time. No job waits for a write, so writes take half of it.
-constexpr double kShareOfTime = 0.08;
-constexpr double kWritesSlowerBy = 2;
-constexpr double kMostSeconds = 0.02;    // between two steps
-constexpr double kLeastSeconds = 0.01;   // of a load's turn, each of which searches the cache for its text
-constexpr double kSecondsAlone = 0.002;  // before the engine looks for new requests
-
-// Queued copies are host memory that no plan accounts for. Most of it is kept for what memory is about to give up.
+// What the writer is given ahead. A chunk that memory gives up waits behind this, and so may a job.
 constexpr size_t kUsualQueueBytes = size_t{64} << 20;
+constexpr size_t kUsualQueueChunks = 64;
+// Copies of states are host memory that no plan accounts for.
 constexpr size_t kMaxQueueBytes = size_t{512} << 20;
-// Such a state is treated like a chunk: it is copied for the writer, and stored however short its text is.
+// Such a state is copied for the writer, which frees its slot at once, and is stored however short its text is.
 constexpr size_t kSmallStateBytes = size_t{2} << 20;
 
 // Of the node's tokens up to position `end`.
@@ -49,25 +44,11 @@ bool DiskCache::is_loading(uint64_t job) const {
   return found != loads_.end() && !found->second.done();
 }
 
-bool DiskCache::advance(Pace pace) {
-  seconds_allowed_ = pace == Pace::alone
-                         ? kSecondsAlone
-                         : std::min(kMostSeconds, seconds_allowed_ + kShareOfTime * since_advance_.seconds());
+bool DiskCache::advance(bool alone) {
   bool progressed = notice_losses();
-  const bool alone = pace == Pace::alone;
-  bool loading = false;
-  for (auto& [job, load] : loads_) {
-    const Stopwatch watch;
-    progressed |= load.advance(alone || seconds_allowed_ >= kLeastSeconds ? seconds_allowed_ : 0, alone);
-    seconds_allowed_ -= watch.seconds();
-    loading |= !load.done();
-  }
-  for (Stopwatch watch; (alone || !loading) && seconds_allowed_ > 0 && write_next(); watch = {}) {
-    progressed = true;
-    seconds_allowed_ -= kWritesSlowerBy * watch.seconds();
-  }
-  since_advance_ = {};
-  return progressed || seconds_allowed_ <= 0;
+  for (auto& [job, load] : loads_) progressed |= load.advance(alone);
+  while (write_next()) progressed = true;
+  return progressed || memory_.chunk_loans().any_to_collect();
 }
 
 void DiskCache::remember(const PrefixTree::Match& text) {
@@ -124,9 +105,15 @@ SavedState* DiskCache::unwritten_state(PrefixNode& node) const {
   return found == node.states.end() ? nullptr : &*found;
 }
 
+// Chunks that are being loaded count too, since a job waits for those.
+bool DiskCache::is_writer_behind() const {
+  const size_t lent = memory_.chunk_loans().chunks().size();
+  return lent >= kUsualQueueChunks || lent * runner_.kv().packed_bytes() + tier_.queued_bytes() >= kUsualQueueBytes;
+}
+
 // False if nothing is queued, or the writer is behind.
 bool DiskCache::write_next() {
-  for (; !unwritten_.empty() && tier_.queued_bytes() < kUsualQueueBytes; unwritten_.pop_front()) {
+  for (; !unwritten_.empty() && !is_writer_behind(); unwritten_.pop_front()) {
     if (PrefixNode* node = memory_.tree().node_of(unwritten_.front())) {
       if (unwritten_chunk(*node)) return save_chunk(*node), true;
       if (SavedState* state = unwritten_state(*node)) return save(*node, *state), true;
@@ -134,17 +121,6 @@ bool DiskCache::write_next() {
     queued_.erase(unwritten_.front());
   }
   return false;
-}
-
-// Only what memory is about to give up can find the queue full, and it is worth the wait. An entry that gets no memory
-// counts as written, until the next use of its text finds it missing.
-template <typename Copy>
-void DiskCache::write_copy(const DiskKey& key, const Copy& copy) {
-  tier_.await_queue_below(kMaxQueueBytes);
-  try {
-    tier_.write(key, copy());
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
-  }
 }
 
 void DiskCache::save(PrefixNode& node) {
@@ -158,17 +134,7 @@ void DiskCache::save(PrefixNode& owner, SavedState& state) {
   // partial one before that is written.
   if (state.length < owner.exactness.tokens) write_chunk(owner, state.length);
   if (state.length == owner.exactness.tokens) save_chunk(owner);
-  const DiskKey key = key_of(owner, state.length, DiskKey::Part::state);
-  const std::vector<std::span<std::byte>> parts = runner_.slot_parts(state.slot);
-  if (runner_.state_bytes() > kSmallStateBytes) {
-    tier_.write_from(key, {.parts = parts, .loan = memory_.lend(state.slot)});
-  } else {
-    write_copy(key, [&] {
-      std::vector<std::byte> bytes;
-      for (const std::span<std::byte> part : parts) bytes.insert(bytes.end(), part.begin(), part.end());
-      return bytes;
-    });
-  }
+  write_state(key_of(owner, state.length, DiskKey::Part::state), state.slot);
   state.on_disk = true;
 }
 
@@ -178,8 +144,23 @@ void DiskCache::save_chunk(PrefixNode& node) {
   node.on_disk = true;
 }
 
-void DiskCache::write_chunk(const PrefixNode& node, int end) {
-  write_copy(key_of(node, end, DiskKey::Part::chunk), [&] { return runner_.kv().pack(node.chunk); });
+// An entry that gets no memory counts as written, until the next use of its text finds it missing.
+void DiskCache::write_chunk(const PrefixNode& node, int end) try {
+  tier_.write_made(key_of(node, end, DiskKey::Part::chunk),
+                   [bytes = runner_.kv().bytes_of(node.chunk), loan = memory_.chunk_loans().lend(node.chunk)] {
+                     return bytes.pack();
+                   });
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+}
+
+void DiskCache::write_state(const DiskKey& key, int slot) try {
+  const std::vector<std::span<std::byte>> parts = runner_.slot_parts(slot);
+  if (runner_.state_bytes() > kSmallStateBytes || tier_.queued_bytes() >= kMaxQueueBytes)
+    return tier_.write_from(key, {.parts = parts, .loan = memory_.lend_slot(slot)});
+  std::vector<std::byte> bytes;
+  for (const std::span<std::byte> part : parts) bytes.insert(bytes.end(), part.begin(), part.end());
+  tier_.write(key, std::move(bytes));
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as for a chunk
 }
 
 void DiskCache::flush() {
@@ -187,6 +168,7 @@ void DiskCache::flush() {
     while (write_next()) {
     }
     tier_.flush();
+    memory_.chunk_loans().collect();
     notice_losses();
   } while (!unwritten_.empty());
 }

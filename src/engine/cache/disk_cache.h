@@ -7,7 +7,6 @@
 #include <unordered_set>
 #include <vector>
 
-#include "base/stopwatch.h"
 #include "engine/cache/disk_load.h"
 #include "engine/cache/memory_cache.h"
 #include "engine/wakeup.h"
@@ -16,12 +15,10 @@
 
 namespace tidepool {
 
-// Moves exact chunks and states between the memory cache and a folder. They are written when the engine has time, and
-// at the latest when memory gives them up. Only that and flush() can wait for the disk.
+// Moves exact chunks and states between the memory cache and a folder. The disk's threads borrow and copy
+// them: a few at a time, and at the latest when memory gives them up. Only flush() and await_saves() wait for the disk.
 class DiskCache final : public LowerTier {
  public:
-  enum class Pace : uint8_t { beside_steps, alone };
-
   DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan, const Wakeup& wakeup);
 
   // A job's DiskLoad. Until it is ended, what it has loaded is the last to be evicted.
@@ -32,15 +29,15 @@ class DiskCache final : public LowerTier {
   // Notes that this text is in use, and queues what the folder lacks of it.
   void remember(const PrefixTree::Match& text);
 
-  // Makes some of the copies that loads and writes need: beside steps, only for a small share of the time. False if
-  // there is nothing to do until the wakeup is signalled.
-  bool advance(Pace pace);
+  // Takes in what has been read, and asks for more reads and writes. It is `alone` if no step runs. False if there is
+  // nothing to do until the wakeup is signalled.
+  bool advance(bool alone);
   // Writes all that is queued.
   void flush();
 
-  // If the writer is far behind, these wait for it, since the entry would otherwise be lost.
   void save(PrefixNode& node) override;
   void save(PrefixNode& owner, SavedState& state) override;
+  void await_saves() override { tier_.flush(); }
 
   size_t stored_bytes() const { return tier_.stored_bytes(); }
 
@@ -58,8 +55,8 @@ class DiskCache final : public LowerTier {
   SavedState* unwritten_state(PrefixNode& node) const;
   bool write_next();
   void save_chunk(PrefixNode& node);
-  template <typename Copy>
-  void write_copy(const DiskKey& key, const Copy& copy);
+  bool is_writer_behind() const;
+  void write_state(const DiskKey& key, int slot);
   void write_chunk(const PrefixNode& node, int end);
 
   Runner& runner_;
@@ -69,8 +66,6 @@ class DiskCache final : public LowerTier {
   std::deque<Check> checks_;
   std::deque<int> unwritten_;       // chunks, which may have left the cache since
   std::unordered_set<int> queued_;  // the same
-  Stopwatch since_advance_;
-  double seconds_allowed_ = 0;  // below zero after a copy that overran
 };
 
 }  // namespace tidepool

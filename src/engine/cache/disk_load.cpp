@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/stopwatch.h"
-
 namespace tidepool {
 namespace {
 
-constexpr size_t kReadsAhead = 32;
+constexpr size_t kReadsAhead = 64;
+constexpr size_t kReadsTaken = 16;  // at once, since that searches the cache for the whole text
 
 }  // namespace
 
@@ -27,58 +26,72 @@ DiskLoad::DiskLoad(Runner& runner, MemoryCache& memory, DiskTier& tier, const Di
 }
 
 DiskLoad::~DiskLoad() {
+  give_up();
   if (spared_) memory_.stop_sparing(*spared_);
   if (slot_) memory_.give_back(*slot_);
 }
 
-bool DiskLoad::advance(double seconds, bool alone) {
-  if (search_.valid() && disk::is_ready(search_)) {
-    found_ = disk::result_or_empty(search_);
-  } else if (!chunk_reads_.empty() && disk::is_ready(chunk_reads_.front())) {
-    const bool has_memory = runner_.allocator().prepare(kReadsAhead);
-    if (seconds > 0 && (has_memory || alone)) take_chunks(seconds);
-  } else if (state_read_.valid() && disk::is_ready(state_read_)) {
-    take_state();
-    return true;
-  } else {
-    return false;
-  }
-  read_ahead();
-  if (chunk_reads_.empty() && found_.state) read_state();
+bool DiskLoad::advance(bool alone) {
+  if (state_read_.valid() && disk::is_ready(state_read_)) return take_state(), true;
+  const bool searched = search_.valid() && disk::is_ready(search_);
+  if (searched) found_ = disk::result_or_empty(search_);
+  const bool took = take_chunks();
+  const bool asked = read_ahead(alone);
+  if (!searched && !took && !asked) return false;
+  if (!wants_chunks() && found_.state) read_state();
   return true;
 }
 
-void DiskLoad::read_ahead() {
-  const size_t last = std::min(found_.chunks.size(), chunks_taken_ + kReadsAhead);
-  for (size_t next = chunks_taken_ + chunk_reads_.size(); next < last; ++next)
-    chunk_reads_.push_back(tier_.read(found_.chunks[next], runner_.kv().packed_bytes()));
+bool DiskLoad::read_ahead(bool alone) {
+  if (chunks_asked_ >= found_.chunks.size()) return false;
+  const auto count =
+      static_cast<int>(std::min(kReadsAhead - chunk_reads_.size(), found_.chunks.size() - chunks_asked_));
+  if (count == 0 || (!runner_.allocator().prepare(count) && !alone)) return false;
+  if (memory_.make_room_around_loads(count) == Vacancy::coming) return false;
+  for (int i = 0; i < count; ++i) {
+    if (memory_.make_room_around_loads(1) != Vacancy::enough) return found_ = {}, true;
+    read_chunk(found_.chunks[chunks_asked_++]);
+  }
+  return true;
 }
 
-void DiskLoad::take_chunks(double seconds) {
-  const Stopwatch watch;
+void DiskLoad::read_chunk(const DiskKey& key) {
+  const int chunk = runner_.allocator().create_retained();
+  const auto fill = [bytes = runner_.kv().bytes_of(chunk), loan = memory_.chunk_loans().lend(chunk)](
+                        std::span<const std::byte> packed) { bytes.unpack(packed); };
+  chunk_reads_.push_back(
+      {.chunk = chunk, .end = key.end, .filled = tier_.read(key, runner_.kv().packed_bytes(), fill)});
+}
+
+bool DiskLoad::take_chunks() {
+  const auto is_pending = [](const ChunkRead& read) { return !disk::is_ready(read.filled); };
+  const size_t ready = std::ranges::find_if(chunk_reads_, is_pending) - chunk_reads_.begin();
+  if (ready == 0 || ready < std::min(kReadsTaken, chunk_reads_.size())) return false;
   const std::optional<PrefixTree::Match> known = find_loaded();
-  if (!known) return give_up();
+  if (!known) return give_up(), true;
   set_loaded(*known);
+
   std::vector<int32_t> chunks;
-  chunks.reserve(known->path.size() + chunk_reads_.size());
+  chunks.reserve(known->path.size() + ready);
   for (const PrefixNode* node : known->path) chunks.push_back(node->chunk);
   int length = loaded_;
-  do {
-    const std::vector<std::byte> bytes = disk::result_or_empty(chunk_reads_.front());
-    chunk_reads_.pop_front();
-    if (bytes.empty() || !memory_.make_room_around_loads(1)) {
+  for (size_t i = 0; i < ready; ++i) {
+    ChunkRead& read = chunk_reads_.front();
+    if (!disk::result_or_empty(read.filled)) {
       give_up();
-    } else {
-      chunks.push_back(runner_.kv().unpack(bytes));
-      length = found_.chunks[chunks_taken_++].end;
+      break;
     }
-  } while (!chunk_reads_.empty() && disk::is_ready(chunk_reads_.front()) && watch.seconds() < seconds);
+    chunks.push_back(read.chunk);
+    length = read.end;
+    chunk_reads_.pop_front();
+  }
 
   set_loaded(memory_.insert(root_, std::span(tokens_).first(length), chunks, {.tokens = length}));
   for (const int32_t chunk : std::span(chunks).subspan(known->path.size())) {
     if (PrefixNode* node = memory_.tree().node_of(chunk)) node->on_disk = true;
     runner_.allocator().release(chunk);
   }
+  return true;
 }
 
 void DiskLoad::read_state() {
@@ -86,7 +99,8 @@ void DiskLoad::read_state() {
   if (!text) return;
   const DiskKey& key = found_.state.value();
   slot_ = memory_.take_slot({.owner = text->path[(key.end - 1) / kChunkTokens], .state = {.length = key.end}});
-  if (slot_) state_read_ = tier_.read_into(key, {.parts = runner_.slot_parts(*slot_), .loan = memory_.lend(*slot_)});
+  if (slot_)
+    state_read_ = tier_.read_into(key, {.parts = runner_.slot_parts(*slot_), .loan = memory_.lend_slot(*slot_)});
 }
 
 void DiskLoad::take_state() {
@@ -103,7 +117,7 @@ void DiskLoad::take_state() {
 
 void DiskLoad::give_up() {
   found_ = {};
-  chunk_reads_.clear();
+  for (; !chunk_reads_.empty(); chunk_reads_.pop_front()) runner_.allocator().release(chunk_reads_.front().chunk);
 }
 
 std::optional<PrefixTree::Match> DiskLoad::find_loaded() {

@@ -12,8 +12,8 @@
 namespace tidepool {
 
 // Brings into the memory cache whatever the disk has that lets a sequence resume further into a text: first the chunks,
-// then a state. Other threads search and read. It ends early, with what it has, if an entry cannot be read, there is no
-// room, or the text is evicted meanwhile. It may be destroyed at any time.
+// then a state. Other threads search, read and copy. It ends early, with what it has, if an entry cannot be read, there
+// is no room, or the text is evicted meanwhile. It may be destroyed at any time.
 class DiskLoad {
  public:
   // `resumable` is how far memory alone takes a sequence.
@@ -23,14 +23,22 @@ class DiskLoad {
   DiskLoad& operator=(const DiskLoad&) = delete;
   ~DiskLoad();
 
-  // Takes in what has been read, and begins no copy after `seconds`. False if it is done or waits for the disk.
+  // Takes in what has been read, and asks for more. False if it is done or waits for the disk.
   // Unless it is `alone`, it leaves chunks for later if their host memory is still being pinned.
-  bool advance(double seconds, bool alone);
-  bool done() const { return !search_.valid() && chunk_reads_.empty() && !state_read_.valid(); }
+  bool advance(bool alone);
+  bool done() const { return !search_.valid() && !wants_chunks() && !state_read_.valid(); }
 
  private:
-  void read_ahead();
-  void take_chunks(double seconds);
+  struct ChunkRead {
+    int chunk;  // which the load holds
+    int end;
+    std::future<bool> filled;
+  };
+
+  bool wants_chunks() const { return !chunk_reads_.empty() || chunks_asked_ < found_.chunks.size(); }
+  bool read_ahead(bool alone);
+  void read_chunk(const DiskKey& key);
+  bool take_chunks();
   void read_state();
   void take_state();
   void give_up();
@@ -48,8 +56,8 @@ class DiskLoad {
 
   std::future<DiskTier::Found> search_;
   DiskTier::Found found_;
-  size_t chunks_taken_ = 0;
-  std::deque<std::future<std::vector<std::byte>>> chunk_reads_;  // of the next ones
+  size_t chunks_asked_ = 0;
+  std::deque<ChunkRead> chunk_reads_;  // the last of those
   std::optional<int> slot_;
   std::future<bool> state_read_;  // into that
 };

@@ -1,8 +1,13 @@
 #include "engine/cache/memory_cache.h"
 
+#include <algorithm>
+
 namespace tidepool {
 
-MemoryCache::MemoryCache(Runner& runner) : runner_(runner), loans_(runner.limits().saved_states) {
+MemoryCache::MemoryCache(Runner& runner)
+    : runner_(runner),
+      chunk_loans_(runner.allocator(), runner.limits().kv.chunks()),
+      slot_loans_(runner.limits().saved_states) {
   for (int slot = 0; slot < runner.limits().saved_states; ++slot) free_slots_.insert(slot);
 }
 
@@ -20,28 +25,43 @@ PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token>
   return match;
 }
 
+// An evicted chunk that is yet to be written stays lent to the lower tier.
 template <typename Test>
-bool MemoryCache::evict_until_free(int chunks, const Test& may_go) {
+Vacancy MemoryCache::evict_until_free(int chunks, const Test& may_go) {
   ChunkAllocator& allocator = runner_.allocator();
-  const int without_memory = allocator.reserve(chunks);
-  while (allocator.free_chunks() - without_memory < chunks) {
+  const int wanted = chunks + allocator.reserve(chunks);
+  while (allocator.free_chunks() < wanted) {
+    if (allocator.free_chunks() + chunk_loans_.coming_free() >= wanted) return Vacancy::coming;
     PrefixNode* leaf =
         tree_.worst_leaf([&](const PrefixNode& node) { return !allocator.in_use(node.chunk) && may_go(node.chunk); });
-    if (leaf == nullptr) return false;
+    if (leaf == nullptr) return Vacancy::lacking;
     evict(*leaf);
     ++evictions_;
   }
-  return true;
+  return Vacancy::enough;
 }
 
-bool MemoryCache::make_room_around_loads(int chunks) {
+Vacancy MemoryCache::make_room_around_loads(int chunks) {
   return evict_until_free(chunks, [&](int chunk) { return !spared_.contains(chunk); });
 }
 
-bool MemoryCache::make_room(const Room& room) {
-  if (room.slots > runner_.allocator().free_slots()) return false;
-  return make_room_around_loads(room.chunks) ||
-         (!spared_.empty() && evict_until_free(room.chunks, [](int /*chunk*/) { return true; }));
+// A loan outside the tree may be all that is in the way: of a chunk that is being loaded, or that a job must copy.
+Vacancy MemoryCache::make_room(const Room& room) {
+  if (room.slots > runner_.allocator().free_slots()) return Vacancy::lacking;
+  Vacancy vacancy = make_room_around_loads(room.chunks);
+  if (vacancy == Vacancy::lacking && !spared_.empty())
+    vacancy = evict_until_free(room.chunks, [](int /*chunk*/) { return true; });
+  const auto is_outside = [&](int chunk) { return tree_.node_of(chunk) == nullptr; };
+  return vacancy == Vacancy::lacking && std::ranges::any_of(chunk_loans_.chunks(), is_outside) ? Vacancy::coming
+                                                                                               : vacancy;
+}
+
+bool MemoryCache::await_room(const Room& room) {
+  if (make_room(room) == Vacancy::coming) {
+    lower_tier_->await_saves();
+    chunk_loans_.collect();
+  }
+  return make_room(room) == Vacancy::enough;
 }
 
 // A whole context fits in the planned chunks, so only a shortage of host memory can leave nothing to evict.
@@ -58,21 +78,21 @@ void MemoryCache::clear() {
 
 // A state that the lower tier is still reading stays, and the next in line goes.
 std::optional<int> MemoryCache::take_slot(const PrefixTree::Newcomer& newcomer) {
-  const auto free = std::ranges::find_if(free_slots_, [&](int slot) { return loans_[slot] == 0; });
+  const auto free = std::ranges::find_if(free_slots_, [&](int slot) { return slot_loans_[slot] == 0; });
   if (free != free_slots_.end() && runner_.reserve_slot(*free)) return free_slots_.extract(free).value();
   for (const auto& [owner, state] : tree_.replaceable_states(newcomer)) {
     if (lower_tier_ != nullptr) lower_tier_->save(*owner, *state);
     const int slot = state->slot;
-    if (loans_[slot] > 0) continue;
+    if (slot_loans_[slot] > 0) continue;
     tree_.erase_state(*owner, slot);
     return slot;
   }
   return {};
 }
 
-std::shared_ptr<void> MemoryCache::lend(int slot) {
-  ++loans_[slot];
-  return {nullptr, [&loans = loans_[slot]](void* /*nothing*/) { --loans; }};
+std::shared_ptr<void> MemoryCache::lend_slot(int slot) {
+  ++slot_loans_[slot];
+  return {nullptr, [&loans = slot_loans_[slot]](void* /*nothing*/) { --loans; }};
 }
 
 void MemoryCache::evict(PrefixNode& leaf) {

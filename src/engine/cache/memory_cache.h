@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "kv/chunk_loans.h"
 #include "kv/prefix/prefix_tree.h"
 #include "kv/prefix/text_finder.h"
 #include "model/runner.h"
@@ -23,6 +24,8 @@ class LowerTier {
   // The node's chunk and all its states.
   virtual void save(PrefixNode& node) = 0;
   virtual void save(PrefixNode& owner, SavedState& state) = 0;
+  // Waits until it has given back what it borrowed for those.
+  virtual void await_saves() = 0;
 
  protected:
   ~LowerTier() = default;
@@ -37,6 +40,7 @@ class MemoryCache {
 
   PrefixTree& tree() { return tree_; }
   const TextFinder& finder() const { return finder_; }
+  ChunkLoans& chunk_loans() { return chunk_loans_; }
 
   // Enters a text that lies in these chunks, and holds those that are new to it.
   PrefixTree::Match insert(const Digest& root, std::span<const Token> tokens, std::span<const int32_t> chunks,
@@ -44,8 +48,10 @@ class MemoryCache {
 
   // Evicts until so many chunks are free and have their memory, if it can. It spares what sequences use. The first
   // evicts what is being loaded as a last resort, and the second never. No eviction frees an index slot.
-  bool make_room(const Room& room);
-  bool make_room_around_loads(int chunks);
+  Vacancy make_room(const Room& room);
+  Vacancy make_room_around_loads(int chunks);
+  // For work that cannot sit a step out: it waits for room that is coming.
+  bool await_room(const Room& room);
   // Marks the chunk at which a text that is being loaded ends.
   void spare(int chunk) { spared_.insert(chunk); }
   void stop_sparing(int chunk) { spared_.erase(spared_.find(chunk)); }
@@ -57,14 +63,14 @@ class MemoryCache {
   std::optional<int> take_slot(const PrefixTree::Newcomer& newcomer);
   void give_back(int slot) { free_slots_.insert(slot); }
   // The slot is not given out again until all copies of this are gone. Any thread may drop them.
-  std::shared_ptr<void> lend(int slot);
+  std::shared_ptr<void> lend_slot(int slot);
 
   int saved_states() const { return runner_.limits().saved_states - static_cast<int>(free_slots_.size()); }
   uint64_t evictions() const { return evictions_; }
 
  private:
   template <typename Test>
-  bool evict_until_free(int chunks, const Test& may_go);
+  Vacancy evict_until_free(int chunks, const Test& may_go);
   void evict(PrefixNode& leaf);
   void release(const PrefixTree::Freed& freed);
 
@@ -72,8 +78,9 @@ class MemoryCache {
   LowerTier* lower_tier_ = nullptr;
   PrefixTree tree_;
   TextFinder finder_;
-  std::set<int> free_slots_;             // the lowest are taken first, since their memory is pinned on first use
-  std::vector<std::atomic<int>> loans_;  // per slot
+  ChunkLoans chunk_loans_;
+  std::set<int> free_slots_;  // the lowest are taken first, since their memory is pinned on first use
+  std::vector<std::atomic<int>> slot_loans_;
   std::multiset<int> spared_;
   uint64_t evictions_ = 0;
 };

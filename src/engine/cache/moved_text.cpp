@@ -96,7 +96,7 @@ void mark_recomputed(std::span<const KnownToken> known, const ReuseRules& rules,
 
 void choose_recomputed(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job, int rows) {
   if (!must_choose(rules, job) || job.computed + rows == job.prompt_tokens) return;
-  const bool has_room = cache.make_room(runner.allocator().room_needed(job.sequence, job.computed, job.prompt_tokens));
+  const bool has_room = cache.await_room(runner.allocator().room_needed(job.sequence, job.computed, job.prompt_tokens));
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
     return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
                     : std::vector<float>();

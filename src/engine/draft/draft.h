@@ -44,6 +44,8 @@ class Drafter {
   virtual Draft propose(const Job& job, int width) = 0;
   // The rows past the computed tokens for which proposing and verifying need chunks.
   virtual int reach(int width) const { return width + 1; }
+  // Whether the length of its drafts depends on the text.
+  virtual bool is_ragged() const { return false; }
 };
 
 }  // namespace tidepool

@@ -13,6 +13,7 @@ class Lookup final : public Drafter {
   explicit Lookup(int sequences) : indexes_(sequences) {}
 
   Draft propose(const Job& job, int width) override;
+  bool is_ragged() const override { return true; }
 
  private:
   // Positions are those just after a run of kGram tokens.

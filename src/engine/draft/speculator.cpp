@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "engine/draft/buckets.h"
+
 namespace tidepool {
 
 Speculator::Speculator(Runner& runner, const Plan& plan, MemoryCache& cache)
@@ -43,7 +45,7 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
     const int rows = own > 0 ? drafter_->reach(own) : 1;
     room += runner_.allocator().room_needed(job.sequence, job.computed, job.computed + rows);
   }
-  if (!cache_.make_room(room)) return drafts;
+  if (cache_.make_room(room) != Vacancy::enough) return drafts;
   for (size_t i = 0; i < step.size(); ++i) {
     if (widths[i] <= 0) continue;
     Job& job = Job::of(*step[i].job);
@@ -51,6 +53,8 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
     drafts[i] = drafter_->propose(job, widths[i]);
     job.reply.drafting_seconds += drafting.seconds();
   }
+  const auto is_short = [&](const Draft& each) { return each.candidates() < width; };
+  if (drafter_->is_ragged() && std::ranges::any_of(drafts, is_short)) cut_to_bucket(drafts);
   return drafts;
 }
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/draft/buckets.h"
+
 namespace tidepool {
 namespace {
 
-// With the anchor, the wider ones fill the tiles of a GPU's products.
-constexpr std::array kWidths = {0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47};
 constexpr std::array kTrialsFromNone = {3, 7, 1};
 constexpr double kTrialShare = 0.015;
 constexpr double kNewestWeight = 0.1;
@@ -15,8 +15,8 @@ constexpr double kNewestWeight = 0.1;
 }  // namespace
 
 WidthChooser::WidthChooser(int most) : acceptance_(most) {
-  for (const int width : kWidths) {
-    if (width < most) levels_.push_back({width});
+  for (const int rows : kRowBuckets) {
+    if (rows <= most) levels_.push_back({rows - 1});
   }
   levels_.push_back({most});
 }

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "engine/schedule/schedulable.h"
+#include "kv/chunk_allocator.h"
 
 namespace tidepool {
 
@@ -27,8 +28,8 @@ class KvSpace {
   // Leaves a job's tokens to the cache, and empties its sequence. Ends its loading at once.
   virtual void detach(Schedulable& job) = 0;
 
-  // Evicts idle chunks until the step has the free ones that it takes. False if running jobs hold too many.
-  virtual bool make_room(std::span<const ScheduledRows> step) = 0;
+  // Evicts idle chunks until the step has the free ones that it takes. They are lacking if running jobs hold too many.
+  virtual Vacancy make_room(std::span<const ScheduledRows> step) = 0;
   // Drops a chunk in use from the cache. That frees nothing, but its job may then write to it without making a copy.
   virtual void unshare_chunk() = 0;
 

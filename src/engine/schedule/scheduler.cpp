@@ -58,7 +58,8 @@ std::vector<ScheduledRows> Scheduler::schedule() {
       if (job->loading || (job->prefilling() && running_.size() > 1)) space_.catch_up(*job);
     }
     std::vector<ScheduledRows> step = batcher_.choose_rows(running_, clock_());
-    if (space_.make_room(step)) {
+    if (const Vacancy vacancy = space_.make_room(step); vacancy != Vacancy::lacking) {
+      if (vacancy == Vacancy::coming) step = those_with_room(step);
       may_admit_ |= !step.empty() && step.back().job->prefilling();
       return step;
     }
@@ -69,6 +70,16 @@ std::vector<ScheduledRows> Scheduler::schedule() {
     }
   }
   return {};
+}
+
+// The others sit the step out. Decode rows come first, and so get the first chunks that are free.
+std::vector<ScheduledRows> Scheduler::those_with_room(std::span<const ScheduledRows> step) {
+  std::vector<ScheduledRows> kept;
+  for (const ScheduledRows& scheduled : step) {
+    kept.push_back(scheduled);
+    if (space_.make_room(kept) != Vacancy::enough) kept.pop_back();
+  }
+  return kept;
 }
 
 void Scheduler::admit_waiting() {

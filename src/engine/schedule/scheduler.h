@@ -35,6 +35,7 @@ class Scheduler {
   using Queue = std::deque<Schedulable*>;
 
   Queue& queue_for(const Schedulable& job) { return job.background ? background_ : waiting_; }
+  std::vector<ScheduledRows> those_with_room(std::span<const ScheduledRows> step);
   void admit_waiting();
   void admit(Schedulable& job);
   bool fits(const Schedulable& job, const Schedulable* leaving);

@@ -48,7 +48,7 @@ DiskTier::Found search_in(const disk::DiskStore& store, const DiskTier::Query& q
 }  // namespace
 
 DiskTier::DiskTier(const std::filesystem::path& folder, size_t budget_bytes, const std::function<void()>& on_done)
-    : store_(folder, budget_bytes), writer_(1, on_done), readers_(kReaders, on_done) {
+    : store_(folder, budget_bytes), writer_(1, on_done), readers_(kReaders, on_done), searcher_(1, on_done) {
   writer_.submit([this] { store_.take_stock(); });
 }
 
@@ -60,15 +60,17 @@ DiskTier::~DiskTier() {
 }
 
 std::future<DiskTier::Found> DiskTier::search(Query query) {
-  return readers_.submit([this, asked = std::move(query)] { return search_in(store_, asked); });
+  return searcher_.submit([this, asked = std::move(query)] { return search_in(store_, asked); });
 }
 
-std::future<std::vector<std::byte>> DiskTier::read(const DiskKey& key, size_t bytes) {
-  return readers_.submit([this, key, bytes] {
+std::future<bool> DiskTier::read(const DiskKey& key, size_t bytes,
+                                 std::function<void(std::span<const std::byte>)> take) {
+  return readers_.submit([this, key, bytes, taker = std::move(take)] {
     std::vector<std::byte> payload(bytes);
     const std::span<std::byte> whole = payload;
-    if (!store_.read(key, {&whole, 1})) payload.clear();
-    return payload;
+    const bool intact = store_.read(key, {&whole, 1});
+    if (intact) taker(whole);
+    return intact;
   });
 }
 
@@ -79,10 +81,7 @@ std::future<bool> DiskTier::read_into(const DiskKey& key, Borrowed place) {
 void DiskTier::write(const DiskKey& key, std::vector<std::byte> bytes) {
   const std::span<std::byte> whole = bytes;
   queued_bytes_ += whole.size();
-  std::shared_ptr<void> loan(nullptr, [this, owned = std::move(bytes)](void*) {
-    queued_bytes_ -= owned.size();
-    queued_bytes_.notify_all();
-  });
+  std::shared_ptr<void> loan(nullptr, [this, owned = std::move(bytes)](void*) { queued_bytes_ -= owned.size(); });
   write_from(key, {.parts = {whole}, .loan = std::move(loan)});
 }
 
@@ -90,8 +89,12 @@ void DiskTier::write_from(const DiskKey& key, Borrowed payload) {
   writer_.submit([this, key, from = std::move(payload)] { store_.write(key, from.parts); });
 }
 
-void DiskTier::await_queue_below(size_t bytes) const {
-  for (size_t queued = queued_bytes_; queued >= bytes; queued = queued_bytes_) queued_bytes_.wait(queued);
+void DiskTier::write_made(const DiskKey& key, std::function<std::vector<std::byte>()> make) {
+  writer_.submit([this, key, maker = std::move(make)] {
+    std::vector<std::byte> payload = maker();
+    const std::span<std::byte> whole = payload;
+    store_.write(key, {&whole, 1});
+  });
 }
 
 void DiskTier::flush() {

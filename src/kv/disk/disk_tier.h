@@ -48,16 +48,17 @@ class DiskTier {
   ~DiskTier();
 
   std::future<Found> search(Query query);
-  // Empty, or false, unless the entry is intact and exactly that long.
-  std::future<std::vector<std::byte>> read(const DiskKey& key, size_t bytes);
+  // False unless the entry is intact and exactly that long. Only then does a reader call `take`.
+  std::future<bool> read(const DiskKey& key, size_t bytes, std::function<void(std::span<const std::byte>)> take);
   std::future<bool> read_into(const DiskKey& key, Borrowed place);
 
   // A write does nothing if the entry is there. Old entries make room for it.
   void write(const DiskKey& key, std::vector<std::byte> bytes);
   void write_from(const DiskKey& key, Borrowed payload);
+  // The writer calls `make` when the entry's turn has come.
+  void write_made(const DiskKey& key, std::function<std::vector<std::byte>()> make);
   // What write() holds for now.
   size_t queued_bytes() const { return queued_bytes_; }
-  void await_queue_below(size_t bytes) const;
   // Waits for all writes.
   void flush();
 
@@ -73,6 +74,7 @@ class DiskTier {
   std::atomic<size_t> queued_bytes_ = 0;
   disk::TaskQueue writer_;  // makes every change to the folder, in the order asked
   disk::TaskQueue readers_;
+  disk::TaskQueue searcher_;  // every request waits for a search, so those must not queue behind a long load
 };
 
 }  // namespace tidepool

@@ -54,6 +54,8 @@ using cudaEvent_t = struct CUevent_st*;
 using cudaGraph_t = struct CUgraph_st*;
 using cudaGraphExec_t = struct CUgraphExec_st*;
 
+inline constexpr cudaStream_t cudaStreamPerThread = nullptr;
+
 enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeThreadLocal };
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
