@@ -39,7 +39,7 @@ def plan_row(args: argparse.Namespace, card: int, shape: str, model: Path) -> Ro
         "`--gpu-memory`": cap,
         "Context length": kv["window_tokens"],
         "Dense length": dense,
-        "Budget": kv["budget_tokens"] if dense < kv["window_tokens"] else "",
+        "Budget at the end": kv["largest_budget_tokens"] if dense < kv["window_tokens"] else "",
         "Host RAM for each context held, GiB": round(plan["memory"]["host_bytes"] / contexts / GIB, 1),
     }
 

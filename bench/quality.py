@@ -26,6 +26,7 @@ from report import ROOT, Row
 
 TABLES = ("recall", "quoting", "long-replies", "policies", "approximate-prefill", "precision")
 NOISE = "full attention after rounding"
+USUAL_SHARE = 16
 COUNTS = ("solved_by_full_attention", "solved", "gained")
 LEAST_LENGTH, LEAST_BUDGET, LEAST_SCORED_TOKENS = 1024, 256, 16  # that eval takes
 
@@ -47,7 +48,7 @@ def studies(args: argparse.Namespace) -> list[Study]:
     budgets = [args.length // share for share in args.shares]
     indexes = {"{share}": "", "{share}, one bit": "--kvflash-index-bits 1"}
     by_budget = {"length": args.length, "budgets": budgets, "settings": indexes, "noise": NOISE}
-    at_one_budget = {"length": args.length, "budgets": budgets[:1]}
+    at_one_budget = {"length": args.length, "budgets": [max(LEAST_BUDGET, args.length // USUAL_SHARE)]}
     scorer = f"--prefill-drafter {shlex.quote(args.scorer)}"
     # Decode is exact here, so that only the prefill loses anything.
     exact = "--kvflash-policy exact"
@@ -94,7 +95,7 @@ def studies(args: argparse.Namespace) -> list[Study]:
             tasks="records",
             haystacks=2,
             length=args.length,
-            budgets=budgets[::2],
+            budgets=budgets[1::2] or budgets,
             settings={"`records` at {share}": ""},
             noise=f"`records`, {NOISE}",
         ),
@@ -102,7 +103,7 @@ def studies(args: argparse.Namespace) -> list[Study]:
             table="long-replies",
             tasks="reasoning",
             length=reasoning_length,
-            budgets=[max(LEAST_BUDGET, reasoning_length // args.shares[0])],
+            budgets=[max(LEAST_BUDGET, reasoning_length // USUAL_SHARE)],
             settings={"`reasoning` at {share}": ""},
             noise=f"`reasoning`, {NOISE}",
         ),
@@ -238,7 +239,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--code", help="source code of at least --length tokens, to quote from")
     parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--length", type=int, default=32768)
-    parser.add_argument("--shares", type=int, nargs="+", default=[16, 32, 64, 128], help="the length over each budget")
+    parser.add_argument("--shares", type=int, nargs="+", default=[8, 16, 32, 64], help="the length over each budget")
     parser.add_argument("--scored-tokens", type=int, default=256)
     parser.add_argument("--seed", type=int, default=100, help="of the first round")
     parser.add_argument("--seconds", type=float, default=3600, help="after which what still runs is ended")

@@ -177,12 +177,16 @@ def conversations(server: Server, args: Arguments) -> list[Row]:
     rows, alone = [], math.nan
     for count in (1, *args.conversations):
         server.settle()
+        before = server.call("/v1/stats")["totals"]
         with ThreadPoolExecutor(count) as pool:
             replies = list(pool.map(lambda chat: server.chat(chat, args.reply, **server.babble), chats[:count]))
         together = Timed(replies[0].began, sorted(moment for reply in replies for moment in reply.times))
         name = f"{count} of {args.tokens:,}, {'exact' if all(reply.exact for reply in replies) else 'approximate'}"
         rows.append(measured(f"{name}: decode in all, tok/s", together.speed))
         rows.append(measured(f"{name}: cached, %", cached_percent(replies)))
+        after = server.call("/v1/stats")["totals"]
+        missed, chosen = (after[key] - before[key] for key in ("pages_in", "pages_chosen"))
+        rows.append(measured(f"{name}: pages missed, %", 100 * missed / max(chosen, 1)))
         if count == 1:
             alone = together.speed
             continue

@@ -69,7 +69,7 @@ def pool_row(flags: str, result: Any) -> Row:
     kv, memory = result["kv"], result["memory"]
     row: Row = {"Flags": f"`{flags}`", "Pool, tokens": kv["pool_tokens"]}
     if kv["pages_in"]:
-        row |= {"Budget, tokens": kv["budget_tokens"], "Pages missed, %": round(100 * kv["miss_share"])}
+        row |= {"Budget, tokens": kv["largest_budget_tokens"], "Pages missed, %": round(100 * kv["miss_share"])}
     row["Pool and index, MiB"] = round((memory["pool_bytes"] + memory["index_bytes"]) / MIB)
     return row | ({"Exact prefill, s": result["fill_s"]} if kv["prefill"] == "exact" else {})
 
@@ -80,7 +80,8 @@ def depths_of(args: argparse.Namespace) -> list[int]:
 
 def long_context(args: argparse.Namespace, shape: str, model: Path) -> list[Row]:
     depths = ",".join(map(str, depths_of(args)))
-    fills = {f"--gpu-memory {args.gpu_memory}": (), f"--kvflash {args.pool}": QUICK_FILL, "--kvflash off": QUICK_FILL}
+    small_pool = f"--kvflash {args.pool} --kvflash-budget {args.budget}"
+    fills = {f"--gpu-memory {args.gpu_memory}": (), small_pool: QUICK_FILL, "--kvflash off": QUICK_FILL}
     results = {
         flags: ours(args, model, "--depth", depths, "--prompt", 0, *flags.split(), *fill)
         for flags, fill in fills.items()
@@ -121,6 +122,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--context", type=int, default=262144)
     parser.add_argument("--gpu-memory", default="22G")
     parser.add_argument("--pool", default="4K")
+    parser.add_argument("--budget", default="2K", help="with that pool")
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--decode", type=int, default=128)
     parser.add_argument("--repetitions", type=int, default=3, help="joules need 2 s of decode in all")

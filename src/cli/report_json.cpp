@@ -18,6 +18,7 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
           {"running_tokens", plan.running_tokens()},
           {"live_tokens", plan.live_tokens()},
           {"budget_tokens", plan.limits.kv.budget()},
+          {"largest_budget_tokens", plan.limits.kv.budget_at(plan.limits.kv.context)},
           {"dense_tokens", plan.limits.kv.recall.dense},
           {"pages_in", paging.pages_in},
           {"pages_out", paging.pages_out},

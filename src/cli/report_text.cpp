@@ -82,7 +82,7 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
     lines.push_back(fmt::format(
         "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
         "came from the host",
-        reply.partial_steps, plan.limits.kv.budget(), name_of(plan.policy), 100 * reply.paging.miss_share()));
+        reply.partial_steps, reply.budget, name_of(plan.policy), 100 * reply.paging.miss_share()));
   }
   if (const int tokens = reply.prompt_tokens + static_cast<int>(reply.tokens.size()); tokens > plan.pool_tokens()) {
     const MemoryUse& memory = plan.memory;

@@ -73,7 +73,8 @@ struct AppendArgs {
 
 // Which pages a generated row attends to. Below position `dense`, all of them. From there on: the `first_pages`, or
 // the pinned ones if they are more; the `recent_pages` that end at its position; and the `ranked_pages` best of those
-// between. A layer with a window takes the pages that the window touches instead.
+// between, or as many more as `context_per_budget` asks for. A layer with a window takes the pages that the window
+// touches instead.
 struct Recall {
   // Enough that no page of a draft is ever ranked.
   static constexpr int kMinRecentPages = kMaxDraftDepth / kPageTokens + 1;
@@ -81,6 +82,7 @@ struct Recall {
   struct Candidates {
     int begin = 0;
     int end = 0;
+    int ranked = 0;  // how many of them are chosen
 
     constexpr bool empty() const { return begin == end; }
   };
@@ -89,15 +91,23 @@ struct Recall {
   int recent_pages = 0;
   int ranked_pages = 0;
   int first_pages = kChunkPages;
-  float noise_scale = 0;     // how much noise counts beside a page's rank; see ChooseArgs
-  float max_log_weight = 0;  // caps the importance weight
+  float noise_scale = 0;       // how much noise counts beside a page's rank; see ChooseArgs
+  float max_log_weight = 0;    // caps the importance weight
+  int context_per_budget = 0;  // unless 0, the budget is at least the position divided by this
+
+  constexpr int budget_pages(int position) const {
+    const int least = first_pages + recent_pages + ranked_pages;
+    const int grown = context_per_budget > 0 ? position / (context_per_budget * kPageTokens) : 0;
+    return grown > least ? grown : least;
+  }
 
   // The pages between the first and the recent ones. Empty if the row attends to all.
   constexpr Candidates candidates(int position, int pinned_tokens) const {
     const int pinned_pages = (pinned_tokens + kPageTokens - 1) / kPageTokens;
     const Candidates between{pinned_pages > first_pages ? pinned_pages : first_pages,
-                             position / kPageTokens + 1 - recent_pages};
-    return position >= dense && between.end - between.begin > ranked_pages ? between : Candidates{};
+                             position / kPageTokens + 1 - recent_pages,
+                             budget_pages(position) - first_pages - recent_pages};
+    return position >= dense && between.end - between.begin > between.ranked ? between : Candidates{};
   }
 
   // Of a chosen page whose priority lies `margin` above the lowest chosen one: minus the logarithm of its chance.

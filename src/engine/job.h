@@ -61,6 +61,7 @@ struct Job : Schedulable {
     if (!partial && exactness.tokens == position) ++exactness.tokens;
     if (position + 1 < length() || finish) return;
     reply.partial_steps += partial ? 1 : 0;
+    if (partial) reply.budget = recall.budget_pages(position) * kPageTokens;
     ++reply.decode_steps;
   }
 

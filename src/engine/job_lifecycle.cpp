@@ -34,6 +34,7 @@ Job JobLifecycle::make_job(Request request) const {
   job.number = submitted_;
   job.background = request.background;
   job.budget = kv.budget();
+  job.context_per_budget = kv.recall.context_per_budget;
   job.prompt_tokens = job.reply.prompt_tokens = static_cast<int>(request.prompt.size());
   job.max_tokens = request.max_tokens.value_or(kv.context);
   job.sparse_end = request.exact_prefill ? 0 : kv.prefill.sparse_end(job.prompt_tokens);

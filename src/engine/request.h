@@ -64,6 +64,7 @@ struct Reply {
   PagingStats paging;  // of the whole engine while it ran
 
   int partial_steps = 0;  // those that attended to the budget and not to everything
+  int budget = 0;         // at the last of those
   int moved_tokens = 0;   // of the cached ones, those whose keys were computed after other text
   int reused_tokens = 0;  // of the cached ones, those that an earlier reply decoded under partial attention
   int sparse_tokens = 0;  // of the prompt, those that were prefilled without full attention, or may have been if cached

@@ -20,7 +20,8 @@ size_t chunk_index_bytes(std::span<const AttentionShape> layers, const KvConfig&
 
 KvCache::Scratch::Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
-  int longest = config.pins ? config.context : config.first_partial_position();
+  int longest =
+      config.pins ? config.context : std::max(config.first_partial_position(), config.budget_at(config.context));
   for (const AttentionShape& shape : layers) {
     lists = std::max(lists, static_cast<size_t>(config.generated_rows) * shape.kv_heads);
     longest = std::max(longest, shape.window + kPageTokens);

@@ -66,7 +66,8 @@ struct KvConfig {
   size_t slab_bytes = HostTier::kSlabBytes;
 
   bool paged() const { return pool_tokens > 0; }
-  int budget() const { return (recall.first_pages + recall.recent_pages + recall.ranked_pages) * kPageTokens; }
+  int budget_at(int position) const { return recall.budget_pages(position) * kPageTokens; }
+  int budget() const { return budget_at(0); }  // before it grows
   // Generated rows from here on leave pages out, unless those are pinned.
   int first_partial_position() const { return std::max(recall.dense, budget()); }
   bool partial() const { return first_partial_position() < context; }

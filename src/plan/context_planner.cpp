@@ -214,7 +214,7 @@ Plan ContextPlanner::with_pool(int context, int pool, int step, std::optional<in
               .running_tokens = std::min(live, tokens_of(sequences_, round_up(context, kChunkTokens))),
               .max_index_bytes = settings_.index_memory.value_or(SIZE_MAX),
               .prefill = plan_prefill(settings_, pool < live ? std::optional(pool) : std::nullopt)};
-  plan_recall(settings_, kv);
+  plan_recall(model_, settings_, kv);
   return measured({.kv = kv,
                    .output_rows = std::min(std::max(settings_.output_rows, kv.generated_rows), step),
                    .saved_states = model_.stateful() ? 1 : 0,

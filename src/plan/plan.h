@@ -80,6 +80,7 @@ struct Plan {
   // The same policy and dense length with another budget.
   Recall recall_with_budget(int budget) const {
     const KvConfig& kv = limits.kv;
+    if (budget == kv.budget()) return kv.recall;
     return RecallPolicy::of(policy).divide_budget({.context = kv.context, .pool = kv.recall.dense, .budget = budget});
   }
 };

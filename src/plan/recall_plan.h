@@ -2,13 +2,14 @@
 
 #include <optional>
 
+#include "model/model.h"
 #include "plan/settings.h"
 
 namespace tidepool {
 
 // Both read the context length and the pool from `kv`. The first sets what generated tokens attend to, and what ranks
 // pages for them.
-void plan_recall(const Settings& settings, KvConfig& kv);
+void plan_recall(const Model& model, const Settings& settings, KvConfig& kv);
 // What the target attends to when it drafts for itself.
 Recall plan_self_drafting(const Settings& settings, const KvConfig& kv);
 

@@ -17,6 +17,15 @@ std::string describe_part(const ModelPart& part) {
                      format_memory_size(part.memory.device_bytes()));
 }
 
+std::string describe_recall(const Plan& plan) {
+  const KvConfig& kv = plan.limits.kv;
+  if (!kv.partial()) return "full attention throughout";
+  const int first = kv.budget_at(kv.first_partial_position());
+  const int last = kv.budget_at(kv.context);
+  return fmt::format("{}: full attention up to position {}, then a budget of {} tokens{}", name_of(plan.policy),
+                     kv.first_partial_position(), first, last > first ? fmt::format(", growing to {}", last) : "");
+}
+
 std::string describe_offload(const Model& model, const Plan& plan) {
   const Offload& offload = plan.limits.offload;
   std::string line = fmt::format("host     {} of weights", format_memory_size(plan.memory.host_weights_bytes));
@@ -54,9 +63,7 @@ std::vector<std::string> describe_plan(const Model& model, const Plan& plan) {
       fmt::format("context  length {} tokens, {}, keys {}, values {}, prefill in steps of {}", kv.context,
                   kv.paged() ? fmt::format("pool {}", kv.pool_tokens) : "all in the pool", name_of(plan.format.keys),
                   name_of(plan.format.values), kv.step_rows),
-      kv.partial() ? fmt::format("recall   {}: full attention up to position {}, then a budget of {} tokens",
-                                 name_of(plan.policy), kv.first_partial_position(), kv.budget())
-                   : "recall   full attention throughout",
+      "recall   " + describe_recall(plan),
       fmt::format("memory   weights {}, pool {}, index {}, state {}, scratch {}; {} in all on the {}, and up to {} "
                   "paged to the host",
                   format_memory_size(memory.weights_bytes), format_memory_size(memory.pool_bytes),

@@ -29,16 +29,17 @@ Pages operator+(Pages first, const Pages& second) {
 class Choice : public DeviceTest {};
 
 // The ranked pages must be the best, but for differences as small as rounding.
-void expect_best_pages(const AttentionRig& rig, int row, double slack) {
+void expect_best_pages(const AttentionRig& rig, int row, double slack, int pages_grown = 0) {
   const Recall& recall = rig.options.recall;
+  const int ranked_pages = recall.ranked_pages + pages_grown;
   const Span& span = rig.host_batch().spans()[rig.host_batch().rows()[row].span];
   const int first = std::max(recall.first_pages, (span.pinned_tokens + kPageTokens - 1) / kPageTokens);
   const int first_recent = rig.host_batch().rows()[row].position / kPageTokens + 1 - recall.recent_pages;
   const Pages recent = range(first_recent, (span.start + row - span.first_row) / kPageTokens + 1);
   for (int kv_head = 0; kv_head < rig.options.shape.kv_heads; ++kv_head) {
     const Pages pages = chosen_pages(rig, row, kv_head);
-    ASSERT_EQ(pages.size(), first + recall.ranked_pages + recent.size());
-    const Pages ranked(pages.begin() + first, pages.begin() + first + recall.ranked_pages);
+    ASSERT_EQ(pages.size(), first + ranked_pages + recent.size());
+    const Pages ranked(pages.begin() + first, pages.begin() + first + ranked_pages);
     ASSERT_EQ(pages, range(0, first) + ranked + recent);
     ASSERT_TRUE(std::ranges::adjacent_find(pages, std::greater_equal()) == pages.end());
     const Vector ranks = page_ranks(rig, row, kv_head, first, first_recent);
@@ -47,16 +48,40 @@ void expect_best_pages(const AttentionRig& rig, int row, double slack) {
       priorities[page - first] -= recall.noise_scale * std::log(double{page_noise_uniform(0, kv_head, page)});
     Vector sorted = priorities;
     std::ranges::sort(sorted, std::greater());
-    for (const int page : ranked) ASSERT_GT(priorities[page - first], sorted[recall.ranked_pages] - slack) << page;
+    for (const int page : ranked) ASSERT_GT(priorities[page - first], sorted[ranked_pages] - slack) << page;
 
     const std::vector<float> log_weights = chosen_log_weights(rig, row, kv_head);
     for (int i = 0; i < std::ssize(pages); ++i) {
-      const bool drawn = i >= first && i < first + recall.ranked_pages && recall.noise_scale > 0;
-      const double wanted =
-          drawn ? (sorted[recall.ranked_pages - 1] - ranks[pages[i] - first]) / recall.noise_scale : 0;
+      const bool drawn = i >= first && i < first + ranked_pages && recall.noise_scale > 0;
+      const double wanted = drawn ? (sorted[ranked_pages - 1] - ranks[pages[i] - first]) / recall.noise_scale : 0;
       ASSERT_NEAR(log_weights[i], std::clamp<double>(wanted, 0, recall.max_log_weight), 4 * slack) << i;
     }
   }
+}
+
+TEST_P(Choice, ABudgetGrowsWithEachRowsPosition) {
+  AttentionRig rig(device(), {.shape = {4, 2, 64},
+                              .sequences = 2,
+                              .context = 2560,
+                              .recall = {.recent_pages = 5,
+                                         .ranked_pages = 6,
+                                         .first_pages = 1,
+                                         .noise_scale = 0.75F,
+                                         .max_log_weight = 3,
+                                         .context_per_budget = 8},
+                              .capacity = 24});
+  rig.write_history(0, 2430);
+  rig.write_history(1, 620);
+  BatchBuilder builder;
+  builder.add(draft, 0, 2430, std::vector<Token>(5));
+  builder.add(reply, 1, 620, std::vector<Token>(1));
+  rig.set_batch(builder);
+  rig.draw_projections(1);
+  rig.step();
+  expect_best_pages(rig, 1, 1e-4, 18 - 12);
+  expect_best_pages(rig, 2, 1e-4, 19 - 12);  // an eighth of 2,432 tokens
+  expect_best_pages(rig, 5, 1e-4);
+  EXPECT_LT(attention_error(rig, 1), attention_tolerance(on_gpu()));
 }
 
 TEST_P(Choice, TakesTheBestPages) {

@@ -78,6 +78,23 @@ TEST(Planner, RoundsThePoolAndDerivesRecallFromIt) {
   EXPECT_EQ(plan(with_pool(65536)).limits.kv.budget(), 8192);
 }
 
+TEST(Planner, OnlyTheDefaultBudgetGrowsAndFasterWithOneBit) {
+  Model model = attention_of_27b(KvType::q8_0);
+  const auto budget_at_128k = [&](const Settings& settings) {
+    return make_plan(model, settings, {{{{}, 64 * kGiB}}, 32 * kGiB}).limits.kv.budget_at(128 << 10);
+  };
+  Settings settings = with_pool(4096);
+  EXPECT_EQ(budget_at_128k(settings), 16384);
+  for (Layer& layer : model.layers)
+    std::get<AttentionMixer>(layer.mixer).shape = {24, 4, 128, 0, KvType::q8_0, KvType::q8_0, 2};
+  EXPECT_EQ(budget_at_128k(settings), 8192);
+  settings.policy = Policy::lru;
+  EXPECT_EQ(budget_at_128k(settings), 4096);
+  settings.policy = Policy::head;
+  settings.budget = 2048;
+  EXPECT_EQ(budget_at_128k(settings), 2048);
+}
+
 TEST(Planner, KeepsWhatTheIndexCapLeavesOutOnTheHost) {
   Settings settings = with_pool(4096);
   settings.index_memory = 160 * kMiB;

@@ -117,7 +117,7 @@ class ChoiceSpy final : public ForwardingDevice {
       if (candidates.empty()) continue;
       int at = list * args.choice.capacity + candidates.begin;
       PageChoices::Ranked ranked;
-      for (int i = at; i < at + args.recall.ranked_pages; ++i) ranked[pages[i]] = log_weights[i];
+      for (int i = at; i < at + candidates.ranked; ++i) ranked[pages[i]] = log_weights[i];
       choices_.visit({args.layer, list % heads, row.position}, ranked);
       for (const auto& [page, log_weight] : ranked)
         std::tie(pages[at], log_weights[at]) = std::pair(page, log_weight), ++at;

@@ -10,9 +10,10 @@ enum class Phase : uint8_t { waiting, loading, prefill, decode };
 
 // All that scheduling knows of a job. Lengths and positions count tokens.
 struct Schedulable {
-  uint64_t number = 0;      // in order of arrival
-  bool background = false;  // runs only while no other job does
-  int budget = 0;           // of its decode rows. A step has only one, so jobs that differ in it run apart.
+  uint64_t number = 0;         // in order of arrival
+  bool background = false;     // runs only while no other job does
+  int budget = 0;              // of its decode rows. A step has only one, so jobs that differ in it run apart.
+  int context_per_budget = 0;  // unless 0, its budget grows to its length divided by this
   int prompt_tokens = 0;
   int max_tokens = 0;     // of the reply
   int sparse_end = 0;     // where its prefill becomes exact again, which no step may straddle
@@ -44,6 +45,7 @@ struct Schedulable {
 
   bool ready() const { return !loading && !mask_is_late && !needs_rescore(); }
   bool needs_rescore() const { return rescores && !prefilling() && computed >= std::max(next_rescore, dense_length); }
+  int grown_budget() const { return std::max(budget, context_per_budget > 0 ? computed / context_per_budget : 0); }
   int prefill_end() const { return prompt_tokens + reply_to_prefill; }
   int left_to_prefill() const { return prefill_end() - computed; }
   bool prefilling() const { return computed < prefill_end(); }

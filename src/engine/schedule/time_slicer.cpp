@@ -80,12 +80,13 @@ void TimeSlicer::fill_slice(std::vector<Schedulable*>& members, std::vector<Sche
 
 // In one step.
 int TimeSlicer::tokens_read(const Schedulable& job) const {
-  return is_dense(job) ? job.computed : std::min(job.computed, job.pinned_tokens + job.budget);
+  return is_dense(job) ? job.computed : std::min(job.computed, job.pinned_tokens + job.grown_budget());
 }
 
 // What a job adds to the pages that should stay in the pool. Those of a shared prefix are there only once.
 int TimeSlicer::tokens_kept(const Schedulable& job, std::span<Schedulable* const> beside) const {
-  if (!is_dense(job)) return std::min(job.computed, job.pinned_tokens + limits_.pool.value().budgets_kept * job.budget);
+  if (!is_dense(job))
+    return std::min(job.computed, job.pinned_tokens + limits_.pool.value().budgets_kept * job.grown_budget());
   int shared_chunks = 0;
   for (const Schedulable* other : beside) {
     if (is_dense(*other)) shared_chunks = std::max(shared_chunks, space_.common_chunks(job, *other));

@@ -98,7 +98,7 @@ void ReplyWriter::add_figures(const Reply& reply, Json& object) const {
   if (plan == nullptr) return;
   object["kv"] = {{"exact", reply.exact()},
                   {"policy", name_of(plan->policy)},
-                  {"budget_tokens", plan->limits.kv.budget()},
+                  {"budget_tokens", reply.partial_steps > 0 ? reply.budget : plan->limits.kv.budget()},
                   {"partial_tokens", reply.partial_steps},
                   {"moved_tokens", reply.moved_tokens},
                   {"reused_tokens", reply.reused_tokens},

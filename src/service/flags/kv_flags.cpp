@@ -27,7 +27,8 @@ void add_kv_flags(FlagTable& table, Settings& settings) {
             });
   kv.choice("--kvflash-policy", settings.policy, kPolicyNames, "Which pages a new token attends to");
   kv.tokens("--kvflash-budget", settings.budget, 1,
-            "Tokens that it attends to (default: the pool; under head half of it, from 2048 to 8192)");
+            "Tokens that it attends to (default: the pool; under head half of it, from 2048 to 8192, growing with the "
+            "context)");
   kv.tokens("--kvflash-dense", settings.dense, 0,
             "Position up to which it attends to everything (default: the pool's size)");
   kv.parsed("--kvflash-index-bits", settings.format.index_bits, "1|2|4",

@@ -57,6 +57,7 @@ void estimate_masses(Context& context, const ChooseArgs& args, int row, float* l
 void choose_ranked(Context& context, const ChooseArgs& args, int row) {
   const int begin = args.candidates(row).begin;
   const int candidates = args.candidates(row).end - begin;
+  const int ranked = args.candidates(row).ranked;
   const AttentionShape& shape = args.kv.shape;
   const size_t per_kv_head = static_cast<size_t>(shape.group()) * candidates;
   auto* log_masses = context.workspace.data<float>();  // [heads][candidates]
@@ -76,12 +77,11 @@ void choose_ranked(Context& context, const ChooseArgs& args, int row) {
     const Recall& recall = args.recall;
     const auto noise = [&](int i) { return -std::log(page_noise_uniform(args.layer, kv_head, begin + i)); };
     for (int i = 0; i < candidates; ++i) ranks[i] += recall.noise_scale * noise(i);
-    keep_best(ranks, candidates, recall.ranked_pages, order);
+    keep_best(ranks, candidates, ranked, order);
 
-    const float bar =
-        ranks[std::ranges::min(std::span(order, recall.ranked_pages), {}, [&](int i) { return ranks[i]; })];
+    const float bar = ranks[std::ranges::min(std::span(order, ranked), {}, [&](int i) { return ranks[i]; })];
     size_t at = (static_cast<size_t>(row) * shape.kv_heads + kv_head) * args.choice.capacity + begin;
-    for (const int i : std::span(order, recall.ranked_pages)) {
+    for (const int i : std::span(order, ranked)) {
       args.choice.log_weights[at] = recall.log_weight(noise(i), ranks[i] - bar);
       args.choice.pages[at++] = begin + i;
     }
@@ -103,7 +103,7 @@ void choose_pages(Context& context, const ChooseArgs& args) {
     const bool partial = !candidates.empty();
 
     // A list is `older` chosen pages, then a run up to the row's own.
-    const int older = partial ? candidates.begin + args.recall.ranked_pages : 0;
+    const int older = partial ? candidates.begin + candidates.ranked : 0;
     const int run_first = partial ? candidates.end : shape.first_visible(position) / kPageTokens;
     const int run_pages = (span.start + row - span.first_row) / kPageTokens + 1 - run_first;
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {

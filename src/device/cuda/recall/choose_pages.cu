@@ -98,17 +98,16 @@ __global__ void __launch_bounds__(kThreads) rank_by_chunks(const ChooseArgs args
 }
 
 // By a block, for the ranked part of its list.
-__device__ void write_log_weights(const ChooseArgs& args, const uint32_t* ranks, int run, const int32_t* pages,
-                                  float* log_weights) {
+__device__ void write_log_weights(const ChooseArgs& args, const uint32_t* ranks, int run, int ranked,
+                                  const int32_t* pages, float* log_weights) {
   __shared__ float lowest[kSelectThreads / kWarpSize];
   float own = INFINITY;
-  for (int i = threadIdx.x; i < args.recall.ranked_pages; i += kSelectThreads)
-    own = fminf(own, stored_rank(ranks, run, pages[i]));
+  for (int i = threadIdx.x; i < ranked; i += kSelectThreads) own = fminf(own, stored_rank(ranks, run, pages[i]));
   own = -warp_max(-own);
   if (lane_index() == 0) lowest[warp_index()] = own;
   __syncthreads();
   const float bar = -warp_max(-lowest[lane_index()]);
-  for (int i = threadIdx.x; i < args.recall.ranked_pages; i += kSelectThreads)
+  for (int i = threadIdx.x; i < ranked; i += kSelectThreads)
     log_weights[i] = args.recall.log_weight(noise_of(args, blockIdx.x, pages[i]),
                                             (stored_rank(ranks, run, pages[i]) - bar) / kLog2E);
 }
@@ -120,7 +119,7 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   const RowPlace place = locate_row(args.batch, row);
   const Recall::Candidates candidates = args.candidates(row);
   const int begin = candidates.begin, end = candidates.end;
-  const int older = candidates.empty() ? 0 : begin + args.recall.ranked_pages;
+  const int older = candidates.empty() ? 0 : begin + candidates.ranked;
   const int run_first = candidates.empty() ? args.kv.shape.first_visible(place.position) / kPageTokens : end;
   const int run_pages = place.stored / kPageTokens + 1 - run_first;
   const int list = row * gridDim.x + blockIdx.x;
@@ -163,10 +162,10 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
       }
     }
   };
-  keep_largest(args.recall.ranked_pages, UINT32_MAX, for_each_candidate,
+  keep_largest(candidates.ranked, UINT32_MAX, for_each_candidate,
                [&](int at, int candidate) { pages[begin + at] = candidate; });
   __syncthreads();
-  write_log_weights(args, ranks, run, pages + begin, log_weights + begin);
+  write_log_weights(args, ranks, run, candidates.ranked, pages + begin, log_weights + begin);
 }
 
 }  // namespace
