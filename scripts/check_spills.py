@@ -26,7 +26,7 @@ KNOWN_SPILLS = {
     "matvec_kernel<4>": (0, 0, 8),
     "matvec_kernel<6>": (24, 16, 8),
     "matvec_kernel<8>": (40, 48, 0),
-    "multiply_group<8>": (64, 56, 56),
+    "multiply_group<8>": (0, 0, 48),
     "pack_kernel": (144, 144, 144),
     "persistent_kernel": (96, 96, 8),
     "row_product_kernel<1, false>": (72, 32, 48),

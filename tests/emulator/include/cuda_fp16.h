@@ -29,5 +29,7 @@ inline half2 __float2half2_rn(float value) { return __floats2half2_rn(value, val
 inline float __low2float(half2 pair) { return __half2float(pair.x); }
 inline float __high2float(half2 pair) { return __half2float(pair.y); }
 inline half2 __half2half2(half value) { return {value, value}; }
+inline half __low2half(half2 pair) { return pair.x; }
+inline half __high2half(half2 pair) { return pair.y; }
 inline half2 __low2half2(half2 pair) { return {pair.x, pair.x}; }
 inline half2 __high2half2(half2 pair) { return {pair.y, pair.y}; }

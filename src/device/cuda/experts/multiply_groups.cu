@@ -22,19 +22,51 @@ struct Group {
   int count = 0;  // at least that many; none past the last group
 };
 
-// By each warp. Every expert's list is cut into groups of `size`, and those are numbered through.
+// By each warp. Every expert's list is cut into groups of `size`, and those are numbered through. A lane counts those
+// of a run of experts, so that all loads are under way together.
 __device__ Group find_group(const ExpertWork& work, int number, int size) {
   const int experts = work.form.routing.all_experts();
-  for (int first = 0; first < experts; first += kWarpSize) {
-    const int count = first + lane_index() < experts ? work.counts[first + lane_index()] : 0;
-    const int end = inclusive_sum(ceil_div(count, size));
-    if (const int lane = __popc(ballot(end <= number)); lane < kWarpSize) {
-      const int skipped = shuffle(number - end + ceil_div(count, size), lane) * size;
-      return {first + lane, work.lists + (first + lane) * work.rows + skipped, shuffle(count, lane) - skipped};
+  const int run = ceil_div(experts, kWarpSize);
+  int expert = lane_index() * run;
+  int own = 0;
+#pragma unroll 4
+  for (int i = expert; i < min(expert + run, experts); ++i) own += ceil_div(work.counts[i], size);
+  const int end = inclusive_sum(own);
+  const int lane = __popc(ballot(end <= number));
+  if (lane == kWarpSize) return {};
+  int skipped = shuffle(number - end + own, lane) * size;
+  for (expert = lane * run; skipped >= work.counts[expert]; ++expert) skipped -= round_up(work.counts[expert], size);
+  return {shuffle(expert, 0), work.lists + expert * work.rows + skipped, shuffle(work.counts[expert] - skipped, 0)};
+}
+
+// A group's choices and the scales of their inputs, spread over each warp's lanes. The last fills up the group.
+template <int kMmas>
+class Members {
+ public:
+  __device__ Members(const ExpertWork& work, const Group& group) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      choices_[i] = group.choices[min(i * kWarpSize + lane_index(), group.count - 1)];
+      scales_[i] = work.input_scales[choices_[i] / work.form.per_row];
     }
-    number -= shuffle(end, kWarpSize - 1);
   }
-  return {};
+
+  // Of the member in column `i` of this lane's sums.
+  __device__ static int member(int i) { return i / 2 * kMmaRows + 2 * quad_lane() + i % 2; }
+  __device__ int choice(int i) const { return shuffle(choices_[i / kLaneColumns], member(i) % kWarpSize); }
+  __device__ float input_scale(int i) const { return shuffle(scales_[i / kLaneColumns], member(i) % kWarpSize); }
+
+ private:
+  static constexpr int kHeld = ceil_div(kMmas * kMmaRows, kWarpSize);
+  static constexpr int kLaneColumns = kWarpSize / kQuadLanes;  // among so many members as a warp has lanes
+
+  int choices_[kHeld];
+  float scales_[kHeld];
+};
+
+__device__ uint4* shared_stages() {
+  extern __shared__ __align__(128) uint4 stages[];
+  return stages;
 }
 
 // The inputs of a group. A stage arrives while the one before it is in use, and each thread copies from one row.
@@ -51,16 +83,16 @@ class GroupStream {
   // By the whole block.
   __device__ const uint4* next() {
     wait_for_copies<0>();
+#ifdef TIDEPOOL_WARPGROUPS
+    show_stores_to_products();
+#endif
     __syncthreads();
     if (taken_ + 1 < stages_) fetch(taken_ + 1);
     return place(taken_++);
   }
 
  private:
-  __device__ static uint4* place(int stage) {
-    extern __shared__ __align__(128) uint4 stages[];
-    return stages + (stage & 1) * stage_size(kMmas);
-  }
+  __device__ static uint4* place(int stage) { return shared_stages() + (stage & 1) * stage_size(kMmas); }
 
   __device__ void fetch(int stage) const {
     const int first = warp_index() / kMmas * 4 + lane_index() / kMmaRows;
@@ -88,26 +120,47 @@ __device__ bool needs_rescaling(const ExpertWork& work, const Group& group, int 
   return ballot(own) != 0;
 }
 
-// The gate waits for the up projection in the place of their product.
-__device__ void store_inner(const ExpertWork& work, Pass pass, int projection, int choice, int output, float value) {
+// An activated gate or an up projection, as it goes into their product.
+__device__ float bounded(const ExpertWork& work, Pass pass, int projection, int choice, float value) {
   InnerBounds& bounds = work.inner_bounds[choice];
-  if (projection == kGate) value = activate(work.form.activation, value);
   if (pass == Pass::rescaled_inner) {
     const float gate_scale = bounds.gate_scale();
-    value *=
-        projection == kGate ? half_scale_inverse(gate_scale) : gate_scale * half_scale_inverse(bounds.product_scale());
-  } else if (fabsf(value) > InnerBounds::kUsual) {
+    return value * (projection == kGate ? half_scale_inverse(gate_scale)
+                                        : gate_scale * half_scale_inverse(bounds.product_scale()));
+  }
+  if (fabsf(value) > InnerBounds::kUsual) {
     raise_magnitude(projection == kGate ? &bounds.gate : &bounds.up, fabsf(value));
     work.counts[work.form.routing.all_experts()] = 1;
   }
-  half& inner = reinterpret_cast<half*>(work.inner + static_cast<size_t>(choice) *
-                                                         work.entries(work.form.widest))[entry_place(output)];
-  inner = __float2half(projection == kGate ? value : __half2float(inner) * value);
+  return value;
 }
 
-// Grid: (bands from `first_output` on, groups).
+// By the whole block. A lane's values lie scattered over a row's entries, so they are gathered in shared memory.
 template <int kMmas>
-__global__ void __launch_bounds__(kThreads, 2)
+__device__ void store_inner(const ExpertWork& work, const Group& group, int band, const half2 (&values)[2 * kMmas]) {
+  constexpr int kEntries = kSliceColumns / 8;
+  constexpr int kStride = kEntries + 1;  // spreads the members over the banks
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 2 * kMmas; ++i) {
+    auto* row = reinterpret_cast<half*>(shared_stages() + Members<kMmas>::member(i) * kStride);
+    const int output = warp_index() * kTileRows + quad_index();
+    row[entry_place(output)] = __low2half(values[i]);
+    row[entry_place(output + kQuads)] = __high2half(values[i]);
+  }
+  __syncthreads();
+  const int entry = threadIdx.x % kEntries;
+#pragma unroll
+  for (int member = threadIdx.x / kEntries; member < kMmas * kMmaRows; member += kThreads / kEntries) {
+    if (member >= group.count) break;
+    uint4* row = work.inner + static_cast<size_t>(group.choices[member]) * work.entries(work.form.widest);
+    row[band / 8 + entry] = shared_stages()[member * kStride + entry];
+  }
+}
+
+// Grid: (bands from `first_output` on, groups). Only Hopper has shared memory for two blocks with large groups.
+template <int kMmas>
+__global__ void __launch_bounds__(kThreads, kHasWarpgroups || kMmas == kFewMmas ? 2 : 1)
     multiply_group(const __grid_constant__ ExpertWork work, Pass pass, int first_output) {
   begin_kernel();
   const ExpertForm& form = work.form;
@@ -124,7 +177,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const size_t copied = group.choices[min(GroupStream<kMmas>::own_row(), group.count - 1)];
   const uint4* row = down ? work.inner + copied * work.entries(form.widest)
                           : work.inputs + static_cast<int>(copied) / form.per_row * work.entries(form.hidden);
+  const Members<kMmas> members(work, group);
 
+  half2 inner[2 * kMmas] = {};  // the gates, and then their products with the up projections
 #pragma unroll 1
   for (int projection = down ? kDown : kGate; projection <= (down ? kDown : kUp); ++projection) {
     float sums[kMmas][4] = {};
@@ -137,23 +192,24 @@ __global__ void __launch_bounds__(kThreads, 2)
       multiply_tile(step, work.gain, matrix + tile * kLayout.tile_bytes(inputs), kLayout.steps(inputs), stream, sums);
       if (kLayout.scaling != Scaling::none) undo = work.gain.undo;
     });
+    if (first >= outputs) undo = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kMmas; ++i) {
-      const int member = i / 2 * kMmaRows + 2 * quad_lane() + i % 2;
-      if (member >= group.count) continue;
-      const int choice = group.choices[member];
-      const float scale = down ? undo : undo * work.input_scales[choice / form.per_row];
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const int output = first + side * kQuads + quad_index();
-        const float value = first < outputs ? sums[i / 2][2 * side + i % 2] * scale : 0;
-        if (down)
-          work.results[static_cast<size_t>(choice) * work.slab + output - first_output] = value;
-        else
-          store_inner(work, pass, projection, choice, output, value);
+      const int choice = members.choice(i);
+      const float scale = down ? undo : undo * members.input_scale(i);
+      float2 values{sums[i / 2][i % 2] * scale, sums[i / 2][2 + i % 2] * scale};
+      if (down) {
+        float* out = work.results + static_cast<size_t>(choice) * work.slab + first - first_output + quad_index();
+        if (members.member(i) < group.count) out[0] = values.x, out[kQuads] = values.y;
+        continue;
       }
+      if (projection == kGate) values = {activate(form.activation, values.x), activate(form.activation, values.y)};
+      const float2 gates = projection == kGate ? float2{1, 1} : __half22float2(inner[i]);
+      inner[i] = __floats2half2_rn(gates.x * bounded(work, pass, projection, choice, values.x),
+                                   gates.y * bounded(work, pass, projection, choice, values.y));
     }
   }
+  if (!down) store_inner<kMmas>(work, group, band, inner);
 }
 
 // Grid: (rows, outputs of the slab / kThreads).

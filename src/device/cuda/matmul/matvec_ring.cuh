@@ -90,7 +90,7 @@ template <int kMmas, TensorType kType>
 __device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece, Ring& ring, float (&sums)[kMmas][4]) {
   constexpr WeightLayout kLayout = layout_of(kType);
   constexpr int kRows = kMmas * kMmaRows;
-  constexpr int kAtOnce = kLayout.bits >= 16 || kMmas > 4 ? 1 : 2;  // runs whose products are started together
+  constexpr int kAtOnce = runs_at_once(kType, kMmas);
   // Each reading is cut down to the words that its runs use, which saves registers.
   constexpr int kReadRuns = kLayout.bits >= 16 ? kAtOnce : kLayout.bits == 8 ? 2 : kGroupRuns;
   const int place =
@@ -102,18 +102,7 @@ __device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece,
 #pragma unroll
     for (int first = 0; first < step.kRuns; first += kAtOnce) {
       if (first % kReadRuns == 0) step.read(ring.data() + place);
-      uint4 upper[kAtOnce], lower[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        upper[i] = step.shrunk_halves(first + i, 0, gain), lower[i] = step.shrunk_halves(first + i, 1, gain);
-      begin_products();
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        start_product(sums, {upper[i].x, lower[i].x, upper[i].y, lower[i].y}, operand + 4 * (first + i) * kRows);
-        start_product(sums, {upper[i].z, lower[i].z, upper[i].w, lower[i].w}, operand + (4 * (first + i) + 2) * kRows);
-      }
-      commit_products();
-      wait_for_products<1>();
+      start_runs(step, first, gain, operand, sums);
     }
     wait_for_products<0>();
     if (lane_index() == 0) ring.emptied().arrive();
