@@ -65,17 +65,25 @@ class Members {
 };
 
 __device__ uint4* shared_stages() {
-  extern __shared__ __align__(128) uint4 stages[];
+  extern __shared__ __align__(1024) uint4 stages[];
   return stages;
 }
 
-// The inputs of a group. A stage arrives while the one before it is in use, and each thread copies from one row.
+// The inputs of a group. A stage arrives while the one before it is in use. Eight threads copy a line together, which
+// is one request to L2.
 template <int kMmas>
 class GroupStream {
  public:
-  __device__ static int own_row() { return warp_index() % kMmas * kMmaRows + lane_index() % kMmaRows; }
+  static constexpr int kRows = kMmas * kMmaRows;
+  using Order = ByLine<kRows>;
+  static constexpr int kLinesAtOnce = kThreads / Order::kLineEntries;
+  static constexpr int kOwnRows = ceil_div(kRows, kLinesAtOnce);
 
-  __device__ GroupStream(const uint4* row, int columns) : row_(row), stages_(ceil_div(columns, kStageColumns)) {
+  __device__ static int own_row(int i) { return own_line(i) % kRows; }
+
+  // `rows` are the offsets of this thread's own.
+  __device__ GroupStream(const uint4* inputs, const int (&rows)[kOwnRows], int columns)
+      : inputs_(inputs), rows_(rows), stages_(ceil_div(columns, kStageColumns)) {
     __syncthreads();  // an earlier stream is done with
     fetch(0);
   }
@@ -94,15 +102,20 @@ class GroupStream {
  private:
   __device__ static uint4* place(int stage) { return shared_stages() + (stage & 1) * stage_size(kMmas); }
 
+  __device__ static unsigned own_line(int i) { return i * kLinesAtOnce + threadIdx.x % kThreads / Order::kLineEntries; }
+
   __device__ void fetch(int stage) const {
-    const int first = warp_index() / kMmas * 4 + lane_index() / kMmaRows;
 #pragma unroll
-    for (int i = 0, entry = first; i < kMmas; ++i, entry += kStageEntries / kMmas)
-      copy_async(place(stage) + entry * kMmas * kMmaRows + own_row(), row_ + stage * kStageEntries + entry);
+    for (int i = 0; i < kMmas; ++i) {
+      const int entry = own_line(i) / kRows * Order::kLineEntries + threadIdx.x % Order::kLineEntries;
+      copy_async(place(stage) + Order::place(entry, own_row(i)),
+                 inputs_ + rows_[i % kOwnRows] + stage * kStageEntries + entry);
+    }
     commit_copies();
   }
 
-  const uint4* row_;
+  const uint4* inputs_;
+  const int (&rows_)[kOwnRows];
   int stages_;
   int taken_ = 0;
 };
@@ -174,9 +187,12 @@ __global__ void __launch_bounds__(kThreads, kHasWarpgroups || kMmas == kFewMmas 
   if (group.count == 0 || band >= outputs) return;
   if (pass == Pass::rescaled_inner && !needs_rescaling(work, group, kMmas * kMmaRows)) return;
   const int first = band + warp_index() * kTileRows;
-  const size_t copied = group.choices[min(GroupStream<kMmas>::own_row(), group.count - 1)];
-  const uint4* row = down ? work.inner + copied * work.entries(form.widest)
-                          : work.inputs + static_cast<int>(copied) / form.per_row * work.entries(form.hidden);
+  int rows[GroupStream<kMmas>::kOwnRows];
+#pragma unroll
+  for (int i = 0; i < GroupStream<kMmas>::kOwnRows; ++i) {
+    const int choice = group.choices[min(GroupStream<kMmas>::own_row(i), group.count - 1)];
+    rows[i] = down ? choice * work.entries(form.widest) : choice / form.per_row * work.entries(form.hidden);
+  }
   const Members<kMmas> members(work, group);
 
   half2 inner[2 * kMmas] = {};  // the gates, and then their products with the up projections
@@ -184,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, kHasWarpgroups || kMmas == kFewMmas 
   for (int projection = down ? kDown : kGate; projection <= (down ? kDown : kUp); ++projection) {
     float sums[kMmas][4] = {};
     float undo = 1;
-    GroupStream<kMmas> stream(row, inputs);
+    GroupStream<kMmas> stream(down ? work.inner : work.inputs, rows, inputs);
     const std::byte* matrix = work.matrix(group.expert, projection);
     with_step(layout.types[projection], [&]<TensorType kType>(Step<kType> step) {
       constexpr WeightLayout kLayout = layout_of(kType);

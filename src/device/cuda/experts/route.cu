@@ -1,10 +1,18 @@
+#include <algorithm>
+
 #include "device/cuda/experts/work.cuh"
 #include "device/cuda/matmul/prepare_rows.cuh"
 #include "device/cuda/rows/activations.cuh"
 
-// A block normalises a row for the experts' products, and chooses its experts.
+// Normalises rows for the experts' products, and chooses their experts.
 namespace tidepool::cuda {
 namespace {
+
+constexpr int kRoutingWords = 8192;  // of shared memory, for all of a block's warps
+
+constexpr int key_count(const Routing& routing) { return round_up(routing.experts, kWarpSize); }
+constexpr int warp_words(const Routing& routing) { return key_count(routing) + routing.used; }
+constexpr int routing_warps(const Routing& routing) { return std::min(kRoutingWords / warp_words(routing), 8); }
 
 __device__ void prepare_row(const ExpertsArgs& args, const ExpertWork& work) {
   const int hidden = work.form.hidden;
@@ -23,32 +31,42 @@ __device__ void prepare_row(const ExpertsArgs& args, const ExpertWork& work) {
   });
 }
 
-// Each thread counts the experts that are ahead of its own. `keys` has room for them all, rounded up to four.
+__device__ uint32_t largest_key(uint32_t key) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0U, key);
+#else
+  return warp_max(key);
+#endif
+}
+
+// By one warp. A lane owns a run of experts, and each round takes the best that is left; of equals, the first.
 __device__ void rank_experts(const ExpertsArgs& args, const Routing& routing, const float* logits, uint32_t* keys,
                              int* ranked) {
-  for (int expert = threadIdx.x; expert < round_up(routing.experts, 4); expert += kPrepareThreads) {
-    keys[expert] = 0;
-    if (expert >= routing.experts) break;
+  const int run = ceil_div(routing.experts, kWarpSize);
+  const int first = lane_index() * run;
+  keys += lane_index();
+#pragma unroll 8
+  for (int i = 0; i < run; ++i) {
+    const int expert = min(first + i, routing.experts - 1);
     const float merit = args.biases != nullptr ? sigmoid(logits[expert]) + args.biases[expert] : logits[expert];
-    keys[expert] = ordered_key(merit);
+    keys[i * kWarpSize] = first + i < routing.experts ? ordered_key(merit) : 0;
   }
-  __syncthreads();
-  for (int expert = threadIdx.x; expert < routing.experts; expert += kPrepareThreads) {
-    const uint32_t own = keys[expert];
-    int ahead = 0;
-#pragma unroll 4
-    for (int first = 0; first < routing.experts; first += 4) {
-      const uint4 four = *reinterpret_cast<const uint4*>(keys + first);
-      const uint32_t others[] = {four.x, four.y, four.z, four.w};
-      for (int i = 0; i < 4; ++i) ahead += others[i] > (first + i < expert ? own - 1 : own) ? 1 : 0;
+  for (int rank = 0; rank < routing.used; ++rank) {
+    uint32_t best_key = 0;
+    int best = 0;
+#pragma unroll 8
+    for (int i = 0; i < run; ++i) {
+      if (const uint32_t key = keys[i * kWarpSize]; key > best_key) best_key = key, best = i;
     }
-    if (ahead < routing.used) ranked[ahead] = expert;
+    const uint32_t leaders = ballot(best_key == largest_key(best_key));
+    if ((leaders & -leaders) == 1U << lane_index()) keys[best * kWarpSize] = 0, ranked[rank] = first + best;
   }
-  __syncthreads();
+  sync_warp();
 }
 
 // By one warp.
-__device__ void write_choices(const ExpertsArgs& args, const ExpertWork& work, const float* logits, const int* ranked) {
+__device__ void write_choices(const ExpertsArgs& args, const ExpertWork& work, int row, const float* logits,
+                              const int* ranked) {
   const Routing& routing = work.form.routing;
   const auto score = [&](int expert) {
     return routing.sigmoid ? sigmoid(logits[expert]) : __expf(logits[expert] - logits[ranked[0]]);
@@ -61,7 +79,7 @@ __device__ void write_choices(const ExpertsArgs& args, const ExpertWork& work, c
     Choice choice{routing.experts, routing.shared == SharedExpert::gated ? sigmoid(logits[routing.experts]) : 1};
     if (rank < routing.used)
       choice = {ranked[rank], score(ranked[rank]) / total * (args.scales != nullptr ? args.scales[ranked[rank]] : 1)};
-    const int number = blockIdx.x * work.form.per_row + rank;
+    const int number = row * work.form.per_row + rank;
     work.choices[number] = choice;
     if (work.lists == nullptr) continue;
     work.lists[choice.expert * work.rows + atomicAdd(work.counts + choice.expert, 1)] = number;
@@ -69,18 +87,21 @@ __device__ void write_choices(const ExpertsArgs& args, const ExpertWork& work, c
   }
 }
 
-// Grid: (rows, blocks that prepare a row and one that routes it).
+// Grid: (rows, blocks that prepare a row and one more). The first few of those route the rows, with a warp for each.
 __global__ void __launch_bounds__(kPrepareThreads)
     route_kernel(const __grid_constant__ ExpertsArgs args, const __grid_constant__ ExpertWork work) {
-  extern __shared__ __align__(16) uint32_t keys[];
+  extern __shared__ __align__(16) uint32_t memory[];
   let_next_kernel_start();
   if (blockIdx.y + 1 < gridDim.y) return prepare_row(args, work);
   wait_for_earlier_kernels();
   const Routing& routing = work.form.routing;
-  const float* logits = args.logits + static_cast<size_t>(blockIdx.x) * routing.logits();
-  auto* ranked = reinterpret_cast<int*>(keys + round_up(routing.experts, 4));
+  const int row = blockIdx.x * routing_warps(routing) + warp_index();
+  if (warp_index() >= routing_warps(routing) || row >= args.rows) return;
+  const float* logits = args.logits + static_cast<size_t>(row) * routing.logits();
+  uint32_t* keys = memory + warp_index() * warp_words(routing);
+  auto* ranked = reinterpret_cast<int*>(keys + key_count(routing));
   rank_experts(args, routing, logits, keys, ranked);
-  if (warp_index() == 0) write_choices(args, work, logits, ranked);
+  write_choices(args, work, row, logits, ranked);
 }
 
 }  // namespace
@@ -90,7 +111,7 @@ void route_rows(const Context& context, const ExpertsArgs& args, const ExpertWor
   if (work.counts != nullptr)
     TIDEPOOL_CUDA_CHECK(cudaMemsetAsync(work.counts, 0, (routing.all_experts() + 1) * sizeof(int), context.stream()));
   const dim3 blocks(args.rows, blocks_for_row(work.form.hidden) + 1);
-  context.launch(route_kernel, {blocks, kPrepareThreads, (round_up(routing.experts, 4) + routing.used) * sizeof(int)},
+  context.launch(route_kernel, {blocks, kPrepareThreads, routing_warps(routing) * warp_words(routing) * sizeof(int)},
                  args, work);
 }
 

@@ -19,6 +19,8 @@ constexpr size_t direct_shared_bytes(int pass_rows) {
 template <int kMmas>
 class InputStream {
  public:
+  using Order = ByEntry<kMmas * kMmaRows>;
+
   __device__ InputStream(const BandProduct& product, int first_unit, int end_unit)
       : product_(product),
         stage_(first_unit % product.work.stages),

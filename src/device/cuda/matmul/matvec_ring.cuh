@@ -102,7 +102,7 @@ __device__ void multiply(Step<kType> step, const Gain& gain, const Piece& piece,
 #pragma unroll
     for (int first = 0; first < step.kRuns; first += kAtOnce) {
       if (first % kReadRuns == 0) step.read(ring.data() + place);
-      start_runs(step, first, gain, operand, sums);
+      start_runs<ByEntry<kRows>>(step, first, gain, operand, sums);
     }
     wait_for_products<0>();
     if (lane_index() == 0) ring.emptied().arrive();
