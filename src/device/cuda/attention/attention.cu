@@ -115,6 +115,13 @@ size_t attention_workspace_bytes(const OpLimits& limits) {
   return bytes;
 }
 
+Attention::Attention(Context& context, const OpLimits& limits) : context_(context), limits_(limits) {
+  size_t mailbox_bytes = 0;
+  for (const AttentionShape& shape : limits.attention)
+    mailbox_bytes = std::max(mailbox_bytes, fetch_bytes(shape, limits));
+  if (limits.paged) stager_.emplace(context, mailbox_bytes);
+}
+
 void Attention::attend(const AttendArgs& args) {
   if (args.batch.generated_rows > 0) attend_decode(args);
   args.batch.for_each_prompt_run([&](const PromptRun& run) { attend_prefill(args, run); });

@@ -329,7 +329,9 @@ __global__ void __launch_bounds__(kSize / kSliceSize * kWarpSize, kResidentWarps
   if (threadIdx.x == 0 && end == count) softmax.used[list] = split + 1;
 }
 
-bool is_pageable(const void* address) {
+// Most pages are in the pool, which spares asking the driver.
+bool is_pageable(const std::byte* address, std::span<const std::byte> pool) {
+  if (address >= pool.data() && address < pool.data() + pool.size()) return false;
   cudaPointerAttributes attributes{};
   TIDEPOOL_CUDA_CHECK(cudaPointerGetAttributes(&attributes, address));
   return attributes.type == cudaMemoryTypeUnregistered;
@@ -338,7 +340,7 @@ bool is_pageable(const void* address) {
 // Runs the same tasks in waves, with each wave's pageable pages staged and their addresses replaced meanwhile.
 template <typename Launch>
 void launch_in_waves(const Context& context, const AttendArgs& args, const Rounds& rounds, const Workspace& workspace,
-                     const Launch& launch) {
+                     std::span<const std::byte> pool, PageStager& stager, const Launch& launch) {
   const auto upload = [&](void* to, const auto& values) {
     TIDEPOOL_CUDA_CHECK(
         cudaMemcpyAsync(to, values.data(), values.size() * sizeof(values[0]), cudaMemcpyDefault, context.stream()));
@@ -349,10 +351,10 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
   const auto counts = read_back(context, args.choice.counts, lists);
   const auto backings = read_back(context, args.choice.addresses, static_cast<size_t>(lists) * args.choice.capacity);
   auto addresses = backings;
-  std::vector<std::byte> staged;
+  std::vector<PageStager::Copy> staged;
   int first_task = 0;
   const auto flush = [&](int end_task) {
-    upload(workspace.staging, staged);
+    stager.copy(staged, page_bytes);
     upload(args.choice.addresses, addresses);
     launch(first_task, end_task - first_task);
     staged.clear();
@@ -362,12 +364,12 @@ void launch_in_waves(const Context& context, const AttendArgs& args, const Round
     const int count = counts[task / splits];
     const int split_pages = rounds.split_pages(count, splits);
     TIDEPOOL_ASSERT(static_cast<size_t>(split_pages) <= workspace.staging_pages);
-    if (staged.size() / page_bytes + split_pages > workspace.staging_pages) flush(task);
+    if (staged.size() + split_pages > workspace.staging_pages) flush(task);
     for (int i = task % splits * split_pages, end = std::min(i + split_pages, count); i < end; ++i) {
       const size_t at = static_cast<size_t>(task / splits) * args.choice.capacity + i;
-      if (!is_pageable(backings[at])) continue;
-      addresses[at] = workspace.staging + staged.size();
-      staged.insert(staged.end(), backings[at], backings[at] + page_bytes);
+      if (!is_pageable(backings[at], pool)) continue;
+      staged.push_back({.to = workspace.staging + staged.size() * page_bytes, .from = backings[at]});
+      addresses[at] = staged.back().to;
     }
   }
   flush(lists * splits);
@@ -416,8 +418,8 @@ void Attention::attend_decode(AttendArgs args) {
     context_.launch(kernel, {dim3(tasks, tiles), dim3(threads), static_cast<size_t>(rounds.bytes)}, args, rounds,
                     workspace.softmax, first_task);
   };
-  if (args.kv.pageable && args.choice.capacity > 0) {
-    launch_in_waves(context_, args, rounds, workspace, launch);
+  if (args.kv.pageable && args.choice.capacity > 0 && !last_fetch_.left_none) {
+    launch_in_waves(context_, args, rounds, workspace, last_fetch_.pool, stager_.value(), launch);
   } else {
     launch(0, rows * shape.kv_heads * workspace.softmax.splits);
   }

@@ -10,8 +10,6 @@ namespace tidepool::cuda {
 namespace {
 
 constexpr int kMaxAdmitted = 16384;  // pages per KV head and step; further misses are read from their backings
-constexpr int kCopyBlocks = 128;
-constexpr int kCopyThreads = 256;
 constexpr int kSectorSlots = 32 / sizeof(int32_t);
 constexpr int32_t kNoSlot = -1;
 constexpr int32_t kClaimed = -2;  // in slot_of, during a fetch: this miss has been counted
@@ -175,38 +173,31 @@ __global__ void __launch_bounds__(kSelectThreads)
   });
 }
 
-// Grid: (any, kv_heads). All of a thread's loads cross the bus together.
+// Grid: (any, kv_heads).
 __global__ void __launch_bounds__(kCopyThreads) copy_pages(const Misses misses, int page_bytes) {
-  constexpr int kLoads = 4;
   begin_kernel();
-  const int units = page_bytes / sizeof(uint4);
   const int count = misses.counts[blockIdx.y];
   for (int m = blockIdx.x; m < count; m += gridDim.x) {
     const Miss miss = misses.lists[blockIdx.y * misses.capacity + m];
-    if (miss.copy == nullptr) continue;
-    for (int first = threadIdx.x; first < units; first += kLoads * kCopyThreads) {
-      uint4 held[kLoads];
-#pragma unroll
-      for (int i = 0, at = first; i < kLoads; ++i, at += kCopyThreads) {
-        if (at < units) held[i] = reinterpret_cast<const uint4*>(miss.backing)[at];
-      }
-#pragma unroll
-      for (int i = 0, at = first; i < kLoads; ++i, at += kCopyThreads) {
-        if (at < units) reinterpret_cast<uint4*>(miss.copy)[at] = held[i];
-      }
-    }
+    if (miss.copy != nullptr) copy_page(miss.copy, miss.backing, page_bytes);
   }
 }
 
-void copy_pages_by_host(const Context& context, const AttentionShape& shape, const Misses& misses) {
-  const std::vector<int> counts = read_back(context, misses.counts, shape.kv_heads);
-  for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-    for (const Miss& miss : read_back(context, misses.lists + kv_head * misses.capacity, counts[kv_head])) {
-      if (miss.copy == nullptr) continue;
-      TIDEPOOL_CUDA_CHECK(
-          cudaMemcpyAsync(miss.copy, miss.backing, shape.page_bytes(), cudaMemcpyDefault, context.stream()));
+// The misses lie in pinned memory. True if all surely got a slot.
+bool stage_misses(const Context& context, const FetchArgs& args, const Misses& misses, PageStager& stager) {
+  TIDEPOOL_CUDA_CHECK(cudaStreamSynchronize(context.stream()));
+  std::vector<PageStager::Copy> copies;
+  bool all = true;
+  for (int kv_head = 0; kv_head < args.kv.shape.kv_heads; ++kv_head) {
+    const int count = misses.counts[kv_head];
+    all &= count < std::min(args.pool.slots, misses.capacity);
+    for (const Miss& miss : std::span(misses.lists + kv_head * misses.capacity, count)) {
+      all &= miss.copy != nullptr;
+      if (miss.copy != nullptr) copies.push_back({.to = miss.copy, .from = miss.backing});
     }
   }
+  stager.copy(copies, args.kv.shape.page_bytes());
+  return all;
 }
 
 }  // namespace
@@ -221,11 +212,16 @@ void Attention::fetch_pages(FetchArgs args) {
   if (args.batch.generated_rows == 0) return;
   if (!fetches_while_attending(args.kv, args.batch, args.choice)) args.choice.slots = nullptr;
   const AttentionShape& shape = args.kv.shape;
-  Arena arena(context_.workspace().data());
+  Arena arena(args.kv.pageable ? stager_.value().mailbox() : context_.workspace().data());
   const Misses misses(arena, shape, limits_);
   context_.launch(assign_slots, {dim3(shape.kv_heads), kSelectThreads}, args, misses);
+  if (args.kv.pageable) {
+    last_fetch_ = {
+        .pool = {args.pool.pages, static_cast<size_t>(shape.kv_heads) * args.pool.slots * shape.page_bytes()},
+        .left_none = stage_misses(context_, args, misses, *stager_)};
+    return;
+  }
   if (args.pool.slots == 0 || args.choice.slots != nullptr) return;
-  if (args.kv.pageable) return copy_pages_by_host(context_, shape, misses);
   const dim3 blocks(ceil_div(kCopyBlocks, shape.kv_heads), shape.kv_heads);
   context_.launch(copy_pages, {blocks, kCopyThreads}, misses, shape.page_bytes());
 }
