@@ -4,7 +4,8 @@
     speed_table.py [--only short|long] [--save bench/results] [--peer path/to/llama-bench] [--plot speed.svg]
 
   short  decode and prefill of each shape, at a short context
-  long   decode of the first shape at growing contexts: within --gpu-memory, from a small pool, and with full attention
+  long   decode of the first shape at growing contexts: within --gpu-memory, from a small pool, the same with
+         little pinned memory, and with full attention
 
 Each model is a real shape with random weights, which tools/synth_gguf.py writes to a temporary folder: 22 GB at most.
 With --peer, llama.cpp runs on the same files. It fills each depth from empty, which takes minutes at 256K, so
@@ -81,7 +82,12 @@ def depths_of(args: argparse.Namespace) -> list[int]:
 def long_context(args: argparse.Namespace, shape: str, model: Path) -> list[Row]:
     depths = ",".join(map(str, depths_of(args)))
     small_pool = f"--kvflash {args.pool} --kvflash-budget {args.budget}"
-    fills = {f"--gpu-memory {args.gpu_memory}": (), small_pool: QUICK_FILL, "--kvflash off": QUICK_FILL}
+    fills = {
+        f"--gpu-memory {args.gpu_memory}": (),
+        small_pool: QUICK_FILL,
+        f"{small_pool} --pinned-memory 1G": QUICK_FILL,
+        "--kvflash off": QUICK_FILL,
+    }
     results = {
         flags: ours(args, model, "--depth", depths, "--prompt", 0, *flags.split(), *fill)
         for flags, fill in fills.items()
