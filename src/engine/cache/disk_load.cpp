@@ -7,7 +7,9 @@ namespace tidepool {
 namespace {
 
 constexpr size_t kReadsAhead = 64;
-constexpr size_t kReadsTaken = 16;  // at once, since that searches the cache for the whole text
+constexpr size_t kBatch = 32;  // of reads that are taken at once, since that searches the cache for the whole text
+// A load costs steps some time for each chunk, which at this rate is under a tenth of theirs.
+constexpr double kBytesPerSecondBesideSteps = 1.2e9;
 
 }  // namespace
 
@@ -44,10 +46,15 @@ bool DiskLoad::advance(bool alone) {
 
 bool DiskLoad::read_ahead(bool alone) {
   if (chunks_asked_ >= found_.chunks.size()) return false;
-  const auto count =
-      static_cast<int>(std::min(kReadsAhead - chunk_reads_.size(), found_.chunks.size() - chunks_asked_));
-  if (count == 0 || (!runner_.allocator().prepare(count) && !alone)) return false;
+  const size_t left = found_.chunks.size() - chunks_asked_;
+  const double paced =
+      since_asked_.seconds() * kBytesPerSecondBesideSteps / static_cast<double>(runner_.kv().packed_bytes());
+  const size_t most = std::min(kReadsAhead - chunk_reads_.size(), alone ? left : static_cast<size_t>(paced));
+  if (most < std::min(kBatch, left)) return false;
+  const auto count = static_cast<int>(std::min(most, left));
+  if (!runner_.allocator().prepare(count) && !alone) return false;
   if (memory_.make_room_around_loads(count) == Vacancy::coming) return false;
+  since_asked_ = {};
   for (int i = 0; i < count; ++i) {
     if (memory_.make_room_around_loads(1) != Vacancy::enough) return found_ = {}, true;
     read_chunk(found_.chunks[chunks_asked_++]);
@@ -66,7 +73,7 @@ void DiskLoad::read_chunk(const DiskKey& key) {
 bool DiskLoad::take_chunks() {
   const auto is_pending = [](const ChunkRead& read) { return !disk::is_ready(read.filled); };
   const size_t ready = std::ranges::find_if(chunk_reads_, is_pending) - chunk_reads_.begin();
-  if (ready == 0 || ready < std::min(kReadsTaken, chunk_reads_.size())) return false;
+  if (ready == 0 || ready < std::min(kBatch, chunk_reads_.size())) return false;
   const std::optional<PrefixTree::Match> known = find_loaded();
   if (!known) return give_up(), true;
   set_loaded(*known);

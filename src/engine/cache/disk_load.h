@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/stopwatch.h"
 #include "engine/cache/memory_cache.h"
 #include "kv/disk/disk_tier.h"
 
@@ -24,7 +25,7 @@ class DiskLoad {
   ~DiskLoad();
 
   // Takes in what has been read, and asks for more. False if it is done or waits for the disk.
-  // Unless it is `alone`, it leaves chunks for later if their host memory is still being pinned.
+  // Unless it is `alone`, it keeps to a rate, and leaves chunks for later if their host memory is still being pinned.
   bool advance(bool alone);
   bool done() const { return !search_.valid() && !wants_chunks() && !state_read_.valid(); }
 
@@ -57,6 +58,7 @@ class DiskLoad {
   std::future<DiskTier::Found> search_;
   DiskTier::Found found_;
   size_t chunks_asked_ = 0;
+  Stopwatch since_asked_;
   std::deque<ChunkRead> chunk_reads_;  // the last of those
   std::optional<int> slot_;
   std::future<bool> state_read_;  // into that
