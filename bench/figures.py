@@ -20,11 +20,7 @@ Reports = dict[str, Report]  # by the file's stem
 
 
 def source(report: Report) -> str:
-    origin = f"Measured at {report.commit}."
-    if report.copied_from:
-        origin = f"Copied from {report.copied_from} at {report.commit}."
-    command = f"`{report.command}`" if report.command else "The program is not in the repository."
-    return f"- {command}\\\n  Hardware: {report.hardware}. Model: {report.model}. {origin}"
+    return f"- `{report.command}`\\\n  Hardware: {report.hardware}. Model: {report.model}. Measured at {report.commit}."
 
 
 def results(reports: list[Report]) -> str:
@@ -47,7 +43,7 @@ def headline(reports: Reports) -> str:
 
     deepest = reports["long-context-peer"].rows[-1]
     full_attention = long_context(str(deepest["Context"]), "with full attention", "`--kvflash off`")
-    share = f"1/{256 * 1024 // int(cell('long-context-pool', '`--gpu-memory 22G`', 'Budget, tokens'))}"
+    share = f"1/{round(256 * 1024 / int(cell('long-context-pool', '`--gpu-memory 22G`', 'Budget, tokens')))}"
     table = markdown_table(
         [
             short_context("Decode at a short context, tok/s", "Decode"),
@@ -56,10 +52,9 @@ def headline(reports: Reports) -> str:
             long_context("256K", f"within 22 GiB, attending to {share} of it", "`--gpu-memory 22G`"),
         ]
     )
-    ours, theirs = (reports[name].hardware for name in ("long-context", "long-context-peer"))
     kept = show(cell("recall", f"{share}, one bit", "Kept, %"))
     return (
-        f"{table}\n\nTidepool ran on {ours}, and llama.cpp on {theirs}.\n"
+        f"{table}\n\nBoth ran on an {reports['long-context'].hardware}.\n"
         f"Attending to {share} of 32K with the same kind of index, SmolLM3-3B kept {kept} % of its right answers."
     )
 
@@ -89,7 +84,7 @@ def draw(title: str, rows: list[Row], path: Path) -> None:
         axes.plot(*zip(*points, strict=True), marker="o", label=heading.strip("`"))
     axes.set(title=title, xlabel="context, K tokens", ylabel="decode, tokens per second", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2)
+    axes.legend(frameon=False, ncols=1, fontsize="small", loc="lower left")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tidepool"}):
         figure.savefig(path, metadata={"Title": stamp(title, rows), "Date": None})
 

@@ -22,7 +22,6 @@ class Report:
     hardware: str
     model: str  # and its kind: published, rounded, constructed or random weights
     commit: str
-    copied_from: str | None = None  # the page, at that commit, if the values are not a program's output
     rows: list[Row]
 
     @classmethod

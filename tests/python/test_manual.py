@@ -88,17 +88,18 @@ def test_a_new_result_makes_the_figures_stale_until_they_are_written(project):
 
 
 def test_one_command_measures_the_headline_speeds(build_dir, tmp_path):
-    sizes = "--shapes qwen3.5-0.8b --layers 4 --context 640 --pool 512 --prompt 8 --decode 2 --repetitions 1".split()
+    sizes = "--shapes qwen3.5-0.8b --layers 4 --context 640 --pool 512 --budget 256".split()
+    sizes += "--prompt 8 --decode 2 --repetitions 1".split()
     outputs = ["--save", tmp_path, "--commit", "abc1234", "--plot", tmp_path / "speed.svg"]
     result = script("speed_table.py", "--tidepool", build_dir / "tidepool", *sizes, *outputs)
     assert result.returncode == 0, result.stderr
     reports = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
     assert reports.keys() == {"short-context", "long-context", "long-context-pool"}
     for report in reports.values():
-        assert report["commit"] == "abc1234" and "random weights" in report["model"] and "copied_from" not in report
+        assert report["commit"] == "abc1234" and "random weights" in report["model"]
         assert "--context 640" in report["command"] and "--save" not in report["command"]
     assert reports["short-context"]["rows"][0]["Prefill, tok/s"] > 0
-    assert [len(row) for row in reports["long-context"]["rows"]] == [4] * 4
+    assert [len(row) for row in reports["long-context"]["rows"]] == [5] * 4
     assert reports["long-context-pool"]["rows"][1]["Pool, tokens"] == 512
     assert "--kvflash 512" in (tmp_path / "speed.svg").read_text()
 
