@@ -177,6 +177,16 @@ def test_a_drafter_for_another_target_is_refused(on_cpu, tiny_model, dflash, tmp
     assert all(word in message for word in words), message
 
 
+def test_a_drafter_with_a_tensor_that_would_go_unused_is_refused(on_cpu, tiny_model, dflash, tmp_path):
+    def with_tensor(name):
+        drafter = copy.deepcopy(dflash)
+        drafter.add_module(name, torch.nn.Linear(32, 4, bias=False))
+        return ("inspect", tiny_model(TARGET).folder, *write(drafter, "llama.cpp", tmp_path))
+
+    assert "selector.weight" in on_cpu.refusal(*with_tensor("selector"))
+    assert on_cpu.call(*with_tensor("token_embd")).returncode == 0
+
+
 def test_other_mismatches_are_refused(on_cpu, tiny_model, smollm2, dflash, tmp_path):
     flags = write(dflash, "safetensors", tmp_path)
     dense = tiny_model("qwen2").folder

@@ -123,10 +123,21 @@ class DflashReader {
     for (float& weight : model.output_norm.values)
       weight *= static_cast<float>(setting("output_multiplier").value_or(1));
     read_layers(model);
+    refuse_unread_tensors();
     return model;
   }
 
  private:
+  // A later kind of drafter may pass for DFlash, and would draft badly without its other parts.
+  void refuse_unread_tensors() const {
+    constexpr std::array<std::string_view, 4> kCopiesOfTarget = {"token_embd.weight", "output.weight",
+                                                                 "embed_tokens.weight", "lm_head.weight"};
+    for (const std::string& name : file_.unread_tensors()) {
+      if (std::ranges::count(kCopiesOfTarget, name) == 0)
+        file_.refuse(fmt::format("a DFlash drafter has no tensor {}, so this is a kind that is not supported", name));
+    }
+  }
+
   std::string first_found(std::initializer_list<std::string> modules) const {
     const auto* found = std::ranges::find_if(
         modules, [&](const std::string& name) { return checkpoint_.tensors().contains(name + ".weight"); });

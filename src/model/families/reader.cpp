@@ -131,7 +131,16 @@ bool Reader::has_tensor(Name name) const { return checkpoint_.tensors().contains
 const TensorView& Reader::named_tensor(const std::string& name) const {
   const auto found = checkpoint_.tensors().find(name);
   if (found == checkpoint_.tensors().end()) refuse(fmt::format("the tensor {} is missing", name));
+  read_->insert(&found->second);
   return found->second;
+}
+
+std::vector<std::string> Reader::unread_tensors() const {
+  std::vector<std::string> names;
+  for (const auto& [name, view] : checkpoint_.tensors()) {
+    if (!read_->contains(&view)) names.push_back(name);
+  }
+  return names;
 }
 
 const TensorView& Reader::tensor(Name name) const { return named_tensor(tensor_name(name)); }

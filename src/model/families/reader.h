@@ -1,8 +1,10 @@
 #pragma once
 
 #include <initializer_list>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -52,6 +54,8 @@ class Reader {
   bool has_tensor(Name name) const;
   const TensorView& tensor(Name name) const;
   Constants<float> constants(Name name, size_t size) const;
+  // Those that neither this reader nor one made from it has taken.
+  std::vector<std::string> unread_tensors() const;
 
   // Modules, whose tensors end in .weight and .bias.
   struct Part {
@@ -77,6 +81,7 @@ class Reader {
   std::string architecture_;
   std::string text_prefix_ = "model.";  // of Hugging Face tensors
   std::shared_ptr<const nlohmann::json> changed_settings_;
+  std::shared_ptr<std::set<const TensorView*>> read_ = std::make_shared<std::set<const TensorView*>>();
   int layer_ = -1;
 };
 
