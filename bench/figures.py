@@ -23,9 +23,16 @@ def source(report: Report) -> str:
     return f"- `{report.command}`\\\n  Hardware: {report.hardware}. Model: {report.model}. Measured at {report.commit}."
 
 
+def context_of(row: Row) -> float:
+    """In K tokens."""
+    return float(str(row["Context"]).rstrip("K"))
+
+
 def results(reports: list[Report]) -> str:
-    table = markdown_table(side_by_side(row for report in reports for row in report.rows))
-    return "\n".join([table, "", *dict.fromkeys(map(source, reports))])
+    rows = side_by_side(row for report in reports for row in report.rows)
+    if "Context" in rows[0]:
+        rows.sort(key=context_of)
+    return "\n".join([markdown_table(rows), "", *dict.fromkeys(map(source, reports))])
 
 
 def headline(reports: Reports) -> str:
@@ -77,14 +84,14 @@ def draw(title: str, rows: list[Row], path: Path) -> None:
     """Plots each column of speeds against the first, which has context lengths such as 64K."""
     import matplotlib.figure  # here, so that the tables do without it
 
-    figure = matplotlib.figure.Figure(figsize=(7, 3.5), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for heading in dict.fromkeys(heading for row in rows for heading in list(row)[1:]):
-        points = [(float(str(row["Context"]).rstrip("K")), float(row[heading])) for row in rows if row.get(heading)]
+        points = [(context_of(row), float(row[heading])) for row in sorted(rows, key=context_of) if row.get(heading)]
         axes.plot(*zip(*points, strict=True), marker="o", label=heading.strip("`"))
     axes.set(title=title, xlabel="context, K tokens", ylabel="decode, tokens per second", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=1, fontsize="small", loc="lower left")
+    figure.legend(frameon=False, ncols=2, fontsize="small", loc="outside lower center")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tidepool"}):
         figure.savefig(path, metadata={"Title": stamp(title, rows), "Date": None})
 
