@@ -81,7 +81,7 @@ Engine::Engine(Model model, Tokenizer tokenizer, const Plan& plan, const Progres
       scorer_(plan.scorer && !plan.scorer->parks_target ? std::make_unique<Scorer>(*plan.scorer, plan.device, progress)
                                                         : nullptr),
       cache_(runner_, plan_, wakeup_),
-      space_(runner_, cache_),
+      space_(runner_, plan_.reuse, cache_),
       scheduler_(schedule_limits(plan, runner_.model()), space_, [uptime = Stopwatch()] { return uptime.seconds(); }),
       jobs_(runner_, plan_, cache_, space_, scheduler_),
       executor_(runner_, plan_, tokenizer_, cache_, wakeup_),
@@ -184,10 +184,12 @@ void Engine::abandon(const std::optional<std::string>& failure) {
 
 void Engine::clear_cache() {
   jobs_.cancel_background();
-  DiskCache* disk = cache_.disk();
-  if (disk != nullptr) disk->flush();
+  if (DiskCache* disk = cache_.disk()) disk->start_writes();
   cache_.memory().clear();
-  if (disk != nullptr) disk->flush();  // the chunks of running requests, which were not queued
+}
+
+void Engine::await_disk() {
+  if (DiskCache* disk = cache_.disk()) disk->await_writes();
 }
 
 }  // namespace tidepool

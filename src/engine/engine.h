@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/stopwatch.h"
+#include "base/wakeup.h"
 #include "engine/cache/cached_kv_space.h"
 #include "engine/job_lifecycle.h"
 #include "engine/request.h"
@@ -17,7 +18,6 @@
 #include "engine/status.h"
 #include "engine/step/rescorer.h"
 #include "engine/step/step_executor.h"
-#include "engine/wakeup.h"
 #include "model/runner.h"
 #include "plan/plan.h"
 #include "text/tokenizer.h"
@@ -57,8 +57,10 @@ class Engine {
   EngineStatus status_with_residency() { return jobs_.status_with_residency(); }
   // Those of its prompt that a request would now find in memory.
   int cached_tokens(const Request& request) { return jobs_.cached_tokens(request); }
-  // Forgets what is cached in memory, and cancels the background requests, which would bring it back.
+  // Forgets what is cached in memory, and cancels the background requests, which would bring it back. The
+  // disk has it all once the second returns, which any thread may call.
   void clear_cache();
+  void await_disk();
 
   // A ScorerLender, if the plan has a scorer. Any thread may call this unless that parks the target.
   void with_scorer(const std::function<void(Scorer&)>& use);

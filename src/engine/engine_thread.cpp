@@ -228,6 +228,7 @@ void EngineThread::clear_cache() {
   std::future<void> done;
   shared_->post([&](Shared::Inbox& inbox) { done = inbox.clearings.emplace_back().get_future(); });
   done.wait();
+  shared_->engine->await_disk();
 }
 
 void EngineThread::with_scorer(const std::function<void(Scorer&)>& use) {

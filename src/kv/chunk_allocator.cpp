@@ -19,9 +19,9 @@ int ChunkAllocator::ids_spanned(int count) const {
   return count == 0 ? 0 : *std::next(free_.begin(), count - 1) + 1;
 }
 
-bool ChunkAllocator::prepare(int count) {
+bool ChunkAllocator::prepare(int count, const Wakeup& wakeup) {
   bool ready = true;
-  for (ChunkStorage* storage : storages_) ready &= storage->prepare(ids_spanned(count));
+  for (ChunkStorage* storage : storages_) ready &= storage->prepare(ids_spanned(count), wakeup);
   return ready;
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/wakeup.h"
 #include "device/batch.h"
 #include "kv/index_slots.h"
 
@@ -29,7 +30,7 @@ struct Room {
 
 enum class Vacancy : uint8_t {
   enough,
-  coming,  // once other threads have given back the chunks that they copy
+  coming,  // once other threads have pinned memory, or given back the chunks that they copy
   lacking,
 };
 
@@ -40,8 +41,8 @@ class ChunkStorage {
 
   // Tries to get the memory for so many leading ids. Returns how many have theirs, which may be more or fewer.
   virtual int reserve(int chunks) { return chunks; }
-  // Begins to, and says whether reserve() would now return at once.
-  virtual bool prepare(int /*chunks*/) { return true; }
+  // Begins to, and says whether reserve() would now return at once. If not, it signals when that may have changed.
+  virtual bool prepare(int /*chunks*/, const Wakeup& /*wakeup*/) { return true; }
   // A sequence's new chunk is open: it is about to be written. The cache's is sealed from the start.
   virtual void create(Chunk chunk, Holder holder) = 0;
   virtual void destroy(Chunk chunk) = 0;
@@ -73,8 +74,8 @@ class ChunkAllocator {
   // Tries to get the memory for the next `count` chunks to be created. Returns zero, or else how many free chunks lack
   // theirs. Those are the last to be given out.
   int reserve(int count);
-  // Begins to, and says whether reserve() would now return at once.
-  bool prepare(int count);
+  // As ChunkStorage's.
+  bool prepare(int count, const Wakeup& wakeup);
 
   // Gives a span's sequence open chunks for its rows, and all of its index. A chunk that others hold too is copied
   // first.

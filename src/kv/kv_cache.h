@@ -25,7 +25,7 @@ class KvCache final : public ChunkStorage {
   static void add_memory(std::span<const AttentionShape> layers, const KvConfig& config, MemoryUse& use);
 
   int reserve(int chunks) override { return store_.reserve(chunks); }
-  bool prepare(int chunks) override { return store_.prepare(chunks); }
+  bool prepare(int chunks, const Wakeup& wakeup) override { return store_.prepare(chunks, wakeup); }
   void create(Chunk chunk, Holder holder) override;
   void destroy(Chunk chunk) override { store_.vacate(chunk.id); }
   void copy(Chunk from, Chunk to) override;

@@ -243,6 +243,12 @@ void Runner::resume(int sequence, std::span<const int32_t> chunks, int length, s
   for (LayerStack* stack : stacks_) stack->state().restore(sequence, stack->state().slot(*slot));
 }
 
+bool Runner::prepare_slots(int count, const Wakeup& wakeup) {
+  bool ready = true;
+  for (LayerStack* stack : stacks_) ready &= stack->state().prepare_slots(count, wakeup);
+  return ready;
+}
+
 bool Runner::reserve_slot(int slot) {
   return std::ranges::all_of(stacks_, [slot](LayerStack* stack) { return stack->state().reserve_slot(slot); });
 }

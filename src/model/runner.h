@@ -109,6 +109,8 @@ class Runner {
   // The prefix cache's way of doing so. A sequence takes up chunks that it retains and, in a stateful model, the state
   // that was saved in a slot.
   void resume(int sequence, std::span<const int32_t> chunks, int length, std::optional<int> slot);
+  // As HostTier::prepare, for so many leading slots.
+  bool prepare_slots(int count, const Wakeup& wakeup);
   // False if its host memory cannot be had.
   bool reserve_slot(int slot);
   void save_state(int sequence, int slot);

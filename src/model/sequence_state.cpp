@@ -17,19 +17,8 @@ std::byte* SequenceState::add(size_t sequence_bytes) {
 }
 
 void SequenceState::reserve_slots() {
-  if (parts_.empty() || slot_count_ == 0) return;
-  slots_.emplace(device_, slot_count_, sequence_bytes());
-  pin_ahead_of(0);
+  if (!parts_.empty() && slot_count_ > 0) slots_.emplace(device_, slot_count_, sequence_bytes(), slab_bytes_);
 }
-
-bool SequenceState::reserve_slot(int index) {
-  if (!slots_) return true;
-  pin_ahead_of(index);
-  return slots_->reserve(index + 1) > index;
-}
-
-// Pinning a large state takes longer than several steps, and each sequence may save in two steps running.
-void SequenceState::pin_ahead_of(int index) { slots_->expect(index + 2 * sequences_ - 1); }
 
 size_t SequenceState::sequence_bytes() const {
   size_t bytes = 0;

@@ -14,7 +14,10 @@ namespace tidepool {
 class SequenceState {
  public:
   SequenceState(Device& device, const StepLimits& limits)
-      : device_(device), sequences_(limits.kv.sequences), slot_count_(limits.saved_states) {}
+      : device_(device),
+        sequences_(limits.kv.sequences),
+        slot_count_(limits.saved_states),
+        slab_bytes_(limits.kv.slab_bytes) {}
 
   static void plan(size_t sequence_bytes, const StepLimits& limits, MemoryUse& use);
 
@@ -30,17 +33,19 @@ class SequenceState {
   void save(int sequence, std::span<std::byte> bytes);
   void restore(int sequence, std::span<const std::byte> bytes);
 
+  // As HostTier::prepare, for so many leading slots.
+  bool prepare_slots(int count, const Wakeup& wakeup) { return !slots_ || slots_->prepare(count, wakeup); }
   // One of the planned places for a saved state. The first is false if its memory cannot be had.
-  bool reserve_slot(int index);
+  bool reserve_slot(int index) { return !slots_ || slots_->reserve(index + 1) > index; }
   std::span<std::byte> slot(int index);
 
  private:
-  void pin_ahead_of(int index);
   std::span<std::byte> part_of(const Buffer& all, int sequence) const;
 
   Device& device_;
   int sequences_;
   int slot_count_;
+  size_t slab_bytes_;
   std::vector<Buffer> parts_;
   std::optional<HostTier> slots_;
 };

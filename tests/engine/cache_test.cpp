@@ -1,8 +1,5 @@
 #include <gmock/gmock.h>
 
-#include <mutex>
-#include <thread>
-
 #include "engine/cache/index_loader.h"
 #include "engine/cache/lexical_anchors.h"
 #include "engine/cache/save_points.h"
@@ -173,6 +170,8 @@ TEST_P(Caching, ALoadMayBeCancelledOrLoseItsChunksOrItsFiles) {
     EXPECT_EQ(heard->reply->finish, cancelled ? Finish::cancelled : Finish::length);
     expect_as_if_cold(cancelled ? ask(restarted, conversation(5, 3)) : *heard, conversation(5, 3));
     restarted.clear_cache();
+    restarted.await_disk();
+    restarted.step();
     EXPECT_EQ(restarted.status().cache.host_bytes, 0U);
   }
 }
@@ -201,54 +200,6 @@ TEST_P(Caching, TextReachesTheDiskBeforeMemoryLetsItGo) {
     EXPECT_GE(heard.reply->cached_tokens, 640) << i;
     if (i % 8 == 0) expect_as_if_cold(heard, document(i));
   }
-}
-
-// Its disk's threads cannot copy while the gate is locked.
-class GatedDevice final : public ForwardingDevice {
- public:
-  GatedDevice(const DeviceOptions& options, std::mutex& gate) : ForwardingDevice(open_device(options)), gate_(gate) {}
-
-  void copy_aside(void* to, const void* from, size_t bytes) override {
-    ASSERT_NE(std::this_thread::get_id(), engine_thread_);
-    const std::lock_guard lock(gate_);
-    ForwardingDevice::copy_aside(to, from, bytes);
-  }
-
- private:
-  std::mutex& gate_;
-  std::thread::id engine_thread_ = std::this_thread::get_id();
-};
-
-// The first text fills memory, and the second needs its place. The brief reply needs no further chunk.
-TEST_P(Caching, AStalledDiskHoldsUpOnlyTheJobsThatNeedIt) {
-  use_disk();
-  settings.live_tokens = settings.context;
-  std::mutex gate;
-  open = [&](const DeviceOptions& options) { return std::make_unique<GatedDevice>(options, gate); };
-  Engine gated = engine();
-  const auto stall = [&](const Request& asked) {
-    const auto brief = submit(gated, request(text(5, asked.prompt.size()), 50));
-    while (gated.status().requests.at(0).reply_tokens < 2) step_or_sleep(gated);
-    const auto held_up = submit(gated, asked);
-    while (!brief->reply) step_or_sleep(gated);
-    while (gated.step()) {
-    }
-    EXPECT_FALSE(held_up->reply);
-    gate.unlock();
-    drain(gated);
-    return *held_up;
-  };
-  Request first = request(text(1700, 1), 2);
-  first.stable_tokens = 1664;
-  gate.lock();
-  ask(gated, first);
-  EXPECT_EQ(stall(request(text(900, 2), 2)).reply->tokens.size(), 2U);
-
-  gated.clear_cache();
-  gate.lock();
-  const Heard loaded = stall(first);
-  EXPECT_GE(loaded.reply->cached_tokens, 1664);
-  expect_as_if_cold(loaded, first);
 }
 
 // Memory holds all their chunks, but too few states.

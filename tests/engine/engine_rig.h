@@ -145,7 +145,7 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
     Model model = tiny_.make();
     if (change) change(model);
     Plan plan = make_plan(model, settings, find_resources(settings));
-    plan.steps_ahead = steps_ahead.value_or(plan.steps_ahead);
+    if (change_plan) change_plan(plan);
     const auto spied = [&](const DeviceOptions& options) {
       return std::make_unique<ChoiceSpy>(open(options), choices_);
     };
@@ -220,7 +220,7 @@ class EngineSuite : public ::testing::TestWithParam<EngineCase> {
 
   Settings settings{
       .device = GetParam().device, .threads = 1, .context = 2048, .step_tokens = 256, .default_parallel = 4};
-  std::optional<int> steps_ahead;  // in place of the plan's
+  std::function<void(Plan&)> change_plan;
   Tokens stops;
   Engine::DeviceOpener open = open_device;
 

@@ -91,7 +91,7 @@ TEST_P(Masks, AReplyWithMasksAndLogProbabilitiesRunsAhead) {
   std::vector<std::vector<float>> values;
   std::vector<Tokens> replies;
   for (const int steps : {0, 7}) {
-    steps_ahead = steps;
+    change_plan = [steps](Plan& plan) { plan.steps_ahead = steps; };
     Request asked = constrained();
     asked.max_tokens = 40;
     asked.top_logprobs = 20;

@@ -9,7 +9,7 @@ namespace {
 class RunAheadTest : public EngineSuite {
  protected:
   Engine engine_with(int steps) {
-    steps_ahead = steps;
+    change_plan = [steps](Plan& plan) { plan.steps_ahead = steps; };
     return engine();
   }
 };

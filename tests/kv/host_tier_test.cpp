@@ -53,10 +53,11 @@ TEST(HostTier, SaysWithoutWaitingWhetherItsSlabsHaveCome) {
   std::promise<void> pinning;
   device.pinned = pinning.get_future();
   HostTier tier(device, 3 * kSlabChunks, kTinyChunkBytes, kSlabChunks * kTinyChunkBytes);
-  EXPECT_TRUE(tier.prepare(0));
-  EXPECT_FALSE(tier.prepare(1));
+  const Wakeup wakeup;
+  EXPECT_TRUE(tier.prepare(0, wakeup));
+  EXPECT_FALSE(tier.prepare(1, wakeup));
   pinning.set_value();
-  while (!tier.prepare(3 * kSlabChunks)) std::this_thread::yield();
+  while (!tier.prepare(3 * kSlabChunks, wakeup)) wakeup.wait();
   EXPECT_EQ(tier.reserve(3 * kSlabChunks), 3 * kSlabChunks);
 }
 

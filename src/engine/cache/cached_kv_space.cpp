@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/cache/moved_text.h"
+
 namespace tidepool {
 
 int CachedKvSpace::common_chunks(const Schedulable& one, const Schedulable& other) const {
@@ -33,11 +35,19 @@ void CachedKvSpace::detach(Schedulable& job) {
   own.rescoring.reset();
 }
 
+// A job's slots are pinned while it prefills: for a save point, and for its end. So no decode row waits for one.
 Vacancy CachedKvSpace::make_room(std::span<const ScheduledRows> step) {
+  MemoryCache& memory = cache_.memory();
   Room room;
-  for (const auto& [job, rows] : step)
+  std::optional<int> states;
+  for (const auto& [job, rows] : step) {
     room += runner_.allocator().room_needed(job->sequence, job->computed, job->computed + rows);
-  return cache_.memory().make_room(room);
+    if (!job->prefilling()) continue;
+    states = states.value_or(0) + (job->save_points.empty() ? 0 : 1) + (job->computed == 0 ? 1 : 0);
+    if (memory.make_room(room_to_weigh(runner_, rules_, Job::of(*job), rows)) == Vacancy::coming)
+      return Vacancy::coming;
+  }
+  return !states || memory.prepare_slots(*states) ? memory.make_room(room) : Vacancy::coming;
 }
 
 }  // namespace tidepool

@@ -8,7 +8,8 @@ namespace tidepool {
 // The scheduler's view of a runner's chunks and of its prefix cache.
 class CachedKvSpace final : public KvSpace {
  public:
-  CachedKvSpace(Runner& runner, PrefixCache& cache) : runner_(runner), cache_(cache) {}
+  CachedKvSpace(Runner& runner, const ReuseRules& rules, PrefixCache& cache)
+      : runner_(runner), rules_(rules), cache_(cache) {}
 
   int used_chunks() const override { return runner_.allocator().used_chunks(); }
   int cached_tokens(const Schedulable& job) override { return cache_.cached_tokens(Job::of(job)); }
@@ -25,6 +26,7 @@ class CachedKvSpace final : public KvSpace {
 
  private:
   Runner& runner_;
+  const ReuseRules& rules_;
   PrefixCache& cache_;
 };
 

@@ -47,7 +47,7 @@ bool DiskCache::is_loading(uint64_t job) const {
 bool DiskCache::advance(bool alone) {
   bool progressed = notice_losses();
   for (auto& [job, load] : loads_) progressed |= load.advance(alone);
-  while (write_next()) progressed = true;
+  while (!is_writer_behind() && write_next()) progressed = true;
   return progressed || memory_.chunk_loans().any_to_collect();
 }
 
@@ -72,9 +72,9 @@ void DiskCache::remember(const PrefixTree::Match& text) {
 // The folder may have evicted an entry, or been cleared. A chunk's id may have gone to another text since the check.
 bool DiskCache::notice_losses() {
   bool any = false;
-  for (; !checks_.empty() && disk::is_ready(checks_.front().missing); checks_.pop_front()) {
+  for (; !checks_.empty() && is_ready(checks_.front().missing); checks_.pop_front()) {
     Check& check = checks_.front();
-    for (const size_t index : disk::result_or_empty(check.missing)) {
+    for (const size_t index : result_or_empty(check.missing)) {
       const DiskKey& key = check.keys[index];
       PrefixNode* node = memory_.tree().node_of(check.chunks[index]);
       if (node == nullptr || node->parent->name != key.parent) continue;
@@ -111,9 +111,9 @@ bool DiskCache::is_writer_behind() const {
   return lent >= kUsualQueueChunks || lent * runner_.kv().packed_bytes() + tier_.queued_bytes() >= kUsualQueueBytes;
 }
 
-// False if nothing is queued, or the writer is behind.
+// False if nothing is queued.
 bool DiskCache::write_next() {
-  for (; !unwritten_.empty() && !is_writer_behind(); unwritten_.pop_front()) {
+  for (; !unwritten_.empty(); unwritten_.pop_front()) {
     if (PrefixNode* node = memory_.tree().node_of(unwritten_.front())) {
       if (unwritten_chunk(*node)) return save_chunk(*node), true;
       if (SavedState* state = unwritten_state(*node)) return save(*node, *state), true;
@@ -163,11 +163,15 @@ void DiskCache::write_state(const DiskKey& key, int slot) try {
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): as for a chunk
 }
 
+void DiskCache::start_writes() {
+  while (write_next()) {
+  }
+}
+
 void DiskCache::flush() {
   do {
-    while (write_next()) {
-    }
-    tier_.flush();
+    start_writes();
+    await_writes();
     memory_.chunk_loans().collect();
     notice_losses();
   } while (!unwritten_.empty());

@@ -7,16 +7,17 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/wakeup.h"
 #include "engine/cache/disk_load.h"
 #include "engine/cache/memory_cache.h"
-#include "engine/wakeup.h"
 #include "kv/disk/disk_tier.h"
 #include "plan/plan.h"
 
 namespace tidepool {
 
 // Moves exact chunks and states between the memory cache and a folder. The disk's threads borrow and copy
-// them: a few at a time, and at the latest when memory gives them up. Only flush() and await_saves() wait for the disk.
+// them: a few at a time, and at the latest when memory gives them up. Only flush() and await_writes() wait for the
+// disk.
 class DiskCache final : public LowerTier {
  public:
   DiskCache(Runner& runner, MemoryCache& memory, const DiskPlan& plan, const Wakeup& wakeup);
@@ -32,12 +33,15 @@ class DiskCache final : public LowerTier {
   // Takes in what has been read, and asks for more reads and writes. It is `alone` if no step runs. False if there is
   // nothing to do until the wakeup is signalled.
   bool advance(bool alone);
-  // Writes all that is queued.
+  // Gives the writer all that is queued, however far behind it is.
+  void start_writes();
+  // Of what the writer has been given. Any thread may call this.
+  void await_writes() { tier_.flush(); }
+  // Does both, until nothing is left.
   void flush();
 
   void save(PrefixNode& node) override;
   void save(PrefixNode& owner, SavedState& state) override;
-  void await_saves() override { tier_.flush(); }
 
   size_t stored_bytes() const { return tier_.stored_bytes(); }
 

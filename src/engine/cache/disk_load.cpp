@@ -34,13 +34,13 @@ DiskLoad::~DiskLoad() {
 }
 
 bool DiskLoad::advance(bool alone) {
-  if (state_read_.valid() && disk::is_ready(state_read_)) return take_state(), true;
-  const bool searched = search_.valid() && disk::is_ready(search_);
-  if (searched) found_ = disk::result_or_empty(search_);
+  if (state_read_.valid() && is_ready(state_read_)) return take_state(), true;
+  const bool searched = search_.valid() && is_ready(search_);
+  if (searched) found_ = result_or_empty(search_);
   const bool took = take_chunks();
   const bool asked = read_ahead(alone);
-  if (!searched && !took && !asked) return false;
-  if (!wants_chunks() && found_.state) read_state();
+  if (wants_chunks() || !wants_state() || !memory_.prepare_slots(1)) return searched || took || asked;
+  read_state();
   return true;
 }
 
@@ -52,7 +52,6 @@ bool DiskLoad::read_ahead(bool alone) {
   const size_t most = std::min(kReadsAhead - chunk_reads_.size(), alone ? left : static_cast<size_t>(paced));
   if (most < std::min(kBatch, left)) return false;
   const auto count = static_cast<int>(std::min(most, left));
-  if (!runner_.allocator().prepare(count) && !alone) return false;
   if (memory_.make_room_around_loads(count) == Vacancy::coming) return false;
   since_asked_ = {};
   for (int i = 0; i < count; ++i) {
@@ -71,7 +70,7 @@ void DiskLoad::read_chunk(const DiskKey& key) {
 }
 
 bool DiskLoad::take_chunks() {
-  const auto is_pending = [](const ChunkRead& read) { return !disk::is_ready(read.filled); };
+  const auto is_pending = [](const ChunkRead& read) { return !is_ready(read.filled); };
   const size_t ready = std::ranges::find_if(chunk_reads_, is_pending) - chunk_reads_.begin();
   if (ready == 0 || ready < std::min(kBatch, chunk_reads_.size())) return false;
   const std::optional<PrefixTree::Match> known = find_loaded();
@@ -84,7 +83,7 @@ bool DiskLoad::take_chunks() {
   int length = loaded_;
   for (size_t i = 0; i < ready; ++i) {
     ChunkRead& read = chunk_reads_.front();
-    if (!disk::result_or_empty(read.filled)) {
+    if (!result_or_empty(read.filled)) {
       give_up();
       break;
     }
@@ -102,6 +101,7 @@ bool DiskLoad::take_chunks() {
 }
 
 void DiskLoad::read_state() {
+  state_asked_ = true;
   const std::optional<PrefixTree::Match> text = find_loaded();
   if (!text) return;
   const DiskKey& key = found_.state.value();
@@ -111,7 +111,7 @@ void DiskLoad::read_state() {
 }
 
 void DiskLoad::take_state() {
-  const bool intact = disk::result_or_empty(state_read_);
+  const bool intact = result_or_empty(state_read_);
   const std::optional<PrefixTree::Match> text = find_loaded();
   if (!intact || !text) return;
   const int length = found_.state.value().end;

@@ -24,10 +24,10 @@ class DiskLoad {
   DiskLoad& operator=(const DiskLoad&) = delete;
   ~DiskLoad();
 
-  // Takes in what has been read, and asks for more. False if it is done or waits for the disk.
-  // Unless it is `alone`, it keeps to a rate, and leaves chunks for later if their host memory is still being pinned.
+  // Takes in what has been read, and asks for more. False if it is done or waits for another thread.
+  // Unless it is `alone`, it keeps to a rate.
   bool advance(bool alone);
-  bool done() const { return !search_.valid() && !wants_chunks() && !state_read_.valid(); }
+  bool done() const { return !search_.valid() && !wants_chunks() && !wants_state() && !state_read_.valid(); }
 
  private:
   struct ChunkRead {
@@ -37,6 +37,7 @@ class DiskLoad {
   };
 
   bool wants_chunks() const { return !chunk_reads_.empty() || chunks_asked_ < found_.chunks.size(); }
+  bool wants_state() const { return found_.state && !state_asked_; }
   bool read_ahead(bool alone);
   void read_chunk(const DiskKey& key);
   bool take_chunks();
@@ -60,6 +61,7 @@ class DiskLoad {
   size_t chunks_asked_ = 0;
   Stopwatch since_asked_;
   std::deque<ChunkRead> chunk_reads_;  // the last of those
+  bool state_asked_ = false;
   std::optional<int> slot_;
   std::future<bool> state_read_;  // into that
 };

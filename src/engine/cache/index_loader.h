@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/stopwatch.h"
-#include "engine/wakeup.h"
+#include "base/wakeup.h"
 #include "kv/kv_group.h"
 
 namespace tidepool {

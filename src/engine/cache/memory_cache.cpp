@@ -1,14 +1,19 @@
 #include "engine/cache/memory_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace tidepool {
 
-MemoryCache::MemoryCache(Runner& runner)
+MemoryCache::MemoryCache(Runner& runner, Wakeup wakeup)
     : runner_(runner),
+      wakeup_(std::move(wakeup)),
       chunk_loans_(runner.allocator(), runner.limits().kv.chunks()),
       slot_loans_(runner.limits().saved_states) {
   for (int slot = 0; slot < runner.limits().saved_states; ++slot) free_slots_.insert(slot);
+  // The first slabs count as loading, so that the first request starts at once.
+  runner.allocator().reserve(1);
+  runner.reserve_slot(0);
 }
 
 PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token> tokens,
@@ -29,6 +34,7 @@ PrefixTree::Match MemoryCache::insert(const Digest& root, std::span<const Token>
 template <typename Test>
 Vacancy MemoryCache::evict_until_free(int chunks, const Test& may_go) {
   ChunkAllocator& allocator = runner_.allocator();
+  if (!allocator.prepare(chunks, wakeup_)) return Vacancy::coming;
   const int wanted = chunks + allocator.reserve(chunks);
   while (allocator.free_chunks() < wanted) {
     if (allocator.free_chunks() + chunk_loans_.coming_free() >= wanted) return Vacancy::coming;
@@ -56,14 +62,6 @@ Vacancy MemoryCache::make_room(const Room& room) {
                                                                                                : vacancy;
 }
 
-bool MemoryCache::await_room(const Room& room) {
-  if (make_room(room) == Vacancy::coming) {
-    lower_tier_->await_saves();
-    chunk_loans_.collect();
-  }
-  return make_room(room) == Vacancy::enough;
-}
-
 // A whole context fits in the planned chunks, so only a shortage of host memory can leave nothing to evict.
 void MemoryCache::evict_any() {
   PrefixNode* leaf = tree_.worst_leaf();
@@ -74,6 +72,17 @@ void MemoryCache::evict_any() {
 
 void MemoryCache::clear() {
   while (PrefixNode* leaf = tree_.worst_leaf()) evict(*leaf);
+}
+
+bool MemoryCache::prepare_slots(int states) {
+  for (int sequence = 0; sequence < runner_.limits().kv.sequences; ++sequence)
+    states += runner_.length(sequence) > 0 ? 1 : 0;
+  int spanned = 0;
+  for (auto slot = free_slots_.begin(); slot != free_slots_.end() && states > 0; ++slot) {
+    states -= slot_loans_[*slot] == 0 ? 1 : 0;
+    spanned = *slot + 1;
+  }
+  return runner_.prepare_slots(spanned, wakeup_);
 }
 
 // A state that the lower tier is still reading stays, and the next in line goes.

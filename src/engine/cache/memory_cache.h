@@ -24,8 +24,6 @@ class LowerTier {
   // The node's chunk and all its states.
   virtual void save(PrefixNode& node) = 0;
   virtual void save(PrefixNode& owner, SavedState& state) = 0;
-  // Waits until it has given back what it borrowed for those.
-  virtual void await_saves() = 0;
 
  protected:
   ~LowerTier() = default;
@@ -34,7 +32,8 @@ class LowerTier {
 // Keeps a runner's chunks and states after their requests have gone, in the room that running ones leave.
 class MemoryCache {
  public:
-  explicit MemoryCache(Runner& runner);
+  // It never waits for other threads, which signal `wakeup` when room that was coming may be there.
+  MemoryCache(Runner& runner, Wakeup wakeup);
 
   void set_lower_tier(LowerTier* tier) { lower_tier_ = tier; }
 
@@ -50,8 +49,6 @@ class MemoryCache {
   // evicts what is being loaded as a last resort, and the second never. No eviction frees an index slot.
   Vacancy make_room(const Room& room);
   Vacancy make_room_around_loads(int chunks);
-  // For work that cannot sit a step out: it waits for room that is coming.
-  bool await_room(const Room& room);
   // Marks the chunk at which a text that is being loaded ends.
   void spare(int chunk) { spared_.insert(chunk); }
   void stop_sparing(int chunk) { spared_.erase(spared_.find(chunk)); }
@@ -59,6 +56,8 @@ class MemoryCache {
   void evict_any();
   void clear();
 
+  // Whether take_slot() would find pinned memory for so many states, and then for one of each sequence under way.
+  bool prepare_slots(int states);
   // A slot for a state, perhaps at the cost of another. It must be entered in a node, or given back.
   std::optional<int> take_slot(const PrefixTree::Newcomer& newcomer);
   void give_back(int slot) { free_slots_.insert(slot); }
@@ -75,6 +74,7 @@ class MemoryCache {
   void release(const PrefixTree::Freed& freed);
 
   Runner& runner_;
+  Wakeup wakeup_;
   LowerTier* lower_tier_ = nullptr;
   PrefixTree tree_;
   TextFinder finder_;

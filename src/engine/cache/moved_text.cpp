@@ -61,6 +61,10 @@ bool must_choose(const ReuseRules& rules, const Job& job) {
   return rules.recompute == Recompute::cacheblend && job.recomputed.empty();
 }
 
+bool weighs_apart(Runner& runner, const ReuseRules& rules, const Job& job, int rows) {
+  return may_move_text(runner, job) && must_choose(rules, job) && job.computed + rows < job.prompt_tokens;
+}
+
 // `known` covers the rest of the prompt. weigh(moved, question) gets a source for each of those tokens and the last of
 // them, and returns what Runner::weigh_tokens does. Without weights, the newest are computed.
 template <typename Weigh>
@@ -94,9 +98,19 @@ void mark_recomputed(std::span<const KnownToken> known, const ReuseRules& rules,
 
 }  // namespace
 
+bool may_move_text(Runner& runner, const Job& job) {
+  return runner.limits().moves_text && job.computed < job.prompt_tokens && job.request.read_cache &&
+         !job.request.exact_only && !runner.kv().any_pageable();
+}
+
+Room room_to_weigh(Runner& runner, const ReuseRules& rules, const Job& job, int rows) {
+  if (!weighs_apart(runner, rules, job, rows)) return {};
+  return runner.allocator().room_needed(job.sequence, job.computed, job.prompt_tokens);
+}
+
 void choose_recomputed(Runner& runner, MemoryCache& cache, const ReuseRules& rules, Job& job, int rows) {
-  if (!must_choose(rules, job) || job.computed + rows == job.prompt_tokens) return;
-  const bool has_room = cache.await_room(runner.allocator().room_needed(job.sequence, job.computed, job.prompt_tokens));
+  if (!weighs_apart(runner, rules, job, rows)) return;
+  const bool has_room = cache.make_room(room_to_weigh(runner, rules, job, rows)) == Vacancy::enough;
   const auto weigh = [&](std::span<const MovedToken> moved, std::span<const Token> question) {
     return has_room ? runner.weigh_tokens(job.sequence, moved.first(moved.size() - question.size()), question)
                     : std::vector<float>();

@@ -24,7 +24,7 @@ int save_interval(Runner& runner) {
 PrefixCache::PrefixCache(Runner& runner, const Plan& plan, const Wakeup& wakeup)
     : runner_(runner),
       plan_(plan),
-      memory_(runner),
+      memory_(runner, wakeup),
       index_loader_(runner.kv(), wakeup),
       save_interval_(save_interval(runner)) {
   if (!plan.disk) return;

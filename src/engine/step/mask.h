@@ -1,11 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <future>
 #include <memory>
 #include <vector>
 
+#include "base/future.h"
 #include "engine/request.h"
 
 namespace tidepool {
@@ -20,9 +20,5 @@ struct Mask {
 
 // Holds what the constraint threw, if it did. It is null for a row of a draft that the reply cannot reach.
 using FutureMask = std::shared_future<std::shared_ptr<const Mask>>;
-
-inline bool is_ready(const FutureMask& mask, std::chrono::microseconds patience = {}) {
-  return mask.wait_for(patience) == std::future_status::ready;
-}
 
 }  // namespace tidepool

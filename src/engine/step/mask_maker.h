@@ -3,10 +3,10 @@
 #include <memory>
 #include <vector>
 
+#include "base/wakeup.h"
+#include "base/workers.h"
 #include "engine/draft/draft.h"
 #include "engine/step/mask.h"
-#include "engine/wakeup.h"
-#include "engine/workers.h"
 #include "text/tokenizer.h"
 
 namespace tidepool {

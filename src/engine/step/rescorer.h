@@ -2,10 +2,10 @@
 
 #include <memory>
 
+#include "base/wakeup.h"
+#include "base/workers.h"
 #include "engine/job.h"
 #include "engine/scorer/chunk_scorer.h"
-#include "engine/wakeup.h"
-#include "engine/workers.h"
 #include "plan/plan.h"
 
 namespace tidepool {

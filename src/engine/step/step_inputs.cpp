@@ -6,19 +6,12 @@
 
 namespace tidepool {
 
-bool StepInputs::may_move(const Job& job) const {
-  return plan_.limits.moves_text && job.computed < job.prompt_tokens && job.request.read_cache &&
-         !job.request.exact_only && !runner_.kv().any_pageable();
-}
-
-void StepInputs::prepare_prefill(Job& job, int rows) {
-  if (may_move(job)) choose_recomputed(runner_, cache_, plan_.reuse, job, rows);
-}
+void StepInputs::prepare_prefill(Job& job, int rows) { choose_recomputed(runner_, cache_, plan_.reuse, job, rows); }
 
 std::vector<SequenceInput> StepInputs::prefill(Job& job, int rows) {
   const SequenceInput whole{.sequence = job.sequence, .tokens = std::span(job.tokens).subspan(job.computed, rows)};
   std::vector<SequenceInput> spans =
-      may_move(job) ? reuse_moved_text(runner_, cache_, plan_.reuse, job, rows) : std::vector{whole};
+      may_move_text(runner_, job) ? reuse_moved_text(runner_, cache_, plan_.reuse, job, rows) : std::vector{whole};
   int moved = 0;
   int position = job.computed;
   const bool sparse = plan_.limits.kv.prefill.is_sparse(job.computed, job.sparse_end);

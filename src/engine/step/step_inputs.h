@@ -22,8 +22,6 @@ class StepInputs {
   static SequenceInput decode(Job& job, const Draft& draft);
 
  private:
-  bool may_move(const Job& job) const;
-
   Runner& runner_;
   const Plan& plan_;
   MemoryCache& cache_;

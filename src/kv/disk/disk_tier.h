@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "base/future.h"
 #include "base/token.h"
 #include "kv/disk/disk_store.h"
 #include "kv/disk/task_queue.h"

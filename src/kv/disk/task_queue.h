@@ -42,19 +42,4 @@ class TaskQueue {
   bool stopping_ = false;
 };
 
-template <typename T>
-bool is_ready(const std::future<T>& future) {
-  return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-}
-
-// A task that threw or was dropped yields an empty value.
-template <typename T>
-T result_or_empty(std::future<T>& future) {
-  try {
-    return future.get();
-  } catch (const std::exception&) {
-    return {};
-  }
-}
-
 }  // namespace tidepool::disk

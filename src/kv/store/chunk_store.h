@@ -22,7 +22,7 @@ class ChunkStore {
 
   // Tries to get host memory for so many leading chunks. Returns how many have their place.
   int reserve(int chunks) { return host_ ? host_->reserve(chunks) : INT_MAX; }
-  bool prepare(int chunks) { return !host_ || host_->prepare(chunks); }
+  bool prepare(int chunks, const Wakeup& wakeup) { return !host_ || host_->prepare(chunks, wakeup); }
 
   // Both give a new chunk its place, with undefined contents. The second is where it would lie once it is full.
   void place_on_device(int chunk);

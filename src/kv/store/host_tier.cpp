@@ -1,8 +1,11 @@
 #include "kv/store/host_tier.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
+#include "base/arithmetic.h"
+#include "base/future.h"
 #include "base/log.h"
 
 namespace tidepool {
@@ -20,19 +23,36 @@ Buffer HostTier::allocate(size_t slab) const {
                                std::min(chunks_per_slab_, chunks_ - static_cast<int>(slab) * chunks_per_slab_));
 }
 
-// Without a thread, the slab is taken when it is waited for.
-void HostTier::expect(int chunk) {
+// Without a thread, the slab is taken when it is reserved.
+void HostTier::expect(int chunk) try {
   const size_t last_wanted = std::min(chunk + chunks_per_slab_, chunks_ - 1) / chunks_per_slab_;
-  for (size_t slab = slabs_.size() + coming_.size(); slab <= last_wanted; ++slab)
-    coming_.push_back(std::async(std::launch::async | std::launch::deferred, &HostTier::allocate, this, slab));
+  for (size_t slab = slabs_.size() + coming_.size(); slab <= last_wanted; ++slab) {
+    const auto task = std::make_shared<std::packaged_task<Buffer()>>([this, slab] { return allocate(slab); });
+    std::future<Buffer> coming = task->get_future();
+    workers_.post([this, task] {
+      (*task)();
+      signal_arrival();
+    });
+    coming_.push_back(std::move(coming));
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
 }
 
-bool HostTier::prepare(int chunks) {
-  expect(chunks + chunks_per_slab_);
-  for (size_t slab = slabs_.size(); static_cast<int>(slab) * chunks_per_slab_ < chunks; ++slab) {
-    if (coming_[slab - slabs_.size()].wait_for(std::chrono::seconds(0)) == std::future_status::timeout) return false;
+void HostTier::signal_arrival() {
+  const std::lock_guard lock(mutex_);
+  if (wakeup_) wakeup_->signal();
+}
+
+bool HostTier::prepare(int chunks, const Wakeup& wakeup) {
+  const int missing = ceil_div(chunks, chunks_per_slab_) - static_cast<int>(slabs_.size());
+  if (missing <= 0) return true;
+  {
+    const std::lock_guard lock(mutex_);
+    wakeup_ = wakeup;
   }
-  return true;
+  expect(chunks - 1 + (kSlabsAhead - 1) * chunks_per_slab_);
+  return std::all_of(coming_.begin(), coming_.begin() + std::min<ptrdiff_t>(missing, std::ssize(coming_)),
+                     [](const auto& slab) { return is_ready(slab); });
 }
 
 int HostTier::reserve(int chunks) {

@@ -3,8 +3,12 @@
 #include <cstddef>
 #include <deque>
 #include <future>
+#include <mutex>
+#include <optional>
 #include <vector>
 
+#include "base/wakeup.h"
+#include "base/workers.h"
 #include "device/device.h"
 
 namespace tidepool {
@@ -22,15 +26,18 @@ class HostTier {
   void expect(int chunk);
   // Tries to get the memory of so many leading chunks. Returns how many have theirs, which may be more or fewer.
   int reserve(int chunks);
-  // Whether reserve() would return at once. If not, that memory and some more is now on its way.
-  bool prepare(int chunks);
+  // Whether reserve() would return at once. If not, that memory is now on its way, and each slab signals its arrival.
+  bool prepare(int chunks, const Wakeup& wakeup);
   // Throws std::bad_alloc if its memory cannot be had.
   ChunkBacking backing(int chunk);
 
   bool any_pageable() const { return any_pageable_; }
 
  private:
+  static constexpr int kSlabsAhead = 4;
+
   Buffer allocate(size_t slab) const;
+  void signal_arrival();
 
   Device& device_;
   int chunks_;
@@ -39,6 +46,10 @@ class HostTier {
   std::vector<Buffer> slabs_;
   bool any_pageable_ = false;
   std::deque<std::future<Buffer>> coming_;  // the slabs after those
+
+  std::mutex mutex_;  // guards the next
+  std::optional<Wakeup> wakeup_;
+  Workers workers_{kSlabsAhead};  // last, since its tasks use the others
 };
 
 }  // namespace tidepool

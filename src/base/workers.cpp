@@ -1,4 +1,4 @@
-#include "engine/workers.h"
+#include "base/workers.h"
 
 #include <utility>
 
