@@ -21,6 +21,7 @@ constexpr float kEpsilon = 1e-5F;
 constexpr float kPoison = std::numeric_limits<float>::quiet_NaN();
 constexpr int kGuardFloats = 64;
 constexpr int kInputBlock = 32;
+constexpr double kShortNorm = 32764;
 constexpr int kRotatedColumns = 128;
 constexpr int kMostRowsBeforeInt8 = 96;
 constexpr std::array kExtremeSizes = {1e5F, 1.0F, 1e-9F, 3e12F, 1e4F};
@@ -60,6 +61,8 @@ struct Estimate {
 };
 
 bool is_quantised(TensorType type) { return type_info(type).block_values > 1; }
+bool is_16_bits(TensorType type) { return type == f16 || type == bf16; }
+double norm_of(std::span<const double> x) { return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0)); }
 
 std::vector<float> make_inputs(const Case& shape, Noise& noise) {
   std::vector<float> values = noise.bells(static_cast<size_t>(shape.rows) * shape.columns);
@@ -123,12 +126,14 @@ struct Problem {
     double relative = gpu ? 0x1p-11 : 0x1p-24 * std::sqrt(shape.columns);
     // Terms that are all alike round alike, so their errors add up in full.
     if (shape.inputs == Inputs::largest) relative *= std::sqrt(shape.columns);
-    // Against quantised weights the CPU rounds each block of inputs to 127 steps.
+    // Against quantised weights the CPU rounds each block of inputs to 127 steps, and against 16-bit ones to a
+    // norm of 32,764 steps.
     const bool int8 = !gpu && is_quantised(type) && shape.inputs != Inputs::whole && shape.inputs != Inputs::largest;
     std::vector<double> variances(x.size());
     for (size_t first = 0; first < x.size(); first += kInputBlock) {
       double step = 0;
       for (size_t i = first; int8 && i < first + kInputBlock; ++i) step = std::max(step, std::abs(x[i]) / 127);
+      if (!gpu && is_16_bits(type)) step = norm_of(std::span(x).subspan(first, kInputBlock)) / kShortNorm;
       for (size_t i = first; i < first + kInputBlock; ++i)
         variances[i] = x[i] * x[i] * relative * relative + step * step / 12;
     }
@@ -140,6 +145,9 @@ struct Problem {
     std::vector<std::vector<Estimate>> all(shape.rows);
     for (const TensorView& part : source.parts) {
       const std::vector<float> weights = dequantize(part);
+      std::vector<double> steps(part.rows);
+      for (size_t i = 0; i < weights.size(); ++i)
+        steps[i / shape.columns] = std::max(steps[i / shape.columns], std::abs(weights[i]) / 4096.0);
       // A weight that is a difference of two terms carries their rounding, however small it is itself.
       const double typical = is_quantised(part.type) ? std::pow(shape.weight_size, 2) / shape.columns : 0;
       for (int row = 0; row < shape.rows; ++row) {
@@ -151,6 +159,9 @@ struct Problem {
           for (int i = 0; i < shape.columns; ++i) {
             sum += w[i] * x[i];
             variance += (w[i] * w[i] + typical) * variances[i];
+            // The CPU holds a row of 16-bit weights in at least 4,096 steps of its largest.
+            if (rounding == Rounding::cpu && is_16_bits(part.type))
+              variance += std::pow(x[i] * steps[(w - weights.data()) / shape.columns], 2) / 12;
           }
           all[row].push_back({sum, 6 * std::sqrt(variance) + 1e-6 * std::abs(sum)});
         }

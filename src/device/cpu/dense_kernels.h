@@ -12,10 +12,19 @@ namespace tidepool::cpu {
 // Input rows that meet a panel together.
 inline constexpr int kTileRows = 64;
 
-// kGroupColumns inputs, as float weights and as quantised weights read them.
+// kGroupColumns inputs, in each Form.
 struct FloatGroup {
   float values[kGroupColumns];
 };
+
+struct ShortGroup {
+  int16_t codes[kGroupColumns];
+  float scale;
+};
+
+// Of a group's codes before rounding, which adds under 3. Their product then fits 31 bits.
+inline constexpr float kMostInputNorm = 32764;
+inline constexpr float kMostWeightNorm = 65532;
 
 struct QuantisedGroup {
   int8_t codes[kGroupColumns];
@@ -29,6 +38,7 @@ struct Tile {
   int rows;
   int groups;  // in a row
   FloatGroup* floats;
+  ShortGroup* shorts;
   QuantisedGroup* quantised;
   bool amx;  // may be used
 };
@@ -57,8 +67,11 @@ struct PanelOutput {
   }
 };
 
+// Turns a packed panel of F16 or BF16 into int16 codes and their scales.
+TIDEPOOL_DECLARE_KERNEL(void fix_points(const Panel& panel, int groups))
 TIDEPOOL_DECLARE_KERNEL(void prepare_row(const float* in, const float* norm, float epsilon, const Tile& tile, int row))
 TIDEPOOL_DECLARE_KERNEL(void multiply_floats(const Panel& panel, const Tile& tile, PanelSums& sums))
+TIDEPOOL_DECLARE_KERNEL(void multiply_shorts(const Panel& panel, const Tile& tile, PanelSums& sums))
 TIDEPOOL_DECLARE_KERNEL(void multiply_quantised(const Panel& panel, const Tile& tile, PanelSums& sums))
 // Stores `sums`, or activation(gate) * sums if there is a gate.
 TIDEPOOL_DECLARE_KERNEL(void store_sums(const PanelSums& sums, const PanelSums* gate, const PanelOutput& output))

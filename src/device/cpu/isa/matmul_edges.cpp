@@ -8,9 +8,10 @@
 namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
-// Some groups of one row, with a lane for each. The lanes past `count` repeat the last.
-void quantise(const FloatGroup* groups, int count, QuantisedGroup* out, size_t stride) {
-  // Compared as integers, a NaN is the largest, and so reaches the outputs through the scale.
+// These take some groups of one row, with a lane for each. The lanes past `count` repeat the last.
+
+// Compared as integers, a NaN is the largest, and so reaches the outputs through the scale.
+Floats largest_of_each(const FloatGroup* groups, int count) {
   Ints magnitudes[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) {
     const float* values = groups[std::min(lane, count - 1)].values;
@@ -18,7 +19,33 @@ void quantise(const FloatGroup* groups, int count, QuantisedGroup* out, size_t s
     for (int i = 0; i < kGroupColumns; i += kLanes) magnitude = max(magnitude, Ints(abs(load(values + i))));
     magnitudes[lane] = magnitude;
   }
-  const auto largest = Floats(reduce_each(magnitudes, [](Ints a, Ints b) { return max(a, b); }));
+  return Floats(reduce_each(magnitudes, [](Ints a, Ints b) { return max(a, b); }));
+}
+
+void round_to_shorts(const FloatGroup* groups, int count, ShortGroup* out, size_t stride) {
+  const Floats largest = largest_of_each(groups, count);
+  const Floats inverses = largest > 1e-30F ? 1 / largest : Floats{};
+  Floats squares[kLanes] = {};
+  for (int group = 0; group < count; ++group) {
+    for (int i = 0; i < kGroupColumns; i += kLanes) {
+      const Floats share = load(groups[group].values + i) * inverses[group];
+      squares[group] += share * share;
+    }
+  }
+  const Floats sums = max(reduce_each(squares, std::plus()), broadcast(1.0F));
+  for (int group = 0; group < count; ++group, out += stride) {
+    const float largest_code = kMostInputNorm / std::sqrt(sums[group]);
+    out->scale = largest[group] / largest_code;
+    for (int i = 0; i < kGroupColumns; i += kLanes) {
+      using Shorts = int16_t __attribute__((vector_size(kLanes * 2)));
+      const Ints codes = nearest(load(groups[group].values + i) * (inverses[group] * largest_code));
+      store(out->codes + i, __builtin_convertvector(codes, Shorts));
+    }
+  }
+}
+
+void quantise(const FloatGroup* groups, int count, QuantisedGroup* out, size_t stride) {
+  const Floats largest = largest_of_each(groups, count);
   const Floats inverses = largest > 1e-30F ? 127 / largest : Floats{};
 
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the lowest bits
@@ -83,7 +110,11 @@ void prepare_row(const float* in, const float* norm, float epsilon, const Tile& 
         store(normed[group].values + i,
               norm == nullptr ? load(in + column) : load(in + column) * scale * load(norm + column));
       }
-      if (tile.floats != nullptr) float_group(tile, first + group, row) = normed[group];
+      if (tile.floats != nullptr) band_group(tile, tile.floats, first + group, row) = normed[group];
+    }
+    if (tile.shorts != nullptr) {
+      round_to_shorts(normed, count, &band_group(tile, tile.shorts, first, row),
+                      band_rows(tile, row - row % kBandRows));
     }
     if (tile.quantised != nullptr) quantise(normed, count, &quantised_group(tile, first, row), tile.rows);
   }

@@ -41,6 +41,8 @@ inline void store(void* to, Vector value) {
 inline Floats broadcast(float value) { return value - Floats{}; }
 inline Ints broadcast(int32_t value) { return value - Ints{}; }
 inline Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+// For magnitudes under 2^22. The addition leaves the integer in the lowest bits.
+inline Ints nearest(Floats value) { return Ints(value + 0x1.8p23F) - Ints(broadcast(0x1.8p23F)); }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats abs(Floats value) { return Floats(Ints(value) & 0x7fffffff); }
 inline Ints max(Ints a, Ints b) { return a > b ? a : b; }

@@ -11,9 +11,20 @@ inline int band_rows(const Tile& tile, int first_row) {
 }
 
 // [band][group][row of the band]
-inline FloatGroup& float_group(const Tile& tile, int group, int row) {
+template <typename Group>
+Group& band_group(const Tile& tile, Group* groups, int group, int row) {
   const int first_row = row - row % kBandRows;
-  return tile.floats[first_row * tile.groups + group * band_rows(tile, first_row) + row % kBandRows];
+  return groups[first_row * tile.groups + group * band_rows(tile, first_row) + row % kBandRows];
+}
+
+// Calls visit<rows of the band>(first row, first output) for as many outputs at a time as band_vectors() says.
+template <int kRows = kBandRows>
+void for_each_band(const Tile& tile, const auto& visit, int first_row = 0) {
+  const int end = tile.rows - (tile.rows - first_row) % kRows;
+  for (int output = 0; output < kPanelRows; output += band_vectors(kRows, kPanelRows) * kLanes) {
+    for (int row = first_row; row < end; row += kRows) visit.template operator()<kRows>(row, output);
+  }
+  if constexpr (kRows > 1) for_each_band<kRows - 1>(tile, visit, end);
 }
 
 // [group][row]

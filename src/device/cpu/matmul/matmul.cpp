@@ -47,38 +47,40 @@ struct RowBytes {
   explicit RowBytes(const MatrixSource& source) {
     const size_t groups = source.inputs() / kGroupColumns;
     for (const TensorView& part : source.parts) {
-      if (is_float(part.type)) {
-        floats = groups * sizeof(FloatGroup);
-      } else {
-        quantised = groups * sizeof(QuantisedGroup);
-      }
+      const Form form = form_of(part.type);
+      if (form == Form::floats) floats = groups * sizeof(FloatGroup);
+      if (form == Form::shorts) shorts = groups * sizeof(ShortGroup);
+      if (form == Form::quantised) quantised = groups * sizeof(QuantisedGroup);
     }
   }
 
-  size_t total() const { return floats + quantised; }
+  size_t total() const { return floats + shorts + quantised; }
 
   size_t floats = 0;
+  size_t shorts = 0;
   size_t quantised = 0;
 };
 
 struct PanelMatrix final : Matrix {
-  PanelMatrix(ThreadPool& threads, const MatrixSource& weights, std::byte* place)
+  PanelMatrix(Context& context, const MatrixSource& weights, std::byte* place)
       : Matrix(weights),
         source(weights),
         row_bytes(weights),
         memory(allocate(place == nullptr ? matrix_bytes(weights) : 0)),
         slices(lay_out_slices(weights, place == nullptr ? memory.data() : place)) {
-    const size_t tasks = kTasksPerThread * threads.size();
-    threads.for_each(static_cast<int>(tasks), [&](int task, int /*thread*/) {
-      for (size_t i = slices.size() * task / tasks; i < slices.size() * (task + 1) / tasks; ++i) pack(slices[i]);
+    const size_t tasks = kTasksPerThread * context.threads.size();
+    context.threads.for_each(static_cast<int>(tasks), [&](int task, int /*thread*/) {
+      for (size_t i = slices.size() * task / tasks; i < slices.size() * (task + 1) / tasks; ++i)
+        pack(context.isa, slices[i]);
     });
   }
 
-  void pack(const Slice& slice) const {
+  void pack(CpuIsa isa, const Slice& slice) const {
     int row = slice.first_row;
     auto part = source.parts.begin();
     for (; row >= part->rows; ++part) row -= part->rows;
     pack_panel(*part, row, slice.panel);
+    if (form_of(part->type) == Form::shorts) TIDEPOOL_KERNEL(isa, fix_points)(slice.panel, inputs() / kGroupColumns);
   }
 
   MatrixSource source;  // only embed reads its data again
@@ -128,10 +130,14 @@ class Product {
   Tile tile_at(int first_row) const {
     const RowBytes& bytes = matrix_.row_bytes;
     std::byte* floats = workspace_ + first_row * bytes.floats;
-    std::byte* quantised = workspace_ + args_.rows * bytes.floats + first_row * bytes.quantised;
-    return {std::min(kTileRows, args_.rows - first_row), matrix_.inputs() / kGroupColumns,
+    std::byte* shorts = workspace_ + args_.rows * bytes.floats + first_row * bytes.shorts;
+    std::byte* quantised = workspace_ + args_.rows * (bytes.floats + bytes.shorts) + first_row * bytes.quantised;
+    return {std::min(kTileRows, args_.rows - first_row),
+            matrix_.inputs() / kGroupColumns,
             bytes.floats > 0 ? reinterpret_cast<FloatGroup*>(floats) : nullptr,
-            bytes.quantised > 0 ? reinterpret_cast<QuantisedGroup*>(quantised) : nullptr, isa_ == CpuIsa::amx};
+            bytes.shorts > 0 ? reinterpret_cast<ShortGroup*>(shorts) : nullptr,
+            bytes.quantised > 0 ? reinterpret_cast<QuantisedGroup*>(quantised) : nullptr,
+            isa_ == CpuIsa::amx};
   }
 
   void prepare(int row) const {
@@ -140,8 +146,10 @@ class Product {
   }
 
   void multiply(const Slice& slice, const Tile& tile, PanelSums& sums) const {
-    const auto kernel =
-        is_float(slice.panel.type) ? TIDEPOOL_KERNEL(isa_, multiply_floats) : TIDEPOOL_KERNEL(isa_, multiply_quantised);
+    const Form form = form_of(slice.panel.type);
+    const auto kernel = form == Form::quantised ? TIDEPOOL_KERNEL(isa_, multiply_quantised)
+                        : form == Form::shorts  ? TIDEPOOL_KERNEL(isa_, multiply_shorts)
+                                                : TIDEPOOL_KERNEL(isa_, multiply_floats);
     kernel(slice.panel, tile, sums);
     for (int row = 0; args_.bias != nullptr && row < tile.rows; ++row) {
       for (int i = 0; i < slice.rows; ++i) sums.rows[row][i] += args_.bias[slice.first_row + i];
@@ -221,7 +229,7 @@ std::unique_ptr<Matrix> load_matrix(Context& context, MatrixSource source, std::
   std::array<std::vector<std::byte>, kMaxMatrixParts> storage;
   for (size_t i = 0; i < source.parts.size(); ++i)
     source.parts[i] = in_blocks(source.parts[i], storage[i], context.threads.size());
-  return std::make_unique<PanelMatrix>(context.threads, source, place);
+  return std::make_unique<PanelMatrix>(context, source, place);
 }
 
 void embed(Context& context, const EmbedArgs& args) {

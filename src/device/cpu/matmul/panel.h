@@ -17,7 +17,7 @@ inline constexpr int kGroupColumns = 32;  // columns whose inputs share a scale
 
 // A strand is a run of blocks. Each holds one of the file's blocks from every row: first the 16-bit fields, as
 // [halves][kStrandRows], then the other bytes in their order, as 32-bit [words][kStrandRows]. MXFP4's one "half" is a
-// byte.
+// byte. F16 and BF16 become int16 codes, and their strand ends with an f32 scale for each row.
 struct BlockLayout {
   int columns;
   int halves;
@@ -39,7 +39,6 @@ constexpr BlockLayout block_layout(TensorType type) {
     case f32:
       return {32, 0, 32};
     case f16:
-      return {32, 32, 0};
     case bf16:
       return {32, 0, 16};
     case q8_0:
@@ -85,12 +84,17 @@ constexpr BlockLayout block_layout(TensorType type) {
   return {};
 }
 
-constexpr bool is_float(TensorType type) {
-  return type == TensorType::f32 || type == TensorType::f16 || type == TensorType::bf16;
+// In which inputs meet weights: f32, int16 or int8.
+enum class Form : uint8_t { floats, shorts, quantised };
+
+constexpr Form form_of(TensorType type) {
+  if (type == TensorType::f32) return Form::floats;
+  return type == TensorType::f16 || type == TensorType::bf16 ? Form::shorts : Form::quantised;
 }
 
 constexpr size_t strand_bytes(TensorType type, int columns) {
-  return columns / block_layout(type).columns * block_layout(type).bytes();
+  const size_t scales = form_of(type) == Form::shorts ? sizeof(float) * kStrandRows : 0;
+  return columns / block_layout(type).columns * block_layout(type).bytes() + scales;
 }
 
 struct Panel {
