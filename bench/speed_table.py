@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Measure the manual's headline speeds on this machine.
 
-    speed_table.py [--only short|long] [--save bench/results] [--peer path/to/llama-bench] [--plot speed.svg]
+    speed_table.py [--only short|long|small] [--save bench/results] [--peer path/to/llama-bench] [--plot speed.svg]
 
   short  decode and prefill of each shape, at a short context
   long   decode of the first shape at growing contexts: within --gpu-memory, from a small pool, the same with
          little pinned memory, and with full attention
+  small  decode and prefill where the weights do not fit the card, and on the CPU alone; only if asked for
 
 Each model is a real shape with random weights, which tools/synth_gguf.py writes to a temporary folder: 22 GB at most.
 With --peer, llama.cpp runs on the same files. It fills each depth from empty, which takes minutes at 256K, so
@@ -32,6 +33,10 @@ TYPES = {
 DEFAULT_SHAPES = ["qwen3.6-27b", "qwen3.6-35b-a3b", "llama3.1-8b"]
 QUICK_FILL = ("--kvflash-prefill", "window")  # where only decode is timed
 MIB = 1 << 20
+SMALL_CARDS = {  # flags and the tokens to prefill
+    "qwen3.6-35b-a3b": {"--gpu-memory 7G": 2048, "--device cpu --threads 16 --max-ctx 4K": 256},
+    "qwen3.6-27b": {"--gpu-memory 11G --threads 8": 2048},
+}
 
 
 def kind_of_model(names: list[str]) -> str:
@@ -114,9 +119,26 @@ def long_context_of_peer(args: argparse.Namespace, shape: str, model: Path) -> l
     return rows
 
 
+def small_cards(args: argparse.Namespace) -> None:
+    rows, devices = [], {}
+    for shape, settings in SMALL_CARDS.items():
+        with shapes.synthetic(args, shape, TYPES[shape]) as model:
+            for flags, prompt in settings.items():
+                result = ours(args, model, "--prompt", prompt, *flags.split())
+                devices[result["device"]] = None
+                row: Row = {"Shape": shape, "Flags": f"`{flags}`", "Decode, tok/s": result["decode_tok_s"]}
+                row |= {"Prompt, tokens": prompt, "Prefill, tok/s": result["prefill_tok_s"]}
+                if "--device cpu" in flags:
+                    row["Decode, % of the limit"] = round(100 * result["decode_share_of_limit"])
+                if missed := result["expert_miss_share"]:
+                    row["Experts missed, %"] = 100 * missed
+                rows.append(row)
+    report.publish(args, "small-cards", rows, hardware=", ".join(devices), model=kind_of_model(list(SMALL_CARDS)))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=["short", "long"])
+    parser.add_argument("--only", choices=["short", "long", "small"])
     parser.add_argument("--shapes", nargs="+", choices=TYPES, default=DEFAULT_SHAPES)
     parser.add_argument("--tidepool", type=Path, default=ROOT / "build" / "tidepool")
     parser.add_argument("--peer", type=Path, help="llama.cpp's llama-bench")
@@ -142,6 +164,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    if args.only == "small":
+        small_cards(args)
+        return
     names = args.shapes[:1] if args.only == "long" else args.shapes
     rows, peer_rows, curves = [], [], []
     for shape in names:
