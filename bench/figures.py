@@ -59,7 +59,7 @@ def headline(reports: Reports) -> str:
             long_context("256K", f"within 22 GiB, attending to {share} of it", "`--gpu-memory 22G`"),
         ]
     )
-    kept = show(cell("recall", f"{share}, one bit", "Kept, %"))
+    kept = show(cell("recall", share, "Kept, %"))
     return (
         f"{table}\n\nBoth ran on an {reports['long-context'].hardware}.\n"
         f"Attending to {share} of 32K with the same kind of index, SmolLM3-3B kept {kept} % of its right answers."

@@ -46,7 +46,7 @@ class Study:
 def studies(args: argparse.Namespace) -> list[Study]:
     """The most important come first."""
     budgets = [args.length // share for share in args.shares]
-    indexes = {"{share}": "", "{share}, one bit": "--kvflash-index-bits 1"}
+    indexes = {"{share}": "", "{share}, two bits": "--kvflash-index-bits 2"}
     by_budget = {"length": args.length, "budgets": budgets, "settings": indexes, "noise": NOISE}
     at_one_budget = {"length": args.length, "budgets": [max(LEAST_BUDGET, args.length // USUAL_SHARE)]}
     scorer = f"--prefill-drafter {shlex.quote(args.scorer)}"

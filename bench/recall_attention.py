@@ -72,7 +72,7 @@ class Recall:
         """Masks the scores of the pages not chosen. Returns their estimated log mass if the way uses it."""
         kv_heads, _, rows, tokens = scores.shape
         first = math.ceil(min(max(self.budget // 32, 16), 64) / way.page)
-        recent = math.ceil(max(self.budget // 8, 48) / way.page)
+        recent = math.ceil(max(self.budget // 8, 96) / way.page)
         ranked = self.budget // way.page - first - recent
         numbers = torch.arange(tokens // way.page, device=scores.device)
         positions = torch.arange(tokens - rows, tokens, device=scores.device)[:, None]

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 Tensor = torch.Tensor
 # From keys [kv head, token, dimension] and the second moments of their queries, what stands for them in the index.
 Coder = Callable[[Tensor, Tensor], Tensor]
-PAGE = 16
+PAGE, CHUNK, CENTRE_CODES = 16, 64, 4
 STRETCH = 4096  # tokens that share whatever is fitted, so that a key's code depends on no text far after it
 NOISE_SCALE = 0.75  # the engine's
 STEPS = {1: 2.0, 2: 1.25, 4: 0.42}  # the best even steps for normal values, in mean magnitudes
@@ -28,23 +28,28 @@ def levels(steps: Tensor, bits: int) -> Tensor:
     return steps.floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5
 
 
-def code(bits: int, *, centred: bool = False, scale: str = "dropped", pooled: int = 1, kept: float = 1) -> Coder:
-    """`bits` for each of the `kept` share of rotated dimensions, of the mean of each `pooled` keys; 0 is exact.
+def rounded(values: Tensor, bits: int) -> Tensor:
+    """To even steps, at their own length."""
+    steps = levels(values / (values.abs().mean(-1, keepdim=True) * STEPS[bits]), bits)
+    scaled: Tensor = steps * (values.norm(dim=-1, keepdim=True) / steps.norm(dim=-1, keepdim=True))
+    return scaled
 
-    A key's own scale is "dropped" once it is coded, or "kept"; or all keys are coded at a "shared" one.
-    """
+
+def code(bits: int, *, centres: bool = True, lengths: bool = True, kept: float = 1) -> Coder:
+    """The engine's, with `bits` for each of the `kept` share of rotated dimensions."""
 
     def coder(keys: Tensor, _: Tensor) -> Tensor:
-        mean = keys.mean(-2, keepdim=True) * centred
         turn = rotation(keys)
-        turned = ((keys - mean) @ turn).unflatten(-2, (-1, pooled)).mean(-2)
-        if bits:
-            own = turned.abs().mean(-1, keepdim=True) * STEPS[bits]
-            usual = own.mean(-2, keepdim=True)
-            turned = levels(turned / (usual if scale == "shared" else own), bits) * (own if scale == "kept" else usual)
+        turned = (keys @ turn).unflatten(-2, (-1, CHUNK))
+        centre = torch.zeros_like(turned[..., :1, :])
+        for _code in range(CENTRE_CODES * centres):
+            centre += rounded(turned.mean(-2, keepdim=True) - centre, bits)
         size = int(kept * keys.shape[-1])
-        rounded: Tensor = (turned[..., :size] @ turn.mT[:size]).repeat_interleave(pooled, -2) + mean
-        return rounded
+        own = rounded((turned - centre)[..., :size], bits)
+        if not lengths:
+            norms = own.norm(dim=-1, keepdim=True)
+            own *= norms.mean((-2, -3), keepdim=True) / norms
+        return (own @ turn.mT[:size] + centre @ turn.mT).flatten(-3, -2)
 
     return coder
 
@@ -92,11 +97,11 @@ def echoes(prefix: Tensor, tail: Tensor, count: int) -> Tensor:
 @dataclass
 class Way:
     name: str
-    coder: Coder = field(default_factory=lambda: code(0))
+    coder: Coder = lambda keys, _: keys  # noqa: E731
     page: int = PAGE
     best_head: bool = False  # rank by the largest share of any head, not by their sum
     unread: bool = False  # the mean value stands in for the pages left out
-    noise_scale: float = 0  # how much noise counts beside a page's rank; a page that needed it is weighted up
+    noise_scale: float = NOISE_SCALE  # how much noise counts beside a page's rank; a page that needed it is weighted up
     stands_for: float | None = None  # the most pages that a drawn one does, if not as in the engine
     first_stage: Coder | None = None  # picks the candidates that `coder` ranks
     candidates: int = 8  # for each ranked page
@@ -104,56 +109,28 @@ class Way:
     echoes: int = 0  # so many of the ranked pages may go to where the newest tokens occurred before
 
 
-SIGNS_64, AXES_64 = code(1, kept=0.5, centred=True), axes(fine=16, coarse=32)  # bits, for heads of 128
+AXES_64 = axes(fine=16, coarse=32)  # bits, for heads of 128
 
 WAYS = [
     Way("oracle"),
     Way("oracle, pages of 4", page=4),
     Way("oracle, pages of 64", page=64),
     Way("oracle, best head", best_head=True),
-    Way("oracle, with the unread share", unread=True),
-    Way("oracle, drawn", noise_scale=NOISE_SCALE),
-    Way("4 bits", code(4)),
-    Way("4 bits, drawn", code(4), noise_scale=NOISE_SCALE),
-    Way("4 bits, drawn, for 8 at most", code(4), noise_scale=NOISE_SCALE, stands_for=8),
-    Way("4 bits, drawn, for 64 at most", code(4), noise_scale=NOISE_SCALE, stands_for=64),
-    Way("4 bits, drawn without bias", code(4), noise_scale=1, stands_for=math.inf),
-    Way("4 bits, own scale", code(4, scale="kept")),
-    Way("2 bits", code(2)),
-    Way("2 bits, own scale", code(2, scale="kept")),
-    Way("2 bits, shared scale", code(2, scale="shared")),
-    Way("2 bits, centred", code(2, centred=True)),
-    Way("2 bits, centred, own scale", code(2, centred=True, scale="kept")),
-    Way("2 bits, centred, shared scale", code(2, centred=True, scale="shared")),
-    Way("2 bits, pages of 4", code(2), page=4),
-    Way("2 bits, best head", code(2), best_head=True),
-    Way("2 bits, with the unread share", code(2), unread=True),
-    Way("2 bits, drawn", code(2), noise_scale=NOISE_SCALE),
-    Way("2 bits, drawn, for 8 at most", code(2), noise_scale=NOISE_SCALE, stands_for=8),
+    Way("oracle, not drawn", noise_scale=0),
+    Way("oracle, not drawn, with the unread share", noise_scale=0, unread=True),
     Way("1 bit", code(1)),
-    Way("1 bit, centred", code(1, centred=True)),
-    Way("1 bit, a quarter of the dimensions", code(1, kept=0.25)),
-    Way("1 bit, a quarter of the dimensions, centred", code(1, kept=0.25, centred=True)),
-    Way("1 bit, means of 2", code(1, pooled=2)),
-    Way("1 bit, means of 4", code(1, pooled=4)),
-    Way("1 bit, means of 4, centred", code(1, pooled=4, centred=True)),
-    Way("2 bits, means of 8", code(2, pooled=8)),
-    Way("2 bits, means of 8, centred", code(2, pooled=8, centred=True)),
-    Way("exact means of 4", code(0, pooled=4)),
-    Way("exact means of 16", code(0, pooled=16)),
-    Way("1 bit, drawn", code(1), noise_scale=NOISE_SCALE),
-    Way("1 bit, drawn, with echoes", code(1), noise_scale=NOISE_SCALE, echoes=2),
-    Way("2 bits, drawn, with echoes", code(2), noise_scale=NOISE_SCALE, echoes=2),
-    Way("2 bits, drawn, heads share", code(2), noise_scale=NOISE_SCALE, shared=True),
-    Way("half the signs, then 2 bits", code(2), noise_scale=NOISE_SCALE, first_stage=SIGNS_64),
-    Way("half the signs, then 2 bits, with echoes", code(2), noise_scale=NOISE_SCALE, first_stage=SIGNS_64, echoes=2),
-    Way("axes, then 2 bits", code(2), noise_scale=NOISE_SCALE, first_stage=AXES_64),
-    Way("axes, then 2 bits, with echoes", code(2), noise_scale=NOISE_SCALE, first_stage=AXES_64, echoes=2),
-    Way(
-        "weighted axes, then 2 bits",
-        code(2),
-        noise_scale=NOISE_SCALE,
-        first_stage=axes(fine=16, coarse=32, weighted=True),
-    ),
-    Way("axes alone, with echoes", AXES_64, noise_scale=NOISE_SCALE, echoes=2),
+    Way("1 bit, no centres", code(1, centres=False)),
+    Way("1 bit, no lengths", code(1, lengths=False)),
+    Way("1 bit, neither", code(1, centres=False, lengths=False)),
+    Way("1 bit, less noise", code(1), noise_scale=0.5),
+    Way("1 bit, drawn without bias", code(1), noise_scale=1, stands_for=math.inf),
+    Way("1 bit, with echoes", code(1), echoes=2),
+    Way("1 bit, heads share", code(1), shared=True),
+    Way("2 bits", code(2)),
+    Way("2 bits, neither", code(2, centres=False, lengths=False)),
+    Way("half the signs", code(1, kept=0.5)),
+    Way("half the signs, then 2 bits", code(2), first_stage=code(1, kept=0.5)),
+    Way("axes", AXES_64),
+    Way("axes, then 2 bits", code(2), first_stage=AXES_64),
+    Way("weighted axes, then 2 bits", code(2), first_stage=axes(fine=16, coarse=32, weighted=True)),
 ]

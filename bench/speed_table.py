@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Measure the manual's headline speeds on this machine.
 
-    speed_table.py [--only short|long|small] [--save bench/results] [--peer path/to/llama-bench] [--plot speed.svg]
+    speed_table.py [--only short|long|pool|small] [--save bench/results] [--peer path/to/llama-bench] [--plot speed.svg]
 
   short  decode and prefill of each shape, at a short context
   long   decode of the first shape at growing contexts: within --gpu-memory, from a small pool, the same with
          little pinned memory, and with full attention
+  pool   what recall costs the 8B, whose steps are short; only if asked for
   small  decode and prefill where the weights do not fit the card, and on the CPU alone; only if asked for
 
 Each model is a real shape with random weights, which tools/synth_gguf.py writes to a temporary folder: 22 GB at most.
@@ -119,6 +120,32 @@ def long_context_of_peer(args: argparse.Namespace, shape: str, model: Path) -> l
     return rows
 
 
+def cost_of_recall(args: argparse.Namespace) -> None:
+    shape, rows = "llama3.1-8b", []
+    budget = f"--kvflash-budget {args.budget}"
+    depths = {
+        "--kvflash off": (0, 16),
+        f"--kvflash {args.pool} {budget}": (16,),
+        f"--gpu-memory 7G {budget}": (120,),
+        "--gpu-memory 7G": (120,),
+    }
+    with shapes.synthetic(args, shape, TYPES[shape]) as model:
+        for flags, in_ks in depths.items():
+            result = ours(
+                args, model, "--depth", ",".join(f"{k}K" for k in in_ks), "--prompt", 0, *flags.split(), *QUICK_FILL
+            )
+            for at in result["depths"]:
+                row: Row = {"Flags": f"`{flags}`", "Context": in_k(at["depth"]), "Decode, tok/s": at["decode_tok_s"]}
+                if at["kv"]["pages_in"]:
+                    row["Pages missed, %"] = round(100 * at["kv"]["miss_share"])
+                    row |= {
+                        f"{part.title()}, MiB": round(result["memory"][f"{part}_bytes"] / MIB)
+                        for part in ("pool", "index")
+                    }
+                rows.append(row)
+    report.publish(args, "cost-of-recall", rows, hardware=result["device"], model=kind_of_model([shape]))
+
+
 def small_cards(args: argparse.Namespace) -> None:
     rows, devices = [], {}
     for shape, settings in SMALL_CARDS.items():
@@ -138,7 +165,7 @@ def small_cards(args: argparse.Namespace) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=["short", "long", "small"])
+    parser.add_argument("--only", choices=["short", "long", "pool", "small"])
     parser.add_argument("--shapes", nargs="+", choices=TYPES, default=DEFAULT_SHAPES)
     parser.add_argument("--tidepool", type=Path, default=ROOT / "build" / "tidepool")
     parser.add_argument("--peer", type=Path, help="llama.cpp's llama-bench")
@@ -164,8 +191,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    if args.only == "small":
-        small_cards(args)
+    if args.only in ("pool", "small"):
+        (cost_of_recall if args.only == "pool" else small_cards)(args)
         return
     names = args.shapes[:1] if args.only == "long" else args.shapes
     rows, peer_rows, curves = [], [], []

@@ -5,7 +5,7 @@
 
 #include "device/batch.h"
 #include "device/buffer.h"
-#include "device/page_format.h"
+#include "device/index_format.h"
 
 // Arguments of the ops of an attention layer: append, choose_pages, fetch_pages, choose_blocks, attend. Pointers are to
 // device memory unless they say otherwise.
@@ -31,7 +31,7 @@ struct KvLayer {
   ChunkTables host_tables;  // the same in host memory, for copies that the host starts
   int chunks_per_sequence = 0;
   size_t offset = 0;         // of this layer within a chunk
-  uint8_t* index = nullptr;  // [chunk id][shape.chunk_index_bytes()]; null if nothing is ranked
+  uint8_t* index = nullptr;  // [chunk id][kv_heads] HeadIndex; null if nothing is ranked
   bool pageable = false;     // some backing is pageable, so ops may wait for the device and cannot be replayed
 };
 
@@ -53,7 +53,7 @@ struct Projections {
   constexpr int row_size(const AttentionShape& s) const { return values_offset(s) + s.kv_heads * s.head_size; }
 };
 
-// Normalises each query and key head, applies RoPE and the rotation, and stores keys, values and index codes. With
+// Normalises each query and key head, applies RoPE and the rotation, and stores keys and values. With
 // no query heads or no KV heads in the shape, the projections lack those.
 struct AppendArgs {
   KvLayer kv;
@@ -67,8 +67,7 @@ struct AppendArgs {
   // [kv_heads][head_size] or null: taken from every key after RoPE, which changes no softmax.
   const float* key_offset = nullptr;
   float score_scale = 1;
-  float* queries = nullptr;         // out: [row_count][heads][head_size], rotated and times score_scale
-  float* key_magnitudes = nullptr;  // out: [generated_rows][kv_heads], mean |value| of the row's own rotated key
+  float* queries = nullptr;  // out: [row_count][heads][head_size], rotated and times score_scale
 };
 
 // Which pages a generated row attends to. Below position `dense`, all of them. From there on: the `first_pages`, or
@@ -76,8 +75,8 @@ struct AppendArgs {
 // between, or as many more as `context_per_budget` asks for. A layer with a window takes the pages that the window
 // touches instead.
 struct Recall {
-  // Enough that no page of a draft is ever ranked.
-  static constexpr int kMinRecentPages = kMaxDraftDepth / kPageTokens + 1;
+  // Enough that a ranked page's chunk was full, and so has its index, before the step or the draft began.
+  static constexpr int kMinRecentPages = kMaxDraftDepth / kPageTokens + kChunkPages;
 
   struct Candidates {
     int begin = 0;
@@ -140,19 +139,17 @@ constexpr float page_noise_uniform(int layer, int kv_head, int page) {
 }
 
 // A page's rank is its estimated share of attention, summed over the query heads of the group. A query q, once for
-// each plane and times its share, is rounded to int8 (step = max|q| / 127). A key k stands as its code's bits, read as
-// +1 and -1, times the first plane's weight and the row's key magnitude. With
-// mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of mass[h][p']),
-// p' running over the candidates. It stays in the log domain, or a sharp head would round all but one page to zero.
-// The choice is a priority sample: a page's priority is its rank plus `noise_scale` times its noise, and those of the
-// highest priority are taken, the later among equals. Pages of high rank are sure to be; one that needed noise gets an
-// importance weight, and so stands in for the pages like it that had none.
+// each plane and times its share, is rounded to int8 (step = max|q| / 127). A key k stands as it does in the index.
+// With mass[h][p] = sum of exp(q_h . k) over page p, the rank is log(sum over h of mass[h][p] / sum over p' of
+// mass[h][p']), p' running over the candidates. It stays in the log domain, or a sharp head would round all but one
+// page to zero. The choice is a priority sample: a page's priority is its rank plus `noise_scale` times its noise, and
+// those of the highest priority are taken, the later among equals. Pages of high rank are sure to be; one that needed
+// noise gets an importance weight, and so stands in for the pages like it that had none.
 struct ChooseArgs {
   KvLayer kv;
   Batch batch;
   Recall recall;
   const float* queries = nullptr;
-  const float* key_magnitudes = nullptr;
   PageChoice choice;  // out: counts, pages and log_weights
   // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index
   // and the caller sets no noise_scale.

@@ -120,6 +120,7 @@ class Device {
   virtual void resize_rows(const ResizeArgs& args) = 0;
 
   virtual void append(const AppendArgs& args) = 0;
+  virtual void index_keys(const IndexKeysArgs& args) = 0;
   virtual void choose_pages(const ChooseArgs& args) = 0;
   virtual void fetch_pages(const FetchArgs& args) = 0;
   virtual void choose_blocks(const ChooseBlocksArgs& args) = 0;

@@ -124,7 +124,7 @@ struct AttentionShape {
   int window = 0;     // a row sees this many positions, its own included; 0 for all
   KvType key_type = KvType::q8_0;
   KvType value_type = KvType::q8_0;
-  int index_bits = 1;   // per dimension of a key: 1, 2 or 4, making at most kMaxCodeBits unless it is 1
+  int index_bits = 1;   // per dimension of a key: 1, 2 or 4; see index_format.h
   float score_cap = 0;  // unless 0, a score s becomes score_cap * tanh(s / score_cap)
 
   // For rows of projections that hold only the one or the other.
@@ -157,20 +157,6 @@ struct AttentionShape {
 
   // A layer's part of a chunk is [kv_heads][kChunkPages] pages.
   constexpr size_t chunk_bytes() const { return static_cast<size_t>(kv_heads) * kChunkPages * page_bytes(); }
-
-  // Its index is [kv_heads][kChunkTokens][code_bytes]. Bit i of a code, which is bit i % 8 of byte i / 8, says that
-  // the rotated key[i] > 0. Each further plane of head_size bits says the same of what the last one left.
-  constexpr int code_bits() const { return index_bits * head_size; }
-  constexpr int code_bytes() const { return code_bits() / 8; }
-  constexpr size_t chunk_index_bytes() const { return static_cast<size_t>(kv_heads) * kChunkTokens * code_bytes(); }
 };
-
-inline constexpr int kMaxCodeBits = 256;
-
-// A bit of the first plane stands for plus or minus this many mean magnitudes of its key, and those of each further
-// plane for half as much. That gives the best evenly spaced levels for normal values.
-constexpr float first_plane_weight(int index_bits) { return index_bits == 1 ? 1 : index_bits == 2 ? 1.25F : 1.68F; }
-constexpr float plane_share(int plane) { return 1 / static_cast<float>(1 << plane); }
-constexpr float index_residual(float value, float weight) { return value - (value > 0 ? weight : -weight); }
 
 }  // namespace tidepool

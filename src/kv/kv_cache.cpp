@@ -8,7 +8,7 @@
 namespace tidepool {
 namespace {
 
-size_t chunk_index_bytes(std::span<const AttentionShape> layers, const KvConfig& config) {
+size_t all_index_bytes(std::span<const AttentionShape> layers, const KvConfig& config) {
   const std::unique_ptr<Ranker> ranker = Ranker::create(layers, config);
   size_t bytes = 0;
   for (int index = 0; index < std::ssize(layers); ++index)
@@ -34,27 +34,29 @@ KvCache::Scratch::Scratch(Arena& arena, std::span<const AttentionShape> layers, 
   choice.addresses = arena.take<const std::byte*>(lists * choice.capacity);
   choice.log_weights = arena.take<float>(lists * choice.capacity);
   choice.slots = arena.take<std::byte*>(lists * choice.capacity);
-  key_magnitudes = arena.take<float>(lists);
 }
 
 KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvConfig& config)
     : device_(device),
       layers_(std::move(layers)),
       config_(config),
-      index_bytes_(chunk_index_bytes(layers_, config)),
+      index_bytes_(all_index_bytes(layers_, config)),
       store_(device, config, chunk_bytes(layers_), config.pages_index() ? index_bytes_ : 0),
       pool_(device, layers_, config),
       slots_(device, config.table_entries()),
       backings_(device, config.index_slots()),
       ranker_(Ranker::create(layers_, config)),
       index_(device, config.index_slots()),
+      sealed_(config.chunks()),
       scratch_(device, layers_, config),
       recalls_{config.recall} {
   ranker_->allocate(device);
   if (config.prefill.approximate()) sparse_prefill_.emplace(device, layers_, config);
   for (int index = 0; index < std::ssize(layers_); ++index) {
-    index_.add(ranker_->sections(index));
-    if (sparse_prefill_) index_.add(sparse_prefill_->sections(index));
+    const KvLayer own = layer(index);
+    if (index_.add(ranker_->sections(index))) section_keys_.emplace_back();
+    if (own.index != nullptr) section_keys_.back() = {.shape = own.shape, .offset = own.offset};
+    if (sparse_prefill_ && index_.add(sparse_prefill_->sections(index))) section_keys_.emplace_back();
   }
 }
 
@@ -62,7 +64,7 @@ void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig&
   const size_t chunk = chunk_bytes(layers);
   (config.paged() ? use.scratch_bytes : use.pool_bytes) += chunk * ChunkStore::device_chunks(config);
   if (config.paged()) use.host_bytes += chunk * config.chunks();
-  if (config.pages_index()) use.host_bytes += chunk_index_bytes(layers, config) * config.chunks();
+  if (config.pages_index()) use.host_bytes += all_index_bytes(layers, config) * config.chunks();
   PagePool::add_memory(layers, config, use);
   use.index_bytes += config.table_entries() * sizeof(int32_t) + config.index_slots() * sizeof(ChunkBacking);
   Ranker::create(layers, config)->plan(use);
@@ -71,6 +73,7 @@ void KvCache::add_memory(std::span<const AttentionShape> layers, const KvConfig&
 }
 
 void KvCache::create(Chunk chunk, Holder holder) {
+  sealed_[chunk.id] = holder == Holder::cache;
   if (holder == Holder::sequence) {
     store_.place_on_device(chunk.id);
   } else {
@@ -80,13 +83,18 @@ void KvCache::create(Chunk chunk, Holder holder) {
 }
 
 void KvCache::copy(Chunk from, Chunk to) {
-  const std::vector<std::span<std::byte>> sources = parts(from);
-  const std::vector<std::span<std::byte>> places = parts(to);
-  for (size_t i = 0; i < sources.size(); ++i) device_.copy(places[i].data(), sources[i].data(), sources[i].size());
+  const std::vector<ChunkBytes::Part> sources = parts(from);
+  const std::vector<ChunkBytes::Part> places = parts(to);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!sources[i].codes_of) device_.copy(places[i].bytes.data(), sources[i].bytes.data(), sources[i].bytes.size());
+  }
 }
 
 void KvCache::seal(Chunk chunk) {
-  if (!config_.paged() || store_.on_host(chunk.id)) return;
+  if (sealed_[chunk.id]) return;
+  sealed_[chunk.id] = true;
+  ranker_->note_chunk(store_.backing(chunk.id).data, chunk.slot.value());
+  if (!config_.paged()) return;
   store_.move_to_host(chunk.id);
   if (config_.pages_index()) index_.save(chunk.slot.value(), store_.index_of(chunk.id));
   backings_.set(chunk.slot.value(), store_.backing(chunk.id));
@@ -94,6 +102,7 @@ void KvCache::seal(Chunk chunk) {
 }
 
 void KvCache::reopen(Chunk chunk) {
+  sealed_[chunk.id] = false;
   if (!store_.on_host(chunk.id)) return;
   store_.move_to_device(chunk.id);
   reset_slot(chunk);
@@ -114,11 +123,14 @@ void KvCache::map(int sequence, int index, Chunk chunk) {
   slots_.set(config_.table_entry(sequence, index), chunk.slot.value());
 }
 
-std::vector<std::span<std::byte>> KvCache::parts(Chunk chunk) {
-  std::vector<std::span<std::byte>> result = config_.pages_index() && store_.on_host(chunk.id)
-                                                 ? index_.on_host(store_.index_of(chunk.id))
-                                                 : index_.in_slot(chunk.slot.value());
-  result.emplace(result.begin(), store_.backing(chunk.id).data, store_.chunk_bytes());
+std::vector<ChunkBytes::Part> KvCache::parts(Chunk chunk) {
+  const std::vector<std::span<std::byte>> sections = config_.pages_index() && store_.on_host(chunk.id)
+                                                         ? index_.on_host(store_.index_of(chunk.id))
+                                                         : index_.in_slot(chunk.slot.value());
+  std::vector<ChunkBytes::Part> result = {
+      {.device = &device_, .bytes = {store_.backing(chunk.id).data, store_.chunk_bytes()}, .is_pages = true}};
+  for (size_t i = 0; i < sections.size(); ++i)
+    result.push_back({.device = &device_, .bytes = sections[i], .codes_of = section_keys_[i]});
   return result;
 }
 
@@ -156,8 +168,7 @@ bool KvCache::has_pageable_chunk(const Span& span) {
   return std::ranges::any_of(held, [&](int slot) { return backings_[slot].location == Location::pageable; });
 }
 
-void KvCache::store_rows(int index, AppendArgs& append) {
-  append.key_magnitudes = scratch_->key_magnitudes;
+void KvCache::store_rows(int index, const AppendArgs& append) {
   device_.append(append);
   ranker_->note_rows(index, append);
   if (sparse_prefill_) sparse_prefill_->note_rows(index, append);
@@ -172,7 +183,6 @@ void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float
                           .batch = batch,
                           .recall = recalls_[recall_],
                           .queries = stored.queries,
-                          .key_magnitudes = scratch_->key_magnitudes,
                           .choice = choice,
                           .chunk_scores = ranker_->chunk_scores(),
                           .layer = model_layer});

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kv/chunk_allocator.h"
+#include "kv/chunk_bytes.h"
 #include "kv/paging_stats.h"
 #include "kv/recall/page_pool.h"
 #include "kv/recall/ranker.h"
@@ -35,7 +36,7 @@ class KvCache final : public ChunkStorage {
   void map(int sequence, int index, Chunk chunk) override;
 
   // All that belongs to a chunk, in any kind of memory: its keys and values, then its index, layer by layer.
-  std::vector<std::span<std::byte>> parts(Chunk chunk);
+  std::vector<ChunkBytes::Part> parts(Chunk chunk);
   // Of one chunk.
   size_t index_bytes() const { return index_bytes_; }
 
@@ -48,8 +49,8 @@ class KvCache final : public ChunkStorage {
   // Comes before a step's ops. Returns a number that tells apart the sets of ops which attend() may call for equal
   // batches, or nothing if a sequence of the step has a chunk in pageable memory, which only the host can copy.
   std::optional<int> begin_step(std::span<const Span> spans);
-  // Stores the step's keys and values. Fills in `append.key_magnitudes`.
-  void store_rows(int index, AppendArgs& append);
+  // Stores the step's keys and values.
+  void store_rows(int index, const AppendArgs& append);
   // Then attends, through the recall policy. `model_layer` counts all layers, on all devices.
   void attend(int model_layer, int index, const AppendArgs& stored, float* out);
   // Whether such a step's drafts had better attend as prompts do, which read the history from the host only once.
@@ -70,7 +71,6 @@ class KvCache final : public ChunkStorage {
     Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config);
 
     PageChoice choice;
-    float* key_magnitudes;
   };
 
   void reset_slot(Chunk chunk);
@@ -88,6 +88,8 @@ class KvCache final : public ChunkStorage {
   std::unique_ptr<Ranker> ranker_;
   std::optional<SparsePrefill> sparse_prefill_;
   IndexSections index_;
+  std::vector<std::optional<ChunkBytes::Keys>> section_keys_;  // of those sections that are key codes
+  std::vector<bool> sealed_;                                   // per chunk
   DeviceArrays<Scratch> scratch_;
   std::vector<Recall> recalls_;  // all that have been used
   int recall_ = 0;

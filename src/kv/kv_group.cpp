@@ -1,33 +1,11 @@
 #include "kv/kv_group.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "base/assert.h"
 
 namespace tidepool {
-
-size_t ChunkBytes::size() const {
-  size_t bytes = 0;
-  for (const Part& part : parts) bytes += part.bytes.size();
-  return bytes;
-}
-
-std::vector<std::byte> ChunkBytes::pack() const {
-  std::vector<std::byte> packed(size());
-  std::byte* next = packed.data();
-  for (const auto& [device, bytes] : parts) {
-    device->copy_aside(next, bytes.data(), bytes.size());
-    next += bytes.size();
-  }
-  return packed;
-}
-
-void ChunkBytes::unpack(std::span<const std::byte> packed) const {
-  for (const auto& [device, bytes] : parts) {
-    device->copy_aside(bytes.data(), packed.data(), bytes.size());
-    packed = packed.subspan(bytes.size());
-  }
-}
 
 KvGroup::KvGroup(const KvConfig& config)
     : context_(config.context),
@@ -76,8 +54,7 @@ ChunkBytes KvGroup::bytes_of(int chunk) {
   ChunkBytes result;
   for (KvCache* cache : caches_) {
     cache->device().synchronize();
-    for (const std::span<std::byte> part : cache->parts(allocator_.find(chunk)))
-      result.parts.push_back({.device = &cache->device(), .bytes = part});
+    std::ranges::copy(cache->parts(allocator_.find(chunk)), std::back_inserter(result.parts));
   }
   return result;
 }

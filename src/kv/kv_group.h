@@ -8,20 +8,6 @@
 
 namespace tidepool {
 
-// Where the bytes of a chunk lie. Any thread may copy them, to one run and back, while the chunk stays as it is.
-struct ChunkBytes {
-  struct Part {
-    Device* device;
-    std::span<std::byte> bytes;
-  };
-
-  size_t size() const;
-  std::vector<std::byte> pack() const;
-  void unpack(std::span<const std::byte> packed) const;
-
-  std::vector<Part> parts;
-};
-
 // The caches of a model's devices and of its drafter, over one allocator. A step is open(), the ops, and the
 // allocator's keep().
 class KvGroup {

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "kv/chunk_bytes.h"
 #include "model/families/families.h"
 
 namespace tidepool {
@@ -96,11 +97,15 @@ void Model::check_files_unchanged() const {
 Layer read_family_layer(const Reader& reader, int hidden) { return find_family(reader).read_layer(reader, hidden); }
 
 void apply_format(const KvFormat& format, Model& model) {
+  constexpr int kUsualCodeBits = 128;
   for (Layer& layer : model.layers) {
     if (auto* attention = std::get_if<AttentionMixer>(&layer.mixer)) {
       attention->shape.key_type = format.keys;
       attention->shape.value_type = format.values;
-      attention->shape.index_bits = std::max(1, std::min(format.index_bits, kMaxCodeBits / attention->shape.head_size));
+      const int size = attention->shape.head_size;
+      attention->shape.index_bits =
+          std::clamp(format.index_bits.value_or(kUsualCodeBits / size), 1, kMaxCodeBits / size);
+      attention->named_index_bits = index_bits_in_version_1(format.index_bits.value_or(4), size);
     }
   }
 }

@@ -78,7 +78,7 @@ inline LayerRange all_layers(const Model& model) { return {0, static_cast<int>(m
 struct KvFormat {
   KvType keys = KvType::q8_0;
   KvType values = KvType::q8_0;
-  int index_bits = 4;  // per dimension, or as many as a code has room for
+  std::optional<int> index_bits;  // per dimension; by default enough for a code of 128 bits
 };
 
 void apply_format(const KvFormat& format, Model& model);

@@ -14,22 +14,16 @@ RecallRequest request_for(const Settings& settings, const KvConfig& kv, int pool
       .context = kv.context, .pool = std::min(pool, kv.context), .budget = settings.budget, .dense = settings.dense};
 }
 
-// Zero if every layer has a window.
-int fewest_index_bits(const Model& model) {
-  int fewest = 0;
-  for (const Layer& layer : model.layers) {
-    const auto* attention = std::get_if<AttentionMixer>(&layer.mixer);
-    if (attention == nullptr || attention->shape.window > 0) continue;
-    if (fewest == 0 || attention->shape.index_bits < fewest) fewest = attention->shape.index_bits;
-  }
-  return fewest;
+bool sees_whole_context(const Layer& layer) {
+  const auto* attention = std::get_if<AttentionMixer>(&layer.mixer);
+  return attention != nullptr && attention->shape.window == 0;
 }
 
 }  // namespace
 
 void plan_recall(const Model& model, const Settings& settings, KvConfig& kv) {
   RecallRequest request = request_for(settings, kv, kMaxLiveTokens);
-  request.index_bits = fewest_index_bits(model);
+  request.may_grow = std::ranges::any_of(model.layers, sees_whole_context);
   RecallPolicy::of(settings.policy).configure(request, kv);
   if (settings.draft.source == DraftSettings::kSelf) kv.ranking = Ranking::index;
 }

@@ -172,7 +172,7 @@ Vector prepare_head(const AttentionRig& rig, const float* head, std::span<const 
 StoredHead::StoredHead(const AttentionRig& rig, int sequence, int kv_head, int tokens, int first_token)
     : shape_(rig.options.shape), first_token_(first_token / kChunkTokens * kChunkTokens) {
   const size_t page_bytes = static_cast<size_t>(kChunkPages) * shape_.page_bytes();
-  const size_t index_bytes = shape_.chunk_index_bytes() / shape_.kv_heads;
+  const size_t index_bytes = head_index(shape_).bytes();
   const int chunks = ceil_div(tokens - first_token_, kChunkTokens);
   pages_.resize(chunks * page_bytes);
   index_.resize(chunks * index_bytes);
@@ -185,8 +185,24 @@ StoredHead::StoredHead(const AttentionRig& rig, int sequence, int kv_head, int t
   rig.device().synchronize();
 }
 
-bool StoredHead::sign(int token, int dimension) const {
-  return (index_[(token - first_token_) * shape_.code_bytes() + dimension / 8] >> dimension % 8 & 1) != 0;
+Vector StoredHead::coded_key(int token) const {
+  const HeadIndex layout = head_index(shape_);
+  const uint8_t* index = &index_[static_cast<size_t>(token - first_token_) / kChunkTokens * layout.bytes()];
+  Vector key(layout.code_bits);
+  for (const int code : {token % kChunkTokens, 64, 65, 66, 67}) {
+    const int byte = index[68 * layout.code_bytes() + code];
+    const double scale = std::ldexp(1 + byte % 8 / 8.0, byte / 8 - 16);
+    for (int i = 0; i < layout.code_bits; ++i)
+      key[i] += (index[code * layout.code_bytes() + i / 8] >> i % 8 & 1) != 0 ? scale : -scale;
+  }
+  return key;
+}
+
+Vector StoredHead::indexed_key(int token) const {
+  const Vector planes = coded_key(token);
+  Vector key(shape_.head_size);
+  for (size_t i = 0; i < planes.size(); ++i) key[i % key.size()] += planes[i] / (1 << i / key.size());
+  return key;
 }
 
 Vector StoredHead::decode(Plane plane, size_t offset, int token) const {
@@ -231,23 +247,19 @@ Vector page_ranks(const AttentionRig& rig, int row, int kv_head, int first_page,
   const AttentionShape& shape = rig.options.shape;
   const int sequence = rig.host_batch().spans()[rig.host_batch().rows()[row].span].sequence;
   const StoredHead stored(rig, sequence, kv_head, end_page * kPageTokens);
-  const double magnitude =
-      download(rig.device(), rig.key_magnitudes + static_cast<size_t>(row) * shape.kv_heads + kv_head, 1)[0];
   std::vector<Vector> shares(end_page - first_page);  // [page][head]
   for (int g = 0; g < shape.group(); ++g) {
     const size_t head = static_cast<size_t>(row) * shape.heads + static_cast<size_t>(kv_head) * shape.group() + g;
     std::vector<float> query = download(rig.device(), rig.queries + head * shape.head_size, shape.head_size);
-    for (int i = shape.head_size; i < shape.code_bits(); ++i) query.push_back(query[i - shape.head_size] / 2);
+    for (int i = shape.head_size; i < head_index(shape).code_bits; ++i) query.push_back(query[i - shape.head_size] / 2);
     const float largest = std::abs(std::ranges::max(query, {}, [](float x) { return std::abs(x); }));
     for (float& value : query) value = std::rint(value * (127 / largest));
     Vector masses;
     for (int page = first_page; page < end_page; ++page) {
       Vector scores(kPageTokens);
       for (int t = 0; t < kPageTokens; ++t) {
-        for (int i = 0; i < shape.code_bits(); ++i) {
-          scores[t] += (stored.sign(page * kPageTokens + t, i) ? 1.0 : -1.0) * query[i];
-        }
-        scores[t] *= (shape.index_bits == 1 ? 1 : shape.index_bits == 2 ? 1.25 : 1.68) * magnitude * largest / 127;
+        const Vector key = stored.coded_key(page * kPageTokens + t);
+        scores[t] = std::inner_product(key.begin(), key.end(), query.begin(), 0.0) * largest / 127;
       }
       masses.push_back(log_sum_exp(scores));
     }

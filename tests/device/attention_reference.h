@@ -23,7 +23,10 @@ class StoredHead {
 
   Vector key(int token) const { return decode(shape_.keys(), 0, token); }
   Vector value(int token) const { return decode(shape_.values(), shape_.keys().bytes(), token); }
-  bool sign(int token, int dimension) const;
+  // What a full chunk's index says of a key, as a value for each bit of a code. A plane's share is left out.
+  Vector coded_key(int token) const;
+  // With the planes added up.
+  Vector indexed_key(int token) const;
 
  private:
   Vector decode(Plane plane, size_t offset, int token) const;

@@ -120,22 +120,6 @@ void expect_row_appended(const AttentionRig& rig, int row) {
     ASSERT_LE(storage_excess(shape.key_type, stored.key(token), key), 1);
     ASSERT_LE(storage_excess(shape.value_type, stored.value(token), shape.value_type == tq3_0 ? rotated(value) : value),
               1);
-    double magnitude = 0;
-    for (int i = 0; i < shape.head_size; ++i) {
-      ASSERT_TRUE(std::abs(key[i]) < 1e-5 || stored.sign(token, i) == (key[i] > 0));
-      magnitude += std::abs(key[i]) / shape.head_size;
-    }
-    // Together the bits name the one of 2^n even steps in which the value lies.
-    const double step = (shape.index_bits == 2 ? 1.25 : 0.42) * magnitude;
-    const int steps = 1 << shape.index_bits;
-    for (int i = 0; i < shape.head_size; ++i) {
-      int code = 0;
-      for (int bit = i; bit < shape.code_bits(); bit += shape.head_size) code = 2 * code + stored.sign(token, bit);
-      ASSERT_NEAR(code + 0.5, std::clamp(key[i] / step + steps / 2.0, 0.5, steps - 0.5), 0.5 + 1e-4);
-    }
-    if (span.kind == prompt) continue;
-    ASSERT_NEAR(download(rig.device(), rig.key_magnitudes + ptrdiff_t{row} * shape.kv_heads + head, 1)[0], magnitude,
-                1e-5);
   }
 }
 

@@ -36,7 +36,6 @@ TEST_P(DraftOps, AcceptedRowsMoveToWhereAChainWouldLie) {
     for (const int row : {-1, 0, 1, 3, 5, 6, 37}) {
       EXPECT_EQ(after.key(to), before.key(kStart + row)) << row;
       EXPECT_EQ(after.value(to), before.value(kStart + row)) << row;
-      for (int bit = 0; bit < shape.code_bits(); ++bit) ASSERT_EQ(after.sign(to, bit), before.sign(kStart + row, bit));
       ++to;
     }
   }

@@ -62,7 +62,7 @@ int suggested(const std::string& message, const std::string& flag) {
 TEST(Planner, CountsThePoolTheIndexAndTheHost) {
   const MemoryUse memory = plan(with_pool(4096)).memory;
   EXPECT_EQ(memory.pool_bytes, 136 * kMiB);
-  EXPECT_EQ(memory.index_bytes / kMiB, 516U);  // a bit for each key dimension, and the tables
+  EXPECT_EQ(memory.index_bytes / kMiB, 564U + 4);  // 2,256 bytes for each KV head's chunk, and the tables
   EXPECT_EQ(memory.host_bytes, 8704 * kMiB);
   EXPECT_EQ(plan(with_pool(4096), {{{{}, 64 * kGiB}}, 32 * kGiB}, KvType::q4_0).memory.pool_bytes, 72 * kMiB);
 }
@@ -78,15 +78,12 @@ TEST(Planner, RoundsThePoolAndDerivesRecallFromIt) {
   EXPECT_EQ(plan(with_pool(65536)).limits.kv.budget(), 8192);
 }
 
-TEST(Planner, OnlyTheDefaultBudgetGrowsAndFasterWithOneBit) {
-  Model model = attention_of_27b(KvType::q8_0);
+TEST(Planner, OnlyTheDefaultBudgetGrows) {
+  const Model model = attention_of_27b(KvType::q8_0);
   const auto budget_at_128k = [&](const Settings& settings) {
     return make_plan(model, settings, {{{{}, 64 * kGiB}}, 32 * kGiB}).limits.kv.budget_at(128 << 10);
   };
   Settings settings = with_pool(4096);
-  EXPECT_EQ(budget_at_128k(settings), 16384);
-  for (Layer& layer : model.layers)
-    std::get<AttentionMixer>(layer.mixer).shape = {24, 4, 128, 0, KvType::q8_0, KvType::q8_0, 2};
   EXPECT_EQ(budget_at_128k(settings), 8192);
   settings.policy = Policy::lru;
   EXPECT_EQ(budget_at_128k(settings), 4096);
@@ -97,10 +94,10 @@ TEST(Planner, OnlyTheDefaultBudgetGrowsAndFasterWithOneBit) {
 
 TEST(Planner, KeepsWhatTheIndexCapLeavesOutOnTheHost) {
   Settings settings = with_pool(4096);
-  settings.index_memory = 160 * kMiB;
+  settings.index_memory = 141 * kMiB;  // four layers of the sixteen
   const MemoryUse memory = plan(settings, {{{{}, 64 * kGiB}}, 32 * kGiB}, KvType::q4_0).memory;
-  EXPECT_EQ((memory.pool_bytes + memory.index_bytes) / kMiB, 72U + 160 + 4);
-  EXPECT_EQ(memory.host_bytes, (4608 + 512 - 160) * kMiB);
+  EXPECT_EQ((memory.pool_bytes + memory.index_bytes) / kMiB, 72U + 141 + 4);
+  EXPECT_EQ(memory.host_bytes, (4608 + 564 - 141) * kMiB);
 }
 
 TEST(Planner, GivesEachRequestTheWholePoolAndKeepsLiveTokensWithinTheHost) {
@@ -119,11 +116,12 @@ TEST(Planner, CachedTextTakesHostMemoryOnly) {
   settings.parallel = 1;
   const MemoryUse alone = plan(settings).memory;
   settings.default_parallel = 4;
-  const Plan serving = plan(settings, {{{{}, 256 * kGiB}}, 90 * kGiB + alone.pool_bytes});
+  const size_t ten_contexts = 10 * (8704 + 564) * kMiB;  // of keys and values, and of codes
+  const Plan serving = plan(settings, {{{{}, 256 * kGiB}}, ten_contexts + alone.pool_bytes});
   EXPECT_EQ(serving.running_tokens(), kContext);
   EXPECT_EQ(serving.memory.device_bytes(), alone.device_bytes());
-  EXPECT_EQ(serving.live_tokens(), 10 * kContext);  // 34 KiB of keys and values a token, and 2 of codes
-  EXPECT_EQ(serving.memory.host_bytes, 90 * kGiB);
+  EXPECT_EQ(serving.live_tokens(), 10 * kContext);
+  EXPECT_EQ(serving.memory.host_bytes, ten_contexts);
 }
 
 TEST(Planner, AStepCostsMoreBusTimeWhenItsLayersAreStreamed) {

@@ -151,7 +151,7 @@ void parse_cache_file(std::string_view input) {
   write_file("entry", input);
   std::vector<std::byte> payload(64);
   const std::span<std::byte> parts[] = {payload};
-  disk::read_entry("entry", {}, parts);
+  disk::read_entry("entry", {}, [&](size_t /*bytes*/) { return disk::Parts(parts); });
   disk::verify_entry("entry");
   disk::is_of_newer_version("entry");
 }

@@ -139,8 +139,9 @@ TEST_F(DiskTierTest, ItsOwnThreadsMakeAndTakeTheBytes) {
     EXPECT_NE(std::this_thread::get_id(), caller);
     taken.insert(taken.end(), bytes.begin(), bytes.end());
   };
-  EXPECT_TRUE(tier->read(keys[0], kPayloadBytes, take).get());
-  EXPECT_FALSE(tier->read(keys[1], kPayloadBytes, take).get());
+  const auto expects = [](size_t bytes) { return bytes == kPayloadBytes; };
+  EXPECT_TRUE(tier->read(keys[0], expects, take).get());
+  EXPECT_FALSE(tier->read(keys[1], expects, take).get());
   EXPECT_EQ(taken, payload_of(keys[0]));
 }
 
@@ -281,7 +282,7 @@ TEST_F(DiskTierTest, AnEntryOfANewerVersionOrOfAnotherLengthIsSkippedAndLeftAlon
   store({keys[0]});
   tier->write(keys[1], Payload(kPayloadBytes + 1));
   tier->flush();
-  flip_bits(keys[0], kVersionOffset, 2);
+  flip_bits(keys[0], kVersionOffset, 64);
   EXPECT_EQ(readable(keys), "--");
   EXPECT_TRUE(fs::exists(path_of(keys[1])));
   restart(0);

@@ -98,7 +98,7 @@ std::vector<KvConfig> paging_their_index(int chunks) {
                                     .ranking = Ranking::index});
   configs[1].ranking = Ranking::summaries;
   configs[2].prefill.mode = Prefill::sparse;
-  configs[3].max_index_bytes = 2 * kLayers[0].chunk_index_bytes();
+  configs[3].max_index_bytes = 2 * chunk_index_bytes(kLayers[0]);
   return configs;
 }
 
@@ -111,6 +111,40 @@ TEST_P(KvCacheTest, CachedChunksTakeNoDeviceMemory) {
     Meter meter(open_device(GetParam().options));
     const KvCache cache(meter, {kLayers.begin(), kLayers.end()}, config);
     EXPECT_EQ(meter.allocated, planned.device_bytes());
+  }
+}
+
+// No byte has the bit that could make a scale infinite.
+void scribble(const ChunkBytes& chunk, Noise& noise) {
+  for (const ChunkBytes::Part& part : chunk.parts) {
+    std::vector<std::byte> bytes(part.bytes.size());
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(noise.bits() & 0xbf);
+    part.device->copy(part.bytes.data(), bytes.data(), bytes.size());
+  }
+}
+
+std::vector<std::byte> all_of(ChunkBytes chunk) {
+  for (ChunkBytes::Part& part : chunk.parts) part.codes_of.reset();
+  return chunk.pack();
+}
+
+// A GPU adds in another order, which may tip a sign of the centre, and with it many of that head's codes.
+TEST_P(KvCacheTest, AChunkFromTheDiskGetsTheIndexThatItHad) {
+  if (on_gpu()) GTEST_SKIP() << "only the CPU makes the very same codes";
+  for (const KvConfig& config : paging_their_index(4)) {
+    KvCache cache(device(), {kLayers.begin(), kLayers.end()}, config);
+    KvGroup kv(config);
+    kv.add(cache);
+    open(kv, 0, kChunkTokens);
+    Noise noise(1);
+    scribble(kv.bytes_of(0), noise);
+    kv.allocator().keep(0, kChunkTokens);
+    const std::vector<std::byte> packed = kv.bytes_of(0).pack();
+    const ChunkBytes loaded = kv.bytes_of(kv.allocator().create_retained());
+    ASSERT_TRUE(loaded.takes(packed.size()));
+    EXPECT_FALSE(loaded.takes(packed.size() + 1));
+    loaded.unpack(packed);
+    EXPECT_EQ(all_of(loaded), all_of(kv.bytes_of(0)));
   }
 }
 
@@ -127,16 +161,12 @@ TEST_P(KvCacheTest, AnIndexLeavesItsSlotAndComesBackBitForBit) {
     for (int chunk = 0; chunk < 4; ++chunk) {
       if (chunk % 2 == 0) allocator.keep(0, 0);
       open(kv, chunk % 2 * kChunkTokens, kChunkTokens);
-      for (const std::span<std::byte> part : cache.parts(allocator.find(chunk))) {
-        std::vector<std::byte> bytes(part.size());
-        for (std::byte& byte : bytes) byte = static_cast<std::byte>(noise.bits());
-        meter.copy(part.data(), bytes.data(), bytes.size());
-      }
-      written.push_back(kv.bytes_of(chunk).pack());
+      scribble(kv.bytes_of(chunk), noise);
       allocator.retain(chunk);
+      written.push_back(all_of(kv.bytes_of(chunk)));
     }
     EXPECT_FALSE(allocator.find(0).slot);
-    EXPECT_EQ(kv.bytes_of(0).pack(), written[0]);
+    EXPECT_EQ(all_of(kv.bytes_of(0)), written[0]);
 
     // Reopening a chunk moves its keys and values, and leaves its slot as it was loaded.
     allocator.keep(0, 0);
@@ -145,7 +175,7 @@ TEST_P(KvCacheTest, AnIndexLeavesItsSlotAndComesBackBitForBit) {
     for (const int chunk : {1, 0}) {
       allocator.release(chunk);
       open(kv, (1 - chunk) * kChunkTokens, 1);
-      EXPECT_EQ(kv.bytes_of(chunk).pack(), written[chunk]);
+      EXPECT_EQ(all_of(kv.bytes_of(chunk)), written[chunk]);
     }
     const bool usual = config.ranking == Ranking::index && config.max_index_bytes == SIZE_MAX;
     const int kinds = config.prefill.approximate() ? 4 : 2;

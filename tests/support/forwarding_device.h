@@ -59,6 +59,7 @@ class ForwardingDevice : public Device {
   void fetch_pages(const FetchArgs& args) override { inner_->fetch_pages(args); }
   void choose_blocks(const ChooseBlocksArgs& args) override { inner_->choose_blocks(args); }
   void attend(const AttendArgs& args) override { inner_->attend(args); }
+  void index_keys(const IndexKeysArgs& args) override { inner_->index_keys(args); }
   void summarize(const SummarizeArgs& args) override { inner_->summarize(args); }
   void score_chunks(const ScoreChunksArgs& args) override { inner_->score_chunks(args); }
   void read_rows(const ReadRowsArgs& args) override { inner_->read_rows(args); }

@@ -49,15 +49,10 @@ bool cpu_has(CpuIsa isa) {
 namespace cpu {
 namespace {
 
-CpuIsa best_isa_up_to(CpuIsa isa) {
-  while (!cpu_has(isa)) isa = static_cast<CpuIsa>(static_cast<int>(isa) - 1);
-  return isa;
-}
-
 class CpuDevice final : public Device {
  public:
   CpuDevice(const Backend& backend, const DeviceOptions& options)
-      : backend_(backend), context_{ThreadPool(options.threads), best_isa_up_to(options.max_isa), {}} {}
+      : backend_(backend), context_{ThreadPool(options.threads), cpu::best_isa_up_to(options.max_isa), {}} {}
 
   const Backend& backend() const override { return backend_; }
   std::string name() const override {
@@ -111,6 +106,7 @@ class CpuDevice final : public Device {
   void choose_blocks(const ChooseBlocksArgs& args) override { cpu::choose_blocks(context_, args); }
   void attend(const AttendArgs& args) override { cpu::attend(context_, args); }
 
+  void index_keys(const IndexKeysArgs& args) override { cpu::index_keys(context_, args); }
   void summarize(const SummarizeArgs& args) override { cpu::summarize(context_, args); }
   void score_chunks(const ScoreChunksArgs& args) override { cpu::score_chunks(context_, args); }
   void read_rows(const ReadRowsArgs& args) override { cpu::read_rows(context_, args); }

@@ -49,6 +49,7 @@ void fetch_pages(Context& context, const FetchArgs& args);
 void choose_blocks(Context& context, const ChooseBlocksArgs& args);
 void attend(Context& context, const AttendArgs& args);
 
+void index_keys(Context& context, const IndexKeysArgs& args);
 void summarize(Context& context, const SummarizeArgs& args);
 void score_chunks(Context& context, const ScoreChunksArgs& args);
 void read_rows(Context& context, const ReadRowsArgs& args);

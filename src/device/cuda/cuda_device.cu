@@ -132,6 +132,7 @@ class CudaDevice final : public Device {
   void choose_blocks(const ChooseBlocksArgs& args) override { attention().choose_blocks(args); }
   void attend(const AttendArgs& args) override { attention().attend(args); }
 
+  void index_keys(const IndexKeysArgs& args) override { cuda::index_keys(context(), args); }
   void summarize(const SummarizeArgs& args) override { cuda::summarize(context(), args); }
   void score_chunks(const ScoreChunksArgs& args) override { cuda::score_chunks(context(), args); }
   void read_rows(const ReadRowsArgs& args) override { cuda::read_rows(context(), args); }

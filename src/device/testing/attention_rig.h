@@ -62,7 +62,8 @@ class AttentionRig {
           .host_tables = {ids_.data(), backings_.data()},
           .chunks_per_sequence = ceil_div(options.context, kChunkTokens),
           .offset = kLayerOffset,
-          .index = take<uint8_t>(ids_.size() * shape.chunk_index_bytes())};
+          .index = take<uint8_t>(ids_.size() * chunk_index_bytes(shape))};
+    indexed_ = put(std::vector{IndexedLayer{.shape = shape, .offset = kLayerOffset, .index = kv.index}});
 
     for (int j = 0; j < options.rope.dimensions / 2; ++j) {
       turns.push_back(std::pow(1e4, -2.0 * j / options.rope.dimensions) / (2 * M_PI));
@@ -80,7 +81,6 @@ class AttentionRig {
     spans_ = take<Span>(options.sequences);
     queries = take<float>(options.rows * output_size());
     out = take<float>(options.rows * output_size());
-    key_magnitudes = take<float>(lists);
     choice = {take<int32_t>(lists),
               take<int32_t>(lists * options.capacity),
               take<const std::byte*>(lists * options.capacity),
@@ -135,6 +135,17 @@ class AttentionRig {
       draw_projections(static_cast<uint64_t>(sequence) << 32 | start);
       append();
     }
+    index_history(sequence, tokens);
+  }
+  void index_history(int sequence, int tokens) {
+    for (int chunk = 0; chunk < tokens / kChunkTokens && kv.index != nullptr; ++chunk) {
+      const int id = chunk_id(sequence, chunk);
+      device_.index_keys({.layers = indexed_,
+                          .layer_count = 1,
+                          .most_kv_heads = kv.shape.kv_heads,
+                          .chunk = backings_[id].data,
+                          .id = id});
+    }
   }
 
   // Moves the full chunks among a sequence's first tokens that are still on the device to a new slab, leaving NaNs.
@@ -167,12 +178,12 @@ class AttentionRig {
                     .key_norm = device_key_norm_,
                     .epsilon = kEpsilon,
                     .rope = options.rope,
+                    .key_offset = key_offset,
                     .score_scale = score_scale,
-                    .queries = queries,
-                    .key_magnitudes = key_magnitudes});
+                    .queries = queries});
     if (means != nullptr) device_.summarize({.kv = kv, .batch = batch_, .queries = queries, .means = means});
   }
-  void choose_pages() { device_.choose_pages({kv, batch_, options.recall, queries, key_magnitudes, choice}); }
+  void choose_pages() { device_.choose_pages({kv, batch_, options.recall, queries, choice}); }
   void fetch_pages() { device_.fetch_pages({kv, batch_, pool, choice}); }
   void choose_blocks() {
     device_.choose_blocks({kv, batch_, options.sparsity.value(), queries, means, kept, block_counters});
@@ -198,9 +209,9 @@ class AttentionRig {
 
   KvLayer kv;
   Projections projections;
+  const float* key_offset = nullptr;
   float score_scale;
   float* queries;
-  float* key_magnitudes;
   PageChoice choice;
   PoolLayer pool;
   float* out;
@@ -232,6 +243,7 @@ class AttentionRig {
   std::vector<ChunkBacking> backings_;
   std::byte* chunks_;
   ChunkBacking* device_backings_;
+  const IndexedLayer* indexed_;
   const float* device_query_norm_ = nullptr;
   const float* device_key_norm_ = nullptr;
   const float* noise_;

@@ -63,10 +63,12 @@ bool DiskLoad::read_ahead(bool alone) {
 
 void DiskLoad::read_chunk(const DiskKey& key) {
   const int chunk = runner_.allocator().create_retained();
-  const auto fill = [bytes = runner_.kv().bytes_of(chunk), loan = memory_.chunk_loans().lend(chunk)](
-                        std::span<const std::byte> packed) { bytes.unpack(packed); };
-  chunk_reads_.push_back(
-      {.chunk = chunk, .end = key.end, .filled = tier_.read(key, runner_.kv().packed_bytes(), fill)});
+  const auto bytes = std::make_shared<const ChunkBytes>(runner_.kv().bytes_of(chunk));
+  const auto expects = [bytes](size_t length) { return bytes->takes(length); };
+  const auto fill = [bytes, loan = memory_.chunk_loans().lend(chunk)](std::span<const std::byte> packed) {
+    bytes->unpack(packed);
+  };
+  chunk_reads_.push_back({.chunk = chunk, .end = key.end, .filled = tier_.read(key, expects, fill)});
 }
 
 bool DiskLoad::take_chunks() {

@@ -13,7 +13,7 @@ using testing::RigOptions;
 constexpr int kHistory = 700;
 constexpr int kHistoryChunks = kHistory / kChunkTokens;
 constexpr int kContextPages = RigOptions().context / kPageTokens;
-constexpr AttentionShape kUsualShape{.heads = 4, .kv_heads = 2, .head_size = 128, .index_bits = 2};
+constexpr AttentionShape kUsualShape{.heads = 4, .kv_heads = 2, .head_size = 128};
 
 Values outputs(const AttentionRig& rig) {
   return download(rig.device(), rig.out, rig.batch().row_count * rig.output_size());
@@ -50,7 +50,9 @@ Values attend_after_draft(Device& device) {
 
 // For each head and page, whether it was chosen.
 Values choose_pages(Device& device, const AttentionShape& shape) {
-  AttentionRig rig(device, {.shape = shape, .recall = {.recent_pages = 3, .ranked_pages = 16}, .capacity = 32});
+  AttentionRig rig(
+      device,
+      {.shape = shape, .recall = {.recent_pages = Recall::kMinRecentPages, .ranked_pages = 16}, .capacity = 32});
   rig.write_history(0, kHistory);
   step(rig, SpanKind::reply, kHistory, 1);
   Values chosen(static_cast<size_t>(shape.kv_heads) * kContextPages);
@@ -121,7 +123,7 @@ void add_each_kind_of_row(std::vector<Check>& checks, const AttentionShape& shap
 void add_attention_checks(std::vector<Check>& checks) {
   constexpr double kFewTies = 0.35;  // a choice at random differs by 0.85
   for (const int size : {64, 128, 256, 512}) {
-    const AttentionShape shape{.heads = 4, .kv_heads = 2, .head_size = size, .index_bits = std::max(1, 256 / size)};
+    const AttentionShape shape{.heads = 4, .kv_heads = 2, .head_size = size, .index_bits = std::max(1, 128 / size)};
     add_each_kind_of_row(checks, shape);
     checks.push_back({"recall", fmt::format("heads of {}", size),
                       [=](Device& device) { return choose_pages(device, shape); }, kFewTies});

@@ -53,10 +53,10 @@ std::vector<DiskKey> DiskStore::entries_within(const Digest& parent, int begin, 
   return keys;
 }
 
-bool DiskStore::read(const DiskKey& key, Parts into) {
+bool DiskStore::read(const DiskKey& key, const Place& place) {
   if (!trusted_) return false;
   const std::filesystem::path path = folder_.path_of(key);
-  switch (read_entry(path, key, into)) {
+  switch (read_entry(path, key, place)) {
     case Verdict::intact:
       return true;
     case Verdict::missing:  // evicted since it was listed

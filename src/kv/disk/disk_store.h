@@ -26,7 +26,7 @@ class DiskStore {
   // The entries that end within these tokens of one chunk, which starts at `begin`. The longest come first, and a chunk
   // before its state.
   std::vector<DiskKey> entries_within(const Digest& parent, int begin, std::span<const Token> tokens) const;
-  bool read(const DiskKey& key, Parts into);
+  bool read(const DiskKey& key, const Place& place);
   size_t stored_bytes() const { return stored_bytes_; }
 
   // For one thread at a time.

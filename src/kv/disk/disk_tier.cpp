@@ -63,19 +63,24 @@ std::future<DiskTier::Found> DiskTier::search(Query query) {
   return searcher_.submit([this, asked = std::move(query)] { return search_in(store_, asked); });
 }
 
-std::future<bool> DiskTier::read(const DiskKey& key, size_t bytes,
+std::future<bool> DiskTier::read(const DiskKey& key, std::function<bool(size_t)> expects,
                                  std::function<void(std::span<const std::byte>)> take) {
-  return readers_.submit([this, key, bytes, taker = std::move(take)] {
-    std::vector<std::byte> payload(bytes);
-    const std::span<std::byte> whole = payload;
-    const bool intact = store_.read(key, {&whole, 1});
+  return readers_.submit([this, key, is_expected = std::move(expects), taker = std::move(take)] {
+    std::vector<std::byte> payload;
+    std::span<std::byte> whole;
+    const bool intact = store_.read(key, [&](size_t bytes) {
+      if (is_expected(bytes)) payload.resize(bytes);
+      return disk::Parts(&(whole = payload), 1);
+    });
     if (intact) taker(whole);
     return intact;
   });
 }
 
 std::future<bool> DiskTier::read_into(const DiskKey& key, Borrowed place) {
-  return readers_.submit([this, key, into = std::move(place)] { return store_.read(key, into.parts); });
+  return readers_.submit([this, key, into = std::move(place)] {
+    return store_.read(key, [&](size_t /*bytes*/) { return disk::Parts(into.parts); });
+  });
 }
 
 void DiskTier::write(const DiskKey& key, std::vector<std::byte> bytes) {

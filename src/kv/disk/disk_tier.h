@@ -49,8 +49,9 @@ class DiskTier {
   ~DiskTier();
 
   std::future<Found> search(Query query);
-  // False unless the entry is intact and exactly that long. Only then does a reader call `take`.
-  std::future<bool> read(const DiskKey& key, size_t bytes, std::function<void(std::span<const std::byte>)> take);
+  // False unless the entry is intact and of a length that the caller `expects`. Only then does a reader call `take`.
+  std::future<bool> read(const DiskKey& key, std::function<bool(size_t)> expects,
+                         std::function<void(std::span<const std::byte>)> take);
   std::future<bool> read_into(const DiskKey& key, Borrowed place);
 
   // A write does nothing if the entry is there. Old entries make room for it.

@@ -106,7 +106,7 @@ class Reader {
     if (whole != Verdict::intact) return whole;
     struct stat status {};
     if (fstat(file_.get(), &status) != 0) return Verdict::unreadable;
-    const bool sound = header_.magic == kMagic && header_.version == kFormatVersion &&
+    const bool sound = header_.magic == kMagic && header_.version > 0 &&
                        header_.payload_bytes == static_cast<uint64_t>(status.st_size) - kHeaderBytes;
     return sound ? Verdict::intact : Verdict::damaged;
   }
@@ -140,10 +140,11 @@ bool write_entry(int descriptor, const DiskKey& key, Parts payload) {
          std::ranges::all_of(payload, [&](std::span<std::byte> part) { return write_all(descriptor, part); });
 }
 
-Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, Parts into) {
+Verdict read_entry(const std::filesystem::path& path, const DiskKey& key, const Place& place) {
   Reader reader(path);
   if (!reader.good()) return reader.verdict_so_far();
   if (reader.header().key() != key) return Verdict::damaged;
+  const Parts into = place(reader.header().payload_bytes);
   if (total_bytes(into) != reader.header().payload_bytes) return Verdict::other_length;
 
   reader.read_ahead();

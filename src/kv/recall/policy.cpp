@@ -9,9 +9,7 @@ namespace {
 
 constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
-// Answers are lost by the budget's share of the context, and about twice as soon with one bit a dimension as with two.
-constexpr int kContextPerBudget = 16;
-constexpr int kContextPerBudgetAtOneBit = 8;
+constexpr int kContextPerBudget = 16;  // answers are lost by the budget's share of the context
 // An unbiased draw would have a noise scale of one and no cap, but then the index's errors on rarely drawn pages would
 // dominate. The cap takes weight from older text, so it rises as a larger sample evens those errors out.
 constexpr float kNoiseScale = 0.75F;
@@ -43,8 +41,7 @@ Recall choose_for_each_token(const RecallRequest& request) {
   Recall recall = with_ranked_middle(request, pages, std::clamp(pages / 32, 1, kChunkPages));
   recall.noise_scale = kNoiseScale;
   recall.max_log_weight = std::log(std::max(kLowestCap, kCapPerRankedPage * static_cast<float>(recall.ranked_pages)));
-  if (!request.budget && request.index_bits > 0)
-    recall.context_per_budget = request.index_bits == 1 ? kContextPerBudgetAtOneBit : kContextPerBudget;
+  if (!request.budget && request.may_grow) recall.context_per_budget = kContextPerBudget;
   return recall;
 }
 

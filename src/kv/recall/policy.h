@@ -25,7 +25,7 @@ struct RecallRequest {
   int pool;
   std::optional<int> budget;  // unset, like the next, leaves it to the policy
   std::optional<int> dense;
-  int index_bits = 0;  // the fewest for a dimension in any layer; 0 keeps a default budget from growing
+  bool may_grow = false;  // a default budget
 };
 
 struct RecallPolicy {

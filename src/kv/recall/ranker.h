@@ -23,7 +23,7 @@ class Ranker {
   virtual void plan(MemoryUse& /*use*/) const {}
   virtual void allocate(Device& /*device*/) {}
 
-  // What it keeps of each chunk in a layer. That is shared, copied, paged and saved with the chunk. Only its size is
+  // What it keeps of each chunk in a layer. That is shared and paged with the chunk. Only its size is
   // known before allocate().
   virtual IndexSections::Array sections(int /*layer*/) const { return {}; }
 
@@ -33,6 +33,8 @@ class Ranker {
 
   // Follows a layer's append.
   virtual void note_rows(int /*layer*/, const AppendArgs& /*append*/) {}
+  // For a chunk on the device that has just been sealed.
+  virtual void note_chunk(const std::byte* /*pages*/, int /*slot*/) {}
 
   struct Rescoring {
     int sequence;

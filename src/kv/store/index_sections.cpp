@@ -4,8 +4,8 @@
 
 namespace tidepool {
 
-void IndexSections::add(const Array& array) {
-  if (array.section_bytes == 0) return;
+bool IndexSections::add(const Array& array) {
+  if (array.section_bytes == 0) return false;
   const auto continues = [&](const Run& run) {
     return array.section_bytes == run.first.section_bytes && array.location == run.first.location &&
            array.data == run.first.data + run.arrays * array_bytes(array) &&
@@ -18,6 +18,7 @@ void IndexSections::add(const Array& array) {
   }
   arrays_.push_back(array);
   bytes_ += array.section_bytes;
+  return true;
 }
 
 std::vector<std::span<std::byte>> IndexSections::in_slot(int slot) const {

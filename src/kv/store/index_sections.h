@@ -8,8 +8,8 @@
 
 namespace tidepool {
 
-// The arrays that hold a section of a chunk's index in each slot, such as one layer's key codes. In host memory, and on
-// disk, a chunk's sections follow one another, in the order in which their arrays were added.
+// The arrays that hold a section of a chunk's index in each slot, such as one layer's key codes. In host memory,
+// a chunk's sections follow one another, in the order in which their arrays were added.
 class IndexSections {
  public:
   struct Array {
@@ -20,7 +20,8 @@ class IndexSections {
 
   IndexSections(Device& device, int slots) : device_(device), slots_(slots) {}
 
-  void add(const Array& array);
+  // False if its sections are empty, and so left out.
+  bool add(const Array& array);
 
   std::vector<std::span<std::byte>> in_slot(int slot) const;
   std::vector<std::span<std::byte>> on_host(std::byte* host) const;

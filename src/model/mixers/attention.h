@@ -38,22 +38,23 @@ struct AttentionMixer {
   // What the projections' keys and values are multiplied by before they are stored; see choose_kv_scales().
   float key_scale = 1;
   float value_scale = 1;
+  int named_index_bits = 1;  // in the names of disk entries, which keep the form that version 1 gave them
 
   std::string summary() const;
 
   static void describe(auto& self, auto& to) {
     auto& [shape, gated, score_scale, rope, query_norm, key_norm, key_offset, sees_block, norms_values, narrow_head,
-           kv_layer, output_gate, key_scale, value_scale] = self;
+           kv_layer, output_gate, key_scale, value_scale, named_index_bits] = self;
     auto& [heads, kv_heads, head_size, window, key_type, value_type, index_bits, score_cap] = shape;
     auto& [turns, adjacent, magnitude] = rope;
     to.weights(turns, query_norm, key_norm, key_offset);
     to.optional_weights(output_gate);
     to.settings(heads, kv_heads, head_size, window, key_type, value_type);
-    to.index_settings(index_bits);
+    to.index_settings(named_index_bits);
     to.settings(gated, score_scale, adjacent, magnitude);
     to.optional_settings(score_cap, norms_values, kv_layer ? *kv_layer + 1 : 0);
     to.optional_settings(std::log2(key_scale), std::log2(value_scale));
-    to.implied(sees_block, narrow_head);
+    to.implied(sees_block, narrow_head, index_bits);
   }
 };
 

@@ -32,7 +32,7 @@ void add_kv_flags(FlagTable& table, Settings& settings) {
   kv.tokens("--kvflash-dense", settings.dense, 0,
             "Position up to which it attends to everything (default: the pool's size)");
   kv.parsed("--kvflash-index-bits", settings.format.index_bits, "1|2|4",
-            "Index bits per key dimension, up to 256 per key (default 4)", "1, 2 or 4",
+            "Index bits per key dimension, up to 512 per key (default 1, or 2 for heads of 64)", "1, 2 or 4",
             [](std::string_view text) { return text == "3" ? std::nullopt : parse_number(text, 1, 4); });
   kv.size("--kvflash-index-memory", settings.index_memory,
           "Cap on the index on the GPU; the rest is read from host RAM on every step");

@@ -22,10 +22,10 @@ inline std::byte* page_backing(const KvLayer& kv, int sequence, int kv_head, int
   return page_in_chunk(kv, chunk_id(kv, sequence, page), kv_head, page);
 }
 
-inline uint8_t* page_codes(const KvLayer& kv, int sequence, int kv_head, int page) {
-  const size_t within = static_cast<size_t>(kv_head) * kChunkPages + page % kChunkPages;
-  return kv.index + chunk_id(kv, sequence, page) * kv.shape.chunk_index_bytes() +
-         within * kPageTokens * kv.shape.code_bytes();
+// The HeadIndex of the page's chunk.
+inline const uint8_t* index_of_page(const KvLayer& kv, int sequence, int kv_head, int page) {
+  const size_t head = static_cast<size_t>(chunk_id(kv, sequence, page)) * kv.shape.kv_heads + kv_head;
+  return kv.index + head * head_index(kv.shape).bytes();
 }
 
 // One query's softmax over some of its keys: `weighted` / `sum` is the result, and both are relative to exp(max).
@@ -65,6 +65,9 @@ struct WideBlock {
 inline constexpr int kMaxTileQueries = 96;
 
 TIDEPOOL_DECLARE_KERNEL(void append_row(const AppendArgs& args, int row))
+
+// From the pages of one KV head of a chunk.
+TIDEPOOL_DECLARE_KERNEL(void index_head(const AttentionShape& shape, const std::byte* pages, uint8_t* index))
 
 // Undoes the rotation of one head.
 TIDEPOOL_DECLARE_KERNEL(void rotate_back(int head_size, float* head))

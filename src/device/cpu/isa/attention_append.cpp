@@ -183,27 +183,6 @@ void store_token(Plane plane, std::byte* data, int token, const float* values) {
     store(data + plane.scales_offset() + 2 * (token * count + i), saturated_f16(scales[i]));
 }
 
-// Uses up the key.
-void store_code(const AttentionShape& shape, float* key, float magnitude, uint8_t* code) {
-  for (int plane = 0; plane < shape.index_bits; ++plane) {
-    const float weight = first_plane_weight(shape.index_bits) * magnitude * plane_share(plane);
-    for (float* values = key; values < key + shape.head_size; values += 8) {
-      int bits = 0;
-      for (int i = 0; i < 8; ++i) {
-        bits |= static_cast<int>(values[i] > 0) << i;
-        values[i] = index_residual(values[i], weight);
-      }
-      *code++ = static_cast<uint8_t>(bits);
-    }
-  }
-}
-
-float mean_magnitude(const float* values, int size) {
-  Floats sums{};
-  for (int i = 0; i < size; i += kLanes) sums += abs(load(values + i));
-  return reduce_sum(sums) / static_cast<float>(size);
-}
-
 }  // namespace
 
 void rotate_back(int head_size, float* head) {
@@ -240,13 +219,6 @@ void append_row(const AppendArgs& args, int row) {
     }
     if (shape.rotates_values()) rotate(size, 1, value);
     store_token(shape.values(), backing + shape.keys().bytes(), token, value);
-    const float magnitude = mean_magnitude(key, size);
-    if (args.kv.index != nullptr) {
-      store_code(shape, key, magnitude, page_codes(args.kv, span.sequence, head, page) + token * shape.code_bytes());
-    }
-    if (row < args.batch.generated_rows && args.key_magnitudes != nullptr) {
-      args.key_magnitudes[row * shape.kv_heads + head] = magnitude;
-    }
   }
 }
 

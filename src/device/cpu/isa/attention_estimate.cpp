@@ -8,23 +8,22 @@ namespace tidepool::cpu::TIDEPOOL_ISA {
 namespace {
 
 constexpr int kPageVectors = kPageTokens / kLanes;
-constexpr int kMaxBits = std::max(kMaxCodeBits, kMaxHeadSize);
-constexpr int kMaxWords = kMaxBits / 32;
+constexpr int kMaxWords = kMaxCodeBits / 32;
 
 // A query in int8, ordered to meet (word >> bit) & 0x01010101: codes[32 w + 4 bit + j] is value 32 w + 8 j + bit.
 struct RoundedQuery {
-  int8_t codes[kMaxBits];
-  float unit;  // the score of one int8 step times one sign
+  int8_t codes[kMaxCodeBits];
+  float unit;  // an int8 step
   float total;
 };
 
-RoundedQuery round_query(const float* query, const AttentionShape& shape, float key_magnitude) {
+RoundedQuery round_query(const float* query, const AttentionShape& shape) {
   const int size = shape.head_size;
   float largest = 0;
   for (int i = 0; i < size; ++i) largest = fmaxf(largest, fabsf(query[i]));
   const float inverse = largest > 0 ? 127 / largest : 0;
-  RoundedQuery rounded{.unit = largest / 127 * (first_plane_weight(shape.index_bits) * key_magnitude)};
-  for (int i = 0; i < shape.code_bits(); ++i) {
+  RoundedQuery rounded{.unit = largest / 127};
+  for (int i = 0; i < head_index(shape).code_bits; ++i) {
     const float value = rintf(query[i % size] * plane_share(i / size) * inverse);
     rounded.codes[i / 32 * 32 + i % 8 * 4 + i % 32 / 8] = static_cast<int8_t>(value);
     rounded.total += value;
@@ -47,13 +46,31 @@ void sum_positives(const RoundedQuery* queries, int group, const int32_t* words,
   }
 }
 
-float log_mass(const RoundedQuery& query, const Ints* positives) {
-  Floats scores[kPageVectors];
-  Floats peaks = broadcast(-INFINITY);
-  for (int v = 0; v < kPageVectors; ++v) {
-    scores[v] = (to_floats(positives[v] * 2) - query.total) * query.unit;
-    peaks = max(peaks, scores[v]);
+using PageScores = Floats[kPageVectors];
+
+// Of each query with `count` codes from `first` on. Further lanes repeat the last.
+void score_codes(const RoundedQuery* queries, int group, HeadIndex layout, const uint8_t* index, int first, int count,
+                 PageScores* scores) {
+  const int word_count = layout.code_bits / 32;
+  alignas(64) int32_t words[kMaxWords * kPageTokens];
+  alignas(64) float scales[kPageTokens];
+  for (int lane = 0; lane < kPageTokens; ++lane) {
+    const int code = first + std::min(lane, count - 1);
+    for (int w = 0; w < word_count; ++w)
+      words[w * kPageTokens + lane] = load<int32_t>(index + code * layout.code_bytes() + 4 * w);
+    scales[lane] = index_scale(index[layout.scales_offset() + code]);
   }
+  Ints positives[kMaxGroup][kPageVectors];
+  sum_positives(queries, group, words, word_count, positives);
+  for (int g = 0; g < group; ++g) {
+    for (int v = 0; v < kPageVectors; ++v)
+      scores[g][v] = (to_floats(positives[g][v] * 2) - queries[g].total) * queries[g].unit * load(scales + v * kLanes);
+  }
+}
+
+float log_mass(const PageScores& scores) {
+  Floats peaks = broadcast(-INFINITY);
+  for (const Floats score : scores) peaks = max(peaks, score);
   const float peak = reduce_max(peaks);
   Floats sums{};
   for (const Floats score : scores) sums += exp(score - peak);
@@ -65,26 +82,29 @@ float log_mass(const RoundedQuery& query, const Ints* positives) {
 void estimate_pages(const ChooseArgs& args, int row, int kv_head, int first_page, int pages, float* log_masses,
                     size_t stride) {
   const AttentionShape& shape = args.kv.shape;
+  const HeadIndex layout = head_index(shape);
   const int sequence = args.batch.spans[args.batch.rows[row].span].sequence;
-  const int word_count = shape.code_bits() / 32;
   const int group = shape.group();
   RoundedQuery queries[kMaxGroup];
   for (int g = 0; g < group; ++g) {
     const size_t head = static_cast<size_t>(row) * shape.heads + kv_head * group + g;
-    queries[g] =
-        round_query(args.queries + head * shape.head_size, shape, args.key_magnitudes[row * shape.kv_heads + kv_head]);
+    queries[g] = round_query(args.queries + head * shape.head_size, shape);
   }
-  for (int i = 0; i < pages; ++i) {
-    const uint8_t* codes = page_codes(args.kv, sequence, kv_head, first_page + i);
-    if (i + kChunkPages < pages)
-      prefetch(page_codes(args.kv, sequence, kv_head, first_page + i + kChunkPages), kPageTokens * shape.code_bytes());
-    alignas(64) int32_t words[kMaxWords * kPageTokens];
-    for (int token = 0; token < kPageTokens; ++token) {
-      for (int w = 0; w < word_count; ++w, codes += 4) words[w * kPageTokens + token] = load<int32_t>(codes);
+  PageScores of_centre[kMaxGroup];
+  PageScores scores[kMaxGroup];
+  for (int i = 0, page = first_page; i < pages; ++i, ++page) {
+    const uint8_t* index = index_of_page(args.kv, sequence, kv_head, page);
+    if (i == 0 || page % kChunkPages == 0) {
+      if (i + kChunkPages < pages)
+        prefetch(index_of_page(args.kv, sequence, kv_head, page + kChunkPages), layout.bytes());
+      score_codes(queries, group, layout, index, kChunkTokens, kCentreCodes, of_centre);
     }
-    Ints positives[kMaxGroup][kPageVectors];
-    sum_positives(queries, group, words, word_count, positives);
-    for (int g = 0; g < group; ++g) log_masses[g * stride + i] = log_mass(queries[g], positives[g]);
+    score_codes(queries, group, layout, index, page % kChunkPages * kPageTokens, kPageTokens, scores);
+    for (int g = 0; g < group; ++g) {
+      float mass = log_mass(scores[g]);
+      for (int code = 0; code < kCentreCodes; ++code) mass += of_centre[g][0][code];
+      log_masses[g * stride + i] = mass;
+    }
   }
 }
 

@@ -4,6 +4,15 @@
 
 // The files in isa/ are compiled once per instruction set, into the namespace that TIDEPOOL_ISA names.
 
+namespace tidepool::cpu {
+
+inline CpuIsa best_isa_up_to(CpuIsa isa) {
+  while (!cpu_has(isa)) isa = static_cast<CpuIsa>(static_cast<int>(isa) - 1);
+  return isa;
+}
+
+}  // namespace tidepool::cpu
+
 // Declares a function that those files define.
 #define TIDEPOOL_DECLARE_KERNEL(...) \
   namespace portable {               \

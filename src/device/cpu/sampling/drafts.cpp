@@ -16,11 +16,6 @@ void move_token(const KvLayer& kv, int sequence, int kv_head, int from, int to) 
   std::byte* target = page_backing(kv, sequence, kv_head, to / kPageTokens);
   for (int i = 0; i < shape.page_bytes() / kPageTokens; ++i)
     target[shape.byte_of(to % kPageTokens, i)] = source[shape.byte_of(from % kPageTokens, i)];
-  if (kv.index == nullptr) return;
-  const auto code = [&](int token) {
-    return page_codes(kv, sequence, kv_head, token / kPageTokens) + token % kPageTokens * shape.code_bytes();
-  };
-  std::copy_n(code(from), shape.code_bytes(), code(to));
 }
 
 }  // namespace

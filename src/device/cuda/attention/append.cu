@@ -111,28 +111,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) append_rows(const AppendArg
   }
   write_octet(is_value ? shape.values() : shape.keys(), page + (is_value ? shape.keys().bytes() : 0),
               place.stored % kPageTokens, dimension, values);
-  if (is_value) return;
-
-  float magnitude = 0;
-#pragma unroll
-  for (const float value : values) magnitude += fabsf(value);
-  magnitude = sum_over_head(magnitude, size) / size;
-  if (row < args.batch.generated_rows && args.key_magnitudes != nullptr && dimension == 0)
-    args.key_magnitudes[row * shape.kv_heads + head] = magnitude;
-  if (args.kv.index == nullptr) return;
-
-  uint8_t* code = index_codes(args.kv, chunk_id(args.kv, place.sequence, place.stored / kChunkTokens), head) +
-                  place.stored % kChunkTokens * shape.code_bytes();
-  float weight = first_plane_weight(shape.index_bits) * magnitude;
-  for (int bit = dimension; bit < shape.code_bits(); bit += size, weight /= 2) {
-    int signs = 0;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      signs |= (values[i] > 0 ? 1 : 0) << i;
-      values[i] = index_residual(values[i], weight);
-    }
-    code[bit / kOctet] = static_cast<uint8_t>(signs);
-  }
 }
 
 }  // namespace

@@ -118,6 +118,20 @@ using UsualTypes = TypeSet<KvType::q8_0, KvType::q4_0, KvType::f16>;
 using AllTypes = TypeSet<KvType::q8_0, KvType::q4_0, KvType::f16, KvType::tq3_0, KvType::q4_1, KvType::q5_0,
                          KvType::q5_1, KvType::bf16>;
 
+__device__ inline void read_stored(Plane plane, const std::byte* data, int token, int dimension,
+                                   float (&values)[kOctet]) {
+  AllTypes::with(plane.type, [&](auto type) {
+    const uint4 halves =
+        read_octet<decltype(type)::value>(PlaneView(plane, data), token, dimension / kKvBlock, dimension / kOctet % 4);
+    const uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
+#pragma unroll
+    for (int i = 0; i < kOctet; i += 2) {
+      values[i] = __low2float(as_half2(pairs[i / 2]));
+      values[i + 1] = __high2float(as_half2(pairs[i / 2]));
+    }
+  });
+}
+
 // Over the neighbouring lanes that hold a run of `size` values.
 __device__ inline float sum_over(float value, int size) {
   for (int mask = size / kOctet / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);

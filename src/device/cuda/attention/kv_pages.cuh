@@ -39,11 +39,6 @@ __device__ inline std::byte* page_backing(const KvLayer& kv, int sequence, int k
          page_offset(kv.shape, kv_head, page);
 }
 
-// [kChunkTokens][code_bytes]
-__device__ inline uint8_t* index_codes(const KvLayer& kv, int id, int kv_head) {
-  return kv.index + id * kv.shape.chunk_index_bytes() + kv_head * kChunkTokens * kv.shape.code_bytes();
-}
-
 // Returns visit(std::integral_constant<int, head_size>).
 template <typename Visit>
 auto with_head_size(int head_size, const Visit& visit) {

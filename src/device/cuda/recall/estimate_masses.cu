@@ -13,28 +13,53 @@ constexpr int kTileLines = 16;   // the rows of an mma; a line is one head of on
 constexpr int kDraftLines = 9 * kTileLines;
 
 // With g = lane / 4, a lane holds quarter lane % 4 of the codes of page g / 2, for every second token from g % 2.
-// All of a page's scores for one head then end up in two lanes.
+// All of a page's scores for one head then end up in two lanes. It holds that quarter of the centre's code g % 4 too.
 template <int kSize>
 struct ChunkSigns {
   static constexpr int kWords = ceil_div(kSize / 4, 32);
   static constexpr int kTokens = kPageTokens / 2;
+  static constexpr int kCentre = kTokens;
   struct alignas(kSize / 32) Quarter {
     std::conditional_t<kSize == 64, uint16_t, uint32_t> words[kWords];
   };
 
-  __device__ void load(const uint8_t* codes) {
-    const auto* own = reinterpret_cast<const Quarter*>(codes) + lane_index() / 8 * kPageTokens * 4 + lane_index() % 8;
+  __device__ void load(const uint8_t* index) {
+    const auto* all = reinterpret_cast<const Quarter*>(index);
+    const Quarter* own = all + lane_index() / 8 * kPageTokens * 4 + lane_index() % 8;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) quarters[i] = own[8 * i];
+    quarters[kCentre] = all[4 * kChunkTokens + lane_index() % (4 * kCentreCodes)];
   }
   __device__ uint32_t word(int token, int w) const { return quarters[token].words[w]; }
 
-  Quarter quarters[kTokens];
+  Quarter quarters[kTokens + 1];
+};
+
+// The scales of one page's codes and of the centre's, as bytes.
+struct PageScales {
+  __device__ PageScales(const uint4* all, int page) : tokens(all[page]), centre(all[kChunkPages].x) {}
+
+  // `token` is a constant.
+  __device__ float of_token(int token, int further = 0) const {
+    const uint32_t words[] = {tokens.x, tokens.y, tokens.z, tokens.w};
+    return of_byte(words[token / 4], token % 4 + further);
+  }
+  __device__ float of_centre(int code) const { return of_byte(centre, code); }
+  __device__ static float of_byte(uint32_t word, int byte) { return index_scale(__byte_perm(word, 0, 0x4440 + byte)); }
+
+  uint4 tokens;
+  uint32_t centre;
 };
 
 // A query in int8. Byte j of word 8 w + b of a quarter meets bit 8 j + b of that quarter's word w of signs.
 template <int kSize>
 using QueryQuarter = uint32_t[8 * ChunkSigns<kSize>::kWords];
+
+// Products take a sign as 0 or 2, so they start from minus the sum of the query's steps.
+struct alignas(8) Rounding {
+  float unit;  // what one step adds to a logarithm, at a scale of one
+  int start;
+};
 
 // One line's query, in a warp. The lane holds the values that meet an octet of bits in each 256.
 template <int kSize>
@@ -44,7 +69,6 @@ struct Query {
   __device__ void load(const ChooseArgs& args, int row, int kv_head, int member) {
     const AttentionShape& shape = args.kv.shape;
     const float* own = args.queries + (row * shape.heads + kv_head * shape.group() + member) * shape.head_size;
-    magnitude = first_plane_weight(shape.index_bits) * args.key_magnitudes[row * shape.kv_heads + kv_head];
 #pragma unroll
     for (int i = 0, code_bit = lane_index() * kOctet; i < kOctets; ++i, code_bit += kWarpValues) {
       if (code_bit < kSize) load_floats(own + code_bit % shape.head_size, values[i]);
@@ -53,9 +77,7 @@ struct Query {
     }
   }
 
-  // Returns what one of the score adds to a logarithm, where a sign counts as 0 or 1. That they are not -1 and 1 adds
-  // a constant to all of a head's scores, which its shares do not notice.
-  __device__ float store(QueryQuarter<kSize> (&quarters)[4]) const {
+  __device__ Rounding store(QueryQuarter<kSize> (&quarters)[4]) const {
     if constexpr (kSize == 64) quarters[lane_index() / 8][lane_index() % 8] = 0;  // its words are half empty
     sync_warp();
     float largest = 0;
@@ -63,18 +85,19 @@ struct Query {
     for (int i = 0; i < kOctets * kOctet; ++i) largest = fmaxf(largest, fabsf(values[i / kOctet][i % kOctet]));
     largest = warp_max(largest);
     const float inverse = largest > 0 ? 127 / largest : 0;
+    int total = 0;
 #pragma unroll
     for (int i = 0, code_bit = lane_index() * kOctet; i < kOctets && code_bit < kSize; ++i, code_bit += kWarpValues) {
       const int bit = code_bit % (kSize / 4);
       auto* bytes = reinterpret_cast<int8_t*>(quarters[code_bit / (kSize / 4)]) + bit / 32 * 32 + bit % 32 / 8;
 #pragma unroll
-      for (int j = 0; j < kOctet; ++j) bytes[4 * j] = static_cast<int8_t>(__float2int_rn(values[i][j] * inverse));
+      for (int j = 0; j < kOctet; ++j)
+        total += bytes[4 * j] = static_cast<int8_t>(__float2int_rn(values[i][j] * inverse));
     }
-    return largest / 127 * magnitude * (2 * kLog2E);
+    return {largest / 127 * kLog2E, -warp_sum(total)};
   }
 
   float values[kOctets][kOctet] = {};
-  float magnitude;
 };
 
 // A warp's chunks, which are dealt in turn to all warps of the tile. Lane i knows where its chunk i is.
@@ -93,13 +116,19 @@ class ChunkReader {
   __device__ bool has(int i) const { return chunk(i) < chunks_; }
 
   __device__ void load(int i, ChunkSigns<kSize>& signs) const {
-    if (has(i)) signs.load(index_codes(kv_, shuffle(own_id_, i), kv_head_));
+    if (has(i)) signs.load(index(shuffle(own_id_, i)));
     if (lane_index() == i + kChunksAhead - 1) prefetch();
+  }
+  __device__ const uint4* scales(int i) const {
+    return reinterpret_cast<const uint4*>(index(shuffle(own_id_, i)) + HeadIndex{kSize}.scales_offset());
   }
 
  private:
+  __device__ const uint8_t* index(int id) const {
+    return kv_.index + (static_cast<size_t>(id) * kv_.shape.kv_heads + kv_head_) * HeadIndex{kSize}.bytes();
+  }
   __device__ void prefetch() const {
-    if (has(lane_index())) prefetch_run(index_codes(kv_, own_id_, kv_head_), kChunkTokens * kSize / 8);
+    if (has(lane_index())) prefetch_run(index(own_id_), HeadIndex{kSize}.bytes());
   }
 
   const KvLayer& kv_;
@@ -112,43 +141,60 @@ class ChunkReader {
 __device__ int own_head() { return lane_index() % 4 * 2 + lane_index() / 4 % 2; }
 __device__ int own_page() { return lane_index() / 8; }
 
-__device__ float page_mass(const int (&scores)[2][kPageTokens / 2], float2 both_units) {
-  const float units[] = {both_units.x, both_units.y};
-  float tops[2];
-  float sums[2] = {};
-#pragma unroll
-  for (int head = 0; head < 2; ++head) {
-    int peak = scores[head][0];
-#pragma unroll
-    for (const int score : scores[head]) peak = max(peak, score);
-    tops[head] = max(peak, shuffle_xor(peak, 4)) * units[head];
-#pragma unroll
-    for (const int score : scores[head]) sums[head] += fast_exp2(score * units[head] - tops[head]);
-  }
+// From what the two lanes of a page hold for both heads, the sum for each lane's own.
+__device__ float sum_for_own_head(const float (&parts)[2]) {
   const bool odd = (lane_index() & 4) != 0;
-  return (odd ? tops[1] : tops[0]) + fast_log2((odd ? sums[1] : sums[0]) + shuffle_xor(odd ? sums[0] : sums[1], 4));
+  return (odd ? parts[1] : parts[0]) + shuffle_xor(odd ? parts[0] : parts[1], 4);
 }
 
-// The bits of a nibble are masked where they are, as 1, 2, 4 or 8, which saves most shifts.
+// Four times the products of two codes with both heads, as [code][head]. The bits of a nibble are masked where they
+// are, as 1, 2, 4 or 8, which saves most shifts.
 template <int kSize>
-__device__ float estimate_mass(const ChunkSigns<kSize>& signs, const QueryQuarter<kSize>& query, float2 units) {
-  constexpr int kTokens = ChunkSigns<kSize>::kTokens;
-  int scores[2][kTokens];  // times eight
+__device__ void score_codes(const ChunkSigns<kSize>& signs, int first, int second, const QueryQuarter<kSize>& query,
+                            const Rounding (&heads)[2], int (&scores)[4]) {
+  int sums[4][4] = {};
+#pragma unroll
+  for (int c = 0; c < 4; ++c) sums[3][c] = 4 * heads[c % 2].start;
+#pragma unroll
+  for (int step = 0; step < 4 * ChunkSigns<kSize>::kWords; ++step) {
+    const int w = step / 4, bit = step % 4;
+    const auto bytes = [&](int token, int shift) { return signs.word(token, w) >> shift & 0x01010101U << bit; };
+    mma(sums[bit], {bytes(first, 0), bytes(second, 0), bytes(first, 4), bytes(second, 4)}, query[8 * w + bit],
+        query[8 * w + bit + 4]);
+  }
+#pragma unroll
+  for (int c = 0; c < 4; ++c) scores[c] = 2 * (2 * (2 * sums[0][c] + sums[1][c]) + sums[2][c]) + sums[3][c];
+}
+
+template <int kSize>
+__device__ float estimate_mass(const ChunkSigns<kSize>& signs, const PageScales& scales,
+                               const QueryQuarter<kSize>& query, const Rounding (&heads)[2]) {
+  constexpr int kTokens = ChunkSigns<kSize>::kTokens, kCentre = ChunkSigns<kSize>::kCentre;
+  const int odd = lane_index() / 4 % 2;
+  int products[4];
+  float scores[2][kTokens];
 #pragma unroll
   for (int i = 0; i < kTokens; i += 2) {
-    int sums[4][4] = {};
+    score_codes(signs, i, i + 1, query, heads, products);
 #pragma unroll
-    for (int step = 0; step < 4 * ChunkSigns<kSize>::kWords; ++step) {
-      const int w = step / 4, bit = step % 4;
-      const auto bytes = [&](int token, int shift) { return signs.word(token, w) >> shift & 0x01010101U << bit; };
-      mma(sums[bit], {bytes(i, 0), bytes(i + 1, 0), bytes(i, 4), bytes(i + 1, 4)}, query[8 * w + bit],
-          query[8 * w + bit + 4]);
-    }
-#pragma unroll
-    for (int c = 0; c < 4; ++c)
-      scores[c % 2][i + c / 2] = 2 * (2 * (2 * sums[0][c] + sums[1][c]) + sums[2][c]) + sums[3][c];
+    for (int c = 0; c < 4; ++c) scores[c % 2][i + c / 2] = products[c] * scales.of_token(2 * (i + c / 2), odd);
   }
-  return page_mass(scores, {units.x / 8, units.y / 8});
+  score_codes(signs, kCentre, kCentre, query, heads, products);
+
+  float tops[2], sums[2] = {}, centres[2];
+#pragma unroll
+  for (int head = 0; head < 2; ++head) {
+    const float unit = heads[head].unit / 4;
+    float peak = scores[head][0];
+#pragma unroll
+    for (const float score : scores[head]) peak = fmaxf(peak, score);
+    tops[head] = fmaxf(peak, shuffle_xor(peak, 4)) * unit;
+#pragma unroll
+    for (const float score : scores[head]) sums[head] += fast_exp2(score * unit - tops[head]);
+    centres[head] = products[head] * scales.of_centre(lane_index() / 4 % kCentreCodes) * unit;
+  }
+  const float centre = sum_for_own_head(centres);
+  return centre + shuffle_xor(centre, 8) + (odd ? tops[1] : tops[0]) + fast_log2(sum_for_own_head(sums));
 }
 
 // By a warp, from a total in each lane. `line` is row * heads + head, with rows counted from ranking.first_row.
@@ -162,7 +208,7 @@ template <int kSize>
 __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
     estimate_for_row(const __grid_constant__ ChooseArgs args, const __grid_constant__ Ranking ranking) {
   __shared__ __align__(16) QueryQuarter<kSize> queries[kTileHeads][4];
-  __shared__ __align__(8) float head_units[kTileHeads];
+  __shared__ Rounding roundings[kTileHeads];
   __shared__ float totals[kTileHeads][kWarpSize];
   let_next_kernel_start();
   const int row = ranking.first_row + blockIdx.z;
@@ -180,14 +226,14 @@ __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
   own.load(args, row, kv_head, min(first_member + warp_index(), group - 1));
   ChunkSigns<kSize> next;
   reader.load(0, next);
-  const float unit = own.store(queries[warp_index()]);
-  if (lane_index() == 0) head_units[warp_index()] = unit;
+  const Rounding rounding = own.store(queries[warp_index()]);
+  if (lane_index() == 0) roundings[warp_index()] = rounding;
   __syncthreads();
 
   QueryQuarter<kSize> query;
 #pragma unroll
   for (int i = 0; i < sizeof(query) / sizeof(query[0]); ++i) query[i] = queries[lane_index() / 4][lane_index() % 4][i];
-  const float2 units = reinterpret_cast<const float2*>(head_units)[lane_index() % 4];
+  const Rounding heads[] = {roundings[lane_index() % 4 * 2], roundings[lane_index() % 4 * 2 + 1]};
   const int first_mass =
       first_member + own_head() < group
           ? ranking.first_mass(blockIdx.z * args.kv.shape.kv_heads + kv_head, group, first_member + own_head()) +
@@ -199,7 +245,7 @@ __global__ void __launch_bounds__(kThreads, kSize > 256 ? 1 : 2)
     const ChunkSigns<kSize> signs = next;
     reader.load(i + 1, next);
     const int page = reader.chunk(i) * kChunkPages + own_page();
-    const float mass = estimate_mass(signs, query, units);
+    const float mass = estimate_mass(signs, PageScales(reader.scales(i), own_page()), query, heads);
     if (first_mass >= 0) ranking.page_masses[first_mass + reader.chunk(i) * kChunkPages * group] = mass;
     if (page >= candidates.begin && page < candidates.end) total.add(mass);
   }
@@ -216,7 +262,6 @@ struct DraftMemory {
   static constexpr int kSteps = 4 * ChunkSigns<kSize>::kWords;
 
   struct alignas(16) Line {
-    float unit;
     int end;    // of its candidates
     int index;  // row * heads + head
     int first_mass;
@@ -224,11 +269,12 @@ struct DraftMemory {
 
   uint4 queries[kDraftLines / kTileLines][kSteps][kWarpSize];
   Line lines[kDraftLines];
+  Rounding roundings[kDraftLines];
   float totals[kDraftLines][kWarpSize];
   QueryQuarter<kSize> rounded[kWarps][4];
 };
 
-using TileScores = int[kPageTokens / 2][4];
+using TileScores = int[kPageTokens / 2 + 1][4];  // the last are of two of the centre's codes
 
 // A chunk's signs with a byte for each.
 template <int kSize>
@@ -236,27 +282,35 @@ struct SpreadSigns {
   static constexpr int kSteps = DraftMemory<kSize>::kSteps;
   static constexpr int kTokens = ChunkSigns<kSize>::kTokens;
 
-  __device__ explicit SpreadSigns(const ChunkSigns<kSize>& signs) {
+  __device__ static uint32_t spread(uint32_t word, int step, int half) {
+    return __funnelshift_r(word, word, step % 4 + half * 4 - 1) & 0x02020202U;
+  }
+
+  __device__ explicit SpreadSigns(const ChunkSigns<kSize>& signs) : centre(signs.quarters[signs.kCentre]) {
 #pragma unroll
     for (int i = 0; i < kSteps * kTokens * 2; ++i) {
       const int step = i / 2 / kTokens, token = i / 2 % kTokens;
-      bytes[step][token][i % 2] = computed_here(signs.word(token, step / 4) >> (step % 4 + i % 2 * 4) & 0x01010101U);
+      bytes[step][token][i % 2] = computed_here(spread(signs.word(token, step / 4), step, i % 2));
     }
   }
 
-  __device__ void score(const uint4 (&queries)[kSteps][kWarpSize], TileScores& scores) const {
+  __device__ void score(const DraftMemory<kSize>& memory, int tile, TileScores& scores) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kTokens; ++i) scores[i / 4][i % 4] = 0;
+    for (int i = 0; i < 4 * (kTokens + 1); ++i)
+      scores[i / 4][i % 4] = memory.roundings[tile * kTileLines + i % 4 / 2 * 8 + lane_index() / 4].start;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint4 query = queries[step][lane_index()];
+      const uint4 query = memory.queries[tile][step][lane_index()];
 #pragma unroll
       for (int token = 0; token < kTokens; ++token)
         mma(scores[token], {query.x, query.y, query.z, query.w}, bytes[step][token][0], bytes[step][token][1]);
+      const uint32_t word = computed_here(centre.words[step / 4]);
+      mma(scores[kTokens], {query.x, query.y, query.z, query.w}, spread(word, step, 0), spread(word, step, 1));
     }
   }
 
   uint32_t bytes[kSteps][kTokens][2];
+  typename ChunkSigns<kSize>::Quarter centre;  // spread anew for each tile, to spare registers
 };
 
 // The lines of `count` rows from `first` on. The last one fills up its tile.
@@ -284,7 +338,7 @@ __device__ void load_lines(const ChooseArgs& args, const Ranking& ranking, int f
     }
 #pragma unroll
     for (int i = 0, line = from; i < kAtOnce && line < end; ++i, line += kWarps) {
-      memory.lines[line].unit = own[i].store(memory.rounded[warp_index()]);
+      memory.roundings[line] = own[i].store(memory.rounded[warp_index()]);
       memory.totals[line][lane_index()] = kNoMass;
       sync_warp();
       for (int word = lane_index() % 8; word < kQuarterWords; word += 8) {
@@ -301,18 +355,23 @@ __device__ void load_lines(const ChooseArgs& args, const Ranking& ranking, int f
 // A lane's two pages of a tile, half way to their masses. The next tile's products run while it finishes.
 template <int kSize>
 struct PendingMasses {
-  __device__ PendingMasses(const TileScores& scores, int tile, DraftMemory<kSize>& memory) {
+  __device__ PendingMasses(const TileScores& scores, const uint4* of_chunk, int tile, DraftMemory<kSize>& memory) {
+    const PageScales scales(of_chunk, computed_here(lane_index() % kChunkPages));  // anew, to spare registers
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int number = tile * kTileLines + side * 8 + lane_index() / 4;
-      const auto score = [&](int token) { return scores[token / 2][2 * side + token % 2]; };
-      const float unit = memory.lines[number].unit;
-      int peak = score(0);
+      const float unit = memory.roundings[tile * kTileLines + side * 8 + lane_index() / 4].unit;
+      float peak = -INFINITY;
 #pragma unroll
-      for (int token = 1; token < kPageTokens; ++token) peak = max(peak, score(token));
-      tops[side] = peak * unit;
+      for (int token = 0; token < kPageTokens; ++token) {
+        exponents[side][token] = scores[token / 2][2 * side + token % 2] * scales.of_token(token);
+        peak = fmaxf(peak, exponents[side][token]);
+      }
 #pragma unroll
-      for (int token = 0; token < kPageTokens; ++token) exponents[side][token] = score(token) * unit - tops[side];
+      for (float& exponent : exponents[side]) exponent = exponent * unit - peak * unit;
+      const int* of_centre = scores[kPageTokens / 2] + 2 * side;
+      const int code = 2 * lane_index() % kCentreCodes;
+      const float centre = of_centre[0] * scales.of_centre(code) + of_centre[1] * scales.of_centre(code + 1);
+      tops[side] = (peak + centre + shuffle_xor(centre, 1)) * unit;
     }
   }
 
@@ -357,19 +416,20 @@ __device__ void estimate_for_run(const ChooseArgs& args, const Ranking& ranking,
 #pragma unroll 1
   for (int i = 0; reader.has(i); ++i) {
     const SpreadSigns<kSize> signs(next);
+    const uint4* scales = reader.scales(i);
     reader.load(i + 1, next);
     const int first_page = reader.chunk(i) * kChunkPages, own = lane_index() % kChunkPages;
     float* masses = ranking.page_masses + first_page * args.kv.shape.group() + own;
     TileScores scores;
-    signs.score(memory.queries[0], scores);
+    signs.score(memory, 0, scores);
     int tile = 0;
 #pragma unroll 1
     for (; (tile + 1) * kTileLines < lines; ++tile) {
-      const PendingMasses<kSize> pending(scores, tile, memory);
-      signs.score(memory.queries[tile + 1], scores);
+      const PendingMasses<kSize> pending(scores, scales, tile, memory);
+      signs.score(memory, tile + 1, scores);
       pending.finish(masses, tile, first_page + own, begin, memory);
     }
-    PendingMasses<kSize>(scores, tile, memory).finish(masses, tile, first_page + own, begin, memory);
+    PendingMasses<kSize>(scores, scales, tile, memory).finish(masses, tile, first_page + own, begin, memory);
   }
   __syncthreads();
 #pragma unroll 6
@@ -395,8 +455,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void estimate_masses(const Context& context, const ChooseArgs& args, Ranking& ranking, int rows) {
   const AttentionShape& shape = args.kv.shape;
-  with_head_size(shape.code_bits(), [&](auto size) {
-    if constexpr (size() <= kMaxCodeBits) {  // longer codes would not fit the registers when spread
+  with_head_size(head_index(shape).code_bits, [&](auto size) {
+    if constexpr (size() <= 256) {  // longer codes would not fit the registers when spread
       if (args.batch.generated_rows > 2 * args.batch.generated_spans) {
         // Each block rounds all its rows' queries, so the fewest whole waves of them are best.
         const int groups = ceil_div(rows, kDraftLines / shape.group());

@@ -19,19 +19,6 @@ __device__ const std::byte* source_page(const KvLayer& kv, int source, int kv_he
          page_offset(kv.shape, kv_head, source / kPageTokens);
 }
 
-__device__ void read_stored(Plane plane, const std::byte* data, int token, int dimension, float (&values)[kOctet]) {
-  AllTypes::with(plane.type, [&](auto type) {
-    const uint4 halves =
-        read_octet<decltype(type)::value>(PlaneView(plane, data), token, dimension / kKvBlock, dimension / kOctet % 4);
-    const uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
-#pragma unroll
-    for (int i = 0; i < kOctet; i += 2) {
-      values[i] = __low2float(as_half2(pairs[i / 2]));
-      values[i + 1] = __high2float(as_half2(pairs[i / 2]));
-    }
-  });
-}
-
 __device__ float head_dot(const float (&a)[kOctet], const float (&b)[kOctet], int head_size) {
   float sum = 0;
 #pragma unroll

@@ -9,20 +9,15 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Grid: (bytes of a token and its code / kThreads, kv_heads). A thread takes one byte through all rows, in order.
+// Grid: (bytes of a token / kThreads, kv_heads). A thread takes one byte through all rows, in order.
 __global__ void move_tokens(const AcceptRowsArgs args) {
   begin_kernel();
   const KvLayer& kv = args.kv;
   const Span& span = args.path.span;
   const int own = blockIdx.x * kThreads + threadIdx.x;
-  const int in_code = own - kv.shape.page_bytes() / kPageTokens;
-  if (in_code >= (kv.index != nullptr ? kv.shape.code_bytes() : 0)) return;
+  if (own >= kv.shape.page_bytes() / kPageTokens) return;
   const auto byte_of = [&](int token) -> std::byte& {
-    if (in_code < 0)
-      return page_backing(kv, span.sequence, blockIdx.y,
-                          token / kPageTokens)[kv.shape.byte_of(token % kPageTokens, own)];
-    uint8_t* codes = index_codes(kv, chunk_id(kv, span.sequence, token / kChunkTokens), blockIdx.y);
-    return reinterpret_cast<std::byte&>(codes[token % kChunkTokens * kv.shape.code_bytes() + in_code]);
+    return page_backing(kv, span.sequence, blockIdx.y, token / kPageTokens)[kv.shape.byte_of(token % kPageTokens, own)];
   };
   int to = span.start;
   for (uint64_t left = args.path.rows; left != 0; left &= left - 1, ++to) {
@@ -85,7 +80,7 @@ __global__ void __launch_bounds__(kSelectThreads) find_top_tokens(const TopToken
 
 void accept_rows(const Context& context, const AcceptRowsArgs& args) {
   const AttentionShape& shape = args.kv.shape;
-  const int bytes = shape.page_bytes() / kPageTokens + shape.code_bytes();
+  const int bytes = shape.page_bytes() / kPageTokens;
   context.launch(move_tokens, {dim3(ceil_div(bytes, kThreads), shape.kv_heads), kThreads}, args);
 }
 
