@@ -28,6 +28,12 @@ Json kv_json(const Plan& plan, const PagingStats& paging, bool exact) {
           {"exact", exact}};
 }
 
+Json kv_json(const Plan& plan, const Reply& reply) {
+  Json all = kv_json(plan, reply.paging, reply.exact());
+  if (const std::optional<double> share = reply.unread_share()) all["unread_share"] = *share;
+  return all;
+}
+
 Json expected_json(const Model& model, const Plan& plan) {
   if (!plan.tuned) return {};
   const auto [least, most] = expected_step_seconds(model, plan);
@@ -173,7 +179,7 @@ std::string reply_json(const Plan& plan, const Reply& reply, std::string_view te
                {"drafted_tokens", reply.drafted_tokens},
                {"accepted_tokens", reply.accepted_tokens},
                {"memory", memory_json(plan.memory)},
-               {"kv", kv_json(plan, reply.paging, reply.exact())}});
+               {"kv", kv_json(plan, reply)}});
 }
 
 // The greatest depth's figures stand at the top level as well.
@@ -203,7 +209,7 @@ std::string first_token_json(const Plan& plan, const FirstTokenBenchmark& result
                {"exact_first_token_s", result.exact_seconds},
                {"compression", compressed_json(result.reply.compressed)},
                {"memory", memory_json(plan.memory)},
-               {"kv", kv_json(plan, result.reply.paging, result.reply.exact())}});
+               {"kv", kv_json(plan, result.reply)}});
 }
 
 std::string compression_json(const Request& request, std::string_view prompt) {

@@ -83,6 +83,8 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
         "recall   approximate: {} tokens each attended to {} of the context, chosen by {}; {:.0f} % of their pages "
         "came from the host",
         reply.partial_steps, reply.budget, name_of(plan.policy), 100 * reply.paging.miss_share()));
+    if (const std::optional<double> share = reply.unread_share())
+      lines.back() += fmt::format(", and about {:.0f} % of their attention went unread", 100 * *share);
   }
   if (const int tokens = reply.prompt_tokens + static_cast<int>(reply.tokens.size()); tokens > plan.pool_tokens()) {
     const MemoryUse& memory = plan.memory;

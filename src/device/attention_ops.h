@@ -128,6 +128,19 @@ struct PageChoice {
   // The same shape, or null. It lets fetch_pages leave its copying to the attend that must then follow, which reads a
   // missing page from its backing and stores it at this address.
   std::byte** slots = nullptr;
+  // [generated_rows][heads] or null: the logarithm of the estimated mass of the candidates that were not chosen, or
+  // kNotMeasured.
+  float* unread = nullptr;
+};
+
+inline constexpr float kNotMeasured = 1e30F;
+
+// Over the heads that were measured, of the share of attention that each left unread.
+struct UnreadTotals {
+  static constexpr float kUnits = 1 << 16;  // in a share of one
+
+  unsigned long long heads;  // the type is that of CUDA's atomics
+  unsigned long long units;
 };
 
 // A page's noise is minus the logarithm of this. It is the same on every step, so that a drawn page stays in the pool.
@@ -150,7 +163,7 @@ struct ChooseArgs {
   Batch batch;
   Recall recall;
   const float* queries = nullptr;
-  PageChoice choice;  // out: counts, pages and log_weights
+  PageChoice choice;  // out: counts, pages, log_weights and unread
   // [sequence][chunks_per_sequence] or null. If given, a page's rank is its chunk's score, and there is no index
   // and the caller sets no noise_scale.
   const float* chunk_scores = nullptr;
@@ -159,6 +172,13 @@ struct ChooseArgs {
   constexpr Recall::Candidates candidates(int row) const {
     if (kv.shape.window > 0) return {};
     return recall.candidates(batch.rows[row].position, batch.spans[batch.rows[row].span].pinned_tokens);
+  }
+
+  // A sample is enough for a reply's mean, and hardly slows a step. A draft's later rows may never be part of it.
+  constexpr bool measures_unread(int row) const {
+    constexpr int kOneIn = 7;  // shares no factor with the usual periods of layers
+    return choice.unread != nullptr && chunk_scores == nullptr && candidates(row).ranked > 0 &&
+           row == batch.spans[batch.rows[row].span].first_row && (layer + batch.rows[row].position) % kOneIn == 0;
   }
 };
 
@@ -203,6 +223,8 @@ struct AttendArgs {
   // [query block][kv_heads][chunks_per_sequence], up to the end of each sparse run: whether the block sees the chunk.
   // It sees its own. If null, no run is sparse.
   const uint8_t* kept = nullptr;
+  // [sequence], if there is a choice.unread. With its importance weights, a row's softmax stands for all its attention.
+  UnreadTotals* unread_totals = nullptr;
 };
 
 }  // namespace tidepool

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/progress.h"
+#include "device/attention_ops.h"
 #include "engine/sampling.h"
 #include "kv/paging_stats.h"
 
@@ -65,12 +66,18 @@ struct Reply {
 
   int partial_steps = 0;  // those that attended to the budget and not to everything
   int budget = 0;         // at the last of those
+  UnreadTotals unread{};  // in a sample of those
   int moved_tokens = 0;   // of the cached ones, those whose keys were computed after other text
   int reused_tokens = 0;  // of the cached ones, those that an earlier reply decoded under partial attention
   int sparse_tokens = 0;  // of the prompt, those that were prefilled without full attention, or may have been if cached
   Compressed compressed;
 
   bool exact() const { return partial_steps + moved_tokens + reused_tokens + sparse_tokens == 0 && !compressed.any(); }
+  // The estimated share of attention that its partial steps left unread. Only the policy `head` can tell.
+  std::optional<double> unread_share() const {
+    if (unread.heads == 0) return partial_steps == 0 ? std::optional(0.0) : std::nullopt;
+    return static_cast<double>(unread.units) / UnreadTotals::kUnits / static_cast<double>(unread.heads);
+  }
   double first_token_seconds() const { return compressed.seconds + prefill_seconds; }
   double decode_tokens_per_second() const { return decode_steps > 0 ? decode_steps / decode_seconds : 0; }
   // The acceptance length.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/assert.h"
+#include "device/transfer.h"
 
 namespace tidepool {
 namespace {
@@ -20,10 +21,12 @@ size_t all_index_bytes(std::span<const AttentionShape> layers, const KvConfig& c
 
 KvCache::Scratch::Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config) {
   size_t lists = 0;
+  size_t heads = 0;
   int longest =
       config.pins ? config.context : std::max(config.first_partial_position(), config.budget_at(config.context));
   for (const AttentionShape& shape : layers) {
     lists = std::max(lists, static_cast<size_t>(config.generated_rows) * shape.kv_heads);
+    heads = std::max(heads, static_cast<size_t>(config.generated_rows) * shape.heads);
     longest = std::max(longest, shape.window + kPageTokens);
   }
   // The last rows of a draft are stored beyond their positions.
@@ -34,6 +37,8 @@ KvCache::Scratch::Scratch(Arena& arena, std::span<const AttentionShape> layers, 
   choice.addresses = arena.take<const std::byte*>(lists * choice.capacity);
   choice.log_weights = arena.take<float>(lists * choice.capacity);
   choice.slots = arena.take<std::byte*>(lists * choice.capacity);
+  if (choice.capacity > 0 && config.ranking == Ranking::index) choice.unread = arena.take<float>(heads);
+  unread_totals = arena.take<UnreadTotals>(config.sequences);
 }
 
 KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvConfig& config)
@@ -51,6 +56,7 @@ KvCache::KvCache(Device& device, std::vector<AttentionShape> layers, const KvCon
       scratch_(device, layers_, config),
       recalls_{config.recall} {
   ranker_->allocate(device);
+  device.fill(scratch_->unread_totals, 0, config.sequences * sizeof(UnreadTotals));
   if (config.prefill.approximate()) sparse_prefill_.emplace(device, layers_, config);
   for (int index = 0; index < std::ssize(layers_); ++index) {
     const KvLayer own = layer(index);
@@ -195,7 +201,8 @@ void KvCache::attend(int model_layer, int index, const AppendArgs& stored, float
                   .projections = stored.projections,
                   .choice = choice,
                   .out = out,
-                  .kept = kept});
+                  .kept = kept,
+                  .unread_totals = scratch_->unread_totals});
 }
 
 bool KvCache::streams_drafts(std::span<const Row> rows, std::span<const Span> spans) const {
@@ -235,6 +242,13 @@ PagingStats KvCache::read_stats() {
           .pages_out = chunks_out_ * pool_.layer(0).slot_of_stride,
           .blocks_visible = blocks.visible,
           .blocks_kept = blocks.kept};
+}
+
+UnreadTotals KvCache::take_unread(int sequence) {
+  if (scratch_->choice.unread == nullptr) return {};
+  const UnreadTotals totals = download(device_, scratch_->unread_totals + sequence, 1).front();
+  device_.fill(scratch_->unread_totals + sequence, 0, sizeof totals);
+  return totals;
 }
 
 std::vector<float> KvCache::read_residency(std::span<const Chunk> chunks) {

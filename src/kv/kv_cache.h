@@ -65,12 +65,15 @@ class KvCache final : public ChunkStorage {
   // Both wait for the device. The second gives, for each of these chunks, the share of its pages that is there.
   PagingStats read_stats();
   std::vector<float> read_residency(std::span<const Chunk> chunks);
+  // Of its steps since the last call. This waits too.
+  UnreadTotals take_unread(int sequence);
 
  private:
   struct Scratch {
     Scratch(Arena& arena, std::span<const AttentionShape> layers, const KvConfig& config);
 
     PageChoice choice;
+    UnreadTotals* unread_totals;
   };
 
   void reset_slot(Chunk chunk);

@@ -34,6 +34,13 @@ std::vector<float> KvGroup::read_residency(int sequence) {
   return caches_.front()->read_residency(chunks);
 }
 
+void KvGroup::take_unread(int sequence, UnreadTotals& totals) {
+  for (KvCache* cache : caches_) {
+    const UnreadTotals own = cache->take_unread(sequence);
+    totals = {.heads = totals.heads + own.heads, .units = totals.units + own.units};
+  }
+}
+
 bool KvGroup::any_pageable() const {
   return std::ranges::any_of(caches_, [](const KvCache* cache) { return cache->store().any_pageable(); });
 }

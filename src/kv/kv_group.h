@@ -23,6 +23,8 @@ class KvGroup {
   void rescore(const Ranker::Rescoring& request);
   // For each of a sequence's chunks, the share of its pages that is on the first device. This waits for it.
   std::vector<float> read_residency(int sequence);
+  // Adds to `totals` what the sequence has left unread since the last call. This waits for the devices.
+  void take_unread(int sequence, UnreadTotals& totals);
 
   bool any_pageable() const;
   // Of a chunk's keys and values, and of its index.

@@ -194,6 +194,53 @@ TEST_P(Choice, DrawnPagesCountAsMuchAsAllCandidates) {
   EXPECT_NEAR(pages, 508, 25);
 }
 
+// Of a row's true attention in all heads, what falls on pages that were not chosen.
+double true_unread_share(const AttentionRig& rig, int sequence, int row, int position) {
+  const AttentionShape& shape = rig.options.shape;
+  double unread = 0;
+  for (int head = 0; head < shape.heads; ++head) {
+    const StoredHead stored(rig, sequence, head / shape.group(), position + 1);
+    const Pages chosen = chosen_pages(rig, row, head / shape.group());
+    const auto query =
+        download(rig.device(), rig.queries + row * rig.output_size() + static_cast<size_t>(head) * shape.head_size,
+                 shape.head_size);
+    double all = 0, left = 0;
+    for (int token = 0; token <= position; ++token) {
+      const double weight = std::exp(std::inner_product(query.begin(), query.end(), stored.key(token).begin(), 0.0));
+      all += weight;
+      left += std::ranges::binary_search(chosen, token / kPageTokens) ? 0 : weight;
+    }
+    unread += left / all / shape.heads;
+  }
+  return unread;
+}
+
+// Only the second sequence is at a position that is sampled. The sharper its heads, the less they leave unread.
+TEST_P(Choice, EstimatesTheShareOfAttentionThatGoesUnread) {
+  constexpr int kPosition = 7 * 300;
+  for (const float sharpness : {0.5F, 4.0F}) {
+    AttentionRig rig(device(),
+                     {.shape = {.heads = 12, .kv_heads = 4, .head_size = 64, .index_bits = 4},
+                      .sequences = 2,
+                      .context = 2560,
+                      .recall = {.recent_pages = 6, .ranked_pages = 40, .noise_scale = 1, .max_log_weight = 10},
+                      .capacity = 52});
+    BatchBuilder builder;
+    for (const int sequence : {0, 1}) {
+      rig.write_history(sequence, kPosition - 1 + sequence);
+      builder.add(draft, sequence, kPosition - 1 + sequence, std::vector<Token>(3));
+    }
+    rig.set_batch(builder);
+    rig.score_scale *= sharpness;
+    rig.step();
+    const std::vector<UnreadTotals> totals = download(device(), rig.unread_totals, 2);
+    EXPECT_EQ(totals[0].heads, 0U);
+    ASSERT_EQ(totals[1].heads, 12U);
+    const double share = static_cast<double>(totals[1].units) / UnreadTotals::kUnits / 12;
+    EXPECT_NEAR(share / true_unread_share(rig, 1, 3, kPosition), 1, 0.15) << sharpness;
+  }
+}
+
 TEST_P(Choice, WeighsTokensByTheAttentionOfTheLastRows) {
   constexpr int kTokens = 555;
   constexpr int kRows = 19;

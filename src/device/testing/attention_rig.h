@@ -87,6 +87,8 @@ class AttentionRig {
               options.capacity,
               take<float>(lists * options.capacity, 0),
               take<std::byte*>(lists * options.capacity, 0)};
+    if (options.capacity > 0) choice.unread = take<float>(lists * shape.group());
+    unread_totals = take<UnreadTotals>(options.sequences, 0);
     const size_t slots = static_cast<size_t>(shape.kv_heads) * options.slots;
     const int stride = (shape.kv_heads + 1) * kChunkPages;
     pool = {.slots = options.slots,
@@ -188,7 +190,7 @@ class AttentionRig {
   void choose_blocks() {
     device_.choose_blocks({kv, batch_, options.sparsity.value(), queries, means, kept, block_counters});
   }
-  void attend() { device_.attend({kv, batch_, queries, projections, choice, out, kept}); }
+  void attend() { device_.attend({kv, batch_, queries, projections, choice, out, kept, unread_totals}); }
   void step() {
     append();
     if (choice.capacity > 0 && batch_.generated_rows > 0) {
@@ -215,6 +217,7 @@ class AttentionRig {
   PageChoice choice;
   PoolLayer pool;
   float* out;
+  UnreadTotals* unread_totals;
   uint16_t* means = nullptr;
   uint8_t* kept = nullptr;
   BlockCounters* block_counters = nullptr;

@@ -27,6 +27,7 @@ void CachedKvSpace::attach(Schedulable& job) {
 
 void CachedKvSpace::detach(Schedulable& job) {
   Job& own = Job::of(job);
+  if (own.reply.partial_steps > 0) runner_.kv().take_unread(own.sequence, own.reply.unread);
   cache_.end_load(own);
   cache_.enter_all(own);
   runner_.rewind(own.sequence, {});

@@ -103,6 +103,7 @@ void ReplyWriter::add_figures(const Reply& reply, Json& object) const {
                   {"moved_tokens", reply.moved_tokens},
                   {"reused_tokens", reply.reused_tokens},
                   {"sparse_tokens", reply.sparse_tokens}};
+  if (const std::optional<double> share = reply.unread_share()) object["kv"]["unread_share"] = *share;
 }
 
 }  // namespace tidepool::server

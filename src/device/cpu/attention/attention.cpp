@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -105,6 +106,14 @@ class TokenSource {
   std::array<int, kMaxDraftRows> path_{};  // the span's row at each depth
 };
 
+void count_unread(const AttendArgs& args, int row, int head, const Softmax& total) {
+  const float unread = args.choice.unread[row * args.kv.shape.heads + head];
+  if (unread == kNotMeasured) return;
+  UnreadTotals& totals = args.unread_totals[args.batch.spans[args.batch.rows[row].span].sequence];
+  ++totals.heads;
+  totals.units += std::lrint(std::fmin(std::exp(unread - total.max) / total.sum, 1.0F) * UnreadTotals::kUnits);
+}
+
 void attend_generated_row(Context& context, const AttendArgs& args, int row) {
   const AttentionShape& shape = args.kv.shape;
   const int group = shape.group();
@@ -126,6 +135,7 @@ void attend_generated_row(Context& context, const AttendArgs& args, int row) {
     for (int s = 0; s < segments; ++s)
       TIDEPOOL_KERNEL(context.isa, merge_softmax)(total, parts[s * shape.heads + head], shape.head_size);
     TIDEPOOL_KERNEL(context.isa, write_result)(args, row, head, total);
+    if (args.choice.unread != nullptr) count_unread(args, row, head, total);
   }
 }
 

@@ -19,14 +19,20 @@ float log_sum_exp(const float* values, int count, size_t stride) {
   return peak + std::log(sum);
 }
 
-// log_masses is [group][candidates]. Its first row becomes the candidates' ranks.
-void merge_heads(float* log_masses, int group, int candidates) {
+// log_masses is [group][candidates], and is left with each head's shares of its total.
+void merge_heads(float* log_masses, int group, int candidates, float* totals, float* ranks) {
   for (int g = 0; g < group; ++g) {
     float* head = log_masses + static_cast<size_t>(g) * candidates;
-    const float total = log_sum_exp(head, candidates, 1);
-    for (int i = 0; i < candidates; ++i) head[i] -= total;
+    totals[g] = log_sum_exp(head, candidates, 1);
+    for (int i = 0; i < candidates; ++i) head[i] -= totals[g];
   }
-  for (int i = 0; i < candidates; ++i) log_masses[i] = log_sum_exp(log_masses + i, group, candidates);
+  for (int i = 0; i < candidates; ++i) ranks[i] = log_sum_exp(log_masses + i, group, candidates);
+}
+
+float log_share_left(const float* log_shares, std::span<const int32_t> chosen) {
+  float left = 1;
+  for (const int i : chosen) left -= std::exp(log_shares[i]);
+  return std::log(std::max(left, 0.0F));
 }
 
 // Leaves the best `keep` candidates, ascending, in `order`.
@@ -61,14 +67,17 @@ void choose_ranked(Context& context, const ChooseArgs& args, int row) {
   const AttentionShape& shape = args.kv.shape;
   const size_t per_kv_head = static_cast<size_t>(shape.group()) * candidates;
   auto* log_masses = context.workspace.data<float>();  // [heads][candidates]
-  auto* orders = reinterpret_cast<int32_t*>(log_masses + per_kv_head * shape.kv_heads);
+  float* all_ranks = log_masses + per_kv_head * shape.kv_heads;
+  auto* orders = reinterpret_cast<int32_t*>(all_ranks + static_cast<size_t>(shape.kv_heads) * candidates);
 
   if (args.chunk_scores == nullptr) estimate_masses(context, args, row, log_masses);
   context.threads.for_each(shape.kv_heads, [&](int kv_head, int /*thread*/) {
     int32_t* order = orders + static_cast<size_t>(kv_head) * candidates;
-    float* ranks = log_masses + kv_head * per_kv_head;
+    float* ranks = all_ranks + static_cast<size_t>(kv_head) * candidates;
+    float* shares = log_masses + kv_head * per_kv_head;
+    float totals[kMaxGroup] = {};
     if (args.chunk_scores == nullptr) {
-      merge_heads(ranks, shape.group(), candidates);
+      merge_heads(shares, shape.group(), candidates, totals, ranks);
     } else {
       const int sequence = args.batch.spans[args.batch.rows[row].span].sequence;
       const float* scores = args.chunk_scores + static_cast<size_t>(sequence) * args.kv.chunks_per_sequence;
@@ -85,13 +94,17 @@ void choose_ranked(Context& context, const ChooseArgs& args, int row) {
       args.choice.log_weights[at] = recall.log_weight(noise(i), ranks[i] - bar);
       args.choice.pages[at++] = begin + i;
     }
+    for (int g = 0; g < shape.group() && args.measures_unread(row); ++g, shares += candidates) {
+      args.choice.unread[row * shape.heads + kv_head * shape.group() + g] =
+          totals[g] + log_share_left(shares, std::span(order, ranked));
+    }
   });
 }
 
 }  // namespace
 
 size_t choice_workspace_bytes(const AttentionShape& shape, int context) {
-  return sizeof(float) * (shape.heads + shape.kv_heads) * ceil_div(context, kPageTokens);
+  return sizeof(float) * (shape.heads + 2 * shape.kv_heads) * ceil_div(context, kPageTokens);
 }
 
 void choose_pages(Context& context, const ChooseArgs& args) {
@@ -114,6 +127,7 @@ void choose_pages(Context& context, const ChooseArgs& args) {
       std::fill_n(args.choice.log_weights + index * args.choice.capacity, older + run_pages, 0.0F);
       args.choice.counts[index] = older + run_pages;
     }
+    if (args.choice.unread != nullptr) std::fill_n(args.choice.unread + row * shape.heads, shape.heads, kNotMeasured);
     if (older > candidates.begin) choose_ranked(context, args, row);
   }
 }

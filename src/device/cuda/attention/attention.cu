@@ -61,6 +61,8 @@ __global__ void __launch_bounds__(kWarpSize* kTeams) merge_splits(const AttendAr
 
   const int used = written != nullptr ? *written : softmax.splits;
   const float4 gate = args.projections.gated ? *reinterpret_cast<const float4*>(logits + dimension) : float4{};
+  const bool counts = args.choice.unread != nullptr && row < args.batch.generated_rows && dimension == 0;
+  const float unread = counts ? args.choice.unread[row * shape.heads + head] : kNotMeasured;
   Part own;
   for (int first = threadIdx.y; active && first < used; first += kLoads * kSharing) {
     Part parts[kLoads];
@@ -91,6 +93,11 @@ __global__ void __launch_bounds__(kWarpSize* kTeams) merge_splits(const AttendAr
   };
   *reinterpret_cast<float4*>(args.out + (row * shape.heads + head) * shape.head_size + dimension) = {
       result(values[0], gate.x), result(values[1], gate.y), result(values[2], gate.z), result(values[3], gate.w)};
+  if (unread == kNotMeasured) return;
+  const float share = fminf(fast_exp2(unread * kLog2E - own.total.x) / own.total.y, 1);
+  UnreadTotals& totals = args.unread_totals[args.batch.spans[args.batch.rows[row].span].sequence];
+  atomicAdd(&totals.heads, 1);
+  atomicAdd(&totals.units, __float2int_rn(share * UnreadTotals::kUnits));
 }
 
 }  // namespace

@@ -18,6 +18,10 @@ __device__ int rank_index(int thread, int i) { return (i / 4 * kSelectThreads + 
 // A ranking thread takes the pages of one chunk.
 __device__ int first_own_page() { return (blockIdx.x * kThreads + threadIdx.x) * kChunkPages; }
 
+__device__ int blocks_used(const Ranking& ranking, Recall::Candidates candidates) {
+  return min(ceil_div(candidates.end, kWarps * kChunkPages), ranking.blocks);
+}
+
 // Ranks become unsigned keys. Other pages get zero, up to the end of the chunk.
 template <typename Rank>
 __device__ void store_ranks(const Ranking& ranking, Recall::Candidates candidates, const Rank& rank) {
@@ -46,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) rank_pages(const ChooseArgs args, co
   let_next_kernel_start();
   const Recall::Candidates candidates = args.candidates(ranking.first_row + blockIdx.z);
   if (blockIdx.x * kThreads * kChunkPages >= candidates.end) return wait_for_earlier_kernels();
-  const int blocks = min(ceil_div(candidates.end, kWarps * kChunkPages), ranking.blocks);
+  const int blocks = blocks_used(ranking, candidates);
   const int group = args.kv.shape.group();
   const int first_line = (blockIdx.z * gridDim.y + blockIdx.y) * group;
   const float* own_masses = ranking.page_masses + ranking.first_mass(blockIdx.z * gridDim.y + blockIdx.y, group, 0) +
@@ -112,6 +116,20 @@ __device__ void write_log_weights(const ChooseArgs& args, const uint32_t* ranks,
                                             (stored_rank(ranks, run, pages[i]) - bar) / kLog2E);
 }
 
+// By a warp, for one head of the block's list. The result is a natural logarithm.
+__device__ float unread_mass(const Ranking& ranking, int group, Recall::Candidates candidates, const int32_t* pages) {
+  const int list = blockIdx.y * gridDim.x + blockIdx.x;
+  const float* of_blocks = ranking.block_masses + (list * group + warp_index()) * ranking.blocks;
+  const float* of_pages = ranking.page_masses + ranking.first_mass(list, group, warp_index());
+  LogSum all, read;
+  for (int i = lane_index(); i < blocks_used(ranking, candidates); i += kWarpSize) all.add(of_blocks[i]);
+#pragma unroll 4
+  for (int i = lane_index(); i < candidates.ranked; i += kWarpSize)
+    read.add(of_pages[pages[i] / kChunkPages * kChunkPages * group + pages[i] % kChunkPages]);
+  const float total = all.logarithm_over_warp();
+  return (total + fast_log2(fmaxf(1 - fast_exp2(read.logarithm_over_warp() - total), 0))) / kLog2E;
+}
+
 // Grid: (kv_heads, rows). A list is some older pages, then a run up to the row's own.
 __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs args, const Ranking ranking) {
   let_next_kernel_start();
@@ -125,12 +143,16 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
   const int list = row * gridDim.x + blockIdx.x;
   int32_t* pages = args.choice.pages + static_cast<size_t>(list) * args.choice.capacity;
   float* log_weights = args.choice.log_weights + static_cast<size_t>(list) * args.choice.capacity;
+  const int group = args.kv.shape.group();
+  const bool measures = args.measures_unread(row);
   wait_for_earlier_kernels();
 
   if (threadIdx.x == 0) args.choice.counts[list] = older + run_pages;
   for (int i = threadIdx.x; i < begin; i += kSelectThreads) pages[i] = i, log_weights[i] = 0;
   for (int i = threadIdx.x; i < run_pages; i += kSelectThreads)
     pages[older + i] = run_first + i, log_weights[older + i] = 0;
+  if (args.choice.unread != nullptr && !measures && threadIdx.x < group)
+    args.choice.unread[list * group + threadIdx.x] = kNotMeasured;
   if (older == begin) return;
 
   const uint32_t* ranks =
@@ -166,6 +188,9 @@ __global__ void __launch_bounds__(kSelectThreads) write_lists(const ChooseArgs a
                [&](int at, int candidate) { pages[begin + at] = candidate; });
   __syncthreads();
   write_log_weights(args, ranks, run, candidates.ranked, pages + begin, log_weights + begin);
+  if (!measures || warp_index() >= group) return;
+  const float unread = unread_mass(ranking, group, candidates, pages + begin);
+  if (lane_index() == 0) args.choice.unread[list * group + warp_index()] = unread;
 }
 
 }  // namespace
