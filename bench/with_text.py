@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Report what `tidepool bench -f` compares on a text: drafting against plain decoding, or compression against none.
 
-with_text.py --model KIND speculation -- build/tidepool bench MODEL -f FILE --draft lookup
+with_text.py --model KIND speculation -- build/tidepool bench MODEL -f FILE
 with_text.py --model KIND compression-speed -- build/tidepool bench MODEL -f FILE --prefill-compression always
 """
 
@@ -38,12 +38,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comparison", choices=COMPARISONS)
     parser.add_argument("--model", required=True, help="the model and its kind, for the report")
+    parser.add_argument("--name", help="for --save; by default the comparison's")
     parser.add_argument("command", nargs="+", help="after --")
     report.add_flags(parser)
     args = parser.parse_args()
     result = report.run_json(*args.command, "--json")
     hardware = report.hardware(result["device"])
-    report.publish(args, args.comparison, COMPARISONS[args.comparison](result), hardware=hardware, model=args.model)
+    report.publish(
+        args, args.name or args.comparison, COMPARISONS[args.comparison](result), hardware=hardware, model=args.model
+    )
 
 
 if __name__ == "__main__":

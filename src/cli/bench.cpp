@@ -48,13 +48,14 @@ int bench(const Arguments& arguments) {
   const bool compresses = settings.compression.mode != Compression::off;
   if (!has_text && settings.policy == Policy::drafter)
     fail("a scorer needs real text, and bench has none; tidepool eval gives its speed");
-  if (compresses && (!has_text || settings.draft.source))
+  if (compresses && (!has_text || settings.draft.is_named()))
     fail("compression is timed on real text and by itself; give -f, and no --draft");
   if (!has_text) return bench_depths(arguments);
-  if (settings.draft.source) return bench_reply(arguments);
-  if (!compresses && settings.prefill.mode == Prefill::exact)
+  const bool approximates = compresses || settings.prefill.mode != Prefill::exact;
+  if (approximates && !settings.draft.is_named()) return bench_first_token(arguments);
+  if (settings.draft.source == DraftSettings::kOff)
     fail("bench takes text only for a comparison; add --draft, --kvflash-prefill or --prefill-compression");
-  return bench_first_token(arguments);
+  return bench_reply(arguments);
 }
 
 }  // namespace tidepool::cli

@@ -72,7 +72,7 @@ Lines describe_reply(const Plan& plan, const Reply& reply) {
       fmt::format("speed    prefilled {} tokens ({} more were cached) in {:.2f} s; decoded {} at {:.1f} tok/s{}",
                   reply.prefill_tokens, reply.cached_tokens, reply.first_token_seconds(), reply.tokens.size(),
                   reply.decode_tokens_per_second(), kEndings[static_cast<size_t>(reply.finish)])};
-  if (plan.draft.width > 0) {
+  if (reply.drafted_tokens > 0) {
     lines.push_back(fmt::format("drafts   {:.2f} tokens a step; {} of {} candidates were accepted",
                                 reply.tokens_per_step(), reply.accepted_tokens, reply.drafted_tokens));
   }

@@ -182,11 +182,13 @@ Settings for_benchmark(Settings settings, const BenchmarkRequest& request) {
   if (settings.context && settings.context < least)
     fail("this benchmark needs a context length of {} tokens; raise --max-ctx or leave it out", least);
   const int for_drafts = kLeastCopiedText + kQuotedTokens + request.decode_tokens * kMaxDraftDepth;
-  settings.context = settings.context.value_or(least + kTokensAroundDecode + (settings.draft.source ? for_drafts : 0));
+  settings.context =
+      settings.context.value_or(least + kTokensAroundDecode + (settings.draft.is_named() ? for_drafts : 0));
   // A query that goes on within a cached chunk writes to a copy of it.
   const auto within_chunk = [](int depth) { return depth % kChunkTokens != 0; };
   if (!settings.live_tokens && std::ranges::any_of(request.depths, within_chunk))
     settings.live_tokens = *settings.context + kChunkTokens;
+  if (!settings.draft.is_named()) settings.draft.source = DraftSettings::kOff;
   settings.draft.fixed_width = true;
   settings.cache.folder.reset();
   return settings;

@@ -67,7 +67,7 @@ Settings in_full(Settings settings, KvType type) {
   settings.budget = settings.dense = {};
   settings.format = {type, type};
   settings.cache = {};
-  settings.draft = {};
+  settings.draft = {.source = std::string(DraftSettings::kOff)};
   settings.prefill = {};
   settings.compression = {};
   settings.scorer = {};

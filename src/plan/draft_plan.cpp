@@ -11,6 +11,7 @@ namespace tidepool {
 namespace {
 
 constexpr int kUsualTreeTokens = 22;
+constexpr int kUsualChainTokens = 15;
 
 void expect_same_tokens(const Checkpoint& drafter, const Checkpoint& target) {
   const Tokenizer own(drafter);
@@ -31,7 +32,9 @@ void expect_same_tokens(const Checkpoint& drafter, const Checkpoint& target) {
 int draft_width(const Model& model, const DraftSettings& settings) {
   if (settings.makes_trees()) return settings.tree_tokens.value_or(kUsualTreeTokens);
   const BlockFilling* block = model.drafter ? model.drafter->block_filling() : nullptr;
-  return block != nullptr ? std::min(settings.chain_tokens, block->rows - 1) : settings.chain_tokens;
+  const bool looks_up = !model.drafter && settings.source != DraftSettings::kSelf;
+  const int chain = settings.chain_tokens.value_or(looks_up ? kMaxDraftDepth - 1 : kUsualChainTokens);
+  return block != nullptr ? std::min(chain, block->rows - 1) : chain;
 }
 
 }  // namespace
@@ -43,11 +46,11 @@ Model read_model_and_drafter(const Checkpoint& checkpoint, const Settings& setti
     if (settings.policy != Policy::exact) fail("--draft head drafts for full attention; add --kvflash-policy exact");
   } else if (draft.source == DraftSettings::kPredictionHead) {
     model.drafter = std::make_unique<Model>(read_prediction_head(model, settings.format));
-  } else if (draft.source && draft.source != DraftSettings::kLookup) {
-    if (draft.source->find('/') == std::string::npos && !std::filesystem::exists(*draft.source))
-      fail("there is no drafter '{}'; give --draft a file, a folder, a hub name, lookup, mtp or head",
-           printable(*draft.source));
-    const Checkpoint own = Checkpoint::open(*draft.source, progress);
+  } else if (draft.is_named() && draft.source != DraftSettings::kLookup) {
+    if (draft.source.find('/') == std::string::npos && !std::filesystem::exists(draft.source))
+      fail("there is no drafter '{}'; give --draft a file, a folder, a hub name, auto, off, lookup, mtp or head",
+           printable(draft.source));
+    const Checkpoint own = Checkpoint::open(draft.source, progress);
     model.drafter = std::make_unique<Model>(read_drafter(own, model, settings.format, draft.repairs));
     if (!model.drafter->feature_taps) expect_same_tokens(own, checkpoint);
   }
@@ -58,11 +61,11 @@ Model read_model_and_drafter(const Checkpoint& checkpoint, const Settings& setti
 
 DraftPlan plan_drafting(const Model& model, const DraftSettings& settings) {
   using Source = DraftPlan::Source;
-  if (!settings.source) return {};
+  if (settings.source == DraftSettings::kOff) return {};
   return {.source = settings.source == DraftSettings::kSelf ? Source::self
                     : model.drafter                         ? Source::model
                                                             : Source::lookup,
-          .name = *settings.source,
+          .name = settings.is_named() ? settings.source : std::string(DraftSettings::kLookup),
           .width = draft_width(model, settings),
           .trees = settings.makes_trees(),
           .fixed_width = settings.fixed_width,

@@ -23,13 +23,21 @@ struct DraftPlan {
     self,   // the target, attending to fewer pages
   };
 
-  Source source = Source::none;
-  std::string name;  // as the user gave it
-  int width = 0;     // the most tokens drafted in a step, for all requests together
+  // As shares of a plain step with no context.
+  struct Costs {
+    double any_rows = 0;  // of having several
+    double each_row = 0;
+    double each_token_read = 0;  // by a row's attention
+  };
+
+  Source source = Source::none;  // lookup serves beside the others too
+  std::string name;              // as the user gave it
+  int width = 0;                 // the most tokens drafted in a step, for all requests together
   bool trees = false;
   bool fixed_width = false;
   bool unloads_when_idle = false;
   Recall recall;  // of the target's own drafts
+  Costs costs;
 };
 
 struct DiskPlan {

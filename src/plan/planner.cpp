@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -10,6 +11,7 @@
 #include "plan/context_planner.h"
 #include "plan/offload_plan.h"
 #include "plan/recall_plan.h"
+#include "plan/step_cost.h"
 
 namespace tidepool {
 namespace {
@@ -142,12 +144,48 @@ Plan plan_with_scorer(const Model& model, const Settings& settings, Resources re
   return plan;
 }
 
+Plan plan_memory(const Model& model, const Settings& settings, const Resources& resources) {
+  const bool scores = settings.policy_needs_scorer() || settings.may_compress();
+  return scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
+}
+
+// Drafts that nobody asked for may take a third of the dense length, and none of the context length or the budget. Nor
+// may they be what makes a cache page, which takes host memory for the whole context.
+bool keep_what_matters(const KvConfig& plain, KvConfig& drafting) {
+  if (drafting.context != plain.context || drafting.paged() != plain.paged()) return false;
+  if (3 * drafting.recall.dense < 2 * plain.recall.dense) return false;
+  if (drafting.budget() >= plain.budget()) return true;
+  if (plain.budget() > drafting.recall.dense) return false;  // its lists of pages would not fit
+  const int dense = std::exchange(drafting.recall, plain.recall).dense;
+  drafting.recall.dense = dense;
+  return true;
+}
+
+Plan plan_with_affordable_drafts(const Model& model, const Settings& settings, const Resources& resources) {
+  constexpr int kLeastWidth = 7;
+  Settings tried = settings;
+  tried.draft.source = DraftSettings::kOff;
+  const Plan plain = plan_memory(model, tried, resources);
+  tried.draft.source = DraftSettings::kAutomatic;
+  for (int width = plan_drafting(model, settings.draft).width;; width /= 2) {
+    tried.draft.chain_tokens = width;
+    try {
+      if (Plan plan = plan_memory(model, tried, resources); keep_what_matters(plain.limits.kv, plan.limits.kv))
+        return plan;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): they do not fit
+    }
+    if (width <= kLeastWidth) return plain;
+  }
+}
+
 // The host costs each step some tens of microseconds, which only short steps notice. A new request waits for a whole
 // run of them.
 int steps_ahead(const Plan& plan) {
   constexpr size_t kRunBytes = size_t{12} << 30;
   constexpr size_t kMostSteps = 7;
-  if (plan.parts.size() > 1 || !plan.parts.front().traits().asynchronous || plan.draft.width > 0 ||
+  const bool drafts_by_model =
+      plan.draft.source == DraftPlan::Source::model || plan.draft.source == DraftPlan::Source::self;
+  if (plan.parts.size() > 1 || !plan.parts.front().traits().asynchronous || drafts_by_model ||
       plan.limits.offload.any())
     return 0;
   return static_cast<int>(std::min(kRunBytes / plan.memory.weights_bytes, kMostSteps));
@@ -178,9 +216,11 @@ Plan make_plan(const Model& model, const Settings& settings, Resources resources
   if (settings.budget && *settings.budget < kMinBudget)
     fail("--kvflash-budget {} leaves no room for recall; use at least {}", *settings.budget, kMinBudget);
   for (DeviceRoom& room : resources.rooms) room.device.precision = settings.precision.value_or(usual_precision(model));
-  const bool scores = settings.policy_needs_scorer() || settings.may_compress();
-  Plan plan = scores ? plan_with_scorer(model, settings, resources) : plan_target(model, settings, resources);
+  Plan plan = settings.draft.source == DraftSettings::kAutomatic
+                  ? plan_with_affordable_drafts(model, settings, resources)
+                  : plan_memory(model, settings, resources);
   resolve_behaviour(settings, plan);
+  plan.draft.costs = draft_costs(model, plan);
   if (settings.keeps_layers() && !on_one_gpu(plan))
     log_warning("--keep-first-k and --keep-last-k have no effect: layers are streamed only to a single GPU");
   return plan;

@@ -96,18 +96,21 @@ constexpr std::string_view name_of(Residency residency) { return kResidencyNames
 
 struct DraftSettings {
   // Sources that are no files.
+  static constexpr std::string_view kAutomatic = "auto";
+  static constexpr std::string_view kOff = "off";
   static constexpr std::string_view kLookup = "lookup";
   static constexpr std::string_view kPredictionHead = "mtp";
   static constexpr std::string_view kSelf = "head";
 
-  std::optional<std::string> source;
-  int chain_tokens = 15;
+  std::string source{kAutomatic};
+  std::optional<int> chain_tokens;
   bool tree = false;
   std::optional<int> tree_tokens;  // which implies a tree
   bool fixed_width = false;
   Residency residency = Residency::automatic;
   DrafterRepairs repairs;
 
+  bool is_named() const { return source != kAutomatic && source != kOff; }
   bool makes_trees() const { return tree || tree_tokens; }
 };
 

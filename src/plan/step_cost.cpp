@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/offload_plan.h"
+
 namespace tidepool {
 namespace {
 
@@ -25,6 +27,16 @@ int step_cost_in_tokens(const Model& model, const Plan& plan) {
       static_cast<double>(weight_bytes_per_step(model)) * (slow_share + (1 - slow_share) / kMemoryOverBus);
   const double pools = bus_bytes / static_cast<double>(plan.memory.pool_bytes);
   return static_cast<int>(std::min<double>(pools * plan.pool_tokens(), kMaxLiveTokens));
+}
+
+// Rough, and on the dear side for an ordinary card. In a mixture, a row brings experts of its own.
+DraftPlan::Costs draft_costs(const Model& model, const Plan& plan) {
+  const bool on_cpu = std::ranges::any_of(plan.parts, [](const ModelPart& part) { return !part.traits().own_memory; });
+  const double experts = plan.limits.offload.expert_slots > 0 ? 0.4 : most_experts(model) > 0 ? 0.12 : 0;
+  const double token_bytes = static_cast<double>(plan.memory.pool_bytes) / plan.pool_tokens();
+  return {.any_rows = on_cpu ? 0.1 : 0.25,
+          .each_row = (on_cpu ? 0.1 : 0.04) + experts,
+          .each_token_read = token_bytes / static_cast<double>(weight_bytes_per_step(model))};
 }
 
 }  // namespace tidepool

@@ -38,14 +38,14 @@ class Combinations : public EngineSuite {
     settings.cache.reuse.reuse_replies = one_in(4);
     if (one_in(2)) use_disk();
     if (one_in(3)) settings.cache.folder_bytes = 1 << 20;
-    const std::string source = any_of({"", "", "lookup", "head", "twin", "block", "prediction head"});
+    const std::string source = any_of({"", "off", "lookup", "head", "twin", "block", "prediction head"});
     if (!source.empty()) settings.draft = {source, 1 + below(7), source == "block" && one_in(2), {}, !one_in(4)};
     if (one_in(4)) settings.draft.residency = Residency::request_scoped;
   }
 
   Engine engine_with_drafter() {
     return engine([&](Model& model) {
-      const std::optional<std::string>& source = settings.draft.source;
+      const std::string& source = settings.draft.source;
       if (source == "twin") model.drafter = std::make_unique<Model>(tiny().make());
       if (source == "block" || source == "prediction head")
         model.drafter = std::make_unique<Model>(tiny().make_tapping(model, source == "block" ? 8 : 0));

@@ -2,9 +2,9 @@
 #include <numeric>
 #include <set>
 
-#include "engine/draft/buckets.h"
 #include "engine/draft/ddtree.h"
 #include "engine/draft/lookup.h"
+#include "engine/draft/row_auction.h"
 #include "engine/draft/width_chooser.h"
 #include "engine/engine_rig.h"
 
@@ -42,7 +42,7 @@ class Speculation : public EngineSuite {
   Engine drafting(std::optional<Kind> kind) {
     settings.draft = {
         .chain_tokens = 6, .tree = kind == tree, .fixed_width = true, .residency = settings.draft.residency};
-    if (kind) settings.draft.source = kind == lookup ? "lookup" : kind == self ? "head" : "a model";
+    settings.draft.source = !kind ? "off" : kind == lookup ? "lookup" : kind == self ? "head" : "a model";
     return engine([&](Model& model) {
       narrow(model);
       if (kind == twin || kind == stranger) {
@@ -88,6 +88,29 @@ TEST_P(Speculation, NoDrafterChangesAReply) {
     }
     EXPECT_GT(accepted, 10);
   }
+}
+
+// The reply can only repeat one token, which lookup foresees unasked, and goes on foreseeing while another job
+// prefills.
+TEST_P(Speculation, LookupDraftsByDefaultAndBesideAPrefill) {
+  Request asked = request(text(100, 1), 300);
+  asked.sampling.logit_bias = {{7, 100}};
+  Engine usual = engine();
+  const auto heard = submit(usual, asked);
+  while (usual.status().requests.at(0).reply_tokens < 40) step_or_sleep(usual);
+  const Request lengthy = request(text(200, 2), 3);
+  const auto beside = submit(usual, lengthy);
+  const EngineTotals before = usual.status().totals;
+  usual.step();
+  EXPECT_GT(usual.status().totals.prefill_tokens, before.prefill_tokens);
+  EXPECT_GT(usual.status().totals.accepted_tokens, before.accepted_tokens);
+  drain(usual);
+  EXPECT_GT(heard->reply->tokens_per_step(), 8);
+
+  settings.draft.source = "off";
+  Engine plain = engine();
+  expect_same(*heard, asked, plain);
+  expect_same(*beside, lengthy, plain);
 }
 
 TEST_P(Speculation, APinnedSystemPromptChangesNothingEither) {
@@ -211,14 +234,31 @@ TEST(DdTree, HoldsTheLikeliestPathsOfAll) {
 }
 
 TEST(Lookup, CopiesWhatFollowedTheLongestMatch) {
-  Lookup drafter(1);
+  Lookup finder(1);
   Job job{.tokens = {1, 2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 0, 0, 1, 2}};
-  EXPECT_EQ(drafter.propose(job, 8).candidates(), 0);
+  EXPECT_EQ(finder.guess(job, 8).tokens, Tokens());
   job.tokens.insert(job.tokens.end(), {3, 4});
-  EXPECT_EQ(drafter.propose(job, 4).tokens, (Tokens{4, 5, 6, 7, 8}));
+  EXPECT_EQ(finder.guess(job, 4).tokens, (Tokens{5, 6, 7, 8}));
   Job other{.tokens = {1, 2, 1, 2, 1, 2, 1}};
   other.number = 1;
-  EXPECT_EQ(drafter.propose(other, 5).tokens, (Tokens{1, 2, 1, 2, 1, 2}));
+  EXPECT_EQ(finder.guess(other, 5).tokens, (Tokens{2, 1, 2, 1, 2}));
+}
+
+// The text copies its start, and changes one token in so many. The usual rate would expect 5.5 times the longer
+// period's misses.
+TEST(Lookup, LearnsHowOftenAJobsMatchesHold) {
+  for (const int period : {6, 50}) {
+    Lookup finder(1);
+    Job job{.tokens = Tokens(2000)};
+    std::iota(job.tokens.begin(), job.tokens.end(), 0);
+    double expected_misses = 0;
+    for (int i = 1; i <= 1200; ++i) {
+      const Guess guess = finder.guess(job, 1);
+      expected_misses += guess.chances.empty() ? 0 : 1 - guess.chances.front();
+      job.tokens.push_back(i % period == 0 ? 5000 + i : i);
+    }
+    EXPECT_NEAR(expected_misses * period / 1200, 1.5, 0.6) << period;
+  }
 }
 
 // Tokens per plain step's time, on a made-up device where each candidate is right with this chance.
@@ -239,18 +279,23 @@ double simulate(WidthChooser& chooser, double chance, double drafting_cost, doub
   return tokens / seconds;
 }
 
-TEST(Buckets, TheLongestDraftsGiveUpTheirLastCandidates) {
-  const auto cut = [](std::vector<int> lengths) {
-    std::vector<Draft> drafts;
-    for (const int length : lengths) drafts.push_back(Draft::chain(1, Tokens(length, 2)));
-    cut_to_bucket(drafts);
-    std::ranges::transform(drafts, lengths.begin(), &Draft::candidates);
-    return lengths;
+TEST(RowAuction, GivesEachJobTheRowsThatPayForThemselves) {
+  const std::vector<float> sure(15, 1), fading = {0.9F, 0.7F, 0.5F, 0.2F, 0.1F}, poor = {0.2F, 0.1F};
+  const auto widths = [](const RowAuction& auction, const std::vector<RowBid>& bids) {
+    return auction.run(bids).widths;
   };
-  EXPECT_EQ(cut({7}), (std::vector{7}));
-  EXPECT_EQ(cut({13}), (std::vector{11}));
-  EXPECT_EQ(cut({3, 0, 13}), (std::vector{3, 0, 10}));
-  EXPECT_EQ(cut({0, 0, 0, 0, 0}), (std::vector{0, 0, 0, 0, 0}));
+  RowAuction auction{.plain_cost = 1, .entry_cost = 0.25, .most_rows = 31};
+  EXPECT_EQ(widths(auction, {{sure, 0.1}}), std::vector{15});
+  EXPECT_EQ(widths(auction, {{fading, 0.1}}), std::vector{3});
+  EXPECT_EQ(widths(auction, {{poor, 0.1}}), std::vector{0});
+  EXPECT_EQ(widths(auction, {{sure, 1.0}}), std::vector{0}) << "a row that reads a long context";
+  EXPECT_EQ(widths(auction, {{poor, 0.1}, {sure, 0.1}, {fading, 0.1}}), (std::vector{0, 13, 0}))
+      << "16 rows are a bucket";
+  auction.keeps_to_buckets = false;
+  EXPECT_EQ(widths(auction, {{poor, 0.1}, {sure, 0.1}, {fading, 0.1}}), (std::vector{0, 15, 2}));
+  auction.most_rows = 4;
+  EXPECT_EQ(widths(auction, {{sure, 0.1}}), std::vector{4});
+  EXPECT_DOUBLE_EQ(auction.run(std::vector<RowBid>{{sure, 0.1}}).gain, 5 / 1.65);
 }
 
 TEST(WidthChooser, FollowsTheTextDownToNoneAndBack) {

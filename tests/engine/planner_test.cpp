@@ -216,10 +216,27 @@ TEST(Planner, KeepsTheWindowAndLeavesExpertsOnTheHost) {
   EXPECT_FALSE(make_plan(model, {}, {{{kGpu, 24 * kGiB}}, 32 * kGiB}).limits.offload.any());
 }
 
+TEST(Planner, DraftsByDefaultWhereThatCostsNeitherContextNorBudget) {
+  if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
+  for (size_t bytes = 3800 * kMiB; bytes < 6 * kGiB; bytes += 50 * kMiB) {
+    const Resources gpu{{{kGpu, bytes}}, 32 * kGiB};
+    const KvConfig plain = plan({.draft = {.source = "off"}}, gpu).limits.kv;
+    const Plan usual = plan({}, gpu);
+    EXPECT_EQ(usual.draft.width, 31);
+    EXPECT_LE(usual.memory.device_bytes(), bytes);
+    EXPECT_EQ(usual.limits.kv.context, plain.context);
+    EXPECT_GE(usual.limits.kv.budget(), plain.budget());
+    EXPECT_GE(3 * usual.limits.kv.recall.dense, 2 * plain.recall.dense);
+  }
+  Resources tight{{{kGpu, 64 * kGiB}}, 32 * kGiB};
+  tight.rooms[0].bytes = plan({.step_tokens = 1024, .draft = {.source = "off"}}, tight).memory.device_bytes();
+  EXPECT_EQ(plan({.step_tokens = 1024}, tight).draft.width, 0) << "they would make it page";
+}
+
 TEST(Planner, PrefersShorterStepsToPaging) {
   if (!built_with_cuda()) GTEST_SKIP() << "built without CUDA";
   Resources gpu{{{kGpu, 64 * kGiB}}, 32 * kGiB};
-  gpu.rooms[0].bytes = plan({}, gpu).memory.device_bytes() - 1;
+  gpu.rooms[0].bytes = plan({.draft = {.source = "off"}}, gpu).memory.device_bytes() - 1;
   EXPECT_FALSE(plan({}, gpu).limits.kv.paged());
   EXPECT_EQ(plan({}, gpu).limits.kv.step_rows, 2048);
   EXPECT_THAT(refusal({.context = kContext, .step_tokens = 4096, .pool = {PoolRequest::Kind::off}}, gpu),

@@ -35,7 +35,7 @@ struct Draft {
   }
 };
 
-// Predicts how replies go on. Nothing that it says can change one.
+// A model that predicts how replies go on. Nothing that it says can change one.
 class Drafter {
  public:
   virtual ~Drafter() = default;
@@ -44,8 +44,6 @@ class Drafter {
   virtual Draft propose(const Job& job, int width) = 0;
   // The rows past the computed tokens for which proposing and verifying need chunks.
   virtual int reach(int width) const { return width + 1; }
-  // Whether the length of its drafts depends on the text.
-  virtual bool is_ragged() const { return false; }
 };
 
 }  // namespace tidepool

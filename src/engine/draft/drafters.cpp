@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "engine/draft/ddtree.h"
-#include "engine/draft/lookup.h"
 #include "model/draft/block_model.h"
 
 // The drafters that run a model. Under sampling they all draw with the noise that the target will use at the same
@@ -110,8 +109,6 @@ class SelfDrafter final : public Drafter {
 
 std::unique_ptr<Drafter> make_drafter(Runner& runner, const Plan& plan) {
   switch (plan.draft.source) {
-    case DraftPlan::Source::lookup:
-      return std::make_unique<Lookup>(plan.limits.kv.sequences);
     case DraftPlan::Source::self:
       return std::make_unique<SelfDrafter>(runner, plan);
     case DraftPlan::Source::model:
@@ -119,6 +116,7 @@ std::unique_ptr<Drafter> make_drafter(Runner& runner, const Plan& plan) {
         return std::make_unique<BlockDrafter>(*block, plan.draft.trees);
       return std::make_unique<ChainDrafter>(dynamic_cast<ChainDraftModel&>(*runner.drafter()),
                                             runner.model().vocabulary);
+    case DraftPlan::Source::lookup:
     case DraftPlan::Source::none:
       break;
   }

@@ -1,30 +1,47 @@
 #pragma once
 
-#include <unordered_map>
+#include <span>
 #include <vector>
 
-#include "engine/draft/draft.h"
+#include "engine/job.h"
 
 namespace tidepool {
 
-// Predicts that the text goes on as it did after the longest earlier match of its end.
-class Lookup final : public Drafter {
- public:
-  explicit Lookup(int sequences) : indexes_(sequences) {}
+// A chain of candidates, and for each the chance that it and all before it are right.
+struct Guess {
+  std::vector<Token> tokens;
+  std::vector<float> chances;
+};
 
-  Draft propose(const Job& job, int width) override;
-  bool is_ragged() const override { return true; }
+// Predicts that a job's text goes on as it did after the longest earlier match of its end. It learns how often that
+// holds from the tokens that come, whether or not its guesses were verified.
+class Lookup {
+ public:
+  explicit Lookup(int sequences) : texts_(sequences) {}
+
+  Guess guess(const Job& job, int most_tokens);
 
  private:
   // Positions are those just after a run of kGram tokens.
-  struct Index {
+  struct Text {
+    void index(std::span<const Token> tokens);
+    void judge_match(std::span<const Token> tokens);
+    void find_match(std::span<const Token> tokens);
+    float chance_after(int length) const;
+
     uint64_t job = UINT64_MAX;
-    std::unordered_map<uint64_t, int> latest;  // by run
-    std::vector<int> earlier;                  // by position: the one before it with the same run, or 0
-    int offset = 0;                            // from the last match to the end of the text
+    std::vector<int> latest;   // by the hash of a run
+    std::vector<int> earlier;  // by position: the one before it with the same hash, or 0
+
+    int match_end = 0;  // the text's length when the match was found
+    int match_length = 0;
+    int offset = 0;  // from its source to there
+
+    float misses = 0;  // of late
+    float usual_misses = 0;
   };
 
-  std::vector<Index> indexes_;  // per sequence
+  std::vector<Text> texts_;  // per sequence
 };
 
 }  // namespace tidepool

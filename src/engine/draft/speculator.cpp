@@ -3,12 +3,24 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/draft/buckets.h"
+#include "engine/draft/row_auction.h"
 
 namespace tidepool {
+namespace {
+
+bool may_draft(const ScheduledRows& scheduled) {
+  const Job& job = Job::of(*scheduled.job);
+  return !job.prefilling() && job.computed + 1 == job.length() && job.request.speculate;
+}
+
+}  // namespace
 
 Speculator::Speculator(Runner& runner, const Plan& plan, MemoryCache& cache)
-    : runner_(runner), plan_(plan), cache_(cache), drafter_(make_drafter(runner, plan)) {}
+    : runner_(runner),
+      plan_(plan),
+      cache_(cache),
+      lookup_(plan.limits.kv.sequences),
+      drafter_(make_drafter(runner, plan)) {}
 
 int Speculator::most_candidates(const Job& job) const {
   const KvConfig& kv = plan_.limits.kv;
@@ -21,31 +33,78 @@ int Speculator::most_candidates(const Job& job) const {
   return most;
 }
 
-// A step that prefills is long anyway, and says nothing of what drafts cost.
 std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
-  std::vector<Draft> drafts(step.size());
   chooser_ = nullptr;
-  const auto may_draft = [](const ScheduledRows& scheduled) {
-    const Job& job = Job::of(*scheduled.job);
-    return !job.prefilling() && job.computed + 1 == job.length() && job.request.speculate;
-  };
+  watch_ = {};
   const auto jobs = static_cast<int>(step.size());
   const int share = plan_.draft.width / jobs;
-  if (share == 0 || !std::ranges::all_of(step, may_draft)) return drafts;
-  watch_ = {};
-  if (!plan_.draft.fixed_width) chooser_ = &choosers_.try_emplace(jobs, share).first->second;
-  const int width = chooser_ != nullptr ? chooser_->next() : share;
+  // A step that prefills says nothing of what a model's drafts cost.
+  const bool model_may = drafter_ && share > 0 && std::ranges::all_of(step, may_draft);
+  if (model_may && plan_.draft.fixed_width) return ask_model(step, share);
 
+  Offer offer = look_up(step);
+  if (model_may) {
+    WidthChooser& chooser = choosers_.try_emplace(jobs, share).first->second;
+    if (offer.gain <= chooser.gain()) return ask_model(step, (chooser_ = &chooser)->next());
+  }
   std::vector<int> widths;
-  Room room;
+  for (const Draft& each : offer.drafts) widths.push_back(each.candidates());
+  return offer.gain > 1 && make_room(step, widths) ? std::move(offer.drafts) : std::vector<Draft>(jobs);
+}
+
+bool Speculator::finds_match(Job& job) {
+  const ScheduledRows alone{.job = &job, .rows = 1};
+  return look_up({&alone, 1}).gain > 1;
+}
+
+// Costs are counted and not timed, so a lone reply takes the same steps in every run, and rounds alike on a GPU.
+// Beside a prefill, a step is wide already and no graph.
+Speculator::Offer Speculator::look_up(std::span<const ScheduledRows> step) {
+  Offer offer{.drafts = std::vector<Draft>(step.size())};
+  const DraftPlan& plan = plan_.draft;
+  if (plan.width == 0 || (drafter_ && plan.fixed_width)) return offer;
+
+  RowAuction auction{.plain_cost = 1 - plan.costs.each_row, .most_rows = plan_.limits.kv.step_rows};
+  std::vector<Guess> guesses(step.size());
+  std::vector<RowBid> bids;  // decode rows come first
+  for (const ScheduledRows& scheduled : step) {
+    const Job& job = Job::of(*scheduled.job);
+    auction.most_rows -= scheduled.rows;
+    auction.keeps_to_buckets &= !job.prefilling();
+    if (job.prefilling()) continue;
+    Guess& guess = guesses[bids.size()];
+    if (may_draft(scheduled))
+      guess = lookup_.guess(job, std::min({plan.width, kMaxDraftDepth - 1, most_candidates(job)}));
+    const double row_cost = plan.costs.each_row + plan.costs.each_token_read * job.tokens_read();
+    bids.push_back({.chances = guess.chances, .row_cost = row_cost});
+    auction.plain_cost += row_cost;
+  }
+  if (bids.empty()) return offer;
+  auction.most_rows = std::min(auction.most_rows, plan.width);
+  if (auction.keeps_to_buckets) auction.entry_cost = plan.costs.any_rows / static_cast<double>(bids.size());
+  if (plan.fixed_width) {
+    auction.entry_cost = 0;
+    for (RowBid& bid : bids) bid.row_cost = 0;
+  }
+
+  const auto [widths, gain] = auction.run(bids);
+  for (size_t i = 0; i < bids.size(); ++i)
+    offer.drafts[i] = Draft::chain(Job::of(*step[i].job).tokens.back(), std::span(guesses[i].tokens).first(widths[i]));
+  offer.gain = gain;
+  return offer;
+}
+
+std::vector<Draft> Speculator::ask_model(std::span<const ScheduledRows> step, int width) {
+  std::vector<Draft> drafts(step.size());
+  std::vector<int> widths;
+  std::vector<int> more_rows;
   for (const ScheduledRows& scheduled : step) {
     const Job& job = Job::of(*scheduled.job);
     int& own = widths.emplace_back(std::min(width, most_candidates(job)));
     if (job.computed + drafter_->reach(own) > plan_.limits.kv.context) own = 0;
-    const int rows = own > 0 ? drafter_->reach(own) : 1;
-    room += runner_.allocator().room_needed(job.sequence, job.computed, job.computed + rows);
+    more_rows.push_back(own > 0 ? drafter_->reach(own) - 1 : 0);
   }
-  if (cache_.make_room(room) != Vacancy::enough) return drafts;
+  if (!make_room(step, more_rows)) return drafts;
   for (size_t i = 0; i < step.size(); ++i) {
     if (widths[i] <= 0) continue;
     Job& job = Job::of(*step[i].job);
@@ -53,9 +112,16 @@ std::vector<Draft> Speculator::draft(std::span<const ScheduledRows> step) {
     drafts[i] = drafter_->propose(job, widths[i]);
     job.reply.drafting_seconds += drafting.seconds();
   }
-  const auto is_short = [&](const Draft& each) { return each.candidates() < width; };
-  if (drafter_->is_ragged() && std::ranges::any_of(drafts, is_short)) cut_to_bucket(drafts);
   return drafts;
+}
+
+bool Speculator::make_room(std::span<const ScheduledRows> step, std::span<const int> more_rows) {
+  Room room;
+  for (size_t i = 0; i < step.size(); ++i) {
+    const auto& [job, rows] = step[i];
+    room += runner_.allocator().room_needed(job->sequence, job->computed, job->computed + rows + more_rows[i]);
+  }
+  return cache_.make_room(room) == Vacancy::enough;
 }
 
 void Speculator::learn(std::span<const Draft> drafts, std::span<const uint64_t> accepted) {

@@ -13,6 +13,8 @@ class WidthChooser {
   explicit WidthChooser(int most);
 
   int next();
+  // Of the usual width, in tokens a second against drafting none.
+  double gain() const { return rate(0) > 0 ? rate(best()) / rate(0) : 1; }
 
   // After each step. First, for each draft: its candidates, of which bit i of `accepted` says that the i-th was right.
   void note_draft(int candidates, uint64_t accepted);

@@ -46,6 +46,10 @@ struct Schedulable {
   bool ready() const { return !loading && !mask_is_late && !needs_rescore(); }
   bool needs_rescore() const { return rescores && !prefilling() && computed >= std::max(next_rescore, dense_length); }
   int grown_budget() const { return std::max(budget, context_per_budget > 0 ? computed / context_per_budget : 0); }
+  // By a decode row.
+  int tokens_read() const {
+    return computed < dense_length ? computed : std::min(computed, pinned_tokens + grown_budget());
+  }
   int prefill_end() const { return prompt_tokens + reply_to_prefill; }
   int left_to_prefill() const { return prefill_end() - computed; }
   bool prefilling() const { return computed < prefill_end(); }

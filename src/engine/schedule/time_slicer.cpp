@@ -72,15 +72,10 @@ void TimeSlicer::fill_slice(std::vector<Schedulable*>& members, std::vector<Sche
     room = std::max(0, room - tokens_kept(*members[i], std::span(members).first(i)));
   for (Schedulable* job : others) {
     const int kept = tokens_kept(*job, members);
-    if (!members.empty() && std::min(kept - room, tokens_read(*job)) > pool.step_cost) continue;
+    if (!members.empty() && std::min(kept - room, job->tokens_read()) > pool.step_cost) continue;
     members.push_back(job);
     room = std::max(0, room - kept);
   }
-}
-
-// In one step.
-int TimeSlicer::tokens_read(const Schedulable& job) const {
-  return is_dense(job) ? job.computed : std::min(job.computed, job.pinned_tokens + job.grown_budget());
 }
 
 // What a job adds to the pages that should stay in the pool. Those of a shared prefix are there only once.

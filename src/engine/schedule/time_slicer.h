@@ -26,7 +26,6 @@ class TimeSlicer {
   double slice_seconds(double first_step) const;
   bool all_fit(std::span<Schedulable* const> running) const;
   void fill_slice(std::vector<Schedulable*>& members, std::vector<Schedulable*> others) const;
-  int tokens_read(const Schedulable& job) const;
   int tokens_kept(const Schedulable& job, std::span<Schedulable* const> beside = {}) const;
 
   ScheduleLimits limits_;

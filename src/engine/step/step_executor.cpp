@@ -133,6 +133,7 @@ int StepExecutor::run_ahead(Job& job, StepSampler& sampler) {
     if (job.finish == Finish::stop) job.tokens.push_back(token);
     job.count_decode_row(job.computed);
     sampler.draw_next();
+    if (!job.finish && speculator_.finds_match(job)) return steps + 1;
   }
   return steps;
 }

@@ -6,9 +6,10 @@ namespace tidepool::service {
 void add_draft_flags(FlagTable& table, DraftSettings& draft) {
   Flags flags(table, "Speculation (it never changes a reply)");
   flags.text("--draft", draft.source,
-             "A DFlash drafter or a small model; or lookup, mtp, or under --kvflash-policy exact, head");
+             "auto (the default), off, a DFlash drafter or a small model; or lookup, mtp, or under --kvflash-policy "
+             "exact, head");
   flags.number("--draft-max", draft.chain_tokens, Range{1, kMaxDraftDepth - 1},
-               "The most tokens of a chain (default 15)");
+               "The most tokens of a chain (default 31, or 15 with a model)");
   flags.toggle("--ddtree", draft.tree, "Verify a tree of a DFlash drafter's candidates");
   flags.number("--ddtree-budget", draft.tree_tokens, Range{1, kMaxDraftRows - 1},
                "The most tokens of that tree (default 22)");
