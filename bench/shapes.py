@@ -10,7 +10,7 @@ from pathlib import Path
 
 from report import ROOT
 
-SHARPNESS = 2.6  # of attention, at which a random model misses about as many pages as a real one
+SHARPNESS = 2.1  # of attention, at which a random model misses about as many pages as a real one
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

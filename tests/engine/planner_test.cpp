@@ -84,7 +84,7 @@ TEST(Planner, OnlyTheDefaultBudgetGrows) {
     return make_plan(model, settings, {{{{}, 64 * kGiB}}, 32 * kGiB}).limits.kv.budget_at(128 << 10);
   };
   Settings settings = with_pool(4096);
-  EXPECT_EQ(budget_at_128k(settings), 8192);
+  EXPECT_EQ(budget_at_128k(settings), 16384);
   settings.policy = Policy::lru;
   EXPECT_EQ(budget_at_128k(settings), 4096);
   settings.policy = Policy::head;

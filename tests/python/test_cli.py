@@ -28,7 +28,8 @@ def test_run_reports(tidepool, recall_model):
     report = tidepool.json("run", recall_model, "-p", FACT + QUESTION, *GREEDY)
     assert (report["text"], bytes(report["tokens"])) == (ANSWER, ANSWER.encode())
     assert (report["prompt_tokens"], report["cached_tokens"]) == (len(FACT + QUESTION), 0)
-    assert report["prefill_s"] > 0 and report["decode_tok_s"] > 0 and report["tokens_per_step"] == 1
+    assert report["prefill_s"] > 0 and report["decode_tok_s"] > 0
+    assert report["tokens_per_step"] > 1  # the answer stands in the prompt
     assert report["memory"].keys() >= MEMORY_KEYS and report["kv"].keys() >= KV_KEYS
     assert report["kv"]["exact"] is True
 

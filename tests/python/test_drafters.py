@@ -131,10 +131,12 @@ def test_prediction_head_agrees_with_pytorch(tidepool, tiny_model, layout):
 def test_lookup_on_a_real_model_gives_the_same_reply_in_fewer_steps(on_cpu, smollm2):
     lines = "".join(f"def limit_{i}():\n    return {i * 7}\n\n" for i in range(5))
     run = ("run", smollm2, "--raw", "-p", f"{lines}# The same again\n\ndef limit_0", "--max-tokens", 40, "--temp", 0)
-    plain, drafted = on_cpu.json(*run), on_cpu.json(*run, "--draft", "lookup", "--draft-fixed")
-    assert drafted["tokens"] == plain["tokens"]
+    plain = on_cpu.json(*run, "--draft", "off")
     assert plain["tokens_per_step"] == 1
-    assert drafted["tokens_per_step"] > 2
+    for flags in ((), ("--draft", "lookup", "--draft-fixed")):
+        drafted = on_cpu.json(*run, *flags)
+        assert drafted["tokens"] == plain["tokens"]
+        assert drafted["tokens_per_step"] > 2
 
 
 def test_speculation_does_not_run_past_the_end_and_is_reported(scripted_server, scripted_model):

@@ -112,7 +112,7 @@ def test_one_command_measures_quality_and_adds_up_its_rounds(build_dir, recall_m
     result = script("quality.py", *inputs, *sizes, "--tidepool", build_dir / "tidepool", "--save", tmp_path)
     assert result.returncode == 0, result.stderr
     rows = json.loads((tmp_path / "quoting.json").read_text())["rows"]
-    assert [row["Setting"] for row in rows[1:]] == ["1/3", "1/6", "1/3, one bit", "1/6, one bit"]
+    assert [row["Setting"] for row in rows[1:]] == ["1/3", "1/6", "1/3, two bits", "1/6, two bits"]
     assert rows[0]["Solved with full attention"] > 20 and rows[0]["Kept, %"] == 100
     assert re.fullmatch(r"[89]\d to 100", rows[0]["Interval, %"])
 

@@ -37,7 +37,7 @@ class Lookup {
     int match_length = 0;
     int offset = 0;  // from its source to there
 
-    float misses = 0;  // of late
+    float misses = 1;  // of late. Short matches must first show that they are more than chance.
     float usual_misses = 0;
   };
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kMinDefaultBudget = 2048;
 constexpr int kMaxDefaultBudget = 8192;
-constexpr int kContextPerBudget = 16;  // answers are lost by the budget's share of the context
+constexpr int kContextPerBudget = 8;  // answers are lost by the budget's share of the context
 // An unbiased draw would have a noise scale of one and no cap, but then the index's errors on rarely drawn pages would
 // dominate. The cap takes weight from older text, so it rises as a larger sample evens those errors out.
 constexpr float kNoiseScale = 0.75F;
