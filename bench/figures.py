@@ -59,10 +59,11 @@ def headline(reports: Reports) -> str:
             long_context("256K", f"within 22 GiB, attending to {share} of it", "`--gpu-memory 22G`"),
         ]
     )
-    kept = show(cell("recall", share, "Kept, %"))
+    measured = "1/16"
+    kept, quoted = (f"{cell(table, measured, 'Kept, %'):.0f}" for table in ("recall", "quoting"))
     return (
         f"{table}\n\nBoth ran on an {reports['long-context'].hardware}.\n"
-        f"Attending to {share} of 32K with the same kind of index, SmolLM3-3B kept {kept} % of its right answers."
+        f"Attending to only {measured} of 32K, SmolLM3-3B kept {kept} % of its right answers and {quoted} % of its quotations."
     )
 
 
