@@ -11,7 +11,7 @@ import re
 import sys
 from pathlib import Path
 
-from report import ROOT, Cell, Report, Row, markdown_table, show, side_by_side
+from report import ROOT, Cell, Report, Row, markdown_table, side_by_side
 
 PAGES = ("docs/figures.md", "README.md")
 PLOT = "docs/speed.svg"
@@ -63,7 +63,8 @@ def headline(reports: Reports) -> str:
     kept, quoted = (f"{cell(table, measured, 'Kept, %'):.0f}" for table in ("recall", "quoting"))
     return (
         f"{table}\n\nBoth ran on an {reports['long-context'].hardware}.\n"
-        f"Attending to only {measured} of 32K, SmolLM3-3B kept {kept} % of its right answers and {quoted} % of its quotations."
+        f"Attending to only {measured} of 32K, SmolLM3-3B kept {kept} % of its right answers "
+        f"and {quoted} % of its quotations."
     )
 
 

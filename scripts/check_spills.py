@@ -20,6 +20,7 @@ KNOWN_SPILLS = {
     "attend_wave<512, true>": (176, 104, 96),
     "delta_draft_kernel<32>": (48, 24, 24),
     "delta_draft_kernel<64>": (56, 0, 0),
+    "estimate_for_drafts<256>": (8, 16, 24),
     "estimate_for_row<256>": (0, 0, 8),
     "matvec_kernel<1>": (0, 0, 8),
     "matvec_kernel<3>": (0, 0, 8),

@@ -27,7 +27,8 @@ struct DraftPlan {
   struct Costs {
     double any_rows = 0;  // of having several
     double each_row = 0;
-    double each_token_read = 0;  // by a row's attention
+    double each_token_read = 0;     // by a row's attention
+    double each_token_fetched = 0;  // across the bus
   };
 
   Source source = Source::none;  // lookup serves beside the others too

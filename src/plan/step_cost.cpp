@@ -33,10 +33,14 @@ int step_cost_in_tokens(const Model& model, const Plan& plan) {
 DraftPlan::Costs draft_costs(const Model& model, const Plan& plan) {
   const bool on_cpu = std::ranges::any_of(plan.parts, [](const ModelPart& part) { return !part.traits().own_memory; });
   const double experts = plan.limits.offload.expert_slots > 0 ? 0.4 : most_experts(model) > 0 ? 0.12 : 0;
+  const double streamed = plan.limits.offload.streamed / static_cast<double>(model.layers.size());
+  const double slowdown = 1 + streamed * (kMemoryOverBus - 1);
   const double token_bytes = static_cast<double>(plan.memory.pool_bytes) / plan.pool_tokens();
+  const double token = token_bytes / static_cast<double>(weight_bytes_per_step(model)) / slowdown;
   return {.any_rows = on_cpu ? 0.1 : 0.25,
-          .each_row = (on_cpu ? 0.1 : 0.04) + experts,
-          .each_token_read = token_bytes / static_cast<double>(weight_bytes_per_step(model))};
+          .each_row = ((on_cpu ? 0.1 : 0.04) + experts) / slowdown,
+          .each_token_read = token,
+          .each_token_fetched = on_cpu ? token : token * kMemoryOverBus};
 }
 
 }  // namespace tidepool

@@ -113,6 +113,23 @@ TEST_P(Speculation, LookupDraftsByDefaultAndBesideAPrefill) {
   expect_same(*beside, lengthy, plain);
 }
 
+// A row reads far more keys and values than weights here, so it would not pay if its pages were on the device.
+TEST_P(Speculation, LookupDraftsWhereAStepMustFetchItsPages) {
+  if (!GetParam().paged) GTEST_SKIP() << "nothing is fetched";
+  settings.policy = Policy::exact;
+  settings.budget = {};
+  Request asked = request(text(1800, 1), 200);
+  asked.sampling.logit_bias = {{7, 100}};
+  std::vector<double> tokens_per_step;
+  for (const double fetched : {0, 32}) {
+    change_plan = [&](Plan& plan) { plan.draft.costs = {.each_token_read = 1, .each_token_fetched = fetched}; };
+    Engine usual = engine();
+    tokens_per_step.push_back(ask(usual, asked).reply->tokens_per_step());
+  }
+  EXPECT_LT(tokens_per_step[0], 1.1);
+  EXPECT_GT(tokens_per_step[1], 5);
+}
+
 TEST_P(Speculation, APinnedSystemPromptChangesNothingEither) {
   settings.pin = true;
   Request asked = request(text(600, 1), 20);

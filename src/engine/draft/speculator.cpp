@@ -77,7 +77,9 @@ Speculator::Offer Speculator::look_up(std::span<const ScheduledRows> step) {
       guess = lookup_.guess(job, std::min({plan.width, kMaxDraftDepth - 1, most_candidates(job)}));
     const double row_cost = plan.costs.each_row + plan.costs.each_token_read * job.tokens_read();
     bids.push_back({.chances = guess.chances, .row_cost = row_cost});
-    auction.plain_cost += row_cost;
+    // What the pool cannot hold of a row's pages is fetched once for the whole draft.
+    auction.plain_cost +=
+        row_cost + plan.costs.each_token_fetched * std::max(0, job.tokens_read() - plan_.pool_tokens());
   }
   if (bids.empty()) return offer;
   auction.most_rows = std::min(auction.most_rows, plan.width);
