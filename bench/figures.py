@@ -29,8 +29,10 @@ def context_of(row: Row) -> float:
 
 
 def results(reports: list[Report]) -> str:
-    rows = side_by_side(row for report in reports for row in report.rows)
-    if "Context" in rows[0]:
+    rows = [row for report in reports for row in report.rows]
+    if len(reports) > 1:
+        rows = side_by_side(rows)
+    if next(iter(rows[0])) == "Context":
         rows.sort(key=context_of)
     return "\n".join([markdown_table(rows), "", *dict.fromkeys(map(source, reports))])
 

@@ -75,6 +75,14 @@ def test_the_figures_are_those_of_the_results():
     assert sorted(" ".join(shown).split()) == sorted(path.stem for path in ROOT.glob("bench/results/*.json"))
 
 
+def test_no_row_of_a_result_is_lost_in_its_table():
+    for name, table in re.findall(
+        r"<!-- results: (\S+) -->(.*?)<!-- end", (ROOT / "docs/figures.md").read_text(), re.S
+    ):
+        rows = json.loads((ROOT / f"bench/results/{name}.json").read_text())["rows"]
+        assert table.count("\n|") == 2 + len(rows), name
+
+
 def test_a_new_result_makes_the_figures_stale_until_they_are_written(project):
     path = project / "bench/results/long-context.json"
     report = json.loads(path.read_text())
