@@ -147,7 +147,7 @@ def cost_of_recall(args: argparse.Namespace) -> None:
 
 
 def small_cards(args: argparse.Namespace) -> None:
-    rows, devices = [], {}
+    rows, devices = [], dict[str, None]()
     for shape, settings in SMALL_CARDS.items():
         with shapes.synthetic(args, shape, TYPES[shape]) as model:
             for flags, prompt in settings.items():
