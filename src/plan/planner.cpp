@@ -165,7 +165,7 @@ Plan plan_with_affordable_drafts(const Model& model, const Settings& settings, c
   constexpr int kLeastWidth = 7;
   Settings tried = settings;
   tried.draft.source = DraftSettings::kOff;
-  const Plan plain = plan_memory(model, tried, resources);
+  Plan plain = plan_memory(model, tried, resources);
   tried.draft.source = DraftSettings::kAutomatic;
   for (int width = plan_drafting(model, settings.draft).width;; width /= 2) {
     tried.draft.chain_tokens = width;
